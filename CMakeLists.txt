@@ -1,0 +1,30 @@
+cmake_minimum_required(VERSION 3.22)
+project(whynan VERSION 0.1.0 LANGUAGES CXX)
+
+option(WHYNAN_PYTHON "Build the Python module" ON)
+option(WHYNAN_TESTS "Build the C++ tests" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+
+include(cmake/Dependencies.cmake)
+include(cmake/Layers.cmake)
+
+# In the order of their includes: a folder uses only those before it.
+foreach(layer base tensor health trace lineage analysis capture report cli)
+  if(EXISTS ${PROJECT_SOURCE_DIR}/src/whynan/${layer}/CMakeLists.txt)
+    add_subdirectory(src/whynan/${layer})
+  endif()
+endforeach()
+
+if(WHYNAN_PYTHON)
+  add_subdirectory(python)
+endif()

@@ -1,0 +1,15 @@
+# One static library for each folder of src/whynan, and one test program beside it.
+function(whynan_layer name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;TESTS;USES")
+  add_library(whynan_${name} STATIC ${arg_SOURCES})
+  target_include_directories(whynan_${name}
+    PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/src> $<INSTALL_INTERFACE:include>)
+  target_include_directories(whynan_${name} SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR} ${XXHASH_INCLUDE_DIR})
+  target_compile_features(whynan_${name} PUBLIC cxx_std_20)
+  target_link_libraries(whynan_${name} PUBLIC ${arg_USES})
+  if(WHYNAN_TESTS AND arg_TESTS)
+    add_executable(${name}_test ${arg_TESTS})
+    target_link_libraries(${name}_test PRIVATE whynan_${name} GTest::gtest_main GTest::gmock)
+    add_test(NAME ${name} COMMAND ${name}_test)
+  endif()
+endfunction()

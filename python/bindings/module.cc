@@ -1,0 +1,3 @@
+#include "bindings.h"
+
+NB_MODULE(_core, module) { whynan::python::bind_health(module); }

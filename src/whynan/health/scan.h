@@ -1,0 +1,24 @@
+#pragma once
+
+#include "whynan/health/health.h"
+#include "whynan/tensor/tensor_view.h"
+
+namespace whynan {
+
+// Calls task(context, i) for every i in [0, count), each on a thread of its own if it can, and waits.
+using ParallelFor = void (*)(int count, void (*task)(void* context, int index), void* context);
+
+struct ScanOptions {
+  int threads = 0;                     // at most this many; 0 for one on each usable core
+  ParallelFor parallel_for = nullptr;  // the host framework's pool; null for whynan's own
+};
+
+// Both read a CPU tensor once, in place, and throw std::invalid_argument for any other or an unknown dtype.
+// A complex element counts as its two parts.
+
+// Fills the fields of Health::kChecked.
+Health check(const TensorView& tensor, const ScanOptions& options = {});
+// Fills every field.
+Health summarize(const TensorView& tensor, const ScanOptions& options = {});
+
+}  // namespace whynan
