@@ -4,7 +4,8 @@
 
 namespace whynan {
 
-// What is known of a tensor's values. Mergeable, so that lanes, threads, chunks and ranks share one reduction.
+// What is known of a tensor's values. Mergeable, so that lanes, threads, chunks and ranks share one
+// reduction.
 struct Health {
   // The bits are stored in traces. A field whose bit is clear is unknown, not zero.
   enum Field : uint32_t {
@@ -39,6 +40,9 @@ struct Health {
   double min = 0;
   double max = 0;
   double mean = 0;
+  // What rounding took from a 64-bit integer beyond 2^53: the exact minimum is min + min_remainder.
+  int32_t min_remainder = 0;
+  int32_t max_remainder = 0;
   long double m2 = 0;  // the sum of squared deviations; wide, since it outgrows the variance
 
   [[nodiscard]] bool knows(uint32_t fields) const { return (known & fields) == fields; }
@@ -49,5 +53,8 @@ struct Health {
 
 // The health of both sets of values together. It knows the fields that both know.
 Health merge(const Health& a, const Health& b);
+
+// The health of the same values with their signs flipped.
+Health negate(const Health& health);
 
 }  // namespace whynan

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <string_view>
+
 #include "whynan/health/health.h"
 #include "whynan/tensor/tensor_view.h"
 
@@ -20,5 +22,9 @@ struct ScanOptions {
 Health check(const TensorView& tensor, const ScanOptions& options = {});
 // Fills every field.
 Health summarize(const TensorView& tensor, const ScanOptions& options = {});
+
+// The instruction set in use: the best that the processor has, or the one that WHYNAN_ISA names. Where that
+// one is not available, this and both scans throw std::invalid_argument.
+std::string_view instruction_set();
 
 }  // namespace whynan

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "whynan/tensor/dtype.h"
+
+// The boundary between the SIMD code, which is compiled once for each instruction set, and the rest. Every
+// kernel reads adjacent values at any alignment.
+namespace whynan::cpu {
+
+// Without initialisers, so that an array of them costs nothing to declare.
+struct Extremes {
+  enum Found : uint32_t { kNan = 1, kPosInf = 2, kNegInf = 4 };
+  double largest;
+  uint32_t found;
+};
+
+inline Extremes merge(Extremes a, Extremes b) {
+  // Compared as integers, which denormals-are-zero cannot touch.
+  const bool b_is_larger = std::bit_cast<uint64_t>(b.largest) > std::bit_cast<uint64_t>(a.largest);
+  return {b_is_larger ? b.largest : a.largest, a.found | b.found};
+}
+
+// Moments are summed over deviations, (value - center) * scale. The center keeps the variance from
+// cancelling, and the scale, a power of two, keeps the squares from overflowing or vanishing.
+struct Frame {
+  double center = 0;
+  double scale = 1;
+  uint64_t smallest_normal = 0;  // as a bit pattern of the type that the kernel reads
+};
+
+struct BlockSums {
+  int64_t nan = 0;
+  int64_t neg_inf = 0;
+  int64_t pos_inf = 0;
+  int64_t negative = 0;
+  int64_t zero = 0;
+  int64_t subnormal = 0;
+  double min = 0;
+  double max = 0;
+  double scaled_center = 0;  // center * scale, as the kernel rounded it
+  double deviations = 0;
+  double squares = 0;
+};
+
+struct IntegerSums {
+  int64_t negative = 0;
+  int64_t zero = 0;
+  long double min = 0;
+  long double max = 0;
+};
+
+// A block is a whole number of grains, and at most kBlockBytes.
+inline constexpr int64_t kGrainBytes = 256;
+inline constexpr int64_t kBlockBytes = 65536;
+
+using CheckKernel = Extremes (*)(const std::byte* values, int64_t count);
+using BlockKernel = BlockSums (*)(const std::byte* block, int64_t count, const Frame& frame);
+
+// Null where a kernel does not apply to the type, and all null for complex and unknown types.
+struct TypeKernels {
+  int64_t value_size = 0;
+  CheckKernel check = nullptr;  // of one value or more
+  // The first is faster. Given a value that is not finite, it returns `squares` that are not finite.
+  BlockKernel sum_finite = nullptr;
+  BlockKernel sum_any = nullptr;
+  void (*widen)(const std::byte* values, int64_t count, double* out) = nullptr;
+  // Writes each value less the minimum, so that close 64-bit integers stay distinct. At most a block.
+  IntegerSums (*widen_integers)(const std::byte* values, int64_t count, double* out) = nullptr;
+};
+
+struct Kernels {
+  std::string_view name;
+  std::array<TypeKernels, kDTypeCount> by_type;
+
+  [[nodiscard]] const TypeKernels& of(DType dtype) const {
+    const auto index = static_cast<size_t>(dtype);
+    return by_type[index < by_type.size() ? index : 0];
+  }
+};
+
+// One for each instruction set that this processor has, the best first.
+std::vector<const Kernels*> available_kernels();
+// The best for an empty name. Throws std::invalid_argument for a set that is not available.
+const Kernels& kernels_named(std::string_view name);
+
+// Null until the first scan. Tests set it to reach every instruction set.
+extern std::atomic<const Kernels*> chosen_kernels;
+const Kernels& choose_kernels();
+
+inline const Kernels& active_kernels() {
+  const Kernels* chosen = chosen_kernels.load(std::memory_order_relaxed);
+  return chosen != nullptr ? *chosen : choose_kernels();
+}
+
+}  // namespace whynan::cpu

@@ -1,0 +1,1 @@
+whynan_layer(tensor SOURCES dtype.cc layout.cc)
