@@ -103,14 +103,6 @@ int64_t small_dense_count(const TensorView& tensor, int64_t element_size) {
   return count;
 }
 
-void repeat(Health& health, int64_t times) {
-  for (int64_t* counter : {&health.count, &health.nan, &health.neg_inf, &health.pos_inf, &health.negative,
-                           &health.zero, &health.positive, &health.subnormal}) {
-    *counter *= times;
-  }
-  health.m2 *= static_cast<long double>(times);
-}
-
 }  // namespace
 
 Health check(const TensorView& tensor, const ScanOptions& options) {
@@ -135,9 +127,7 @@ Health summarize(const TensorView& tensor, const ScanOptions& options) {
   for_each_part(layout, parts, options, [&](int index, int64_t begin, int64_t end) {
     (index == 0 ? first : others[index - 1]) = cpu::tally(layout, begin, end, kernels, precise);
   });
-  Health health = cpu::to_health(first, others);
-  repeat(health, layout.repeats());
-  return health;
+  return cpu::to_health(first, others, layout.repeats());
 }
 
 std::string_view instruction_set() { return cpu::active_kernels().name; }

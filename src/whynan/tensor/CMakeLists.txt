@@ -1,1 +1,3 @@
-whynan_layer(tensor SOURCES dtype.cc layout.cc)
+whynan_layer(tensor
+  SOURCES dtype.cc layout.cc
+  TESTS dtype_test.cc layout_test.cc)

@@ -1,3 +1,8 @@
+// g++ leaves this off on x86. Interleaving the streams makes the summary loops up to a fifth faster.
+#if defined(__GNUC__) && !defined(__clang__)
+#pragma GCC optimize("schedule-insns", "sched-pressure")
+#endif
+
 #include "whynan/health/cpu/kernels.h"
 
 #include <algorithm>
@@ -23,9 +28,8 @@ namespace whynan::cpu::HWY_NAMESPACE {
 template <DType... kTypes>
 constexpr void add_floats(Kernels& kernels) {
   ((kernels.by_type[static_cast<size_t>(kTypes)] = {.value_size = float_format(kTypes).size(),
-                                                    .check = check_floats<kTypes>,
-                                                    .sum_finite = block_kernel<kTypes, false>(),
-                                                    .sum_any = block_kernel<kTypes, true>(),
+                                                    .check = FloatCheck<kTypes>::run,
+                                                    .sum = block_kernels<kTypes>(),
                                                     .widen = widen_floats<kTypes>}),
    ...);
 }

@@ -36,6 +36,10 @@ struct Frame {
 };
 
 struct BlockSums {
+  // Where the block holds what the method assumed away, one of these is set and the rest is meaningless.
+  bool met_non_finite = false;
+  bool met_below_normal = false;
+
   int64_t nan = 0;
   int64_t neg_inf = 0;
   int64_t pos_inf = 0;
@@ -56,23 +60,44 @@ struct IntegerSums {
   long double max = 0;
 };
 
-// A block is a whole number of grains, and at most kBlockBytes.
-inline constexpr int64_t kGrainBytes = 256;
-inline constexpr int64_t kBlockBytes = 65536;
+// Four stretches of values, which are read in step since one core gets more from memory that way.
+struct Block {
+  static constexpr int kStreams = 4;
+  static constexpr int64_t kGrainBytes = 64;
+
+  const std::byte* first;
+  int64_t gap;         // from the start of one stretch to that of the next
+  int64_t bytes_each;  // a whole number of grains, and at most kMaxBytesEach
+
+  static constexpr int64_t kMaxBytesEach = 16384;  // so that a count fits a 16-bit lane
+
+  // The length of the longest four stretches that fit in `bytes`.
+  static constexpr int64_t quarter(int64_t bytes) { return bytes / (kStreams * kGrainBytes) * kGrainBytes; }
+  [[nodiscard]] constexpr int64_t bytes() const { return kStreams * bytes_each; }
+};
+
+// How much a block kernel takes for granted; the more, the faster. All but the last assume finite values.
+enum class Method : uint8_t {
+  kNormal,      // no zero or subnormal, and a scale of 1; for float32 and float64
+  kUncentered,  // a center of 0 and a scale of 1; for narrower types, where zeros and subnormals are common
+  kFinite,
+  kAny,
+};
+inline constexpr int kMethodCount = 4;
 
 using CheckKernel = Extremes (*)(const std::byte* values, int64_t count);
-using BlockKernel = BlockSums (*)(const std::byte* block, int64_t count, const Frame& frame);
+using BlockKernel = BlockSums (*)(const Block& block, const Frame& frame);
 
 // Null where a kernel does not apply to the type, and all null for complex and unknown types.
 struct TypeKernels {
   int64_t value_size = 0;
-  CheckKernel check = nullptr;  // of one value or more
-  // The first is faster. Given a value that is not finite, it returns `squares` that are not finite.
-  BlockKernel sum_finite = nullptr;
-  BlockKernel sum_any = nullptr;
+  CheckKernel check = nullptr;                  // of one value or more
+  std::array<BlockKernel, kMethodCount> sum{};  // by Method
   void (*widen)(const std::byte* values, int64_t count, double* out) = nullptr;
-  // Writes each value less the minimum, so that close 64-bit integers stay distinct. At most a block.
+  // Writes each value less the minimum, so that close 64-bit integers stay distinct.
   IntegerSums (*widen_integers)(const std::byte* values, int64_t count, double* out) = nullptr;
+
+  [[nodiscard]] BlockKernel sum_by(Method method) const { return sum[static_cast<size_t>(method)]; }
 };
 
 struct Kernels {

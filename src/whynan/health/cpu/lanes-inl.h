@@ -12,6 +12,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 
 #include "whynan/tensor/float_format.h"
 
@@ -30,11 +31,14 @@ template <typename T>
 using Mask = hn::Mask<Tag<T>>;
 template <typename T>
 inline constexpr int64_t kLanes = hn::MaxLanes(Tag<T>());
+template <typename T>
+inline constexpr int64_t kVectorBytes = kLanes<T>* int64_t{sizeof(T)};
 
 template <DType kType>
 using BitsOf = hwy::UnsignedFromSize<float_format(kType).size()>;
-
-inline constexpr int64_t kCacheLine = 64;
+// The type in which a format's moments are summed.
+template <DType kType>
+using RealOf = std::conditional_t<kType == DType::kFloat64, double, float>;
 
 template <typename T>
 HWY_INLINE Vector<T> load(const std::byte* values) {
@@ -58,12 +62,11 @@ HWY_INLINE Vector<T> as(V vector) {
   return hn::BitCast(Tag<T>(), vector);
 }
 
-// The processor's own prefetcher falls behind a loop that does more than read. Past the end this is harmless.
-template <int64_t kBytes>
-HWY_INLINE void prefetch_ahead(const std::byte* values) {
-  constexpr int64_t kDistance = 2048;
-  for (int64_t line = 0; line < kBytes; line += kCacheLine) __builtin_prefetch(values + kDistance + line);
-}
+// The processor's own prefetcher is not enough. A loop that only reads does best with many lines on their way
+// to the second-level cache, and one that computes with a few on their way to the first. Past the end of the
+// tensor, both are harmless.
+HWY_INLINE void prefetch_far(const std::byte* at) { __builtin_prefetch(at + 2048, 0, 2); }
+HWY_INLINE void prefetch_near(const std::byte* at) { __builtin_prefetch(at + 512, 0, 3); }
 
 template <typename T>
 HWY_INLINE std::array<T, kLanes<T>> lanes_of(Vector<T> vector) {
@@ -95,14 +98,41 @@ HWY_INLINE T min_lane(Vector<T> vector) {
   }
 }
 
-// Counts the true lanes of a block's masks.
+// Counts the true lanes of a block's masks. Where masks are vectors, a true lane is -1 and can be subtracted,
+// unless the lanes are too narrow to hold a block's count.
 template <typename T>
 class Counter {
  public:
-  HWY_INLINE void add(Mask<T> mask) { count_ += static_cast<int64_t>(hn::CountTrue(Tag<T>(), mask)); }
-  [[nodiscard]] HWY_INLINE int64_t total() const { return count_; }
+  HWY_INLINE Counter() : lanes_(splat<Lane>(0)) {}
+
+  template <typename M>
+  HWY_INLINE void add(M mask) {
+    auto own = hn::RebindMask(Tag<Lane>(), mask);
+#if HWY_TARGET == HWY_AVX3 && HWY_COMPILER_GCC_ACTUAL
+    // g++ 12 fuses the comparison with widening its mask, and then spills the narrow mask but reloads it
+    // wide.
+    asm("" : "+k"(own.raw));
+#endif
+    if constexpr (HWY_TARGET == HWY_AVX3 || sizeof(T) == 1) {
+      count_ += static_cast<int64_t>(hn::CountTrue(Tag<Lane>(), own));
+    } else {
+      lanes_ = hn::Sub(lanes_, hn::VecFromMask(Tag<Lane>(), own));
+    }
+  }
+
+  HWY_INLINE void add_top_bits(Vector<T> bits) {
+    lanes_ = hn::Add(lanes_, hn::ShiftRight<8 * sizeof(T) - 1>(bits));
+  }
+
+  [[nodiscard]] HWY_INLINE int64_t total() const {
+    int64_t total = count_;
+    for (const Lane lane : lanes_of<Lane>(lanes_)) total += static_cast<int64_t>(lane);
+    return total;
+  }
 
  private:
+  using Lane = hwy::MakeUnsigned<T>;
+  Vector<Lane> lanes_;
   int64_t count_ = 0;
 };
 

@@ -32,17 +32,20 @@ void absorb(Tally& total, const Tally& part) {
   total.neg_inf += part.neg_inf;
   total.pos_inf += part.pos_inf;
   if (part.finite == 0) return;
+  if (total.finite == 0) total.min = part.min;
   const auto before = static_cast<long double>(total.finite);
   total.finite += part.finite;
   total.negative += part.negative;
   total.zero += part.zero;
   total.subnormal += part.subnormal;
-  total.min = std::min(total.min, part.min);
+  const long double min = std::min(total.min, part.min);
+  total.mean_above_min += total.min - min;
+  total.min = min;
   total.max = std::max(total.max, part.max);
-  const long double gap = part.mean - total.mean;
+  const long double gap = part.min - min + part.mean_above_min - total.mean_above_min;
   const long double step =
       gap * (static_cast<long double>(part.finite) / static_cast<long double>(total.finite));
-  total.mean += step;
+  total.mean_above_min += step;
   total.m2 += part.m2 + gap * step * before;
 }
 
@@ -55,27 +58,38 @@ class BlockSummer {
     frame_.smallest_normal = smallest_normal;
   }
 
-  Tally sum(const std::byte* block, int64_t count, bool padded_with_nan) {
+  Tally sum(const Block& block, bool padded_with_nan) {
+    const int64_t count = block.bytes() / kernels_.value_size;
     expect_non_finite_ |= padded_with_nan;
-    constexpr int kMaxPasses = 8;  // a guard for data that changes meanwhile; other data needs five at most
+    constexpr int kMaxPasses = 10;  // reached only by data that changes meanwhile
     Tally tally;
     for (int pass = 0; pass < kMaxPasses; ++pass) {
-      const BlockSums sums =
-          (expect_non_finite_ ? kernels_.sum_any : kernels_.sum_finite)(block, count, frame_);
-      if (!expect_non_finite_ && !std::isfinite(sums.squares)) {
-        expect_non_finite_ = true;
-        continue;
-      }
+      const BlockSums sums = kernel()(block, frame_);
+      expect_non_finite_ |= sums.met_non_finite;
+      expect_below_normal_ |= sums.met_below_normal;
+      if (sums.met_non_finite || sums.met_below_normal) continue;
       const int64_t finite = count - sums.nan - sums.neg_inf - sums.pos_inf;
-      tally = {sums.nan,  sums.neg_inf,   sums.pos_inf, finite,   sums.negative,
-               sums.zero, sums.subnormal, sums.min,     sums.max, sums.min};
+      tally = {sums.nan,  sums.neg_inf,   sums.pos_inf, finite,  sums.negative,
+               sums.zero, sums.subnormal, sums.min,     sums.max};
       if (finite == 0 || sums.min == sums.max || (scale_suits(sums) && center_suits(sums, tally))) break;
     }
     expect_non_finite_ = tally.finite < count;
+    expect_below_normal_ = tally.zero + tally.subnormal > 0;
     return tally;
   }
 
  private:
+  [[nodiscard]] BlockKernel kernel() const {
+    if (expect_non_finite_) return kernels_.sum_by(Method::kAny);
+    if (frame_.scale == 1) {
+      const BlockKernel normal = kernels_.sum_by(Method::kNormal);
+      const BlockKernel uncentered = kernels_.sum_by(Method::kUncentered);
+      if (normal != nullptr && !expect_below_normal_) return normal;
+      if (uncentered != nullptr && frame_.center == 0) return uncentered;
+    }
+    return kernels_.sum_by(Method::kFinite);
+  }
+
   // With the largest value within 2^20 of 1, a float holds the square of every deviation that matters.
   bool scale_suits(const BlockSums& sums) {
     const double largest = std::max(-sums.min, sums.max);
@@ -95,8 +109,11 @@ class BlockSummer {
     const long double unscale = 1.0L / frame_.scale;
     const long double excess = offset * sums.deviations * unscale * unscale;
     tally.m2 = std::max(0.0L, sums.squares * unscale * unscale - excess);
-    tally.mean = std::clamp((sums.scaled_center + offset) * unscale, tally.min, tally.max);
-    frame_.center = static_cast<double>(tally.mean);
+    const long double above_min = sums.scaled_center * unscale - tally.min + offset * unscale;
+    tally.mean_above_min = std::clamp(above_min, 0.0L, tally.max - tally.min);
+    const long double mean = tally.min + tally.mean_above_min;
+    const bool zero_would_do = mean * mean * static_cast<long double>(tally.finite) < tally.m2 / 5;
+    frame_.center = zero_would_do ? 0 : static_cast<double>(mean);
 
     const long double allowance = allowance_ + tally.m2 / 4 - excess;
     // No center can be nearer than its own precision. Deviations that small are summed exactly.
@@ -110,6 +127,7 @@ class BlockSummer {
   const TypeKernels& kernels_;
   bool in_double_;
   bool expect_non_finite_ = false;
+  bool expect_below_normal_ = false;
   Frame frame_;
   long double allowance_ = 0;  // the excess that the blocks so far leave room for
 };
@@ -118,21 +136,19 @@ class Summarizer {
  public:
   Summarizer(const Kernels& kernels, DType dtype, bool precise)
       : kernels_(kernels.of(dtype)),
-        in_place_(kernels_.sum_any != nullptr && (!precise || dtype == DType::kFloat64)),
+        in_place_(kernels_.sum_by(Method::kAny) != nullptr && (!precise || dtype == DType::kFloat64)),
         native_(kernels_, float_format(dtype).smallest_normal()),
         widened_(kernels.of(DType::kFloat64), std::bit_cast<uint64_t>(info(dtype).smallest_normal)) {}
 
   void add(const std::byte* values, int64_t count) {
     const int64_t size = kernels_.value_size;
-    int64_t bytes = count * size;
-    while (bytes > 0) {
-      const bool whole_grains = in_place_ && bytes >= kGrainBytes;
-      const int64_t taken = whole_grains ? std::min(bytes - bytes % kGrainBytes, kBlockBytes)
-                                         : std::min(bytes, kWidenedCount * size);
-      absorb(total_,
-             whole_grains ? native_.sum(values, taken / size, false) : sum_widened(values, taken / size));
-      values += taken;
-      bytes -= taken;
+    const int64_t gap = in_place_ ? Block::quarter(count * size) : 0;
+    for (int64_t at = 0; at < gap; at += Block::kMaxBytesEach) {
+      const Block block{values + at, gap, std::min(Block::kMaxBytesEach, gap - at)};
+      absorb(total_, native_.sum(block, false));
+    }
+    for (int64_t done = Block::kStreams * gap / size; done < count; done += kWidenedCount) {
+      absorb(total_, sum_widened(values + done * size, std::min(kWidenedCount, count - done)));
     }
   }
 
@@ -153,16 +169,17 @@ class Summarizer {
             .zero = integers.zero,
             .min = integers.min,
             .max = integers.max,
-            .mean = integers.min + above_min.mean,
+            .mean_above_min = above_min.mean_above_min,
             .m2 = above_min.m2};
   }
 
   Tally sum_buffer(int64_t count) {
-    constexpr int64_t kGrain = kGrainBytes / sizeof(double);
+    constexpr int64_t kGrain = Block::kStreams * Block::kGrainBytes / sizeof(double);
     const int64_t padding = (kGrain - count % kGrain) % kGrain;
     std::fill_n(buffer_.data() + count, padding, std::numeric_limits<double>::quiet_NaN());
-    Tally tally =
-        widened_.sum(reinterpret_cast<const std::byte*>(buffer_.data()), count + padding, padding > 0);
+    const auto* bytes = reinterpret_cast<const std::byte*>(buffer_.data());
+    const int64_t gap = Block::quarter((count + padding) * int64_t{sizeof(double)});
+    Tally tally = widened_.sum({bytes, gap, gap}, padding > 0);
     tally.nan -= padding;
     return tally;
   }
@@ -176,8 +193,12 @@ class Summarizer {
 };
 
 // Not inlined, or the compiler could move arithmetic to where the host's environment applies.
-[[gnu::noinline]] Health combine(Tally total, std::span<const Tally> others) {
+[[gnu::noinline]] Health combine(Tally total, std::span<const Tally> others, int64_t repeats) {
   for (const Tally& part : others) absorb(total, part);
+  for (int64_t* counter : {&total.nan, &total.neg_inf, &total.pos_inf, &total.finite, &total.negative,
+                           &total.zero, &total.subnormal}) {
+    *counter *= repeats;
+  }
   Health health;
   health.known = Health::kAll;
   health.has_nan = total.nan > 0;
@@ -199,8 +220,8 @@ class Summarizer {
   health.largest = std::max(std::abs(health.min), std::abs(health.max));
   health.min_remainder = static_cast<int32_t>(total.min - health.min);
   health.max_remainder = static_cast<int32_t>(total.max - health.max);
-  health.mean = static_cast<double>(total.mean);
-  health.m2 = total.m2;
+  health.mean = static_cast<double>(total.min + total.mean_above_min);
+  health.m2 = total.m2 * static_cast<long double>(repeats);
   return health;
 }
 
@@ -216,9 +237,9 @@ Tally tally(const Layout& layout, int64_t begin, int64_t end, const Kernels& ker
   return summarizer.total();
 }
 
-Health to_health(const Tally& first, std::span<const Tally> others) {
+Health to_health(const Tally& first, std::span<const Tally> others, int64_t repeats) {
   const DefaultFloatEnvironment environment;
-  return combine(first, others);
+  return combine(first, others, repeats);
 }
 
 }  // namespace whynan::cpu

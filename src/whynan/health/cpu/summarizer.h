@@ -22,13 +22,15 @@ struct Tally {
   int64_t subnormal = 0;
   long double min = std::numeric_limits<long double>::infinity();
   long double max = -std::numeric_limits<long double>::infinity();
-  long double mean = 0;
+  long double mean_above_min = 0;  // precise to the spread of the values, however far they are from zero
   long double m2 = 0;
 };
 
-// Of the values numbered [begin, end). With `precise`, narrow floats are summed in double rather than float.
 // Both functions work whatever the thread's floating-point environment, and leave it as it was.
+
+// Of the values numbered [begin, end). With `precise`, narrow floats are summed in double rather than float.
 Tally tally(const Layout& layout, int64_t begin, int64_t end, const Kernels& kernels, bool precise);
-Health to_health(const Tally& first, std::span<const Tally> others);
+// Of all the parts together, each value taken `repeats` times.
+Health to_health(const Tally& first, std::span<const Tally> others, int64_t repeats);
 
 }  // namespace whynan::cpu
