@@ -13,7 +13,8 @@ set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers)
+# GCC 12 sees overlaps in std::string that are not there.
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
 
 include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
@@ -24,6 +25,10 @@ foreach(layer base tensor health trace lineage analysis capture report cli)
     add_subdirectory(src/whynan/${layer})
   endif()
 endforeach()
+
+if(WHYNAN_TESTS)
+  add_subdirectory(bench/kernels)
+endif()
 
 if(WHYNAN_PYTHON)
   add_subdirectory(python)

@@ -18,10 +18,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
+from whynan._health import borrow
 
 import whynan
 from whynan import _core
-from whynan._health import borrow
 
 BYTES = 256 << 20
 ROUNDS = 21
@@ -54,7 +54,7 @@ def seconds(work: Work) -> float:
 
 
 def race(works: list[Work], rounds: int) -> list[list[float]]:
-    """The times of each work. The order is shuffled, so that none always finds the cache as another left it."""
+    """The times of each work. The order is shuffled, so that none always inherits the same cache."""
     times: list[list[float]] = [[] for _ in works]
     for turn in range(rounds):
         for index in np.random.default_rng(turn).permutation(len(works)):

@@ -208,7 +208,8 @@ def test_bad_threads(threads):
 
 
 def run_with_isa(name):
-    script = "import sys, whynan; whynan.health(b'1'); print(whynan._core.instruction_set(), 'numpy' in sys.modules)"
+    script = "import sys, whynan; whynan.health(b'1'); "
+    script += "print(whynan._core.instruction_set(), 'numpy' in sys.modules)"
     environment = {**os.environ, "WHYNAN_ISA": name}
     return subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
 
