@@ -3,6 +3,11 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS bindings/module.cc bindings/health.cc)
-target_link_libraries(_core PRIVATE whynan_health)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS bindings/module.cc bindings/capture.cc bindings/health.cc)
+target_compile_definitions(_core PRIVATE WHYNAN_VERSION="${PROJECT_VERSION}")
+target_link_libraries(_core PRIVATE whynan_capture whynan_report)
 install(TARGETS _core LIBRARY DESTINATION whynan COMPONENT python)
+
+# An adapter is built on first use, against the user's own framework.
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/adapters DESTINATION whynan/_native COMPONENT python)
+add_custom_target(whynan_package DEPENDS _core whynan_cli)

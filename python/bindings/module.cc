@@ -1,3 +1,9 @@
 #include "bindings.h"
 
-NB_MODULE(_core, module) { whynan::python::bind_health(module); }
+NB_MODULE(_core, module) {
+  // Hooks hold our objects until the process ends.
+  nanobind::set_leak_warnings(false);
+  module.attr("version") = WHYNAN_VERSION;
+  whynan::python::bind_health(module);
+  whynan::python::bind_capture(module);
+}

@@ -1,0 +1,63 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <cmath>
+
+#include "python_bridge.h"
+
+namespace whynan::torch_adapter {
+
+// See whynan/_torch/schema.py.
+enum Role : char {
+  kRead = 'r',
+  kWritten = 'w',
+  kOut = 'o',
+  kStatistics = 'b',
+  kScalar = 's',
+  kOption = 'k',
+  kDType = 'd',
+};
+
+inline bool is_scalar_operand(Role role, const c10::IValue& value) {
+  if (role == kOption) return value.isDouble() && !std::isfinite(value.toDouble());
+  return role == kScalar && (value.isDouble() || value.isInt());
+}
+
+template <class Visit>
+void for_each_tensor(const c10::IValue& value, Visit& visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const c10::IValue& item : value.toListRef()) for_each_tensor(item, visit);
+  }
+}
+
+// An op's arguments, kept beyond the call that consumes them.
+struct Arguments {
+  const OpPlan& plan;
+  c10::SmallVector<c10::IValue, 10> values;
+
+  [[nodiscard]] Role role(size_t index) const {
+    const auto role = static_cast<Role>(plan.roles[index]);
+    if (role != kStatistics) return role;
+    return values[static_cast<size_t>(plan.training_argument)].toBool() ? kWritten : kRead;
+  }
+
+  // The new tensors first, then the arguments that were written.
+  template <class Visit>
+  void for_each_output(const c10::OperatorHandle& op, const torch::jit::Stack& stack, Visit visit) const {
+    const std::vector<c10::Argument>& returns = op.schema().returns();
+    const c10::IValue* result = stack.data() + stack.size() - returns.size();
+    for (const c10::Argument& declared : returns) {
+      if (declared.alias_info() == nullptr || !declared.alias_info()->isWrite()) for_each_tensor(*result, visit);
+      ++result;
+    }
+    for (size_t index = 0; index < values.size(); ++index) {
+      if (role(index) == kWritten || role(index) == kOut) for_each_tensor(values[index], visit);
+    }
+  }
+};
+
+}  // namespace whynan::torch_adapter

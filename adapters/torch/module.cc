@@ -1,0 +1,123 @@
+// The Python module of the PyTorch adapter. Its files are compiled as one, so that torch's headers are read once.
+
+#include "python_bridge.h"
+// Python.h comes first.
+#include <ATen/Parallel.h>
+#include <dlfcn.h>
+#include <torch/library.h>
+
+#include "tensors.h"
+#include "watched_call.h"
+
+namespace whynan::torch_adapter {
+namespace {
+
+using c10::DispatchKey;
+
+// Whether an op has no values of its own: it makes a view, or is made of other ops, which are seen.
+bool is_transparent(const c10::OperatorHandle& op) {
+  const c10::FunctionSchema& schema = op.schema();
+  if (schema.name() == "aten::lift_fresh" || schema.name() == "aten::set_") return false;
+  if (schema.getNamespace() == "profiler" || schema.name() == "aten::_unsafe_view") return true;
+  const bool is_composite = op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
+                            !op.hasKernelForDispatchKey(DispatchKey::CPU) &&
+                            !op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd);
+  // On the CPU a foreach op is a loop over plain ones.
+  const bool is_loop = schema.name().starts_with("aten::_foreach_");
+  const bool is_view = std::any_of(schema.returns().begin(), schema.returns().end(), [](const c10::Argument& result) {
+    return result.alias_info() != nullptr && !result.alias_info()->isWrite();
+  });
+  return is_composite || is_loop || is_view || op.hasTag(at::Tag::inplace_view);
+}
+
+void register_kernels() {
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  // Never destroyed: other threads may run ops while the process exits.
+  auto* const handles = new std::vector<c10::RegistrationHandleRAII>;
+  handles->push_back(dispatcher.registerFallback(kKey, c10::KernelFunction::makeFromBoxedFunction<&watch_call>(), "whynan"));
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
+    if (!op || !is_transparent(*op)) continue;
+    handles->push_back(dispatcher.registerImpl(name, kKey, c10::KernelFunction::makeFallthrough(), std::nullopt, nullptr, "whynan"));
+  }
+}
+
+// at::parallel_for is inline OpenMP code. Calling torch's own runtime by name needs no flag, and so can never
+// bring in a second one.
+void share_thread_pool() {
+  struct Tasks {
+    void (*task)(void*, int);
+    void* context;
+    int count;
+  };
+  Dl_info torch{};
+  dladdr(reinterpret_cast<void*>(&at::get_num_threads), &torch);
+  void* library = dlopen(torch.dli_fname, RTLD_NOW | RTLD_NOLOAD);
+  static const auto parallel = reinterpret_cast<void (*)(void (*)(void*), void*, unsigned, unsigned)>(dlsym(library, "GOMP_parallel"));
+  static const auto team_size = reinterpret_cast<int (*)()>(dlsym(library, "omp_get_num_threads"));
+  static const auto team_place = reinterpret_cast<int (*)()>(dlsym(library, "omp_get_thread_num"));
+  if (parallel == nullptr || team_size == nullptr || team_place == nullptr) return;
+  api->use_pool([] { return at::in_parallel_region() ? 1 : at::get_num_threads(); },
+                [](int count, void (*task)(void*, int), void* context) {
+                  Tasks tasks{task, context, count};
+                  const auto work = [](void* shared) {
+                    const Tasks& all = *static_cast<Tasks*>(shared);
+                    for (int index = team_place(); index < all.count; index += team_size()) all.task(all.context, index);
+                  };
+                  parallel(work, &tasks, 0, 0);
+                });
+}
+
+PyObject* attach(PyObject* /*module*/, PyObject* arguments) {
+  PyObject* capsule = nullptr;
+  PythonCallbacks callbacks;
+  if (PyArg_ParseTuple(arguments, "OOOOO", &capsule, &callbacks.plan_for, &callbacks.stack_id,
+                       &callbacks.set_eval_frame, &callbacks.module_call_code) == 0) {
+    return nullptr;
+  }
+  api = static_cast<const WhynanApi*>(PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule)));
+  if (api == nullptr) return nullptr;
+  Py_INCREF(arguments);
+  set_callbacks(callbacks);
+  try {
+    prepare_tensors();
+    share_thread_pool();
+    register_kernels();
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  }
+  Py_RETURN_NONE;
+}
+
+PyObject* activate(PyObject* /*module*/, PyObject* on) {
+  set_active(on == Py_True);
+  Py_RETURN_NONE;
+}
+
+PyObject* watch_thread(PyObject* /*module*/, PyObject* on) {
+  const bool was_on = c10::impl::tls_is_dispatch_key_included(kKey);
+  c10::impl::tls_set_dispatch_key_included(kKey, on == Py_True);
+  return PyBool_FromLong(was_on ? 1 : 0);
+}
+
+PyObject* watch_main_thread(PyObject* /*module*/, PyObject* /*unused*/) {
+  const auto watch = [](void*) { return c10::impl::tls_set_dispatch_key_included(kKey, true), 0; };
+  return PyBool_FromLong(Py_AddPendingCall(watch, nullptr) == 0 ? 1 : 0);
+}
+
+PyObject* storage_address(PyObject* /*module*/, PyObject* tensor_address) {
+  const auto* tensor = static_cast<const c10::TensorImpl*>(PyLong_AsVoidPtr(tensor_address));
+  return tensor == nullptr ? nullptr : PyLong_FromVoidPtr(storage_of(*tensor));
+}
+
+std::array<PyMethodDef, 6> methods{{{"attach", attach, METH_VARARGS, nullptr},
+                                    {"activate", activate, METH_O, nullptr},
+                                    {"watch_thread", watch_thread, METH_O, nullptr},
+                                    {"watch_main_thread", watch_main_thread, METH_NOARGS, nullptr},
+                                    {"storage_address", storage_address, METH_O, nullptr}}};
+PyModuleDef definition{PyModuleDef_HEAD_INIT, "whynan_torch_adapter", nullptr, -1, methods.data()};
+
+}  // namespace
+}  // namespace whynan::torch_adapter
+
+PyMODINIT_FUNC PyInit_whynan_torch_adapter() { return PyModule_Create(&whynan::torch_adapter::definition); }

@@ -1,0 +1,145 @@
+#include "python_bridge.h"
+
+#include <memory>
+
+#include "flat_map.h"
+
+// An op runs with the GIL released. Its own thread's frames cannot change meanwhile, so where their layout is
+// known they are read directly; on other versions each op pays for a call into Python.
+#if PY_VERSION_HEX >= 0x030B0000 && PY_VERSION_HEX < 0x030F0000 && !defined(Py_GIL_DISABLED)
+#define WHYNAN_READS_FRAMES 1
+#define Py_BUILD_CORE
+#if PY_VERSION_HEX >= 0x030E0000
+#include <internal/pycore_interpframe_structs.h>
+#else
+#include <internal/pycore_frame.h>
+#endif
+#undef Py_BUILD_CORE
+#endif
+
+namespace whynan::torch_adapter {
+namespace {
+
+PythonCallbacks callbacks;
+
+using Owned = std::unique_ptr<PyObject, decltype([](PyObject* object) { Py_DECREF(object); })>;
+
+// Holds the GIL, and keeps torch.compile from tracing our callbacks.
+class PythonScope {
+ public:
+  PythonScope() : gil_(PyGILState_Ensure()), tracer_(PyObject_CallOneArg(callbacks.set_eval_frame, Py_None)) {}
+  PythonScope(const PythonScope&) = delete;
+  PythonScope& operator=(const PythonScope&) = delete;
+  ~PythonScope() {
+    // Ctrl-C may be raised inside a callback. It belongs to the program, which gets it after the op.
+    const Owned raised(Py_XNewRef(PyErr_Occurred()));
+    PyErr_Clear();
+    if (tracer_) Owned(PyObject_CallOneArg(callbacks.set_eval_frame, tracer_.get())).reset();
+    tracer_.reset();
+    if (raised && PyErr_GivenExceptionMatches(raised.get(), PyExc_Exception) == 0) {
+      PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), raised.get());
+    }
+  }
+
+ private:
+  struct Gil {
+    explicit Gil(PyGILState_STATE held) : state(held) {}
+    ~Gil() { PyGILState_Release(state); }
+    PyGILState_STATE state;
+  };
+  Gil gil_;
+  Owned tracer_;
+};
+
+uint32_t ask_stack() {
+  const PythonScope scope;
+  const Owned id(PyObject_CallNoArgs(callbacks.stack_id));
+  return id ? static_cast<uint32_t>(PyLong_AsUnsignedLong(id.get())) : 0;
+}
+
+#ifdef WHYNAN_READS_FRAMES
+
+struct FrameFacts {
+  const void* code;
+  const void* instruction;
+  const void* first_local;  // valid only if the code has one
+};
+
+#if PY_VERSION_HEX >= 0x030E0000
+FrameFacts facts_of(const _PyInterpreterFrame* frame) {
+  const auto untagged = [](_PyStackRef reference) { return reinterpret_cast<void*>(reference.bits & ~uintptr_t{3}); };
+  return {untagged(frame->f_executable), frame->instr_ptr, untagged(frame->localsplus[0])};
+}
+#elif PY_VERSION_HEX >= 0x030D0000
+FrameFacts facts_of(const _PyInterpreterFrame* frame) { return {frame->f_executable, frame->instr_ptr, frame->localsplus[0]}; }
+#else
+FrameFacts facts_of(const _PyInterpreterFrame* frame) { return {frame->f_code, frame->prev_instr, frame->localsplus[0]}; }
+#endif
+
+// Python keeps each code object that it has described alive, so an instruction's address names it for good.
+uint64_t fingerprint(int depth) {
+  uint64_t hash = 1;
+  const PyThreadState* thread = PyGILState_GetThisThreadState();
+  if (thread == nullptr) return hash;
+  const auto mix = [&](const void* word) {
+    hash = (hash ^ reinterpret_cast<uintptr_t>(word)) * 0x9E3779B97F4A7C15U;
+    hash ^= hash >> 32U;
+  };
+#if PY_VERSION_HEX >= 0x030D0000
+  const _PyInterpreterFrame* frame = thread->current_frame;
+#else
+  const _PyInterpreterFrame* frame = thread->cframe->current_frame;
+#endif
+  for (; frame != nullptr && depth-- > 0; frame = frame->previous) {
+    const FrameFacts facts = facts_of(frame);
+    mix(facts.instruction);
+    if (facts.code != callbacks.module_call_code) continue;
+    mix(facts.first_local);
+    mix(static_cast<const PyObject*>(facts.first_local)->ob_type);
+  }
+  return hash | 1U;
+}
+
+#endif
+
+}  // namespace
+
+void set_callbacks(const PythonCallbacks& given) { callbacks = given; }
+
+OpPlan ask_plan(const std::string& name, const std::string& overload) {
+  const PythonScope scope;
+  const Owned fields(PyObject_CallFunction(callbacks.plan_for, "ss", name.c_str(), overload.c_str()));
+  unsigned long long op = 0;
+  const char* roles = nullptr;
+  const char* gap = nullptr;
+  int training_argument = -1;
+  int can_rerun = 0;
+  if (!fields || PyArg_ParseTuple(fields.get(), "Ksips", &op, &roles, &training_argument, &can_rerun, &gap) == 0) {
+    return {.gap = "ops whose schema could not be read"};
+  }
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return {reinterpret_cast<const void*>(op), roles, training_argument, can_rerun != 0, name == "aten::clone", gap};
+}
+
+uint32_t current_stack() {
+#ifdef WHYNAN_READS_FRAMES
+  // Recursion can make stacks without end; past this many, new ones are told apart by their top alone.
+  constexpr size_t kMostStacks = 50'000;
+  constexpr int kWholeDepth = 200;
+  constexpr int kTopDepth = 6;
+  thread_local FlatMap<uint32_t> known;
+  uint64_t key = fingerprint(kWholeDepth);
+  if (const uint32_t* id = known.find(key)) return *id;
+  if (known.size() >= kMostStacks) {
+    key = fingerprint(kTopDepth);
+    if (const uint32_t* id = known.find(key)) return *id;
+  }
+  const uint32_t id = ask_stack();
+  if (id != 0) known.insert(key, id);
+  return id;
+#else
+  return ask_stack();
+#endif
+}
+
+}  // namespace whynan::torch_adapter

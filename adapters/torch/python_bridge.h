@@ -1,0 +1,32 @@
+#pragma once
+
+#include <Python.h>
+
+#include <cstdint>
+#include <string>
+
+// What the adapter asks of Python: the meaning of an op and of a call stack, each once.
+namespace whynan::torch_adapter {
+
+// See whynan/_torch/schema.py.
+struct OpPlan {
+  const void* op = nullptr;  // null: pass the call on, unrecorded
+  std::string roles;
+  int training_argument = -1;
+  bool can_rerun = false;
+  bool is_clone = false;
+  std::string gap;  // what to report as unwatched on each call
+};
+
+struct PythonCallbacks {
+  PyObject* plan_for = nullptr;
+  PyObject* stack_id = nullptr;
+  PyObject* set_eval_frame = nullptr;
+  PyObject* module_call_code = nullptr;  // its frames hold the running module as their first local
+};
+
+void set_callbacks(const PythonCallbacks& callbacks);
+OpPlan ask_plan(const std::string& name, const std::string& overload);
+uint32_t current_stack();
+
+}  // namespace whynan::torch_adapter

@@ -1,0 +1,65 @@
+#include "rerun.h"
+
+#include <ATen/ops/from_blob.h>
+#include <c10/core/GradMode.h>
+
+#include <cstring>
+
+namespace whynan::torch_adapter {
+namespace {
+
+c10::IValue map_tensors(const c10::IValue& value, const std::function<at::Tensor(const at::Tensor&)>& change) {
+  if (value.isTensor()) return value.toTensor().defined() ? c10::IValue(change(value.toTensor())) : value;
+  if (!value.isList()) return value;
+  c10::impl::GenericList changed(value.toList().elementType());
+  for (const c10::IValue& item : value.toListRef()) changed.push_back(map_tensors(item, change));
+  return changed;
+}
+
+torch::jit::Stack stand_in_arguments(const Arguments& arguments, double* const* inputs) {
+  torch::jit::Stack stack;
+  for (size_t index = 0; index < arguments.values.size(); ++index) {
+    const c10::IValue& value = arguments.values[index];
+    const Role role = arguments.role(index);
+    if (is_scalar_operand(role, value)) ++inputs;
+    if (role == kDType && value.isInt() && c10::isFloatingType(value.toScalarType())) {
+      stack.emplace_back(at::kDouble);
+      continue;
+    }
+    stack.push_back(map_tensors(value, [&](const at::Tensor& tensor) {
+      if (role == kOut) return tensor.is_floating_point() ? tensor.new_empty(tensor.sizes(), at::kDouble) : tensor.clone();
+      if (double* values = role == kRead || role == kWritten ? *inputs++ : nullptr) {
+        return at::from_blob(values, tensor.sizes(), at::kDouble);
+      }
+      if (tensor.numel() == 0 && tensor.is_floating_point()) return tensor.to(at::kDouble);
+      return role == kWritten ? tensor.clone() : tensor;
+    }));
+  }
+  return stack;
+}
+
+}  // namespace
+
+bool rerun_in_float64(void* context, double* const* inputs, size_t output, double* result, size_t count) try {
+  const auto& [op, arguments] = *static_cast<const RerunContext*>(context);
+  // Straight to the kernel: no graph, no autocast, and no Python while the recorder is locked.
+  const c10::impl::ExcludeDispatchKeyGuard only_kernels(
+      c10::DispatchKeySet(c10::DispatchKeySet::FULL) -
+      c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python));
+  const c10::NoGradGuard no_grad;
+  torch::jit::Stack stack = stand_in_arguments(arguments, inputs);
+  const Arguments stand_ins{arguments.plan, {stack.begin(), stack.end()}};
+  op.callBoxed(&stack);
+  at::Tensor wanted;
+  size_t index = 0;
+  stand_ins.for_each_output(op, stack, [&](const at::Tensor& tensor) {
+    if (index++ == output) wanted = tensor;
+  });
+  if (!wanted.defined() || static_cast<size_t>(wanted.numel()) != count) return false;
+  std::memcpy(result, wanted.to(at::kDouble).contiguous().const_data_ptr(), count * sizeof(double));
+  return true;
+} catch (const std::exception&) {
+  return false;
+}
+
+}  // namespace whynan::torch_adapter

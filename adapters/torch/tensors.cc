@@ -1,0 +1,126 @@
+#include "tensors.h"
+
+#include <pthread.h>
+#include <torch/csrc/autograd/variable.h>
+
+#include <array>
+#include <mutex>
+
+#include "flat_map.h"
+
+namespace whynan::torch_adapter {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+
+// The weak reference frees no data late, but it keeps the address from being used again while it is a key.
+class StorageTable {
+ public:
+  void* handle_for(const c10::Storage& storage) {
+    const auto key = reinterpret_cast<uintptr_t>(storage.unsafeGetStorageImpl());
+    const std::lock_guard lock(mutex);
+    if (const Entry* entry = entries_.find(key)) return entry->handle.get();
+    if (entries_.size() >= sweep_at_) {
+      entries_.keep_only([](const Entry& entry) { return !entry.storage->expired(); });
+      sweep_at_ = 2 * entries_.size() + 32;
+    }
+    return entries_.insert(key, {storage.getWeakStorageImpl(), Handle(api->new_storage())}).handle.get();
+  }
+
+  std::mutex mutex;
+
+ private:
+  struct Free {
+    void operator()(void* handle) const { api->free_storage(handle); }
+  };
+  using Handle = std::unique_ptr<void, Free>;
+  struct Entry {
+    std::optional<WeakStorage> storage;
+    Handle handle;
+  };
+
+  FlatMap<Entry> entries_;
+  size_t sweep_at_ = 0;
+};
+
+StorageTable* storages = nullptr;  // never destroyed: other threads may run ops while the process exits
+std::array<uint8_t, static_cast<size_t>(c10::ScalarType::NumOptions)> dtypes{};
+
+// Read from the fields, since TensorBase::is_leaf may rebuild a view's node.
+bool is_leaf(const c10::TensorImpl& tensor) {
+  const auto& meta = static_cast<const torch::autograd::AutogradMeta&>(*tensor.autograd_meta());
+  return meta.requires_grad_ && !meta.grad_fn_;
+}
+
+void count_unreadable(const at::TensorBase& tensor) {
+  if (tensor.is_meta()) return api->unwatched("meta tensors", false);
+  if (!tensor.is_cpu()) return api->unwatched(("tensors on " + c10::DeviceTypeName(tensor.device().type(), true)).c_str(), true);
+  const char* what = tensor.is_nested()                              ? "nested tensors"
+                     : tensor.is_quantized()                         ? "quantized tensors"
+                     : tensor.is_sparse() || tensor.is_sparse_csr() ? "sparse tensors"
+                                                                     : "tensors of an unknown type or layout";
+  api->unwatched(what, false);
+}
+
+}  // namespace
+
+void prepare_tensors() {
+  using Type = c10::ScalarType;
+  const std::initializer_list<std::pair<Type, const char*>> names = {
+      {Type::Double, "float64"}, {Type::Float, "float32"}, {Type::Half, "float16"}, {Type::BFloat16, "bfloat16"},
+      {Type::Float8_e4m3fn, "float8_e4m3fn"}, {Type::Float8_e4m3fnuz, "float8_e4m3fnuz"},
+      {Type::Float8_e5m2, "float8_e5m2"}, {Type::Float8_e5m2fnuz, "float8_e5m2fnuz"},
+      {Type::Float8_e8m0fnu, "float8_e8m0fnu"}, {Type::Char, "int8"}, {Type::Short, "int16"}, {Type::Int, "int32"},
+      {Type::Long, "int64"}, {Type::Byte, "uint8"}, {Type::UInt16, "uint16"}, {Type::UInt32, "uint32"},
+      {Type::UInt64, "uint64"}, {Type::Bool, "bool"}, {Type::ComplexHalf, "complex32"},
+      {Type::ComplexFloat, "complex64"}, {Type::ComplexDouble, "complex128"}};
+  for (const auto& [type, name] : names) dtypes[static_cast<size_t>(type)] = api->dtype_named(name);
+  storages = new StorageTable;
+  const auto unlock = [] { storages->mutex.unlock(); };
+  pthread_atfork([] { storages->mutex.lock(); }, unlock, unlock);
+}
+
+void* storage_of(const c10::TensorImpl& tensor) { return storages->handle_for(tensor.unsafe_storage()); }
+
+bool describe(const at::TensorBase& tensor, uint8_t flags, WhynanOperand& operand) {
+  constexpr DispatchKeySet kPlain(DispatchKey::CPU);
+  constexpr DispatchKeySet kWrapped({DispatchKey::Python, DispatchKey::FuncTorchBatched, DispatchKey::Batched,
+                                     DispatchKey::FuncTorchGradWrapper, DispatchKey::Functionalize});
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  const DispatchKeySet keys = impl.key_set();
+  operand = {};
+  // Neither has a storage worth a record: one is a Python number, the other all zeros with no memory.
+  if (impl._is_zerotensor()) return true;
+  if (impl.is_wrapped_number() && !tensor.is_complex()) {
+    const void* number = impl.data();
+    operand.scalar = tensor.scalar_type() == at::kDouble ? *static_cast<const double*>(number)
+                     : tensor.scalar_type() == at::kLong ? static_cast<double>(*static_cast<const int64_t*>(number))
+                                                         : 1;
+    return true;
+  }
+  if (keys.has_any(kWrapped)) return false;  // the ops on what it wraps are seen
+  operand.dtype = dtypes[static_cast<size_t>(tensor.scalar_type())];
+  const bool is_plain = keys.has_all(kPlain) && operand.dtype != 0 && impl.has_storage() && !tensor.is_nested();
+  const c10::StorageImpl* storage = is_plain ? impl.unsafe_storage().unsafeGetStorageImpl() : nullptr;
+  // FSDP frees a storage under its tensors.
+  if (storage == nullptr || (storage->nbytes() == 0 && impl.numel() != 0)) {
+    count_unreadable(tensor);
+    return false;
+  }
+  operand.storage = storage_of(impl);
+  operand.offset = impl.storage_offset();
+  operand.data = static_cast<const char*>(storage->data()) + operand.offset * static_cast<int64_t>(impl.itemsize());
+  operand.storage_bytes = static_cast<int64_t>(storage->nbytes());
+  operand.shape = impl.sizes().data();
+  operand.strides = impl.is_contiguous() ? nullptr : impl.strides().data();
+  operand.rank = static_cast<int32_t>(impl.dim());
+  operand.flags = flags;
+  if (impl.autograd_meta() != nullptr && impl.requires_grad()) {
+    operand.flags |= kWhynanDifferentiable | (is_leaf(impl) ? kWhynanWeight : 0);
+  }
+  return operand.storage != nullptr;
+}
+
+}  // namespace whynan::torch_adapter

@@ -1,0 +1,211 @@
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "whynan/base/error.h"
+#include "whynan/capture/operand_list.h"
+#include "whynan/report/json.h"
+#include "whynan/report/terminal.h"
+#include "whynan/trace/run_folder.h"
+
+namespace whynan::python {
+namespace {
+
+namespace nb = nanobind;
+
+// A rerun calls Python while it holds the recorder's lock, so nobody may wait for that lock with the GIL.
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+template <class T>
+T* pointer(uintptr_t address) {
+  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+// A WhynanOperand that owns its shape and strides.
+struct OwnedOperand {
+  WhynanOperand raw{};
+  Shape shape;
+  Shape strides;
+};
+
+std::vector<WhynanOperand> raw_operands(const std::vector<OwnedOperand*>& owned) {
+  std::vector<WhynanOperand> raw;
+  for (const OwnedOperand* operand : owned) {
+    raw.push_back(operand->raw);
+    raw.back().shape = operand->shape.data();
+    raw.back().strides = operand->strides.empty() ? nullptr : operand->strides.data();
+  }
+  return raw;
+}
+
+// A WhynanCall, for an adapter that is written in Python.
+struct OwnedCall {
+  WhynanCall raw{};
+  nb::object inputs;
+  nb::object outputs = nb::list();
+  nb::object rerun = nb::none();
+
+  template <class Send>
+  void send(Send to) {
+    const auto raw_inputs = raw_operands(nb::cast<std::vector<OwnedOperand*>>(inputs));
+    const auto raw_outputs = raw_operands(nb::cast<std::vector<OwnedOperand*>>(outputs));
+    raw.inputs = raw_inputs.data();
+    raw.input_count = raw_inputs.size();
+    raw.outputs = raw_outputs.data();
+    raw.output_count = raw_outputs.size();
+    raw.context = this;
+    raw.rerun = rerun.is_none() ? nullptr : call_rerun;
+    const nb::gil_scoped_release release;
+    to(&raw);
+  }
+
+  static bool call_rerun(void* context, double* const* stand_ins, size_t output, double* result, size_t count) {
+    const nb::gil_scoped_acquire acquire;
+    const auto& call = *static_cast<OwnedCall*>(context);
+    nb::list addresses;
+    for (size_t index = 0; index < call.raw.input_count; ++index) addresses.append(reinterpret_cast<uintptr_t>(stand_ins[index]));
+    return nb::cast<bool>(call.rerun(addresses, output, reinterpret_cast<uintptr_t>(result), count));
+  }
+};
+
+void bind_operands(nb::module_& module) {
+  nb::class_<TrackedStorage>(module, "Storage")
+      .def(nb::init<>())
+      .def_prop_ro("address", [](TrackedStorage& storage) { return reinterpret_cast<uintptr_t>(&storage); });
+  module.attr("WRITTEN") = int{kWhynanWritten};
+  module.attr("DIFFERENTIABLE") = int{kWhynanDifferentiable};
+  module.attr("WEIGHT") = int{kWhynanWeight};
+  module.def("dtype_named", [](const char* name) { return whynan_api()->dtype_named(name); });
+  nb::class_<OwnedOperand>(module, "Operand")
+      .def_static("scalar", [](double value) { return OwnedOperand{{.scalar = value}}; })
+      .def_static("tensor", [](uintptr_t storage, uintptr_t data, int64_t offset, int64_t storage_bytes, uint8_t dtype,
+                               uint8_t flags, Shape shape, Shape strides) {
+        return OwnedOperand{{.storage = pointer<void>(storage),
+                             .data = pointer<void>(data),
+                             .offset = offset,
+                             .storage_bytes = storage_bytes,
+                             .rank = static_cast<int32_t>(shape.size()),
+                             .dtype = dtype,
+                             .flags = flags},
+                            std::move(shape),
+                            std::move(strides)};
+      });
+  nb::class_<OwnedCall>(module, "Call")
+      .def("__init__",
+           [](OwnedCall* call, uintptr_t op, uint32_t stack, nb::list inputs, uint64_t first_new_node,
+              uint64_t end_new_node, uint64_t running_node, bool differentiable) {
+             new (call) OwnedCall{{.op = pointer<void>(op),
+                                   .stack = stack,
+                                   .first_new_node = first_new_node,
+                                   .end_new_node = end_new_node,
+                                   .running_node = running_node,
+                                   .differentiable = differentiable},
+                                  std::move(inputs)};
+           })
+      .def("before", [](OwnedCall& call) { call.send(whynan_api()->before); })
+      .def("after",
+           [](OwnedCall& call, nb::list outputs, nb::object rerun) {
+             call.outputs = std::move(outputs);
+             call.rerun = std::move(rerun);
+             call.send(whynan_api()->after);
+           },
+           nb::arg("outputs"), nb::arg("rerun").none())
+      .def("failed", [](OwnedCall& call, const std::string& message) {
+        call.send([&](const WhynanCall* raw) { whynan_api()->failed(raw, message.c_str()); });
+      });
+}
+
+void bind_sites(nb::module_& module) {
+  nb::enum_<Role>(module, "Role")
+      .value("PLAIN", Role::kPlain)
+      .value("ENGINE", Role::kEngine)
+      .value("OPTIMIZER", Role::kOptimizer)
+      .value("LOADING", Role::kLoading);
+  using FrameFields = std::tuple<std::string, int64_t, std::string, std::string, bool>;
+  module.def(
+      "define_stack",
+      [](const std::vector<FrameFields>& frames, std::string name, Role role, std::string following) {
+        Stack stack{.name = std::move(name), .role = role, .following = std::move(following)};
+        for (const auto& [file, line, function, source, library] : frames) {
+          stack.frames.push_back({file, line, function, source, library});
+        }
+        return Recorder::instance().define_stack(std::move(stack));
+      },
+      WithoutGil());
+  module.def(
+      "define_op",
+      [](const std::string& name, bool elementwise) {
+        return reinterpret_cast<uintptr_t>(&Recorder::instance().define_op(name, elementwise));
+      },
+      WithoutGil());
+}
+
+void bind_hooks(nb::module_& module) {
+  nb::enum_<SinkKind>(module, "Sink")
+      .value("LOSS", SinkKind::kLoss)
+      .value("WEIGHT", SinkKind::kWeight)
+      .value("OPTIMIZER_STATE", SinkKind::kOptimizerState)
+      .value("BUFFER", SinkKind::kBuffer)
+      .value("GRADIENT", SinkKind::kGradient)
+      .value("ESCAPE", SinkKind::kEscape)
+      .value("HANDOFF", SinkKind::kHandoff);
+  nb::enum_<BirthKind>(module, "Birth")
+      .value("OVERFLOW", BirthKind::kOverflow)
+      .value("POLE", BirthKind::kPole)
+      .value("DOMAIN", BirthKind::kDomain);
+  nb::class_<Recorder::Mark>(module, "Mark");
+  nb::class_<Report>(module, "Report")
+      .def_prop_ro("is_fault", [](const Report& report) { return report.verdict == Verdict::kFault; })
+      .def("json", to_json)
+      .def("text", [](const Report& report) {
+        const std::string text = to_terminal(report);
+        return nb::bytes(text.data(), text.size());
+      });
+  nb::class_<Recorder>(module, "Recorder")
+      .def(
+          "start",
+          [](Recorder& recorder, std::filesystem::path folder, std::filesystem::path spill, bool full, int64_t rank) {
+            recorder.start({std::move(folder), std::move(spill), full ? Level::kFull : Level::kOps, rank});
+          },
+          WithoutGil())
+      .def("finish", &Recorder::finish, WithoutGil())
+      .def("mark", &Recorder::mark, WithoutGil())
+      .def("report", &Recorder::report, WithoutGil())
+      .def("is_recording", &Recorder::is_recording)
+      .def("saw_non_finite", &Recorder::saw_non_finite)
+      .def("suspects_state", &Recorder::suspects_state)
+      .def("sink_count", &Recorder::sink_count)
+      .def(
+          "judge",
+          [](Recorder& recorder, SinkKind kind, uint32_t stack, const std::string& op,
+             const std::vector<OwnedOperand*>& tensors, const std::vector<std::string>& names) {
+            const std::vector<WhynanOperand> raw = raw_operands(tensors);
+            OperandList operands;
+            recorder.judge(kind, stack, op, operands.assign(raw), names);
+          },
+          WithoutGil())
+      .def("outside_error", &Recorder::outside_error, WithoutGil())
+      .def("crashed", &Recorder::crashed, WithoutGil())
+      .def("expect_optimizer", &Recorder::expect_optimizer, WithoutGil())
+      .def("optimizer_stepped", &Recorder::optimizer_stepped, WithoutGil())
+      .def("step", &Recorder::step, WithoutGil())
+      .def("loss_scale", &Recorder::loss_scale, WithoutGil())
+      .def("unwatched", &Recorder::unwatched, WithoutGil());
+  module.attr("recorder") = nb::cast(&Recorder::instance(), nb::rv_policy::reference);
+}
+
+}  // namespace
+
+void bind_capture(nb::module_& module) {
+  nb::exception<Error>(module, "Error", PyExc_ValueError);  // NOLINT(bugprone-unused-raii)
+  module.def("create_run_folder", create_run_folder);
+  module.attr("api") = nb::capsule(whynan_api());
+  bind_operands(module);
+  bind_sites(module);
+  bind_hooks(module);
+}
+
+}  // namespace whynan::python

@@ -1,0 +1,3 @@
+from whynan._launcher import main
+
+main()

@@ -1,0 +1,44 @@
+"""Changes to other packages that can all be undone."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from whynan._core import recorder
+
+
+class Patches(contextlib.ExitStack):
+    def replace(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
+        """Replaces `owner.name` by `make(original)`."""
+        original = getattr(owner, name)
+        inherited = name not in vars(owner)
+        setattr(owner, name, functools.wraps(original)(make(original)))
+        self.callback(delattr, owner, name) if inherited else self.callback(setattr, owner, name, original)
+
+    def precede(self, owner: Any, name: str, hook: Callable[..., None]) -> None:
+        """Calls `hook` with the arguments of each call of `owner.name`, before it."""
+        safe_hook = guest(hook)
+
+        def make(original: Any) -> Any:
+            def preceded(*args: Any, **kwargs: Any) -> Any:
+                safe_hook(*args, **kwargs)
+                return original(*args, **kwargs)
+
+            return preceded
+
+        self.replace(owner, name, make)
+
+
+def guest(hook: Callable[..., None]) -> Callable[..., None]:
+    """A failure in `hook` is reported as a blind spot, and never reaches the program."""
+
+    def guarded(*args: Any, **kwargs: Any) -> None:
+        try:
+            hook(*args, **kwargs)
+        except Exception as error:
+            recorder.unwatched(f"a hook of whynan's failed: {type(error).__name__}: {error!s:.200}", True)
+
+    return guarded

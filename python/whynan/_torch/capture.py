@@ -1,0 +1,55 @@
+"""What the native adapter and the Python mode have in common."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Protocol
+
+import torch
+
+from whynan import _core
+from whynan._stacks import Stacks
+from whynan._torch.frames import TorchFrames
+
+frames = TorchFrames()
+stacks = Stacks(frames)
+
+
+class Capture(Protocol):
+    def watching(self) -> AbstractContextManager[None]: ...
+    def paused(self) -> AbstractContextManager[object]: ...
+    def watch_new_thread(self) -> None: ...
+    def watch_main_thread(self) -> bool: ...
+    def storage_address(self, tensor: torch.Tensor) -> int: ...
+
+
+@cache
+def dtype_of(dtype: torch.dtype) -> int:
+    return _core.dtype_named(str(dtype).removeprefix("torch."))
+
+
+def is_readable(tensor: torch.Tensor) -> bool:
+    keys = torch._C._dispatch_keys(tensor)
+    return (
+        keys.has(torch._C.DispatchKey.CPU)
+        and not keys.has(torch._C.DispatchKey.Python)
+        and not (tensor.is_nested or tensor._is_zerotensor() or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+        and dtype_of(tensor.dtype) != 0
+        and (tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0)
+    )
+
+
+def operand_of(capture: Capture, tensor: torch.Tensor, flags: int = 0) -> _core.Operand:
+    if tensor.requires_grad:
+        flags |= _core.DIFFERENTIABLE | (_core.WEIGHT if not tensor._is_view() and tensor.is_leaf else 0)
+    return _core.Operand.tensor(
+        capture.storage_address(tensor),
+        tensor.data_ptr(),
+        int(tensor.storage_offset()),
+        tensor.untyped_storage().nbytes(),
+        dtype_of(tensor.dtype),
+        flags,
+        tensor.shape,
+        () if tensor.is_contiguous() else tensor.stride(),
+    )

@@ -1,0 +1,76 @@
+"""What torch's own frames say about a stack: the running module, and whether an optimizer or a loader runs."""
+
+from __future__ import annotations
+
+import os
+import weakref
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from whynan._core import Role
+from whynan._stacks import is_library
+
+MODULE_CALL: CodeType = torch.nn.Module._wrapped_call_impl.__code__
+_ENGINE = torch.autograd.graph._engine_run_backward.__code__
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_UPDATE_FILES = tuple(_TORCH + path for path in ("optim/", "nn/utils/clip_grad.py", "amp/grad_scaler.py"))
+_LOADERS = {"load", "load_file", "load_model", "load_state_dict", "from_pretrained", "load_checkpoint", "_materialize_copy"}
+
+
+class TorchFrames:
+    def __init__(self) -> None:
+        # By id, since a module may define its own equality.
+        self._names: dict[int, tuple[weakref.ref[torch.nn.Module], str]] = {}
+        self._roots: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+
+    def roots(self) -> list[torch.nn.Module]:
+        """The outermost modules that have run and are still alive."""
+        return list(self._roots.values())
+
+    def module_in(self, frame: FrameType) -> Any:
+        return frame.f_locals.get("self") if frame.f_code is MODULE_CALL else None
+
+    def is_plumbing(self, code: CodeType) -> bool:
+        return code.co_filename == MODULE_CALL.co_filename and code.co_name in ("_wrapped_call_impl", "_call_impl", "inner")
+
+    def name_of(self, frames: list[FrameType]) -> str:
+        modules = [module for frame in frames if (module := self.module_in(frame)) is not None]
+        if not modules:
+            return ""
+        if not self._known_name(modules[-1]) or not self._known_name(modules[0]):
+            self._learn(modules[-1], frames)
+        return next(name for module in modules if (name := self._known_name(module)))
+
+    def role_of(self, frames: list[FrameType]) -> Role:
+        if not frames or frames[0].f_code is _ENGINE:
+            return Role.ENGINE
+        for frame in frames:
+            code = frame.f_code
+            if code is MODULE_CALL or code.co_name == "closure":
+                break
+            if code.co_filename.startswith(_UPDATE_FILES):
+                return Role.OPTIMIZER
+            if code.co_name in _LOADERS and is_library(code.co_filename):
+                return Role.LOADING
+        return Role.PLAIN
+
+    def _known_name(self, module: torch.nn.Module) -> str:
+        reference, name = self._names.get(id(module), (lambda: None, ""))
+        return name if reference() is module else ""
+
+    def _learn(self, outermost: torch.nn.Module, frames: list[FrameType]) -> None:
+        # A container that is never called, such as a ModuleDict, shows only as a variable of the program's.
+        # Locals are left alone: reading them would keep their tensors alive.
+        scopes = {id(f.f_globals): f.f_globals for f in frames if not is_library(f.f_code.co_filename)}
+        holders = [
+            (sum(1 for _ in value.modules()), variable, value)
+            for scope in scopes.values()
+            for variable, value in list(scope.items())
+            if issubclass(type(value), torch.nn.Module) and any(part is outermost for part in value.modules())
+        ]
+        _, label, root = max(holders, key=lambda holder: holder[0], default=(0, type(outermost).__name__, outermost))
+        self._roots[id(root)] = root
+        for path, module in root.named_modules():
+            self._names[id(module)] = (weakref.ref(module), path or label)

@@ -1,0 +1,129 @@
+"""The C++ dispatcher hook: built on first use against this torch, and cached."""
+
+from __future__ import annotations
+
+import contextlib
+import fcntl
+import hashlib
+import importlib.util
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from types import ModuleType
+
+import torch
+
+from whynan import _core
+from whynan._torch.capture import stacks
+from whynan._torch.frames import MODULE_CALL
+from whynan._torch.schema import plan_for
+
+_NATIVE = Path(__file__).parent.parent / "_native"
+_SOURCES = _NATIVE / "adapters" / "torch"
+_MODULE = "whynan_torch_adapter"
+
+
+class BuildError(Exception):
+    pass
+
+
+def _flags() -> list[str]:
+    root = Path(torch.__file__).parent
+    return [
+        # Without NDEBUG, some of torch's classes have another layout than in its libraries.
+        *("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}",
+        *(f"-I{folder}" for folder in (_NATIVE / "include", root / "include", sysconfig.get_path("include"))),
+        *(f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"),
+    ]
+
+
+def _cache_key() -> str:
+    identity = [torch.__version__, torch.version.git_version, sys.version, os.uname().machine, os.environ.get("CXX")]
+    digest = hashlib.sha256(repr(identity).encode())
+    for source in sorted([*_SOURCES.iterdir(), *(_NATIVE / "include").rglob("*.h"), Path(__file__)]):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:20]
+
+
+def _cache_folder() -> Path:
+    if chosen := os.environ.get("WHYNAN_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "whynan")
+
+
+def _compile(library: Path) -> None:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if shutil.which(compiler[0]) is None:
+        raise BuildError(f"no C++ compiler ({compiler[0]}) to build the PyTorch adapter with")
+    log = library.with_suffix(".log")
+    if not log.exists():  # or else each process of each run would fail again, slowly
+        print(f"whynan: building the adapter for torch {torch.__version__} (once, about 30 s)", file=sys.stderr)
+        # One unit, so that torch's headers are read once.
+        unit = "".join(f'#include "{source.name}"\n' for source in sorted(_SOURCES.glob("*.cc")))
+        with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
+            built = Path(scratch, library.name)
+            command = [*compiler, "-x", "c++", "-", "-o", str(built), f"-I{_SOURCES}", *_flags()]
+            done = subprocess.run(command, input=unit.encode(), capture_output=True)
+            if done.returncode == 0:
+                built.replace(library)
+                return
+            if done.returncode > 0:
+                log.write_bytes(done.stderr)
+    raise BuildError(f"the PyTorch adapter did not build (see {log}, and delete it to try again)")
+
+
+def _load() -> ModuleType:
+    library = _cache_folder() / f"torch-{_cache_key()}.so"
+    if not library.exists():
+        library.parent.mkdir(parents=True, exist_ok=True)
+        with open(library.with_suffix(".lock"), "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not library.exists():
+                _compile(library)
+    spec = importlib.util.spec_from_file_location(_MODULE, library)
+    assert spec is not None
+    return importlib.util.module_from_spec(spec)
+
+
+class NativeCapture:
+    def __init__(self) -> None:
+        try:
+            self._adapter = _load()
+            set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
+            self._adapter.attach(_core.api, plan_for, stacks.current, set_eval_frame, MODULE_CALL)
+        except (OSError, ImportError, RuntimeError) as error:
+            raise BuildError(f"the PyTorch adapter cannot be used ({str(error).splitlines()[0]})") from error
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        self._adapter.activate(True)
+        self._adapter.watch_thread(True)
+        try:
+            yield
+        finally:
+            self._adapter.watch_thread(False)
+            self._adapter.activate(False)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was_watched = self._adapter.watch_thread(False)
+        try:
+            yield
+        finally:
+            self._adapter.watch_thread(was_watched)
+
+    def watch_new_thread(self) -> None:
+        self._adapter.watch_thread(True)
+
+    def watch_main_thread(self) -> bool:
+        return bool(self._adapter.watch_main_thread())
+
+    def storage_address(self, tensor: torch.Tensor) -> int:
+        return int(self._adapter.storage_address(tensor._cdata))

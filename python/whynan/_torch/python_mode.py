@@ -1,0 +1,214 @@
+"""Capture through a Python dispatch mode, for machines with no compiler. It mirrors adapters/torch."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import threading
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from whynan import _core
+from whynan._core import recorder
+from whynan._patches import guest
+from whynan._torch import schema
+from whynan._torch.capture import is_readable, operand_of, stacks
+
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+Arguments = list[tuple[Any, str, Any]]  # the schema's entry, its role and its value
+
+
+class _ThreadState(threading.local):
+    paused = False
+    next_node = 0
+
+
+class PythonCapture:
+    def __init__(self) -> None:
+        self._thread = _ThreadState()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with _Mode(self):
+            yield
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        was_paused, self._thread.paused = self._thread.paused, True
+        try:
+            yield
+        finally:
+            self._thread.paused = was_paused
+
+    def watch_new_thread(self) -> None:
+        _Mode(self).__enter__()  # type: ignore[no-untyped-call]
+
+    def watch_main_thread(self) -> bool:
+        return False
+
+    def storage_address(self, tensor: torch.Tensor) -> int:
+        # A storage keeps its Python object, and so this attribute, for as long as it lives.
+        attributes = vars(tensor.untyped_storage())
+        return int((attributes.get("_whynan") or attributes.setdefault("_whynan", _core.Storage())).address)
+
+    def call(self, func: Any, args: Any, kwargs: Any) -> Any:
+        plan = schema.plan_for(func._schema.name, func._schema.overload_name)
+        if plan.gap:
+            recorder.unwatched(plan.gap, False)
+        if not plan.op or self._thread.paused:
+            return func(*args, **kwargs)
+        arguments = _bind(func, plan, args, kwargs)
+        inputs = [
+            self._operand(value, role)
+            for _, role, given in arguments
+            for value in (_tensors(given) if role in (schema.READ, schema.WRITTEN) else _scalars(given, role))
+        ]
+        call = _core.Call(plan.op, stacks.current(), [i for i in inputs if i], *self._nodes())
+        if any(role == schema.WRITTEN for _, role, _ in arguments):
+            call.before()
+        try:
+            result = func(*args, **kwargs)
+        except RuntimeError as error:
+            call.failed(str(error))
+            raise
+        written = [self._operand(t, "") for t in _outputs(func, arguments, result) if not t._is_zerotensor()]
+        can_rerun = plan.can_rerun and all(inputs) and all(written)
+        call.after([output for output in written if output], partial(_rerun, func, arguments) if can_rerun else None)
+        return result
+
+    def _operand(self, value: Any, role: str) -> _core.Operand | None:
+        if not isinstance(value, torch.Tensor):
+            return _core.Operand.scalar(value)
+        if value._is_zerotensor():
+            return _core.Operand.scalar(0)
+        if is_readable(value):
+            return operand_of(self, value, _core.WRITTEN if role == schema.WRITTEN else 0)
+        _count_unreadable(value)
+        return None
+
+    def _nodes(self) -> tuple[int, int, int, bool]:
+        # Autograd is above this mode: it has made the op's node already. Python cannot see a node's thread.
+        first, end = self._thread.next_node, torch.autograd._get_sequence_nr()
+        self._thread.next_node = end
+        node = torch._C._current_autograd_node()
+        return first + 1, end + 1, 0 if node is None else node._sequence_nr() % 2**40 + 1, end != first
+
+
+class _Mode(TorchDispatchMode):
+    def __init__(self, capture: PythonCapture) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._capture = capture
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first op would import all of torch.compile
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not recorder.is_recording() or _is_view(func):
+            return func(*args, **kwargs)
+        if _is_made_of_ops(func) and all(is_readable(t) for t in _tensors(args)) and any(True for _ in _tensors(args)):
+            with self:
+                return func.redispatch(_CPU, *args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            return self._capture.call(func, args, kwargs)
+
+
+@cache
+def _is_view(func: Any) -> bool:
+    if schema.neutral_name(func._schema.name) == "input" or _is_made_of_ops(func):
+        return False
+    return bool(func.is_view or torch.Tag.inplace_view in func.tags or func._schema.name == "aten::_unsafe_view")
+
+
+@cache
+def _is_made_of_ops(func: Any) -> bool:
+    if func.namespace != "aten" or not torch._C._dispatch_has_kernel(func.name()):
+        return False
+    has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    return "_foreach_" in func.name() or (has_kernel(_COMPOSITE) and not has_kernel(torch._C.DispatchKey.CPU))
+
+
+@guest
+def _count_unreadable(tensor: torch.Tensor) -> None:
+    if tensor.is_meta:
+        recorder.unwatched("meta tensors", False)
+    elif not tensor.is_cpu:
+        recorder.unwatched(f"tensors on {tensor.device.type}", True)
+    else:
+        kinds = {"nested": tensor.is_nested, "quantized": tensor.is_quantized, "sparse": "sparse" in str(tensor.layout)}
+        kind = next((f"{name} tensors" for name, fits in kinds.items() if fits), None)
+        recorder.unwatched(kind or "tensors of an unknown type or layout", False)
+
+
+def _bind(func: Any, plan: schema.Plan, args: Any, kwargs: Any) -> Arguments:
+    entries = func._schema.arguments
+    values = [*args, *(kwargs.get(entry.name, entry.default_value) for entry in entries[len(args) :])]
+    statistics = schema.WRITTEN if plan.training_argument >= 0 and values[plan.training_argument] else schema.READ
+    roles = plan.roles.replace(schema.STATISTICS, statistics)
+    # Python has turned torch's wrapped numbers back into plain ones.
+    return [
+        (entry, schema.SCALAR if role == schema.READ and isinstance(value, int | float) else role, value)
+        for entry, role, value in zip(entries, roles, values, strict=True)
+    ]
+
+
+def _tensors(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _tensors(item)
+
+
+def _scalars(value: Any, role: str) -> list[float]:
+    is_operand = isinstance(value, int | float) and (
+        role == schema.SCALAR or (role == schema.OPTION and not math.isfinite(value))
+    )
+    return [float(value)] if is_operand else []
+
+
+def _outputs(func: Any, arguments: Arguments, result: Any) -> list[torch.Tensor]:
+    returns = func._schema.returns
+    results = zip(returns, result if len(returns) > 1 else [result], strict=False)
+    fresh = [value for entry, value in results if entry.alias_info is None or not entry.alias_info.is_write]
+    return list(_tensors(fresh + [value for _, role, value in arguments if role in (schema.WRITTEN, schema.OUT)]))
+
+
+def _map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    if isinstance(value, list | tuple):
+        return [_map_tensors(item, change) for item in value]
+    return change(value) if isinstance(value, torch.Tensor) else value
+
+
+def _doubles(address: int, count: int) -> torch.Tensor:
+    return torch.frombuffer((ctypes.c_double * count).from_address(address), dtype=torch.float64)
+
+
+def _rerun(func: Any, arguments: Arguments, stand_ins: list[int], output: int, result: int, count: int) -> bool:
+    addresses = iter(stand_ins)
+
+    def stand_in(role: str, tensor: torch.Tensor) -> torch.Tensor:
+        if role in (schema.READ, schema.WRITTEN) and (address := next(addresses)):
+            return _doubles(address, tensor.numel()).view(tensor.shape)
+        return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=role != schema.READ)
+
+    try:
+        changed = []
+        for entry, role, value in arguments:
+            for _ in _scalars(value, role):
+                next(addresses)
+            is_float_type = isinstance(value, torch.dtype) and value.is_floating_point
+            changed.append((entry, role, torch.float64 if is_float_type else _map_tensors(value, partial(stand_in, role))))
+        positional = [value for entry, _, value in changed if not entry.kwarg_only]
+        returned = func(*positional, **{entry.name: value for entry, _, value in changed if entry.kwarg_only})
+        _doubles(result, count).copy_(_outputs(func, changed, returned)[output].reshape(count))
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,83 @@
+"""Reads an op's schema: its neutral name, and what each argument is to it."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from whynan import _core
+
+READ, WRITTEN, OUT, SCALAR, OTHER = "r", "w", "o", "s", "-"
+STATISTICS = "b"  # written while training, though the schema does not say so
+OPTION = "k"  # a number that matters only if it is not finite
+DTYPE = "d"
+
+_NEUTRAL_NAMES = {
+    "to_copy": "cast",
+    "lift_fresh": "input",
+    "lift_fresh_copy": "input",
+    "set": "input",
+    "local_scalar_dense": "item",
+    "rsub": "sub",
+    "safe_softmax": "softmax",
+    "nll_loss_forward": "nll_loss",
+    "nll_loss2d_forward": "nll_loss",
+    "batch_norm_legit": "batch_norm",
+    "batch_norm_legit_no_training": "batch_norm",
+    "batch_norm_with_update": "batch_norm",
+    "scaled_dot_product_flash_attention_for_cpu": "scaled_dot_product_attention",
+    "transformer_encoder_layer_fwd": "transformer_encoder_layer",
+    "linalg_cholesky_ex": "linalg_cholesky",
+    "linalg_inv_ex": "linalg_inv",
+    "linalg_solve_ex": "linalg_solve",
+}
+
+
+class Plan(NamedTuple):
+    op: int  # 0 for an op that is passed on unrecorded
+    roles: str = ""
+    training_argument: int = -1
+    can_rerun: bool = False
+    gap: str = ""
+
+
+def neutral_name(name: str) -> str:
+    name = name.partition("::")[2].strip("_").removeprefix("foreach_").removeprefix("native_")
+    return _NEUTRAL_NAMES.get(name, name)
+
+
+def _role(argument: Any, op: str, has_training_flag: bool) -> str:
+    kind = str(argument.real_type).removeprefix("Optional[").rstrip("]")
+    if "Tensor" in kind:
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            return OUT if argument.is_out or op == "input" else WRITTEN
+        if op == "input":
+            return OTHER
+        is_statistic = has_training_flag and argument.name.startswith("running_")
+        return STATISTICS if is_statistic else READ
+    if kind in ("number", "Scalar", "float"):
+        return OPTION if argument.kwarg_only else SCALAR
+    return DTYPE if kind == "ScalarType" else OTHER
+
+
+@cache
+def plan_for(name: str, overload: str) -> Plan:
+    namespace, _, base = name.partition("::")
+    if "c10d" in namespace:
+        return Plan(0, gap="collectives between ranks")
+    if namespace in ("profiler", "prim"):
+        return Plan(0)
+    schema = torch._C._get_schema(name, overload)
+    tags = getattr(getattr(getattr(torch.ops, namespace), base), overload or "default").tags
+    op = neutral_name(name)
+    names = [argument.name for argument in schema.arguments]
+    training = names.index("training") if "training" in names and op == "batch_norm" else -1
+    return Plan(
+        _core.define_op(op, torch.Tag.pointwise in tags),
+        "".join(_role(argument, op, training >= 0) for argument in schema.arguments),
+        training,
+        # Another library's op may have side effects, and a random one would move the generator.
+        namespace == "aten" and torch.Tag.nondeterministic_seeded not in tags,
+    )

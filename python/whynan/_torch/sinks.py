@@ -1,0 +1,166 @@
+"""Tells the recorder what only Python knows: which tensor is a loss, a weight or a result, and when a step ends."""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Iterable
+from multiprocessing.reduction import ForkingPickler
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from whynan._core import Sink, recorder
+from whynan._patches import guest
+from whynan._torch.capture import Capture, frames, is_readable, operand_of, stacks
+
+if TYPE_CHECKING:
+    from whynan._session import Session
+
+Named = Iterable[tuple[str, Any]]
+
+
+class Sinks:
+    def __init__(self, session: Session, capture: Capture) -> None:
+        self._session = session
+        self._capture = capture
+        self._counted: weakref.ref[torch.optim.Optimizer] | None = None
+        self._scaler_noted = False
+
+    def install(self) -> None:
+        patches = self._session.patches
+        patches.precede(torch.autograd, "_engine_run_backward", self._before_backward)
+        patches.precede(torch.optim.Optimizer, "add_param_group", lambda *_, **__: recorder.expect_optimizer())
+        patches.callback(register_optimizer_step_pre_hook(guest(self._before_step)).remove)
+        patches.callback(register_optimizer_step_post_hook(guest(self._after_step)).remove)
+        patches.precede(torch.amp.GradScaler, "scale", self._note_scaler)
+        patches.replace(torch.amp.GradScaler, "step", self._scaled_step)
+        for method, op in {"tolist": "tolist", "numpy": "numpy", "__reduce_ex__": "save"}.items():
+            patches.precede(torch.Tensor, method, lambda tensor, *_, op=op, **__: self._escape(op, tensor))
+        patches.replace(torch.Tensor, "__repr__", self._unwatched_repr)
+        self._watch_handoffs()
+        self._session.settle_hooks.append(guest(self._judge_modules))
+
+    def _judge(self, kind: Sink, op: str, tensors: Named) -> None:
+        with torch._C.DisableTorchFunction():
+            readable = [(name, t) for name, t in tensors if isinstance(t, torch.Tensor) and is_readable(t)]
+            operands = [operand_of(self._capture, tensor) for _, tensor in readable]
+        recorder.judge(kind, stacks.current(), op, operands, [name for name, _ in readable])
+
+    def _escape(self, op: str, tensor: torch.Tensor) -> None:
+        if recorder.saw_non_finite():
+            self._judge(Sink.ESCAPE, op, [("", tensor)])
+            self._session.stop_if_faulty()
+
+    def _unwatched_repr(self, original: Any) -> Any:
+        escape = guest(self._escape)
+
+        # Formatting tests the values for NaN, which would pass for the program's own test.
+        def text(tensor: torch.Tensor, **options: Any) -> Any:
+            escape("print", tensor)
+            with self._capture.paused():
+                return original(tensor, **options)
+
+        return text
+
+    def _watch_handoffs(self) -> None:
+        reduce = torch.multiprocessing.reductions.reduce_tensor
+        judge = guest(self._judge)
+
+        def hand_off(tensor: torch.Tensor) -> Any:
+            if recorder.saw_non_finite():
+                judge(Sink.HANDOFF, "send", [("", tensor)])
+            return reduce(tensor)
+
+        ForkingPickler.register(torch.Tensor, hand_off)
+        self._session.patches.callback(ForkingPickler.register, torch.Tensor, reduce)
+
+    def _before_backward(self, roots: Any, *_: Any, **__: Any) -> None:
+        # A backward pass inside another, as in checkpointing, starts from activations.
+        if recorder.saw_non_finite() and torch._C._current_graph_task_id() == -1:
+            self._judge(Sink.LOSS, "backward", [("", root) for root in roots])
+            self._session.stop_if_faulty()
+
+    def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if self._session.stop_since is not None:
+            self._judge_gradients(optimizer)
+            self._session.stop_if_faulty()
+
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        if recorder.suspects_state():
+            weights = _named_weights(optimizer)
+            self._judge(Sink.WEIGHT, "step", weights)
+            states = [(f"{name}.{key}", value) for name, w in weights for key, value in optimizer.state.get(w, {}).items()]
+            self._judge(Sink.OPTIMIZER_STATE, "step", states)
+        self._end_step(optimizer)
+        self._session.stop_if_faulty()
+
+    def _end_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._judge_modules()
+        counted = self._counted() if self._counted else None
+        if counted is None:
+            self._counted = weakref.ref(counted := optimizer)
+        if counted is optimizer and not _is_nested_step(optimizer):
+            recorder.optimizer_stepped()
+
+    def _judge_modules(self) -> None:
+        if recorder.suspects_state():
+            roots = frames.roots()
+            self._judge(Sink.BUFFER, "step", [named for root in roots for named in root.named_buffers()])
+
+    def _judge_gradients(self, optimizer: torch.optim.Optimizer) -> None:
+        if recorder.suspects_state():
+            self._judge(Sink.GRADIENT, "step", [(name, weight.grad) for name, weight in _named_weights(optimizer)])
+
+    def _note_scaler(self, scaler: torch.amp.GradScaler, *_: Any, **__: Any) -> None:
+        if not self._scaler_noted and scaler.is_enabled():
+            self._scaler_noted = True
+            recorder.loss_scale(recorder.step(), scaler._init_scale, False)
+
+    def _scaled_step(self, original: Any) -> Any:
+        @guest
+        def note_skip(scaler: Any, optimizer: torch.optim.Optimizer, step: int) -> None:
+            with self._capture.paused():
+                found = scaler._found_inf_per_device(optimizer).values()
+                if not any(flag.item() for flag in found if flag.is_cpu):
+                    return
+                recorder.loss_scale(step, scaler.get_scale(), True)
+            # A fused optimizer has stepped, and skipped the update by itself.
+            if not getattr(optimizer, "_step_supports_amp_scaling", False):
+                self._end_step(optimizer)
+            self._session.stop_if_faulty()
+
+        judge_gradients = guest(self._judge_gradients)
+
+        def step(scaler: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+            if not scaler.is_enabled():
+                return original(scaler, optimizer, *args, **kwargs)
+            judge_gradients(optimizer)
+            this_step = recorder.step()
+            result = original(scaler, optimizer, *args, **kwargs)
+            note_skip(scaler, optimizer, this_step)
+            return result
+
+        return step
+
+
+def _named_weights(optimizer: torch.optim.Optimizer) -> list[tuple[str, torch.Tensor]]:
+    names = {id(weight): name for root in frames.roots() for name, weight in root.named_parameters()}
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    return [(names.get(id(weight), f"#{index}"), weight) for index, weight in enumerate(weights)]
+
+
+def _is_nested_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether this is `super().step()` inside a subclass's step, whose hooks will run again."""
+    if type(optimizer).__module__.startswith("torch."):
+        return False
+    frame = sys._getframe()
+    wrappers = 0
+    while frame.f_back is not None:
+        frame = frame.f_back
+        wrappers += frame.f_code is _STEP_WRAPPER and frame.f_locals.get("self") is optimizer
+    return wrappers > 1
+
+
+_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__

@@ -1,0 +1,41 @@
+#pragma once
+
+#include "whynan/analysis/severity.h"
+
+namespace whynan {
+
+// A birth that did harm, with all that is known of it.
+struct Case {
+  const Journal& journal;
+  const Birth& birth;
+  const Sink& sink;  // the first one that it harmed
+  Circumstance circumstance = Circumstance::kNone;
+  std::optional<Growth> growth;
+
+  [[nodiscard]] const Site& site() const { return journal.site(birth.site); }
+  [[nodiscard]] const Stack& stack() const { return journal.stack_of(birth.site); }
+  [[nodiscard]] bool op_is(std::initializer_list<std::string_view> names) const;
+  [[nodiscard]] std::optional<double> operand(size_t index) const;
+  // "squared[5]", or `otherwise` with the index where the source names no variable.
+  [[nodiscard]] std::string element(std::string_view otherwise) const;
+  // The variable, or "x", for use in a fix.
+  [[nodiscard]] std::string variable() const;
+  // " (1 of 16 elements)"; empty for a single element.
+  [[nodiscard]] std::string share() const;
+};
+
+// docs/causes.md lists every `name`.
+struct Cause {
+  std::string name;
+  std::string explanation;
+  std::string fix;
+};
+
+Cause cause_of(const Case& found);
+
+// For a pole or a domain error inside a built-in derivative.
+Cause cause_in_derivative(const Case& found);
+// For a value from the forward pass that does harm only through a derivative; `birth` is why it was born.
+Cause cause_through_derivative(const Case& found, Cause birth);
+
+}  // namespace whynan

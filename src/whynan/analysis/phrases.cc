@@ -1,0 +1,39 @@
+#include "whynan/analysis/phrases.h"
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <cmath>
+
+namespace whynan {
+
+std::string number(double value) {
+  if (std::isnan(value)) return "NaN";
+  if (std::isinf(value)) return value > 0 ? "+inf" : "-inf";
+  if (value == 0) return "0";
+  const bool is_plain_integer = std::abs(value) >= 1e4 && std::abs(value) < 1e7;
+  return is_plain_integer ? fmt::format("{:.0f}", value) : fmt::format("{:.4g}", value);
+}
+
+std::string grouped(int64_t count) {
+  std::string digits = std::to_string(count);
+  for (auto at = std::ssize(digits) - 3; at > (count < 0 ? 1 : 0); at -= 3) digits.insert(static_cast<size_t>(at), ",");
+  return digits;
+}
+
+std::string counted(int64_t count, std::string_view noun) {
+  return fmt::format("{} {}{}", grouped(count), noun, count == 1 ? "" : "s");
+}
+
+std::string subscript(const Shape& index) { return index.empty() ? "" : fmt::format("[{}]", fmt::join(index, ", ")); }
+
+std::string place(std::string_view file, int64_t line) {
+  return fmt::format("{}:{}", file.substr(file.rfind('/') + 1), line);
+}
+
+std::string place(const Stack& stack) {
+  const Frame* frame = stack.user_frame();
+  return frame != nullptr ? place(frame->file, frame->line) : "an unknown line";
+}
+
+}  // namespace whynan

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "whynan/trace/records.h"
+
+// Numbers and places as a reader of a report wants them.
+namespace whynan {
+
+// NaN, +inf, -inf, or four significant digits.
+std::string number(double value);
+// 1,234,567
+std::string grouped(int64_t count);
+// "1 step", "2 steps"
+std::string counted(int64_t count, std::string_view noun);
+// "[2, 5]"; empty for rank 0.
+std::string subscript(const Shape& index);
+// "train.py:13"
+std::string place(std::string_view file, int64_t line);
+std::string place(const Stack& stack);
+
+}  // namespace whynan

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <string_view>
+
+#include "whynan/trace/records.h"
+
+namespace whynan {
+
+enum class Verdict : uint8_t { kHealthy, kWarning, kFault, kUnchecked };
+enum class Severity : uint8_t { kNone, kWarning, kFault };
+
+// Where magnitudes rose for many steps before a fault.
+struct Growth {
+  int64_t first_step = 0;
+  int64_t last_step = 0;
+  double from = 0;
+  double to = 0;
+  uint32_t site = 0;  // where they rose first
+};
+
+// One stop on the way from a birth to its sink.
+struct Stop {
+  std::string text;
+  std::string file;
+  int64_t line = 0;
+};
+
+struct Finding {
+  Severity severity = Severity::kFault;
+  std::string cause;
+  std::string op;
+  Phase phase = Phase::kForward;
+  std::optional<int64_t> step;
+  int64_t rank = 0;
+  Stack stack;
+  std::string harm;  // what went wrong in the end, in a few words
+  std::string explanation;
+  std::string fix;
+  bool inferred = false;
+  Birth birth;
+  std::vector<Stop> path;
+  std::optional<Growth> growth;
+};
+
+// A site whose non-finite values did no harm.
+struct Ignored {
+  std::string op;
+  Phase phase = Phase::kForward;
+  Stack stack;
+  double value = 0;
+  int64_t count = 0;
+  std::string reason;
+};
+
+// The only input to renderers.
+struct Report {
+  Verdict verdict = Verdict::kUnchecked;
+  std::vector<Finding> findings;  // the root cause first
+  std::vector<Ignored> ignored;
+  std::vector<Gap> unwatched;
+  std::string cut_short;  // how, if the run was
+  std::optional<int64_t> program_status;
+  int64_t ops = 0;
+  int64_t steps = 0;
+  bool has_ranks = false;
+  std::string trace;
+};
+
+std::string_view name_of(Verdict verdict);
+std::string_view name_of(Severity severity);
+std::string_view name_of(Phase phase);
+std::string_view name_of(BirthKind kind);
+
+}  // namespace whynan

@@ -1,0 +1,188 @@
+#include "whynan/analysis/story.h"
+
+#include <fmt/core.h>
+
+#include <cmath>
+#include <utility>
+
+#include "whynan/analysis/phrases.h"
+
+namespace whynan {
+namespace {
+
+using fmt::format;
+using enum SinkKind;
+
+Stop stop_at(const Stack& stack, std::string text) {
+  const Frame* frame = stack.user_frame();
+  return frame != nullptr ? Stop{std::move(text), frame->file, frame->line} : Stop{std::move(text)};
+}
+
+// The function that the user's line called, where a library ran the op; else the op.
+std::string called(const Journal& journal, uint32_t site) {
+  const Stack& stack = journal.stack_of(site);
+  const Frame* own = stack.user_frame();
+  for (const Frame* frame = own; frame != nullptr && frame != stack.frames.data();) {
+    const std::string& function = (--frame)->function;
+    if (function == "forward") break;
+    const bool is_plumbing = function.starts_with('_') || function.starts_with('<') || function == "wrapper" ||
+                             function == "decorate_context" || function == "inner";
+    if (!is_plumbing) return function;
+  }
+  return journal.site(site).op;
+}
+
+std::string formula(const Journal& journal, const Hop& hop) {
+  const Site& site = journal.site(hop.site);
+  const std::string& op = site.inner_op.empty() ? site.op : site.inner_op;
+  const char* sign = op == "mul" ? "×" : op == "div" ? "/" : op == "add" ? "+" : op == "sub" ? "-" : nullptr;
+  if (sign == nullptr || hop.operands.size() < 2) return format("{} in {}", number(hop.value), called(journal, hop.site));
+  const auto term = [](double value) { return std::isinf(value) ? "inf" : number(value); };
+  const bool adds = op == "add" || op == "sub";
+  if (adds) return "inf - inf = NaN";
+  const bool swaps = op == "mul" && hop.operands[1] == 0;
+  return format("{} {} {} = NaN", term(hop.operands[swaps ? 1 : 0]), sign, term(hop.operands[swaps ? 0 : 1]));
+}
+
+std::string tensors_hit(const Sink& sink, std::string_view noun) {
+  if (sink.tensors_hit > 1 && sink.tensors_hit == sink.tensors) return format("all {}", counted(sink.tensors, noun));
+  if (sink.tensors_hit > 1) return format("{} of {}", sink.tensors_hit, counted(sink.tensors, noun));
+  return sink.name.empty() ? format("a {}", noun) : format("{} {}", noun, sink.name);
+}
+
+std::string destination(const Journal& journal, const Sink& sink) {
+  switch (sink.kind) {
+    case kLoss:
+      return "the loss";
+    case kWeight:
+      return tensors_hit(sink, "weight");
+    case kOptimizerState:
+      return tensors_hit(sink, "state tensor");
+    case kBuffer:
+      return tensors_hit(sink, "buffer");
+    case kGradient:
+      return tensors_hit(sink, "gradient");
+    case kWrongZero:
+      return format("0 in {}", called(journal, sink.site));
+    case kDecision:
+      return journal.site(sink.site).op;
+    default:
+      return called(journal, sink.site);
+  }
+}
+
+std::string harm_done(const Case& found, const Sink& sink) {
+  const std::string value = std::isnan(sink.value) ? "NaN" : "infinite";
+  const std::string noun = std::isnan(sink.value) ? "a NaN" : "an infinity";
+  switch (found.circumstance) {
+    case Circumstance::kScaleCollapse:
+      return "the loss scaler kept skipping updates, beginning";
+    case Circumstance::kSkippedBatch:
+      return format("the program met {} and trained on without it", noun);
+    case Circumstance::kStalled:
+      return format("the program met {} in batch after batch, beginning", noun);
+    case Circumstance::kInfiniteMetric:
+      return "a result was infinite";
+    default:
+      break;
+  }
+  switch (sink.kind) {
+    case kLoss:
+      return "the loss became " + value;
+    case kWeight:
+      return "the weights became " + value;
+    case kOptimizerState:
+      return "the optimizer's state became " + value;
+    case kBuffer:
+      return "a buffer became " + value;
+    case kGradient:
+      return "the gradients became " + value;
+    case kDecision:
+      return noun + " decided an index or a sample";
+    case kWrongZero:
+      return "an overflow became a wrong zero";
+    case kErased:
+      return "a wholly non-finite tensor was replaced";
+    case kSaturated:
+      return "an overflow was clamped";
+    case kTest:
+      return "the program's own test found " + noun;
+    case kException:
+      return noun + " raised an exception";
+    default:
+      return "a result was " + value;
+  }
+}
+
+std::vector<Stop> path_of(const Case& found, const Sink& sink) {
+  const Journal& journal = found.journal;
+  std::vector<Stop> path{{number(found.birth.value)}};
+  const Stop end = stop_at(journal.stack_of(sink.site), destination(journal, sink));
+  Stop previous = stop_at(found.stack(), "");
+  bool was_nan = std::isnan(found.birth.value);
+  Phase phase = found.site().phase;
+  int passed = 0;
+  for (const Hop& hop : sink.path) {
+    const Site& site = journal.site(hop.site);
+    const bool turns_nan = std::isnan(hop.value) && !std::exchange(was_nan, std::isnan(hop.value));
+    const bool turns_phase = std::exchange(phase, site.phase) != site.phase;
+    const bool enters_backward = turns_phase && site.phase == Phase::kBackward;
+    Stop stop = stop_at(journal.stack_of(hop.site), turns_nan         ? formula(journal, hop)
+                                                    : enters_backward ? "backward of " + site.op
+                                                                      : called(journal, hop.site));
+    const auto is_on_line = [&](const Stop& other) { return other.line == stop.line && other.file == stop.file; };
+    // Besides the turning points, one stop shows which way the value went.
+    const bool is_new = !is_on_line(previous) && !is_on_line(end);
+    if (!turns_nan && !enters_backward && !(is_new && (turns_phase || (path.size() == 1 && passed++ == 0)))) continue;
+    path.push_back(previous = stop);
+  }
+  path.push_back(end);
+  return path;
+}
+
+}  // namespace
+
+int gravity(SinkKind kind) { return kind == kWeight ? 3 : kind == kBuffer ? 2 : kind == kLoss ? 1 : 0; }
+
+Finding tell(const Case& found, const Sink& worst, Severity severity) {
+  const Site& site = found.site();
+  const Progress& progress = found.journal.progress;
+  Cause cause = cause_of(found);
+  Finding finding{.severity = severity,
+                  .cause = std::move(cause.name),
+                  .op = site.op,
+                  .phase = site.phase,
+                  .step = progress.trains ? found.birth.step : std::nullopt,
+                  .rank = found.journal.process.rank,
+                  .stack = found.stack(),
+                  .harm = harm_done(found, worst),
+                  .explanation = std::move(cause.explanation),
+                  .fix = std::move(cause.fix),
+                  .inferred = found.birth.inferred,
+                  .birth = found.birth,
+                  .path = path_of(found, worst),
+                  .growth = found.growth};
+  if (found.birth.kind == BirthKind::kExternal) {
+    finding.op = found.stack().role == Role::kLoading ? "load" : "input";
+    finding.phase = Phase::kInput;
+  }
+  // Work on a gradient that never leads to an update, such as a saliency map, is no optimizer.
+  if (finding.phase == Phase::kOptimizer && progress.steps == 0 && found.stack().role != Role::kOptimizer) {
+    finding.phase = Phase::kForward;
+  }
+  if (found.sink.through_derivative && site.phase != Phase::kInput && finding.phase != Phase::kOptimizer) {
+    finding.phase = Phase::kBackward;
+  }
+  if (progress.trains && worst.step) finding.harm += format(" at step {}", *worst.step);
+  if (found.growth) {
+    const Growth& growth = *found.growth;
+    const Stack& first = found.journal.stack_of(growth.site);
+    finding.explanation += format("; magnitudes had been growing since step {}, first in {} at {}{}: from {} to {} by step {}",
+                                  growth.first_step, found.journal.site(growth.site).op, place(first),
+                                  first.name.empty() ? "" : " in module " + first.name, number(growth.from),
+                                  number(growth.to), growth.last_step);
+  }
+  return finding;
+}
+
+}  // namespace whynan

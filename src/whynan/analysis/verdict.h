@@ -1,0 +1,16 @@
+#pragma once
+
+#include "whynan/analysis/report.h"
+#include "whynan/trace/reader.h"
+
+namespace whynan {
+
+struct AnalysisOptions {
+  uint64_t since = 0;  // leaves out the sinks before this sequence number
+  bool live = false;   // see Judge
+};
+
+// Events are read only to see whether magnitudes grew before a fault; damage to them is added to `trace`.
+Report analyse(Trace& trace, const AnalysisOptions& options = {});
+
+}  // namespace whynan

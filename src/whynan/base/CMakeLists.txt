@@ -1,0 +1,4 @@
+whynan_layer(base
+  SOURCES file.cc framing.cc
+  TESTS framing_test.cc
+  USES fmt::fmt PkgConfig::WHYNAN_ISAL)

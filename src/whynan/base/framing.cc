@@ -1,0 +1,68 @@
+#include "whynan/base/framing.h"
+
+#include <isa-l/crc.h>
+
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <cstring>
+
+namespace whynan {
+namespace {
+
+static_assert(std::endian::native == std::endian::little, "frames are copied as little-endian words");
+
+constexpr size_t kHeaderSize = sizeof(uint64_t) + sizeof(uint32_t);
+
+uint32_t masked_crc(std::string_view bytes) {
+  uint32_t crc = ~0U;
+  while (!bytes.empty()) {
+    const size_t part = std::min<size_t>(bytes.size(), 1U << 30U);  // ISA-L takes an int
+    crc = crc32_iscsi(reinterpret_cast<unsigned char*>(const_cast<char*>(bytes.data())),
+                      static_cast<int>(part), crc);
+    bytes.remove_prefix(part);
+  }
+  return std::rotr(~crc, 15) + 0xa282ead8U;
+}
+
+template <class Word>
+std::string_view bytes_of(const Word& word) {
+  return {reinterpret_cast<const char*>(&word), sizeof word};
+}
+
+template <class Word>
+Word word_at(std::string_view bytes, size_t offset) {
+  Word word;
+  std::memcpy(&word, bytes.data() + offset, sizeof word);
+  return word;
+}
+
+}  // namespace
+
+void append_frame(std::string& out, std::string_view payload) {
+  const uint64_t length = payload.size();
+  out += bytes_of(length);
+  out += bytes_of(masked_crc(bytes_of(length)));
+  out += payload;
+  out += bytes_of(masked_crc(payload));
+}
+
+std::optional<std::string_view> FrameReader::next() {
+  offset_ = next_offset_;
+  const std::string_view rest = bytes_.substr(offset_);
+  const auto stop = [&](Damage damage) {
+    damage_ = damage;
+    return std::nullopt;
+  };
+  if (rest.empty()) return std::nullopt;
+  if (rest.size() < kHeaderSize + sizeof(uint32_t)) return stop(Damage::kTorn);
+  const auto length = word_at<uint64_t>(rest, 0);
+  if (word_at<uint32_t>(rest, sizeof length) != masked_crc(bytes_of(length))) return stop(Damage::kBadChecksum);
+  if (length > rest.size() - kHeaderSize - sizeof(uint32_t)) return stop(Damage::kTorn);
+  const std::string_view payload = rest.substr(kHeaderSize, length);
+  if (word_at<uint32_t>(rest, kHeaderSize + length) != masked_crc(payload)) return stop(Damage::kBadChecksum);
+  next_offset_ += kHeaderSize + length + sizeof(uint32_t);
+  return payload;
+}
+
+}  // namespace whynan

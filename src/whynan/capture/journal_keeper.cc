@@ -1,0 +1,113 @@
+#include "whynan/capture/journal_keeper.h"
+
+#include <fmt/core.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <random>
+#include <utility>
+
+namespace whynan {
+namespace {
+
+constexpr auto kFlushPeriod = std::chrono::milliseconds(500);
+constexpr int64_t kOpsBetweenClockReads = 16;
+// Once a site has harmed one kind of sink this often, only one such sink in so many steps is written.
+constexpr int64_t kMostRepeats = 128;
+constexpr int64_t kStepsBetweenRepeats = 100;
+
+// A pid alone repeats across containers and machines that share the folder.
+std::string process_key() { return fmt::format("p{}-{:08x}", getpid(), std::random_device()()); }
+
+}  // namespace
+
+JournalKeeper::JournalKeeper(const SiteTable& sites, const RecordingOptions& options, bool forked)
+    : sites_(sites), writer_(options.folder, process_key(), options.spill) {
+  add(Process{getpid(), options.rank, options.level, forked});
+  writer_.flush_journal();
+}
+
+void JournalKeeper::add(Record record) {
+  writer_.add(record);
+  journal_.add(std::move(record));
+}
+
+void JournalKeeper::define_site(uint32_t id) {
+  if (id >= defined_sites_.size()) defined_sites_.resize(size_t{id} + 1);
+  if (id == 0 || std::exchange(defined_sites_[id], 1) != 0) return;
+  const Site& site = sites_.site(id);
+  if (!journal_.stacks.contains(site.stack)) add(sites_.stack(site.stack));
+  add(site);
+}
+
+void JournalKeeper::add_event(const EventView& event) {
+  define_site(event.site);
+  writer_.add(event);
+  if (progress_.ops++ % kOpsBetweenClockReads == 0 && std::chrono::steady_clock::now() >= next_flush_) flush();
+}
+
+void JournalKeeper::add_birth(const Birth& birth) {
+  if (journal_.births.contains(birth.id)) return;
+  define_site(birth.site);
+  for (const Evidence& operand : birth.operands) define_site(operand.producer);
+  for (const uint32_t mask : birth.masks) define_site(mask);
+  add(birth);
+}
+
+void JournalKeeper::count_birth(const Birth& birth) {
+  if (birth_counts_[birth.site]++ == 0) add_birth(birth);
+}
+
+void JournalKeeper::add_sink(const Birth& birth, Sink sink) {
+  Repeats& repeats = repeats_[{birth.site, sink.kind}];
+  const int64_t step = sink.step.value_or(0);
+  if (repeats.count >= kMostRepeats && step < repeats.last_step + kStepsBetweenRepeats) return;
+  repeats = {repeats.count + 1, step};
+  add_birth(birth);
+  define_site(sink.site);
+  for (const Hop& hop : sink.path) define_site(hop.site);
+  using std::chrono::system_clock;
+  sink.time = std::chrono::duration_cast<std::chrono::microseconds>(system_clock::now().time_since_epoch()).count();
+  add(std::move(sink));
+  flush();
+  step_matters_ = true;
+}
+
+void JournalKeeper::add_loss_scale(const LossScale& scale) {
+  add(scale);
+  writer_.flush_journal();
+}
+
+void JournalKeeper::add_gap(const std::string& what, bool whole) {
+  const auto gap = std::find_if(progress_.gaps.begin(), progress_.gaps.end(),
+                                [&](const Gap& known) { return known.what == what; });
+  if (gap != progress_.gaps.end()) {
+    ++gap->count;
+    return;
+  }
+  progress_.gaps.push_back({what, 1, whole});
+  flush();
+}
+
+void JournalKeeper::set_steps(int64_t steps, bool trains) {
+  const bool advanced = steps != progress_.steps;
+  progress_.steps = steps;
+  progress_.trains = trains;
+  // Whether training went on after a sink decides its verdict, so that must outlive a kill.
+  if (advanced && std::exchange(step_matters_, false)) flush();
+}
+
+void JournalKeeper::flush(bool finished) {
+  writer_.flush_events();
+  writer_.flush_journal();
+  Progress totals = progress_;
+  totals.finished = finished;
+  totals.lost_events = writer_.lost_events();
+  if (!writer_.problem().empty()) totals.gaps.push_back({"the trace could not be written to " + writer_.problem(), 1});
+  for (const auto& [site, count] : birth_counts_) totals.births.push_back({site, count});
+  add(std::move(totals));
+  writer_.flush_journal();
+  next_flush_ = std::chrono::steady_clock::now() + kFlushPeriod;
+}
+
+}  // namespace whynan

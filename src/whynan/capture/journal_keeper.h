@@ -1,0 +1,60 @@
+#pragma once
+
+#include <chrono>
+
+#include "whynan/capture/site_table.h"
+#include "whynan/trace/journal.h"
+#include "whynan/trace/writer.h"
+
+namespace whynan {
+
+struct RecordingOptions {
+  std::filesystem::path folder;
+  std::filesystem::path spill;
+  Level level = Level::kOps;
+  int64_t rank = 0;
+};
+
+// Decides what of one process's recording is written and when, and keeps the journal in memory too.
+class JournalKeeper {
+ public:
+  JournalKeeper(const SiteTable& sites, const RecordingOptions& options, bool forked);
+
+  void add_event(const EventView& event);
+  // A repeated birth is only counted, unless it reaches a sink.
+  void count_birth(const Birth& birth);
+  void add_sink(const Birth& birth, Sink sink);
+  void add_loss_scale(const LossScale& scale);
+  void add_gap(const std::string& what, bool whole);
+  void set_steps(int64_t steps, bool trains);
+  // Lets sinks that were repeated too often through again, for a new verdict.
+  void forget_repeats() { repeats_.clear(); }
+
+  // Writes everything that is buffered, with the totals.
+  void flush(bool finished = false);
+
+  [[nodiscard]] const Journal& journal() const { return journal_; }
+  [[nodiscard]] const std::string& process() const { return writer_.process(); }
+
+ private:
+  struct Repeats {
+    int64_t count = 0;
+    int64_t last_step = 0;
+  };
+
+  void add(Record record);
+  void define_site(uint32_t id);
+  void add_birth(const Birth& birth);
+
+  const SiteTable& sites_;
+  TraceWriter writer_;
+  Journal journal_;
+  Progress progress_;
+  std::vector<uint8_t> defined_sites_;
+  std::map<uint32_t, int64_t> birth_counts_;
+  std::map<std::pair<uint32_t, SinkKind>, Repeats> repeats_;
+  std::chrono::steady_clock::time_point next_flush_;
+  bool step_matters_ = false;
+};
+
+}  // namespace whynan

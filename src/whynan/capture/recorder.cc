@@ -1,0 +1,290 @@
+#include "whynan/capture/recorder.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "whynan/analysis/source_text.h"
+#include "whynan/analysis/verdict.h"
+#include "whynan/capture/content_hash.h"
+
+namespace whynan {
+namespace {
+
+// At the level `ops`, one step in so many has every output summarised. Step 0 is not among them, since a program
+// that never trains stays there.
+constexpr int64_t kSamplePeriod = 128;
+constexpr int64_t kLeastParallelElements = 1 << 14;
+
+TrackedStorage& tracked(const Operand& operand) { return static_cast<TrackedStorage&>(*operand.storage); }
+const Op& op_of(const CapturedOp& op) { return *static_cast<const Op*>(op.raw.op); }
+
+}  // namespace
+
+Recorder& Recorder::instance() {
+  // Never destroyed: other threads may run ops while the process exits.
+  static auto* const recorder = new Recorder;
+  return *recorder;
+}
+
+Recorder::Recorder() {
+  pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
+                 [] {
+                   Recorder& child = instance();
+                   child.keeper_.reset();
+                   child.forked_ = true;
+                   child.mutex_.unlock();
+                 });
+}
+
+template <class Work>
+void Recorder::while_recording(Work work) {
+  const std::lock_guard lock(mutex_);
+  if (recording_) work();
+}
+
+JournalKeeper& Recorder::keeper() {
+  if (!keeper_) keeper_ = std::make_unique<JournalKeeper>(sites_, options_, forked_);
+  return *keeper_;
+}
+
+void Recorder::start(RecordingOptions options) {
+  const std::lock_guard lock(mutex_);
+  options_ = std::move(options);
+  ++recording_number_;
+  keeper_.reset();
+  steps_ = {};
+  sampling_ = false;
+  lineage_.forget();
+  recording_ = true;
+  keeper();
+}
+
+void Recorder::finish() {
+  while_recording([&] {
+    recording_ = false;
+    if (!keeper_) return;
+    steps_.update_over();
+    keeper_->set_steps(steps_.step(), steps_.trains());
+    keeper_->flush(true);
+  });
+}
+
+Recorder::Mark Recorder::mark() {
+  const std::lock_guard lock(mutex_);
+  lineage_.forget();
+  keeper().forget_repeats();
+  keeper().flush();
+  return {++sequence_, keeper().journal().progress.ops};
+}
+
+Report Recorder::report(const Mark& since, bool live) {
+  const std::lock_guard lock(mutex_);
+  if (recording_) keeper().flush();
+  Trace trace{options_.folder};
+  Journal& journal = trace.journals[keeper().process()] = keeper().journal();
+  journal.progress.ops -= since.ops;
+  journal.progress.finished = true;
+  return analyse(trace, {.since = since.sequence, .live = live});
+}
+
+const Op& Recorder::define_op(const std::string& name, bool elementwise) {
+  const std::lock_guard lock(mutex_);
+  return sites_.define_op(name, elementwise);
+}
+
+uint32_t Recorder::define_stack(Stack stack) {
+  const std::lock_guard lock(mutex_);
+  return sites_.define_stack(std::move(stack));
+}
+
+void Recorder::use_pool(int (*threads)(), ParallelFor parallel_for) {
+  pool_threads_ = threads;
+  parallel_for_ = parallel_for;
+}
+
+void Recorder::add_birth(Birth& birth) {
+  birth.id = ++births_;
+  keeper().count_birth(birth);
+}
+
+void Recorder::add_sink(const Birth& birth, Sink sink) {
+  ++sinks_;
+  keeper().add_sink(birth, std::move(sink));
+}
+
+void Recorder::enrol(std::span<Operand> operands) {
+  for (const Operand& operand : operands) {
+    if (operand.storage == nullptr || tracked(operand).recording == recording_number_) continue;
+    TrackedStorage& storage = tracked(operand);
+    if (storage.recording != 0) storage = {};
+    storage.recording = recording_number_;
+    storage.id.storage = ++storages_;
+  }
+}
+
+Phase Recorder::phase_of(const CapturedOp& op) const {
+  if (op.raw.running_node != 0) return Phase::kBackward;
+  if (op.raw.differentiable) return Phase::kForward;
+  const Stack& stack = sites_.stack(op.raw.stack);
+  // An update written by hand is whatever is done to a gradient outside the model and the graph.
+  const auto reads_gradient = [](const Operand& input) { return input.storage != nullptr && tracked(input).from_gradient; };
+  const bool updates = stack.role == Role::kOptimizer ||
+                       (stack.name.empty() && std::any_of(op.inputs.begin(), op.inputs.end(), reads_gradient));
+  return updates ? Phase::kOptimizer : Phase::kForward;
+}
+
+OpCall Recorder::prepare(const CapturedOp& op) {
+  enrol(op.inputs);
+  enrol(op.outputs);
+  const Phase phase = phase_of(op);
+  // Derivative code in Python has lines of its own; the built-in kind takes those of its forward op.
+  const bool is_built_in = phase == Phase::kBackward && sites_.stack(op.raw.stack).role == Role::kEngine;
+  const uint32_t forward = is_built_in ? sites_.site_of_node(op.raw.running_node) : 0;
+  const uint32_t site =
+      forward != 0 ? sites_.derivative_site(forward, op_of(op)) : sites_.site_for(op.raw.stack, op_of(op), phase);
+  if (op.raw.first_new_node != op.raw.end_new_node) {
+    sites_.remember_nodes(op.raw.first_new_node, op.raw.end_new_node, forward != 0 ? forward : site);
+  }
+  return {op_of(op).traits, now(site, phase), op.inputs, op.outputs};
+}
+
+void Recorder::follow_training(const CapturedOp& op, const Moment& moment) {
+  for (size_t index = 0; index < op.inputs.size(); ++index) {
+    if ((op.raw.inputs[index].flags & kWhynanWeight) == 0) continue;
+    TrackedStorage& storage = tracked(op.inputs[index]);
+    // w = (w - rate * gradient).detach().requires_grad_()
+    if (!storage.weight && std::exchange(storage.from_gradient, false)) steps_.weight_updated();
+    storage.weight = true;
+  }
+  if (moment.phase == Phase::kBackward) steps_.backward_ran();
+  if (moment.phase == Phase::kForward && op.raw.differentiable) steps_.update_over();
+  for (const Operand& output : op.outputs) {
+    TrackedStorage& storage = tracked(output);
+    storage.from_gradient = moment.phase != Phase::kForward && !storage.weight;
+    if (storage.weight && moment.phase == Phase::kOptimizer) steps_.weight_updated();
+  }
+  keeper().set_steps(steps_.step(), steps_.trains());
+}
+
+void Recorder::measure(Operand& output, std::optional<uint64_t>& hash) const {
+  const bool is_full = options_.level == Level::kFull;
+  if (!is_full && !is_inexact(output.view.dtype)) {
+    output.health.known = Health::kCount | Health::kFlags;
+    output.health.count = output.elements();
+    return;
+  }
+  const bool is_large = parallel_for_ != nullptr && output.elements() >= kLeastParallelElements;
+  const ScanOptions options{is_large ? pool_threads_() : 1, parallel_for_};
+  if (!is_full && !sampling_) output.health = check(output.view, options);
+  if (is_full || sampling_ || output.health.has_non_finite()) output.health = summarize(output.view, options);
+  if (is_full) hash = content_hash(output.view);
+}
+
+SavedInputs Recorder::before(const CapturedOp& op) {
+  SavedInputs saved;
+  while_recording([&] {
+    enrol(op.inputs);
+    const auto is_clean = [](const Operand& input) {
+      return input.storage == nullptr || (input.storage->scanned && !input.storage->taint && !input.storage->decided_by);
+    };
+    if (std::all_of(op.inputs.begin(), op.inputs.end(), is_clean)) return;
+    OpCall call = prepare(op);
+    saved = lineage_.before(call);
+  });
+  return saved;
+}
+
+void Recorder::after(const CapturedOp& op, SavedInputs* saved) {
+  if (!recording_) return;
+  // The scans take most of the time, and need no lock.
+  std::vector<std::optional<uint64_t>> hashes(options_.level == Level::kFull ? op.outputs.size() : 0);
+  std::optional<uint64_t> no_hash;
+  const bool writes_values = !Lineage::skips_check(op_of(op).traits);
+  for (size_t index = 0; index < op.outputs.size() && writes_values; ++index) {
+    measure(op.outputs[index], hashes.empty() ? no_hash : hashes[index]);
+  }
+
+  while_recording([&] {
+    ++sequence_;
+    OpCall call = prepare(op);
+    follow_training(op, call.moment);
+    call.moment.step = steps_.step();
+    if (op.raw.rerun != nullptr) {
+      call.rerun = [&raw = op.raw](std::span<double* const> inputs, size_t output, std::span<double> result) {
+        return raw.rerun(raw.context, inputs.data(), output, result.data(), result.size());
+      };
+    }
+    lineage_.after(call, saved);
+
+    input_ids_.clear();
+    output_views_.clear();
+    for (const Operand& input : op.inputs) {
+      if (input.storage != nullptr) input_ids_.push_back(input.storage->id);
+    }
+    for (size_t index = 0; index < op.outputs.size(); ++index) {
+      const Operand& output = op.outputs[index];
+      if (writes_values) ++output.storage->id.version;
+      output_views_.push_back({output.storage->id, output.view.dtype, output.view.shape, &output.health,
+                               hashes.empty() ? no_hash : hashes[index]});
+    }
+    keeper().add_event({sequence_, call.moment.site, call.moment.step, input_ids_, output_views_});
+  });
+}
+
+void Recorder::failed(const CapturedOp& op, std::string_view message) {
+  while_recording([&] {
+    OpCall call = prepare(op);
+    lineage_.failed(call, message);
+  });
+}
+
+void Recorder::judge(SinkKind kind, uint32_t stack, const std::string& op, std::span<Operand> tensors,
+                     std::span<const std::string> names) {
+  while_recording([&] {
+    enrol(tensors);
+    const uint32_t site = sites_.site_for(stack, sites_.define_op(op, false), Phase::kForward);
+    lineage_.judge(kind, now(site, Phase::kForward), tensors, names);
+  });
+}
+
+void Recorder::outside_error(uint32_t stack, const std::string& op, BirthKind kind) {
+  while_recording([&] {
+    if (handles_non_finite(sites_.stack(stack))) return;
+    const Op& function = sites_.define_op(op, false);
+    lineage_.note({now(sites_.site_for(stack, function, Phase::kInput), Phase::kInput), kind, function.traits});
+  });
+}
+
+void Recorder::crashed() {
+  while_recording([&] { lineage_.crashed(now(0, Phase::kForward)); });
+}
+
+void Recorder::expect_optimizer() {
+  while_recording([&] { steps_.expect_optimizer(); });
+}
+
+void Recorder::optimizer_stepped() {
+  while_recording([&] {
+    steps_.expect_optimizer();
+    steps_.optimizer_stepped();
+    sampling_ = steps_.step() % kSamplePeriod == 1;
+    keeper().set_steps(steps_.step(), steps_.trains());
+  });
+}
+
+int64_t Recorder::step() {
+  const std::lock_guard lock(mutex_);
+  return steps_.step();
+}
+
+void Recorder::loss_scale(int64_t step, double scale, bool skipped) {
+  while_recording([&] { keeper().add_loss_scale({step, scale, skipped}); });
+}
+
+void Recorder::unwatched(const std::string& what, bool whole) {
+  while_recording([&] { keeper().add_gap(what, whole); });
+}
+
+}  // namespace whynan

@@ -1,0 +1,30 @@
+#include "whynan/capture/source_hints.h"
+
+#include "whynan/base/words.h"
+
+namespace whynan {
+namespace {
+
+bool is_silenced(const Frame& frame) {
+  std::string packed;
+  for (const char letter : frame.source) {
+    const auto byte = static_cast<unsigned char>(letter);
+    if (std::isspace(byte) == 0) packed += static_cast<char>(std::tolower(byte));
+  }
+  const size_t comment = packed.find('#');
+  return comment != std::string::npos && packed.find("whynan:ignore", comment) != std::string::npos;
+}
+
+}  // namespace
+
+SiteHints hints_from(const Stack& stack) {
+  const std::string_view line = stack.frames.empty() ? "" : std::string_view(stack.frames.front().source);
+  const std::string_view code = line.substr(0, line.find('#'));
+  return {.silenced = std::any_of(stack.frames.begin(), stack.frames.end(), is_silenced),
+          .names_infinity = mentions(code, {"inf", "infinity", "ninf"}),
+          .names_nan = mentions(code, {"nan"}),
+          .loads_weights = stack.role == Role::kLoading,
+          .in_optimizer = stack.role == Role::kOptimizer};
+}
+
+}  // namespace whynan

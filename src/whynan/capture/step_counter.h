@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+
+namespace whynan {
+
+// The number of updates so far: an optimizer's where the program has one, else those written by hand.
+class StepCounter {
+ public:
+  [[nodiscard]] int64_t step() const { return step_; }
+  [[nodiscard]] bool trains() const { return trains_; }
+
+  void expect_optimizer() { has_optimizer_ = trains_ = true; }
+  void optimizer_stepped() { ++step_; }
+
+  void backward_ran() { trains_ = true; }
+  void weight_updated() { updating_ = !has_optimizer_; }
+  // An update by hand may take many ops; it is over once the next graph is built.
+  void update_over() {
+    step_ += updating_ ? 1 : 0;
+    updating_ = false;
+  }
+
+ private:
+  int64_t step_ = 0;
+  bool trains_ = false;
+  bool has_optimizer_ = false;
+  bool updating_ = false;
+};
+
+}  // namespace whynan

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace whynan::cli {
+
+struct Ending {
+  int status = 0;  // as a shell gives it: 128 + the signal, if there was one
+  int signal = 0;
+};
+
+// Runs a program on our terminal and waits for it. We outlive Ctrl-C, and pass on the signals that were sent to
+// us alone. Throws Error if it cannot be started.
+Ending run_child(const std::vector<std::string>& command);
+
+}  // namespace whynan::cli

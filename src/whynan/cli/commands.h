@@ -1,0 +1,27 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "whynan/cli/output.h"
+
+// Each returns the exit status, and throws Error for bad input.
+namespace whynan::cli {
+
+struct RunOptions {
+  std::string out;
+  std::string level = "ops";
+  bool stop_on_fault = false;
+  OutputOptions output;
+  std::vector<std::string> command;
+  bool is_script = false;  // the command starts with a Python file, not a program
+};
+int run(RunOptions options);
+
+struct ExplainOptions {
+  std::string path;
+  OutputOptions output;
+};
+int explain(const ExplainOptions& options);
+
+}  // namespace whynan::cli

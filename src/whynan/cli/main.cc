@@ -1,0 +1,81 @@
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <cstdio>
+
+#include "whynan/cli/commands.h"
+#include "whynan/trace/run_folder.h"
+
+namespace whynan::cli {
+namespace {
+
+void add_output_options(CLI::App& command, OutputOptions& options) {
+  command.add_option("--json", options.json, "Also write the report to this file, as JSON")->type_name("FILE");
+  command.add_flag("--show-ignored", options.show_ignored, "List the non-finite values that did no harm");
+}
+
+CLI::App& add_run(CLI::App& app, RunOptions& options) {
+  CLI::App& command = *app.add_subcommand("run", "Run an unmodified program, then give the verdict");
+  command.add_option("--out", options.out, "Folder for the trace (default: the next in whynan-runs/)")->type_name("DIR");
+  command.add_option("--level", options.level, "ops checks each op; full also summarises and hashes it")
+      ->check(CLI::IsMember({"ops", "full"}));
+  command.add_flag("--stop-on-fault", options.stop_on_fault, "Stop the program before its optimizer uses a fault");
+  add_output_options(command, options.output);
+  command.footer(
+      "After the options comes SCRIPT.py ARGS..., or -- COMMAND...\n\nExamples:\n"
+      "  whynan run train.py --epochs 3\n  whynan run --json report.json -- python -m mypackage.train");
+  return command;
+}
+
+void add_explain(CLI::App& app, ExplainOptions& options) {
+  CLI::App& command = *app.add_subcommand("explain", "Give the verdict for a stored trace");
+  options.path = kRunsFolder;
+  command.add_option("path", options.path, "A trace folder (default: the latest in whynan-runs/)");
+  add_output_options(command, options.output);
+  command.footer("Example:\n  whynan explain whynan-runs/0007 --show-ignored");
+}
+
+// Moves the watched program's words from `words` to `options`, so that its flags are never taken for ours.
+void split_off_command(const CLI::App& run, std::vector<std::string>& words, RunOptions& options) {
+  auto word = words.begin() + 1;
+  while (word != words.end() && word->starts_with('-') && *word != "--") {
+    const CLI::Option* option = run.get_option_no_throw(*word++);
+    if (option != nullptr && option->get_items_expected_min() > 0 && word != words.end()) ++word;
+  }
+  if (word == words.end()) return;
+  options.is_script = *word != "--";
+  options.command.assign(word + (options.is_script ? 0 : 1), words.end());
+  words.erase(word, words.end());
+}
+
+int dispatch(std::vector<std::string> words) {
+  CLI::App app("Finds where a tensor program's harmful NaN or infinity was born, and why.", "whynan");
+  app.set_version_flag("--version", "whynan " WHYNAN_VERSION);
+  app.require_subcommand(1);
+  app.footer("Exit status: 0 healthy or a warning, 1 a fault, 2 unchecked or a usage error.");
+  RunOptions run_options;
+  ExplainOptions explain_options;
+  const CLI::App& run_command = add_run(app, run_options);
+  add_explain(app, explain_options);
+
+  if (!words.empty() && words[0] == "run") split_off_command(run_command, words, run_options);
+  std::reverse(words.begin(), words.end());
+  try {
+    app.parse(words);
+    if (run_command.parsed() && run_options.command.empty()) throw CLI::RequiredError("SCRIPT.py or -- COMMAND");
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kUsageStatus;
+  }
+  return run_command.parsed() ? run(std::move(run_options)) : explain(explain_options);
+}
+
+}  // namespace
+}  // namespace whynan::cli
+
+int main(int count, char** words) {
+  try {
+    return whynan::cli::dispatch({words + 1, words + count});
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "whynan: %s\n", error.what());
+    return whynan::cli::kUsageStatus;
+  }
+}

@@ -1,0 +1,99 @@
+#include <fmt/core.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdlib>
+
+#include "whynan/analysis/verdict.h"
+#include "whynan/base/error.h"
+#include "whynan/base/file.h"
+#include "whynan/cli/child.h"
+#include "whynan/cli/commands.h"
+#include "whynan/trace/run_folder.h"
+#include "whynan/trace/writer.h"
+
+namespace whynan::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+std::string from_launcher(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr) throw Error("`run` needs the whynan Python package: start it by the package's `whynan` command");
+  return value;
+}
+
+// A file in our memory that every process of the run can open, for when the disk fails them.
+fs::path create_spill() {
+  const int descriptor = memfd_create("whynan-spill", MFD_CLOEXEC);
+  const fs::path path = fmt::format("/proc/{}/fd/{}", getpid(), descriptor);
+  return access(path.c_str(), W_OK) == 0 ? path : fs::path();
+}
+
+void keep_spill(const fs::path& spill, Trace& trace) {
+  if (spill.empty()) return;
+  const MappedFile spilled(spill);
+  if (!spilled.bytes().empty() && append_to_file(trace.folder / kSpillName, spilled.bytes())) {
+    trace.damage.push_back({"the stored trace lacks part of this report", 1});
+  }
+}
+
+// Every Python process imports sitecustomize from its path as it starts; ours reads the rest.
+void prepare_environment(const RunOptions& options, const fs::path& folder, const fs::path& spill) {
+  std::string python_path = from_launcher("WHYNAN_PACKAGE") + "/_boot";
+  if (const char* own = std::getenv("PYTHONPATH"); own != nullptr && *own != '\0') python_path += fmt::format(":{}", own);
+  setenv("PYTHONPATH", python_path.c_str(), 1);
+  setenv("WHYNAN_TRACE", fs::absolute(folder).c_str(), 1);
+  setenv("WHYNAN_SPILL", spill.c_str(), 1);
+  setenv("WHYNAN_LEVEL", options.level.c_str(), 1);
+  setenv("WHYNAN_STOP_ON_FAULT", options.stop_on_fault ? "1" : "", 1);
+}
+
+// An interpreter that cannot load our module leaves a line of text in place of a journal.
+void add_notes(Trace& trace) {
+  const fs::path notes = trace.folder / "unwatched.txt";
+  std::error_code error;
+  if (!fs::exists(notes, error)) return;
+  TraceWriter writer(trace.folder, "notes");
+  Progress progress{.finished = true};
+  const MappedFile file(notes);
+  for (std::string_view rest = file.bytes(); !rest.empty();) {
+    const std::string_view line = rest.substr(0, rest.find('\n'));
+    progress.gaps.push_back({std::string(line), 1, true});
+    rest.remove_prefix(std::min(rest.size(), line.size() + 1));
+  }
+  writer.add(progress);
+  writer.flush_journal();
+  trace.journals[writer.process()].add(progress);
+}
+
+}  // namespace
+
+int run(RunOptions options) {
+  if (options.is_script) {
+    std::error_code error;
+    if (!fs::exists(options.command[0], error)) {
+      throw Error(fmt::format("{}: no such script (to run a program, put -- before it)", options.command[0]));
+    }
+    options.command.insert(options.command.begin(), from_launcher("WHYNAN_PYTHON"));
+  }
+  const fs::path folder = create_run_folder(options.out);
+  const fs::path spill = create_spill();
+  prepare_environment(options, folder, spill);
+
+  TraceWriter writer(folder, "run", spill);
+  writer.add(Run{options.command});
+  writer.flush_journal();
+  const Ending ending = run_child(options.command);
+  writer.add(Run{options.command, ending.status, ending.signal});
+  writer.flush_journal();
+
+  Trace trace = read_trace(folder, spill);
+  keep_spill(spill, trace);
+  add_notes(trace);
+  const Report report = analyse(trace);
+  const int status = deliver(report, options.output, stderr);
+  return report.verdict != Verdict::kFault && ending.status != 0 ? ending.status : status;
+}
+
+}  // namespace whynan::cli

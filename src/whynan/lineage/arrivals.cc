@@ -1,0 +1,98 @@
+#include "whynan/lineage/arrivals.h"
+
+#include <algorithm>
+
+#include "whynan/health/scan.h"
+#include "whynan/lineage/birth.h"
+
+namespace whynan {
+namespace {
+
+constexpr size_t kMostErrors = 64;
+
+// An x86 processor sets the sign of each NaN that it makes, while a parsed or written NaN has none.
+bool could_have_made(const OpTraits& op, double nan) {
+#if defined(__x86_64__)
+  return std::signbit(nan) || !op.is(OpTraits::kArithmetic | OpTraits::kDivides);
+#else
+  return true;
+#endif
+}
+
+bool is_written_out(ValueClass kind, const Health& health, const SiteHints& hints) {
+  if (kind == kNan) return hints.names_nan && !hints.loads_weights;
+  const bool is_mask = health.finite() == health.zero && !health.has_nan;
+  return hints.names_infinity || is_mask;
+}
+
+}  // namespace
+
+void Arrivals::note(const OutsideError& error) {
+  if (errors_.size() == kMostErrors) errors_.pop_front();
+  errors_.push_back(error);
+}
+
+const OutsideError* Arrivals::cause_of(double value, const Moment& arrival) const {
+  const auto last = [&](auto from, bool wants_nan) {
+    return std::find_if(from, errors_.rend(), [&](const OutsideError& error) {
+      if (error.moment.sequence > arrival.sequence || (error.kind == BirthKind::kDomain) != wants_nan) return false;
+      return !wants_nan || could_have_made(error.op, value);
+    });
+  };
+  const auto cause = last(errors_.rbegin(), std::isnan(value));
+  if (cause == errors_.rend()) return nullptr;
+  // Plain arithmetic makes NaN only from an infinity, and a computed infinity keeps the blame.
+  if (std::isnan(value) && cause->op.is(OpTraits::kArithmetic)) {
+    const auto infinity = last(cause, false);
+    if (infinity != errors_.rend() && infinity->moment.step == cause->moment.step) return &*infinity;
+  }
+  return &*cause;
+}
+
+void Arrivals::adopt(const Operand& operand, ValueClass kind, const Moment& now) {
+  const std::optional<size_t> position = first_of(operand.view, kind);
+  if (!position) return;
+  Storage& storage = *operand.storage;
+  Moment moment = storage.arrival.site != 0 ? storage.arrival : now;
+  if (storage.scanned) moment = {moment.site, now.sequence, now.step};  // written behind the runtime's back
+  const SiteHints hints = ledger_.hints(moment.site);
+  const Health health = summarize(operand.view, {.threads = 1});
+  LiveBirth birth{.record = describe_birth(operand.view, health, kind, *position), .loaded = hints.loads_weights};
+  birth.record.kind = storage.arrival_kind;
+  if (storage.arrival_kind == BirthKind::kExternal) {
+    const double value = value_at(operand.view, operand.view.shape, *position);
+    if (is_written_out(kind, health, hints)) {
+      birth.record.kind = BirthKind::kLiteral;
+    } else if (const OutsideError* error = birth.loaded ? nullptr : cause_of(value, moment)) {
+      birth.record.kind = error->kind;
+      birth.record.inferred = birth.outside = true;
+      moment = error->moment;
+    }
+  }
+  if (!storage.taint) storage.taint = std::make_unique<Taint>();
+  storage.taint->adopt(ledger_.give_birth(std::move(birth), moment));
+}
+
+void Arrivals::scan(const Operand& operand, const Moment& now) {
+  if (!operand.storage->taint) {
+    const Health health = check(operand.view, {.threads = 1});
+    for (const ValueClass kind : kBadClasses) {
+      if (holds(health, kind)) adopt(operand, kind, now);
+    }
+  } else {
+    for (const ValueClass kind : operand.storage->taint->contents(operand).strangers) adopt(operand, kind, now);
+  }
+  if (operand.covers_storage()) operand.storage->scanned = true;
+}
+
+void Arrivals::collect(const Operand& operand, size_t index, const Moment& now, std::vector<Source>& sources) {
+  if (!operand.storage->taint) return;
+  Taint::Contents contents = operand.storage->taint->contents(operand);
+  if (!contents.strangers.empty()) {
+    for (const ValueClass kind : contents.strangers) adopt(operand, kind, now);
+    contents = operand.storage->taint->contents(operand);
+  }
+  for (OriginPtr& origin : contents.origins) sources.push_back({index, std::move(origin)});
+}
+
+}  // namespace whynan

@@ -1,0 +1,220 @@
+#include "whynan/lineage/attribution.h"
+
+#include <algorithm>
+
+#include "whynan/lineage/birth.h"
+#include "whynan/lineage/true_values.h"
+
+namespace whynan {
+namespace {
+
+using enum OpTraits::Flag;
+
+// For each output element, 1 + the index of the source that it comes from, or 0 for a birth.
+using Picks = std::vector<uint8_t>;
+
+// Leaves room in a palette for each source to give all three classes.
+constexpr size_t kMostSources = Labels::kMostOrigins / 3 - 1;
+constexpr size_t kMostReruns = 6;
+
+class Attribution {
+ public:
+  Attribution(const OpCall& call, size_t output, Ledger& ledger)
+      : call_(call), output_(output), result_(call.outputs[output]), ledger_(ledger), sources_(call.sources) {
+    std::stable_sort(sources_.begin(), sources_.end(), [&](const Source& a, const Source& b) {
+      if (blameless(a) != blameless(b)) return blameless(b);
+      return blamed_before(*a.origin, *b.origin);
+    });
+  }
+
+  Labels run(bool roughly) {
+    if (roughly || sources_.empty() || is_plain()) return by_class();
+    classes_ = classes_of(result_.view, shape());
+    const Picks picks = call_.op.is(kElementwise) ? pick_by_element() : pick_by_rerun();
+    return picks.empty() ? by_class() : by_element(picks);
+  }
+
+ private:
+  [[nodiscard]] ShapeView shape() const { return result_.view.shape; }
+  [[nodiscard]] bool blameless(const Source& source) const { return is_blameless(call_.op, *source.origin); }
+
+  [[nodiscard]] bool can_give(const Source& source, ValueClass kind) const {
+    const ValueClass from = source.origin->value_class;
+    if (call_.op.is(kMoves) || from == kNan) return from == kind;
+    return !blameless(source) || (kind != kNan && !call_.op.is(kLoss));
+  }
+
+  // Whether each class of the output has one possible origin, as with a mask on its way to a softmax.
+  [[nodiscard]] bool is_plain() const {
+    const auto deliberate = [](const Source& source) { return source.origin->is_deliberate_infinity(); };
+    const bool only_masks = std::all_of(sources_.begin(), sources_.end(), deliberate);
+    const bool one_birth = std::all_of(sources_.begin(), sources_.end(), [&](const Source& source) {
+      return source.origin->birth == sources_.front().origin->birth;
+    });
+    const bool keeps_classes = std::all_of(kBadClasses.begin(), kBadClasses.end(), [&](ValueClass kind) {
+      return !holds(result_.health, kind) || std::any_of(sources_.begin(), sources_.end(), [&](const Source& source) {
+        return source.origin->value_class == kind;
+      });
+    });
+    if (only_masks) return keeps_classes;
+    // An op that cannot make a NaN of its own.
+    return one_birth && keeps_classes && call_.op.is(kMoves | kArithmetic);
+  }
+
+  [[nodiscard]] uint8_t likeliest(ValueClass kind) const {
+    const auto find = [&](auto fits) { return std::find_if(sources_.begin(), sources_.end(), fits); };
+    auto found = find([&](const Source& s) { return can_give(s, kind) && s.origin->value_class == kind; });
+    if (found == sources_.end()) found = find([&](const Source& s) { return can_give(s, kind); });
+    return found == sources_.end() ? 0 : pick_of(static_cast<size_t>(found - sources_.begin()));
+  }
+
+  static uint8_t pick_of(size_t source) { return static_cast<uint8_t>(std::min(source, kMostSources - 1) + 1); }
+
+  OriginPtr origin_for(uint8_t pick, ValueClass kind, std::optional<size_t> position) {
+    const auto locate = [&] { return position ? *position : first_of(result_.view, kind).value_or(0); };
+    if (pick == 0) return ledger_.give_birth(examine_birth(call_, output_, kind, locate()), call_.moment);
+    const Source& source = sources_[pick - 1];
+    // A literal is born in this very op.
+    if (call_.inputs[source.operand].storage == nullptr && source.origin->value_class == kind) return source.origin;
+    std::vector<double> operands;
+    if (kind == kNan && source.origin->value_class != kNan && call_.op.is(kElementwise)) {
+      const size_t at = locate();
+      for (const Operand& input : call_.inputs) {
+        if (!input.lost) operands.push_back(value_at(input.view, shape(), at));
+      }
+    }
+    return pass_through(source.origin, call_.moment, kind, !call_.op.is(kElementwise | kMoves), std::move(operands));
+  }
+
+  Labels by_class() {
+    Labels labels;
+    for (const ValueClass kind : kBadClasses) {
+      if (holds(result_.health, kind)) labels.by_class[kind] = origin_for(likeliest(kind), kind, std::nullopt);
+    }
+    return labels;
+  }
+
+  Labels by_element(const Picks& picks) {
+    Labels labels;
+    labels.slots.resize(picks.size());
+    std::array<std::array<uint8_t, 3>, kMostSources + 1> slots{};
+    bool mixed = false;
+    for (size_t position = 0; position < picks.size(); ++position) {
+      const ValueClass kind = classes_[position];
+      if (kind == kFinite) continue;
+      uint8_t& slot = slots[picks[position]][kind];
+      if (slot == 0) {
+        const OriginPtr origin = origin_for(picks[position], kind, position);
+        slot = labels.slot_for(origin);
+        mixed = mixed || labels.by_class[kind];
+        labels.by_class[kind] = origin;
+      }
+      labels.slots[position] = slot;
+    }
+    return mixed ? labels : Labels{.by_class = labels.by_class};
+  }
+
+  // For where and masked_fill: whether each element takes the given operand. Empty if all may.
+  [[nodiscard]] std::vector<bool> selection(size_t operand) const {
+    if (!call_.op.is(kSelects) || call_.inputs.size() != 3) return {};
+    const bool is_where = !is_inexact(call_.inputs[0].view.dtype);
+    const size_t taken_when_true = is_where ? 1 : 2;
+    const TensorView& condition = call_.inputs[is_where ? 0 : 1].view;
+    std::vector<bool> taken(classes_.size());
+    walk(condition, shape(), [&](size_t position, int64_t offset) {
+      taken[position] = (load_at(condition, offset) != 0) == (operand == taken_when_true);
+      return true;
+    });
+    return taken;
+  }
+
+  [[nodiscard]] bool is_better(uint8_t pick, uint8_t current, ValueClass kind) const {
+    if (current == 0) return true;
+    // Where a mask gives this very infinity, it would have done so whatever it met.
+    const auto is_same_mask = [&](uint8_t p) { return blameless(sources_[p - 1]) && sources_[p - 1].origin->value_class == kind; };
+    return is_same_mask(pick) != is_same_mask(current) ? is_same_mask(pick) : pick < current;
+  }
+
+  [[nodiscard]] Picks pick_by_element() const {
+    Picks picks(classes_.size());
+    for (size_t operand = 0; operand < call_.inputs.size(); ++operand) {
+      const auto is_here = [&](const Source& source) { return source.operand == operand; };
+      const auto any = std::find_if(sources_.begin(), sources_.end(), is_here);
+      if (any == sources_.end()) continue;
+      const Operand& input = call_.inputs[operand];
+      if (input.lost) return {};
+      const std::vector<ValueClass> from = classes_of(input.view, shape());
+      const std::vector<bool> taken = selection(operand);
+      auto source = any;
+      walk(input.view, shape(), [&](size_t position, int64_t offset) {
+        const ValueClass kind = classes_[position];
+        if (kind == kFinite || from[position] == kFinite || (!taken.empty() && !taken[position])) return true;
+        if (input.storage != nullptr) {
+          const OriginPtr& origin = input.storage->taint->origin_at(input, offset, from[position]);
+          const auto matches = [&](const Source& s) { return is_here(s) && s.origin == origin; };
+          if (!matches(*source)) source = std::find_if(sources_.begin(), sources_.end(), matches);
+          if (source == sources_.end()) source = any;
+        }
+        const uint8_t pick = pick_of(static_cast<size_t>(source - sources_.begin()));
+        if (can_give(*source, kind) && is_better(pick, picks[position], kind)) picks[position] = pick;
+        return true;
+      });
+    }
+    return picks;
+  }
+
+  // Runs the op with the masks and one birth at a time, and sees which elements stay non-finite.
+  [[nodiscard]] Picks pick_by_rerun() const {
+    const auto keeping = [&](const LiveBirth* kept) {
+      return rerun_with(call_, output_, [&](const Operand&, int64_t, const Origin& origin) {
+        return origin.birth.get() == kept || is_blameless(call_.op, origin) ? value_of(origin.value_class) : 1.0;
+      });
+    };
+    const std::vector<double> baseline = keeping(nullptr);
+    if (baseline.empty()) return {};
+    Picks picks(classes_.size());
+    std::vector<const LiveBirth*> tried;
+    uint8_t untried = 0;
+    for (size_t index = 0; index < sources_.size() && untried == 0; ++index) {
+      const LiveBirth* birth = sources_[index].origin->birth.get();
+      if (blameless(sources_[index]) || std::find(tried.begin(), tried.end(), birth) != tried.end()) continue;
+      const std::vector<double> reached = tried.size() < kMostReruns ? keeping(birth) : std::vector<double>{};
+      if (reached.empty()) untried = pick_of(index);
+      tried.push_back(birth);
+      for (size_t position = 0; position < reached.size(); ++position) {
+        const bool is_new = class_of(reached[position]) != class_of(baseline[position]);
+        if (picks[position] == 0 && is_new && !std::isfinite(reached[position])) picks[position] = pick_of(index);
+      }
+    }
+    for (size_t position = 0; position < picks.size(); ++position) {
+      if (picks[position] != 0 || classes_[position] == kFinite) continue;
+      picks[position] = class_of(baseline[position]) == classes_[position] ? kept_source(classes_[position]) : untried;
+    }
+    return picks;
+  }
+
+  // The source of a value that is there with every computed input taken away: a mask, a literal, or none.
+  [[nodiscard]] uint8_t kept_source(ValueClass kind) const {
+    for (size_t index = 0; index < sources_.size(); ++index) {
+      const Source& source = sources_[index];
+      const bool kept = blameless(source) || call_.inputs[source.operand].storage == nullptr;
+      if (kept && can_give(source, kind)) return pick_of(index);
+    }
+    return 0;
+  }
+
+  const OpCall& call_;
+  size_t output_;
+  const Operand& result_;
+  Ledger& ledger_;
+  std::vector<Source> sources_;  // in the order of blame
+  std::vector<ValueClass> classes_;
+};
+
+}  // namespace
+
+Labels attribute(const OpCall& call, size_t output, Ledger& ledger, bool roughly) {
+  return Attribution(call, output, ledger).run(roughly);
+}
+
+}  // namespace whynan

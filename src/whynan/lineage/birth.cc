@@ -1,0 +1,125 @@
+#include "whynan/lineage/birth.h"
+
+#include <algorithm>
+
+#include "whynan/health/scan.h"
+#include "whynan/lineage/true_values.h"
+
+namespace whynan {
+namespace {
+
+using enum OpTraits::Flag;
+
+constexpr size_t kMostEvidence = 6;
+
+Evidence evidence_of(const OpCall& call, const Operand& input, ShapeView shape, size_t position) {
+  Evidence evidence;
+  if (input.storage == nullptr) {
+    evidence.value = load_at(input.view, 0);
+    return evidence;
+  }
+  evidence.dtype = input.view.dtype;
+  evidence.producer = input.storage->producer;
+  if (input.lost) {
+    evidence.health = {.known = Health::kLargest, .largest = input.storage->largest};
+  } else if (!input.unread) {
+    evidence.health = summarize(input.view, {.threads = 1});
+    if (call.op.is(kElementwise)) evidence.value = value_at(input.view, shape, position);
+  }
+  return evidence;
+}
+
+BirthKind kind_of_division(const OpTraits& op, const Birth& birth) {
+  const auto operand = [&](size_t index) {
+    return index < birth.operands.size() ? birth.operands[index].value : std::nullopt;
+  };
+  if (std::isnan(birth.value)) return BirthKind::kDomain;
+  const std::optional<double> divisor = operand(static_cast<size_t>(op.divisor));
+  // Where an in-place op overwrote it: only a positive power overflows at all readily.
+  const bool at_zero = divisor ? *divisor == 0 : operand(1).value_or(-1) < 0;
+  return at_zero ? BirthKind::kPole : BirthKind::kOverflow;
+}
+
+// For an op that the table does not know: it overflowed if float64 has room for the result.
+BirthKind kind_by_size(const Birth& birth) {
+  double largest = 0;
+  double limit = info(birth.dtype).largest;
+  for (const Evidence& operand : birth.operands) {
+    largest = std::max(largest, operand.health.largest);
+    if (is_inexact(operand.dtype)) limit = std::min(limit, info(operand.dtype).largest);
+  }
+  const bool squares_overflow = largest * 16 > std::sqrt(limit);
+  const bool fits_float64 = birth.true_value && std::isfinite(*birth.true_value);
+  const bool undecided = !birth.true_value || info(birth.dtype).part == DType::kFloat64;
+  if (fits_float64 && std::abs(*birth.true_value) > limit) return BirthKind::kOverflow;
+  if (squares_overflow && (fits_float64 || undecided)) return BirthKind::kOverflow;
+  return std::isnan(birth.value) ? BirthKind::kDomain : BirthKind::kPole;
+}
+
+std::vector<uint32_t> mask_sites(const OpCall& call) {
+  std::vector<uint32_t> sites;
+  for (const Source& source : call.sources) {
+    const uint32_t site = source.origin->birth->record.site;
+    if (is_blameless(call.op, *source.origin) && std::find(sites.begin(), sites.end(), site) == sites.end()) {
+      sites.push_back(site);
+    }
+  }
+  return sites;
+}
+
+// Whether the masks among the inputs, rather than finite values, made the bad element.
+bool is_from_masks(const OpCall& call, const Birth& birth) {
+  if (!call.op.is(kElementwise)) {
+    if (call.op.is(kNormalisesRow | kLoss) || !birth.true_value) return std::isnan(birth.value) || call.op.is(kLoss);
+    return !std::isfinite(*birth.true_value);
+  }
+  return std::any_of(birth.operands.begin(), birth.operands.end(),
+                     [](const Evidence& operand) { return std::isinf(operand.value.value_or(0)); });
+}
+
+}  // namespace
+
+bool is_blameless(const OpTraits& op, const Origin& origin) {
+  return origin.is_deliberate_infinity() || (op.is(kNormalisesRow) && origin.value_class == kNegInf);
+}
+
+Birth describe_birth(const TensorView& tensor, const Health& health, ValueClass kind, size_t position) {
+  return {.value = value_of(kind),
+          .dtype = tensor.dtype,
+          .shape = Shape(tensor.shape.begin(), tensor.shape.end()),
+          .index = index_of(position, tensor.shape),
+          .count = std::array{health.nan, health.pos_inf, health.neg_inf}[kind]};
+}
+
+LiveBirth examine_birth(const OpCall& call, size_t output, ValueClass kind, size_t position) {
+  const Operand& result = call.outputs[output];
+  Birth birth = describe_birth(result.view, result.health, kind, position);
+  for (const Operand& input : call.inputs.first(std::min(call.inputs.size(), kMostEvidence))) {
+    birth.operands.push_back(evidence_of(call, input, result.view.shape, position));
+    birth.inferred = birth.inferred || input.lost;
+  }
+  // Later outputs are mostly workspaces, some of which hold infinities on every call.
+  if (output == 0 && !call.op.is(kHasPoles | kNormalisesRow)) {
+    const std::vector<double> wide = true_output(call, output);
+    if (!wide.empty()) birth.true_value = wide[position];
+  }
+  birth.inferred = birth.inferred || !(call.op.is(kElementwise) || birth.true_value);
+
+  const BirthKind singular = kind == kNan ? BirthKind::kDomain : BirthKind::kPole;
+  birth.masks = mask_sites(call);
+  if (!is_from_masks(call, birth)) birth.masks.clear();
+  if (!birth.masks.empty() || call.op.is(kHasPoles)) {
+    birth.kind = singular;
+  } else if (call.op.is(kDivides)) {
+    birth.kind = kind_of_division(call.op, birth);
+  } else if (call.op.is(kArithmetic)) {
+    const bool has_empty_input = std::any_of(call.inputs.begin(), call.inputs.end(),
+                                             [](const Operand& input) { return input.elements() == 0; });
+    birth.kind = has_empty_input ? singular : BirthKind::kOverflow;
+  } else {
+    birth.kind = kind_by_size(birth);
+  }
+  return {.record = std::move(birth), .exponential = call.op.is(kExponential)};
+}
+
+}  // namespace whynan

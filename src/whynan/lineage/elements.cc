@@ -1,0 +1,103 @@
+#include "whynan/lineage/elements.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace whynan {
+namespace {
+
+template <class Bits, Bits kInfinity>
+struct IeeeClassifier {
+  ValueClass operator()(const char* element) const {
+    constexpr Bits kMagnitude = std::numeric_limits<Bits>::max() >> 1U;
+    Bits bits;
+    std::memcpy(&bits, element, sizeof bits);
+    if ((bits & kMagnitude) < kInfinity) return kFinite;
+    return (bits & kMagnitude) > kInfinity ? kNan : bits == kInfinity ? kPosInf : kNegInf;
+  }
+};
+
+// Calls visit(position, class); the common types skip the conversion to double.
+template <class Visit>
+void walk_classes(const TensorView& view, ShapeView shape, Visit visit) {
+  const auto with = [&](auto classify) {
+    walk(view, shape, [&](size_t position, int64_t offset) {
+      return visit(position, classify(static_cast<const char*>(view.data) + offset));
+    });
+  };
+  switch (view.dtype) {
+    case DType::kFloat32:
+      return with(IeeeClassifier<uint32_t, 0x7f800000>{});
+    case DType::kFloat16:
+      return with(IeeeClassifier<uint16_t, 0x7c00>{});
+    case DType::kBFloat16:
+      return with(IeeeClassifier<uint16_t, 0x7f80>{});
+    default:
+      return with([&](const char* element) { return class_of(load_element(view.dtype, element)); });
+  }
+}
+
+}  // namespace
+
+bool broadcasts_to(ShapeView from, ShapeView to) {
+  return from.size() <= to.size() && std::equal(from.rbegin(), from.rend(), to.rbegin(),
+                                                [](int64_t a, int64_t b) { return a == b || a == 1; });
+}
+
+Shape strides_for(const TensorView& view, ShapeView shape) {
+  Shape strides(shape.size());
+  const size_t added = shape.size() - view.shape.size();
+  int64_t dense = info(view.dtype).size;
+  for (size_t axis = view.shape.size(); axis-- > 0;) {
+    if (view.shape[axis] != 1) strides[added + axis] = view.strides.empty() ? dense : view.strides[axis];
+    dense *= view.shape[axis];
+  }
+  return strides;
+}
+
+Shape index_of(size_t position, ShapeView shape) {
+  Shape index(shape.size());
+  auto rest = static_cast<int64_t>(position);
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    index[axis] = rest % shape[axis];
+    rest /= shape[axis];
+  }
+  return index;
+}
+
+double value_at(const TensorView& view, ShapeView shape, size_t position) {
+  const Shape strides = strides_for(view, shape);
+  const Shape index = index_of(position, shape);
+  int64_t offset = 0;
+  for (size_t axis = 0; axis < shape.size(); ++axis) offset += index[axis] * strides[axis];
+  return load_at(view, offset);
+}
+
+std::vector<ValueClass> classes_of(const TensorView& view, ShapeView shape) {
+  std::vector<ValueClass> classes(static_cast<size_t>(element_count(shape)));
+  walk_classes(view, shape, [out = classes.data()](size_t position, ValueClass kind) {
+    out[position] = kind;
+    return true;
+  });
+  return classes;
+}
+
+std::optional<size_t> first_of(const TensorView& view, ValueClass kind) {
+  std::optional<size_t> first;
+  walk_classes(view, view.shape, [&](size_t position, ValueClass found) {
+    if (found == kind) first = position;
+    return found != kind;
+  });
+  return first;
+}
+
+std::vector<double> values_of(const TensorView& view, ShapeView shape) {
+  std::vector<double> values(static_cast<size_t>(element_count(shape)));
+  walk(view, shape, [&](size_t position, int64_t offset) {
+    values[position] = load_at(view, offset);
+    return true;
+  });
+  return values;
+}
+
+}  // namespace whynan

@@ -1,0 +1,36 @@
+#pragma once
+
+#include "whynan/lineage/origin.h"
+
+namespace whynan {
+
+// What the source and the stack at a site say about the values born there.
+struct SiteHints {
+  bool silenced = false;          // marked `whynan: ignore`
+  bool names_infinity = false;    // the line spells out an infinity
+  bool names_nan = false;
+  bool loads_weights = false;
+  bool in_optimizer = false;  // inside a runtime's optimizer, which reports its own weights
+};
+
+// Where lineage enters its births and sinks.
+class Ledger {
+ public:
+  virtual ~Ledger() = default;
+  [[nodiscard]] virtual SiteHints hints(uint32_t site) const = 0;
+  // Gives the birth its id.
+  virtual void add_birth(Birth& birth) = 0;
+  virtual void add_sink(const Birth& birth, Sink sink) = 0;
+
+  // Enters a birth at `moment`, and returns the origin of its values.
+  OriginPtr give_birth(LiveBirth birth, const Moment& moment) {
+    birth.record.site = moment.site;
+    birth.record.sequence = moment.sequence;
+    birth.record.step = moment.step;
+    birth.silenced = hints(moment.site).silenced;
+    add_birth(birth.record);
+    return first_origin(std::move(birth), moment.phase);
+  }
+};
+
+}  // namespace whynan

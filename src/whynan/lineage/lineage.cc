@@ -1,0 +1,245 @@
+#include "whynan/lineage/lineage.h"
+
+#include <algorithm>
+
+#include "whynan/base/words.h"
+#include "whynan/lineage/attribution.h"
+#include "whynan/lineage/true_values.h"
+
+namespace whynan {
+namespace {
+
+using enum OpTraits::Flag;
+
+// A larger tensor from outside may be a mapped data set, so only the parts that ops read are scanned.
+constexpr int64_t kMostBytesScannedOnArrival = int64_t{256} << 20U;
+
+bool is_tensor_with_values(const Operand& operand) { return operand.storage != nullptr && operand.has_values(); }
+
+void mark_unread(OpCall& call) {
+  if (call.inputs.empty() || call.inputs[0].storage == nullptr) return;
+  Operand& first = call.inputs[0];
+  if (call.op.is(kTemplate) || (call.op.is(kOverwrites) && first.written)) first.unread = true;
+}
+
+bool is_overwritten(const OpCall& call, const Operand& input) {
+  return is_tensor_with_values(input) && std::any_of(call.inputs.begin(), call.inputs.end(), [&](const Operand& other) {
+           return other.written && other.storage == input.storage;
+         });
+}
+
+// Copies the bytes between the operand's first and last element, so that its strides still hold.
+SavedInputs::Copy copy_of(const Operand& input, size_t index) {
+  const Shape strides = strides_for(input.view, input.view.shape);
+  int64_t low = 0;
+  int64_t high = input.elements() > 0 ? info(input.view.dtype).size : 0;
+  for (size_t axis = 0; axis < strides.size() && input.elements() > 0; ++axis) {
+    (strides[axis] < 0 ? low : high) += strides[axis] * (input.view.shape[axis] - 1);
+  }
+  const char* data = static_cast<const char*>(input.view.data);
+  return {index, {data + low, data + high}, -low};
+}
+
+void restore(OpCall& call, SavedInputs& saved) {
+  call.sources = std::move(saved.sources);
+  for (Operand& input : call.inputs) input.lost = is_overwritten(call, input);
+  for (const SavedInputs::Copy& copy : saved.copies) {
+    call.inputs[copy.operand].view.data = copy.bytes.data() + copy.first;
+    call.inputs[copy.operand].lost = false;
+  }
+}
+
+// An op's name may cover a reduction too, as max does.
+void confirm_elementwise(OpCall& call) {
+  for (const Operand& output : call.outputs) {
+    for (const Operand& input : call.inputs) {
+      if (!input.unread && !broadcasts_to(input.view.shape, output.view.shape)) call.op.flags &= ~(kElementwise | kSelects);
+    }
+  }
+}
+
+void note_write(const OpCall& call, const Operand& output) {
+  Storage& storage = *output.storage;
+  storage.producer = call.moment.site;
+  storage.largest = output.health.largest;
+  const bool is_finite = !output.health.has_non_finite();
+  if (output.covers_storage()) {
+    // Integers may yet be viewed as floats.
+    storage.scanned = is_inexact(output.view.dtype);
+    storage.arrival_kind = BirthKind::kExternal;
+    storage.arrival = call.moment;
+    if (is_finite) storage.taint.reset();
+  } else if (storage.taint && is_finite) {
+    storage.taint->note_finite_write();
+  }
+}
+
+}  // namespace
+
+void Lineage::find_sources(OpCall& call, bool in_place) {
+  for (size_t index = 0; index < call.inputs.size(); ++index) {
+    const Operand& input = call.inputs[index];
+    if (input.storage == nullptr || input.unread) continue;
+    if (const OriginPtr decider = std::exchange(input.storage->decided_by, nullptr); decider) {
+      if (call.moment.phase != Phase::kBackward) {
+        harm_.report(*decider, call.moment, {.kind = SinkKind::kDecision, .elements = input.elements()});
+      }
+    }
+    if (!input.has_values()) continue;
+    // Any other unscanned value shows in the output, and look_again finds it then.
+    if (!input.storage->scanned && (in_place || call.op.is(kDecides | kCasts) || input.covers_storage())) {
+      arrivals_.scan(input, call.moment);
+    }
+    if (input.storage->taint) arrivals_.collect(input, index, call.moment, call.sources);
+  }
+}
+
+// Before an op is blamed: memory that is shared with NumPy, say, can change with no op at all.
+void Lineage::look_again(OpCall& call) {
+  const auto has_nan = [](const Operand& output) { return output.health.has_nan; };
+  const auto is_nan = [](const Source& source) { return source.origin->value_class == kNan; };
+  const bool unexplained = call.sources.empty() || (std::any_of(call.outputs.begin(), call.outputs.end(), has_nan) &&
+                                                    std::none_of(call.sources.begin(), call.sources.end(), is_nan));
+  for (size_t index = 0; index < call.inputs.size(); ++index) {
+    const Operand& input = call.inputs[index];
+    if (!is_tensor_with_values(input) || input.lost || input.storage->taint) continue;
+    if (input.storage->scanned && !unexplained) continue;
+    arrivals_.scan(input, call.moment);
+    arrivals_.collect(input, index, call.moment, call.sources);
+  }
+}
+
+void Lineage::add_literals(OpCall& call) {
+  for (size_t index = 0; index < call.inputs.size(); ++index) {
+    if (call.inputs[index].storage != nullptr) continue;
+    const double value = load_at(call.inputs[index].view, 0);
+    if (std::isfinite(value)) continue;
+    const Operand& output = call.outputs[0];
+    Birth literal{.kind = BirthKind::kLiteral,
+                  .value = value,
+                  .dtype = output.view.dtype,
+                  .shape = Shape(output.view.shape.begin(), output.view.shape.end())};
+    call.sources.push_back({index, ledger_.give_birth({.record = std::move(literal)}, call.moment)});
+  }
+}
+
+void Lineage::introduce(const OpCall& call) {
+  for (const Operand& output : call.outputs) {
+    Storage& storage = *output.storage;
+    if (storage.arrival.site != 0) continue;  // another view of memory that is already known
+    storage.producer = call.moment.site;
+    storage.arrival = call.moment;
+    if (call.op.is(kAllocates)) {
+      storage.arrival_kind = BirthKind::kUninitialised;
+    } else if (is_inexact(output.view.dtype) && output.storage_bytes <= kMostBytesScannedOnArrival) {
+      arrivals_.scan(output, call.moment);
+      if (storage.taint) suspicion_ = true;
+    }
+  }
+}
+
+void Lineage::store(const OpCall& call, const Operand& output, const Labels& labels) {
+  Storage& storage = *output.storage;
+  if (!storage.taint) storage.taint = std::make_unique<Taint>();
+  storage.taint->write(output, labels);
+  const bool updates_weight =
+      storage.weight && call.moment.phase == Phase::kOptimizer && !ledger_.hints(call.moment.site).in_optimizer;
+  const auto look_at = [&](const OriginPtr& origin) {
+    if (!origin || Harm::may_be_kept(*origin)) return;
+    suspicion_ = true;
+    if (updates_weight) harm_.inspect_arrival(output, origin, call.moment, {.kind = SinkKind::kWeight});
+  };
+  std::for_each(labels.by_class.begin(), labels.by_class.end(), look_at);
+  std::for_each(labels.palette.begin(), labels.palette.end(), look_at);
+}
+
+void Lineage::follow(OpCall& call) {
+  look_again(call);
+  add_literals(call);
+  // An output may be an input too, so nothing is stored until all are attributed.
+  std::vector<Labels> labels(call.outputs.size());
+  std::vector<std::unordered_map<int64_t, double>> true_values(call.outputs.size());
+  const bool roughly = harm_.weights_are_ruined();
+  for (size_t index = 0; index < call.outputs.size(); ++index) {
+    if (!call.outputs[index].health.has_non_finite()) continue;
+    labels[index] = attribute(call, index, ledger_, roughly);
+    if (!roughly) true_values[index] = true_values_of(call, index, labels[index]);
+  }
+  harm_.inspect(call);
+  for (size_t index = 0; index < call.outputs.size(); ++index) {
+    const Operand& output = call.outputs[index];
+    if (!output.health.has_non_finite()) continue;
+    store(call, output, labels[index]);
+    auto& kept = output.storage->taint->true_values;
+    if (!output.covers_storage()) true_values[index].merge(kept);
+    kept = std::move(true_values[index]);
+  }
+}
+
+SavedInputs Lineage::before(OpCall& call) {
+  mark_unread(call);
+  find_sources(call, true);
+  SavedInputs saved{std::move(call.sources)};
+  if (saved.sources.empty() || harm_.weights_are_ruined()) return saved;
+  for (size_t index = 0; index < call.inputs.size(); ++index) {
+    if (is_overwritten(call, call.inputs[index])) saved.copies.push_back(copy_of(call.inputs[index], index));
+  }
+  return saved;
+}
+
+void Lineage::after(OpCall& call, SavedInputs* saved) {
+  if (skips_check(call.op)) return introduce(call);
+  mark_unread(call);
+  const bool is_finite = std::none_of(call.outputs.begin(), call.outputs.end(),
+                                      [](const Operand& output) { return output.health.has_non_finite(); });
+  if (saved == nullptr) {
+    find_sources(call, false);
+  } else if (!is_finite || !saved->sources.empty()) {
+    restore(call, *saved);
+  }
+  if (!is_finite || !call.sources.empty()) {
+    confirm_elementwise(call);
+    is_finite ? harm_.inspect(call) : follow(call);
+  }
+  for (const Operand& output : call.outputs) note_write(call, output);
+}
+
+void Lineage::failed(OpCall& call, std::string_view message) {
+  // Such an error would have come whatever the values were.
+  const std::string_view first_line = message.substr(0, message.find('\n'));
+  if (mentions(first_line, {"size", "sizes", "shape", "shapes", "dimension", "dtype", "device", "index", "implemented", "memory"})) return;
+  mark_unread(call);
+  find_sources(call, true);
+  harm_.inspect_failure(call);
+}
+
+void Lineage::judge(SinkKind kind, const Moment& now, std::span<Operand> tensors, std::span<const std::string> names) {
+  if (kind == SinkKind::kBuffer) suspicion_ = false;
+  std::vector<Source> sources;
+  for (size_t index = 0; index < tensors.size(); ++index) {
+    const Operand& tensor = tensors[index];
+    if (const OriginPtr decider = std::exchange(tensor.storage->decided_by, nullptr); decider) {
+      harm_.report(*decider, now, {.kind = SinkKind::kDecision, .elements = tensor.elements()});
+    }
+    if (!tensor.has_values()) continue;
+    if (!tensor.storage->scanned && kind != SinkKind::kEscape) arrivals_.scan(tensor, now);
+    arrivals_.collect(tensor, index, now, sources);
+  }
+  std::unordered_map<const LiveBirth*, std::pair<int64_t, size_t>> hits;  // how many tensors, and the last
+  for (const Source& source : sources) {
+    auto& [count, last] = hits[source.origin->birth.get()];
+    if (count == 0 || last != source.operand) ++count;
+    last = source.operand;
+  }
+  std::stable_sort(sources.begin(), sources.end(),
+                   [](const Source& a, const Source& b) { return blamed_before(*a.origin, *b.origin); });
+  for (const Source& source : sources) {
+    harm_.inspect_arrival(tensors[source.operand], source.origin, now,
+                          {.kind = kind,
+                           .name = names.empty() ? "" : names[source.operand],
+                           .tensors_hit = hits[source.origin->birth.get()].first,
+                           .tensors = static_cast<int64_t>(tensors.size())});
+  }
+}
+
+}  // namespace whynan

@@ -1,0 +1,53 @@
+#pragma once
+
+#include <string>
+#include <utility>
+
+#include "whynan/lineage/arrivals.h"
+#include "whynan/lineage/harm.h"
+
+namespace whynan {
+
+// Follows every non-finite value from its birth to the places where it may do harm. It knows no runtime, and
+// is not thread-safe.
+class Lineage {
+ public:
+  explicit Lineage(Ledger& ledger) : ledger_(ledger), arrivals_(ledger), harm_(ledger) {}
+
+  // Whether an op's outputs need no check before `after`.
+  static bool skips_check(const OpTraits& op) { return op.is(OpTraits::kAllocates | OpTraits::kIntroduces); }
+
+  // An op that writes in place is announced before it runs, while its operands are intact.
+  SavedInputs before(OpCall& call);
+  // Each output's `health` is filled in. `saved` is null unless `before` was called.
+  void after(OpCall& call, SavedInputs* saved);
+  // The op threw an error with this message.
+  void failed(OpCall& call, std::string_view message);
+
+  // Tensors that the program uses as `kind`; `names` is empty or has one for each.
+  void judge(SinkKind kind, const Moment& now, std::span<Operand> tensors, std::span<const std::string> names);
+  // The program dies of an exception.
+  void crashed(const Moment& now) { harm_.inspect_crash(now); }
+  void note(const OutsideError& error) { arrivals_.note(error); }
+
+  // Whether a value that no weight or buffer may hold was stored since the buffers were last judged.
+  // This alone may be asked from any thread.
+  [[nodiscard]] bool suspects_state() const { return suspicion_ && !harm_.weights_are_ruined(); }
+  // Starts afresh for a new verdict.
+  void forget() { harm_.forget(); }
+
+ private:
+  void find_sources(OpCall& call, bool in_place);
+  void look_again(OpCall& call);
+  void add_literals(OpCall& call);
+  void introduce(const OpCall& call);
+  void follow(OpCall& call);
+  void store(const OpCall& call, const Operand& output, const Labels& labels);
+
+  Ledger& ledger_;
+  Arrivals arrivals_;
+  Harm harm_;
+  std::atomic<bool> suspicion_ = false;
+};
+
+}  // namespace whynan

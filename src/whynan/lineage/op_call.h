@@ -1,0 +1,71 @@
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "whynan/lineage/op_table.h"
+#include "whynan/lineage/taint.h"
+
+namespace whynan {
+
+// What lineage remembers of one block of memory, which any number of views may share.
+struct Storage {
+  ValueId id;
+  uint32_t producer = 0;  // the site that last wrote it
+  double largest = 0;     // as of that write
+  bool scanned = false;   // every non-finite element has an origin
+  bool weight = false;
+  // How its unscanned content came to be.
+  BirthKind arrival_kind = BirthKind::kExternal;
+  Moment arrival;
+  std::unique_ptr<Taint> taint;
+  OriginPtr decided_by;  // for indices: the NaN that picked them, which does harm once they are used
+};
+
+struct Operand {
+  TensorView view;
+  Storage* storage = nullptr;  // null for a scalar argument
+  int64_t offset = 0;          // of view.data in the storage, in bytes
+  int64_t storage_bytes = 0;
+  bool differentiable = false;
+  bool written = false;  // an input that the op writes in place
+  bool unread = false;   // an input that the op does not read
+  bool lost = false;     // an input whose values are gone by the time the op has run
+  Health health;         // of an output
+
+  [[nodiscard]] int64_t elements() const { return element_count(view.shape); }
+  [[nodiscard]] bool has_values() const { return !unread && is_inexact(view.dtype); }
+  [[nodiscard]] bool covers_storage() const;
+};
+
+// A non-finite value among an op's inputs.
+struct Source {
+  size_t operand = 0;
+  OriginPtr origin;
+};
+
+// Runs the op again in float64, with no side effect, and fills `result` with one of its outputs. `inputs` has
+// the dense row-major stand-in of each floating-point tensor input, which the op may overwrite. False on failure.
+using Rerun = std::function<bool(std::span<double* const> inputs, size_t output, std::span<double> result)>;
+
+struct OpCall {
+  OpTraits op;
+  Moment moment;
+  std::span<Operand> inputs;
+  std::span<Operand> outputs;
+  Rerun rerun;  // empty where the runtime or the op does not allow it
+  std::vector<Source> sources;
+};
+
+// What Lineage::before keeps of the inputs that an op is about to overwrite.
+struct SavedInputs {
+  struct Copy {
+    size_t operand = 0;
+    std::vector<char> bytes;
+    int64_t first = 0;  // where the element at index 0 is in `bytes`
+  };
+  std::vector<Source> sources;
+  std::vector<Copy> copies;
+};
+
+}  // namespace whynan

@@ -1,0 +1,87 @@
+#include "whynan/lineage/op_table.h"
+
+#include <array>
+#include <string>
+
+namespace whynan {
+namespace {
+
+using enum OpTraits::Flag;
+
+struct Family {
+  uint32_t flags;
+  std::string_view names;  // separated by spaces; an op may be in several families
+  int divisor = -1;
+};
+
+constexpr std::array kElementwiseFamilies = {
+    Family{kElementwise | kArithmetic, "add sub mul neg abs square addcmul lerp hypot ldexp sinh cosh"},
+    Family{kElementwise | kArithmetic | kExponential | kUnderflows, "exp exp2 expm1"},
+    Family{kElementwise | kHasPoles,
+           "log log2 log10 log1p logit sqrt acos asin acosh atanh erfinv xlogy special_xlog1py special_ndtri "
+           "special_entr digamma"},
+    Family{kElementwise | kDivides, "reciprocal rsqrt pow", 0},
+    Family{kElementwise | kDivides, "div floor_divide remainder fmod", 1},
+    Family{kElementwise | kDivides, "addcdiv", 2},
+    Family{kElementwise | kUnderflows, "sigmoid softplus erfc"},
+    Family{kElementwise | kMoves | kClamps, "clamp clamp_min clamp_max hardtanh maximum minimum"},
+    Family{kElementwise | kMoves | kSelects, "where masked_fill"},
+    Family{kElementwise | kMoves | kReplaces, "nan_to_num"},
+    Family{kElementwise | kCompares, "eq ne lt le gt ge"},
+    Family{kElementwise | kTests, "isnan isinf isfinite isposinf isneginf"},
+    Family{kElementwise | kArithmetic | kCasts | kOverwrites, "cast copy"},
+    Family{kElementwise | kMoves, "clone relu tril triu"},
+};
+
+constexpr std::array kMovingFamilies = {
+    Family{kMoves,
+           "cat stack index unsafe_index index_select index_put index_put_impl index_copy index_fill gather scatter "
+           "take put masked_select masked_scatter embedding flip roll repeat constant_pad_nd reflection_pad1d "
+           "reflection_pad2d replication_pad1d replication_pad2d slice_scatter select_scatter diagonal_scatter "
+           "diag_embed im2col pixel_shuffle pixel_unshuffle slice_backward select_backward amax amin aminmax max "
+           "min cummax cummin topk sort kthvalue median max_pool2d_with_indices pack_padded_sequence"},
+    Family{kElementwise | kMoves | kOverwrites, "fill zero"},
+    Family{kElementwise | kMoves, "full scalar_tensor"},
+    Family{kElementwise | kMoves | kTemplate, "full_like zeros_like ones_like new_full new_zeros new_ones"},
+    Family{kOverwrites, "normal uniform bernoulli exponential random cauchy log_normal geometric"},
+    Family{kTemplate, "rand_like randn_like randint_like"},
+    Family{kAllocates | kTemplate, "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"},
+    Family{kIntroduces | kTemplate, "input"},
+    Family{kEscapes, "item"},
+};
+
+constexpr std::array kMixingFamilies = {
+    Family{kArithmetic,
+           "sum nansum mean cumsum mm addmm bmm baddbmm addbmm mv addmv dot matmul convolution convolution_backward "
+           "mse_loss mse_loss_backward index_add scatter_add embedding_dense_backward"},
+    Family{kArithmetic | kUnderflows, "prod cumprod"},
+    Family{kUnderflows, "softmax linalg_det"},
+    Family{kNormalisesRow, "softmax log_softmax masked_softmax scaled_dot_product_attention multi_head_attention "
+                           "transformer_encoder_layer"},
+    Family{kLoss, "nll_loss binary_cross_entropy_with_logits"},
+    Family{kHasPoles, "ctc_loss linalg_slogdet"},
+    Family{kDecides,
+           "argmax argmin max min topk sort kthvalue median mode multinomial bernoulli poisson searchsorted "
+           "bucketize sign"},
+    Family{kSortsNanLast, "sort"},
+};
+
+}  // namespace
+
+OpTraits op_traits(std::string_view neutral_name) {
+  const std::string word = " " + std::string(neutral_name) + " ";
+  OpTraits traits;
+  const auto search = [&](const auto& families) {
+    for (const Family& family : families) {
+      if ((" " + std::string(family.names) + " ").find(word) == std::string::npos) continue;
+      traits.flags |= family.flags;
+      if (family.divisor >= 0) traits.divisor = family.divisor;
+    }
+  };
+  search(kElementwiseFamilies);
+  search(kMovingFamilies);
+  search(kMixingFamilies);
+  return traits;
+}
+
+}  // namespace whynan

@@ -1,0 +1,50 @@
+#include "whynan/lineage/origin.h"
+
+#include <tuple>
+
+namespace whynan {
+namespace {
+
+// A path keeps its first hops, and after those only the ones that change the value or the phase.
+constexpr size_t kPlainHops = 4;
+constexpr size_t kMostHops = 12;
+
+}  // namespace
+
+bool Origin::is_marker() const {
+  const bool placed = kind() == BirthKind::kLiteral || kind() == BirthKind::kExternal ||
+                      kind() == BirthKind::kUninitialised || birth->outside;
+  return placed && !spread && !through_derivative && value_class == class_of(birth->record.value);
+}
+
+OriginPtr first_origin(LiveBirth birth, Phase phase) {
+  const ValueClass value_class = class_of(birth.record.value);
+  return std::make_shared<Origin>(Origin{.birth = std::make_shared<LiveBirth>(std::move(birth)),
+                                         .value_class = value_class,
+                                         .phase = phase,
+                                         .through_derivative = phase == Phase::kBackward});
+}
+
+OriginPtr pass_through(const OriginPtr& from, const Moment& moment, ValueClass result, bool mixes,
+                       std::vector<double> operands) {
+  const bool changes = result != from->value_class || moment.phase != from->phase;
+  const bool adds_hop = from->path.size() < (changes ? kMostHops : kPlainHops);
+  const bool derivative = from->through_derivative || moment.phase == Phase::kBackward;
+  const bool spread = from->spread || mixes;
+  if (!adds_hop && result == from->value_class && derivative == from->through_derivative && spread == from->spread) {
+    return from;
+  }
+  auto next = std::make_shared<Origin>(Origin{from->birth, from->path, result, moment.phase, derivative, spread});
+  if (adds_hop) next->path.push_back({moment.site, value_of(result), std::move(operands)});
+  return next;
+}
+
+bool blamed_before(const Origin& a, const Origin& b) {
+  const auto rank = [](const Origin& origin) {
+    return std::tuple(origin.value_class != kNan, origin.is_deliberate_infinity(), origin.birth->record.id,
+                      origin.through_derivative);
+  };
+  return rank(a) < rank(b);
+}
+
+}  // namespace whynan

@@ -1,0 +1,76 @@
+#pragma once
+
+#include <array>
+#include <cmath>
+#include <limits>
+#include <memory>
+
+#include "whynan/trace/records.h"
+
+namespace whynan {
+
+enum ValueClass : uint8_t { kNan, kPosInf, kNegInf, kFinite };
+inline constexpr std::array kBadClasses = {kNan, kPosInf, kNegInf};
+
+inline ValueClass class_of(double value) {
+  if (std::isnan(value)) return kNan;
+  if (std::isinf(value)) return value > 0 ? kPosInf : kNegInf;
+  return kFinite;
+}
+
+inline double value_of(ValueClass kind) {
+  using Limits = std::numeric_limits<double>;
+  return std::array{Limits::quiet_NaN(), Limits::infinity(), -Limits::infinity(), 0.0}[kind];
+}
+
+inline bool holds(const Health& health, ValueClass kind) {
+  return kind == kNan ? health.has_nan : kind == kPosInf ? health.has_pos_inf : health.has_neg_inf;
+}
+
+// Where and when an op runs.
+struct Moment {
+  uint32_t site = 0;
+  uint64_t sequence = 0;
+  int64_t step = 0;
+  Phase phase = Phase::kForward;
+};
+
+// A birth while any of its values is alive.
+struct LiveBirth {
+  Birth record;
+  bool outside = false;      // computed before it entered the runtime, as in NumPy
+  bool loaded = false;       // from a weight file
+  bool exponential = false;  // by exp or its like, whose reciprocal is meant to vanish
+  bool silenced = false;
+  bool tested = false;
+  uint32_t reported_sinks = 0;  // a bit for each SinkKind
+};
+
+// A birth, and the way that a value took from there. Shared by all elements that took the same way.
+struct Origin {
+  std::shared_ptr<LiveBirth> birth;
+  std::vector<Hop> path;
+  ValueClass value_class = kNan;
+  Phase phase = Phase::kForward;
+  bool through_derivative = false;
+  bool spread = false;
+
+  [[nodiscard]] BirthKind kind() const { return birth->record.kind; }
+  [[nodiscard]] bool is_deliberate_infinity() const { return kind() == BirthKind::kLiteral && value_class != kNan; }
+  [[nodiscard]] bool is_overflowed_infinity() const { return kind() == BirthKind::kOverflow && value_class != kNan; }
+  // A placeholder, such as NaN for "missing", that no op has computed or mixed into other elements.
+  [[nodiscard]] bool is_marker() const;
+};
+
+using OriginPtr = std::shared_ptr<const Origin>;
+
+OriginPtr first_origin(LiveBirth birth, Phase phase);
+
+// The origin of a value that an op made from one of origin `from`. `operands` are what it was made of, if known.
+OriginPtr pass_through(const OriginPtr& from, const Moment& moment, ValueClass result, bool mixes,
+                       std::vector<double> operands = {});
+
+// Which of two values that meet takes the blame: NaN before infinity, computed before deliberate, then the older.
+bool blamed_before(const Origin& a, const Origin& b);
+
+}  // namespace whynan

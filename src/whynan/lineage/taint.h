@@ -1,0 +1,51 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "whynan/lineage/elements.h"
+
+namespace whynan {
+
+struct Operand;
+
+// The origins of a set of elements. The data itself says which elements are non-finite, so one origin for each
+// class is usually enough; `slots` is filled only where two origins share a class.
+struct Labels {
+  static constexpr size_t kMostOrigins = 255;
+
+  std::array<OriginPtr, 3> by_class;
+  std::vector<OriginPtr> palette;
+  std::vector<uint8_t> slots;  // for each element, 1 + its place in the palette, or 0 for by_class
+
+  // Null for a value that nobody saw written.
+  [[nodiscard]] const OriginPtr& at(size_t element, ValueClass kind) const;
+  uint8_t slot_for(const OriginPtr& origin);
+};
+
+// The origins of the non-finite elements of one storage.
+class Taint {
+ public:
+  // `labels` are in the row-major order of `written`.
+  void write(const Operand& written, const Labels& labels);
+  void note_finite_write() { whole_ = false; }
+  // Gives `origin` to every element of its class that has none.
+  void adopt(const OriginPtr& origin) { labels_.by_class[origin->value_class] = origin; }
+
+  [[nodiscard]] const OriginPtr& origin_at(const Operand& view, int64_t offset, ValueClass kind) const;
+
+  struct Contents {
+    std::vector<OriginPtr> origins;
+    std::vector<ValueClass> strangers;  // classes that are present with no origin
+  };
+  [[nodiscard]] Contents contents(const Operand& view) const;
+
+  // By byte offset in the storage: what an overflowed infinity would have been in float64.
+  std::unordered_map<int64_t, double> true_values;
+
+ private:
+  Labels labels_;  // slots are in storage order
+  int element_size_ = 0;
+  bool whole_ = false;  // by_class holds exactly the classes that are in the storage
+};
+
+}  // namespace whynan

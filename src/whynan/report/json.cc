@@ -1,0 +1,94 @@
+#include "whynan/report/json.h"
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+
+namespace whynan {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+Json strict(double value) {
+  if (std::isfinite(value)) return value;
+  return std::isnan(value) ? "nan" : value > 0 ? "inf" : "-inf";
+}
+
+template <class T, class Convert = std::identity>
+Json or_null(const std::optional<T>& value, Convert convert = {}) {
+  return value ? Json(convert(*value)) : Json();
+}
+
+template <class T, class Convert>
+Json list(const std::vector<T>& items, Convert convert) {
+  Json array = Json::array();
+  for (const T& item : items) array.push_back(convert(item));
+  return array;
+}
+
+Json of_frame(const Frame& frame) {
+  return {{"file", frame.file}, {"line", frame.line}, {"function", frame.function}, {"source", frame.source}};
+}
+
+Json of_stop(const Stop& stop) { return {{"text", stop.text}, {"file", stop.file}, {"line", stop.line}}; }
+
+Json of_birth(const Birth& birth) {
+  return {{"kind", name_of(birth.kind)},
+          {"value", strict(birth.value)},
+          {"dtype", info(birth.dtype).name},
+          {"shape", birth.shape},
+          {"index", birth.index},
+          {"count", birth.count},
+          {"operands", list(birth.operands, [](const Evidence& operand) { return or_null(operand.value, strict); })},
+          {"true_value", or_null(birth.true_value, strict)}};
+}
+
+Json of_growth(const Growth& growth) {
+  return {{"first_step", growth.first_step}, {"last_step", growth.last_step}, {"from", strict(growth.from)}, {"to", strict(growth.to)}};
+}
+
+Json of_finding(const Finding& finding) {
+  return {{"severity", name_of(finding.severity)},
+          {"cause", finding.cause},
+          {"op", finding.op},
+          {"phase", name_of(finding.phase)},
+          {"step", or_null(finding.step)},
+          {"rank", finding.rank},
+          {"name", finding.stack.name},
+          {"stack", list(finding.stack.frames, of_frame)},
+          {"harm", finding.harm},
+          {"explanation", finding.explanation},
+          {"fix", finding.fix},
+          {"evidence", finding.inferred ? "inferred" : "observed"},
+          {"birth", of_birth(finding.birth)},
+          {"path", list(finding.path, of_stop)},
+          {"growth", or_null(finding.growth, of_growth)}};
+}
+
+Json of_ignored(const Ignored& source) {
+  return {{"op", source.op},
+          {"phase", name_of(source.phase)},
+          {"name", source.stack.name},
+          {"stack", list(source.stack.frames, of_frame)},
+          {"value", strict(source.value)},
+          {"count", source.count},
+          {"reason", source.reason}};
+}
+
+Json of_gap(const Gap& gap) { return {{"what", gap.what}, {"count", gap.count}}; }
+
+}  // namespace
+
+std::string to_json(const Report& report) {
+  const Json json = {{"verdict", name_of(report.verdict)},
+                     {"findings", list(report.findings, of_finding)},
+                     {"ignored", list(report.ignored, of_ignored)},
+                     {"unwatched", list(report.unwatched, of_gap)},
+                     {"cut_short", report.cut_short.empty() ? Json() : Json(report.cut_short)},
+                     {"program_status", or_null(report.program_status)},
+                     {"ops", report.ops},
+                     {"steps", report.steps},
+                     {"trace", report.trace}};
+  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+}  // namespace whynan

@@ -1,0 +1,48 @@
+#include "whynan/trace/journal.h"
+
+#include <algorithm>
+
+namespace whynan {
+namespace {
+
+template <class T>
+const T& find_or_empty(const std::unordered_map<uint32_t, T>& table, uint32_t id) {
+  static const T kEmpty;
+  const auto found = table.find(id);
+  return found == table.end() ? kEmpty : found->second;
+}
+
+}  // namespace
+
+const Frame* Stack::user_frame() const {
+  const auto own = std::find_if(frames.begin(), frames.end(), [](const Frame& frame) { return !frame.library; });
+  if (own != frames.end()) return &*own;
+  return frames.empty() ? nullptr : &frames.front();
+}
+
+void Journal::add(Record record) {
+  if (const auto* about = std::get_if<Process>(&record)) {
+    process = *about;
+  } else if (auto* stack = std::get_if<Stack>(&record)) {
+    const uint32_t id = stack->id;
+    stacks[id] = std::move(*stack);
+  } else if (auto* site = std::get_if<Site>(&record)) {
+    const uint32_t id = site->id;
+    sites[id] = std::move(*site);
+  } else if (auto* birth = std::get_if<Birth>(&record)) {
+    const uint64_t id = birth->id;
+    births[id] = std::move(*birth);
+  } else if (auto* sink = std::get_if<Sink>(&record)) {
+    sinks.push_back(std::move(*sink));
+  } else if (const auto* scale = std::get_if<LossScale>(&record)) {
+    loss_scales.push_back(*scale);
+  } else if (auto* totals = std::get_if<Progress>(&record)) {
+    progress = std::move(*totals);
+  }
+}
+
+const Site& Journal::site(uint32_t id) const { return find_or_empty(sites, id); }
+
+const Stack& Journal::stack_of(uint32_t site_id) const { return find_or_empty(stacks, site(site_id).stack); }
+
+}  // namespace whynan

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <string>
+
+#include "whynan/trace/journal.h"
+
+namespace whynan {
+
+struct Trace {
+  std::filesystem::path folder;
+  std::optional<Run> run;                   // absent for whynan.watch()
+  std::map<std::string, Journal> journals;  // by process key
+  std::vector<Gap> damage;                  // what could not be read, with file and offset
+};
+
+// Reads the journals of a folder, each up to its first damage, and then the spill file if there is one.
+// Throws Error if there is no trace, or one of a newer format.
+Trace read_trace(const std::filesystem::path& folder, const std::filesystem::path& spill = {});
+
+// Streams one process's Event and LateResult records in order, until `handle` returns false.
+void read_events(Trace& trace, const std::string& process, const std::function<bool(const Record&)>& handle);
+
+}  // namespace whynan

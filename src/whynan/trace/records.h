@@ -1,0 +1,203 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "whynan/health/health.h"
+#include "whynan/tensor/tensor_view.h"
+
+// The records of a trace; docs/trace-format.md specifies them. Every enum's numbers are stored.
+namespace whynan {
+
+inline constexpr uint32_t kTraceVersion = 1;
+
+enum class Level : uint8_t { kUnknown = 0, kOps = 1, kFull = 2 };
+enum class Phase : uint8_t { kForward = 0, kBackward = 1, kOptimizer = 2, kInput = 3 };
+
+// The launcher's account of the whole run, written at its start and again at its end.
+struct Run {
+  std::vector<std::string> command;
+  std::optional<int64_t> exit_status;
+  int64_t signal = 0;
+};
+
+struct Process {
+  int64_t pid = 0;
+  int64_t rank = 0;
+  Level level = Level::kUnknown;
+  bool forked = false;
+};
+
+struct Frame {
+  std::string file;
+  int64_t line = 0;
+  std::string function;
+  std::string source;
+  bool library = false;  // installed code, not the user's own
+};
+
+// What a runtime was doing, as far as its call stack shows.
+enum class Role : uint8_t { kPlain = 0, kEngine = 1, kOptimizer = 2, kLoading = 3 };
+
+struct Stack {
+  uint32_t id = 0;
+  std::vector<Frame> frames;  // innermost first
+  std::string name;           // module path or graph node
+  Role role = Role::kPlain;
+  std::string following;  // the lines after the user's innermost one, which may handle its NaN
+
+  // The innermost frame of the user's own code, or else the innermost of all; null with no frames.
+  [[nodiscard]] const Frame* user_frame() const;
+};
+
+struct Site {
+  uint32_t id = 0;
+  uint32_t stack = 0;
+  std::string op;  // in a built-in backward pass, this and the stack are those of the forward op
+  Phase phase = Phase::kForward;
+  std::string inner_op;  // there, the op that really ran
+};
+
+struct ValueId {
+  uint64_t storage = 0;
+  uint64_t version = 0;
+  bool operator==(const ValueId&) const = default;
+};
+
+struct Output {
+  ValueId value;
+  DType dtype = DType::kUnknown;
+  std::optional<Shape> shape;
+  Health health;
+  std::optional<uint64_t> hash;
+};
+
+struct Event {
+  uint64_t sequence = 0;
+  uint32_t site = 0;
+  std::optional<int64_t> step;
+  std::vector<ValueId> inputs;
+  std::vector<Output> outputs;
+};
+
+// The health of a value whose event was written before it was known.
+struct LateResult {
+  uint64_t sequence = 0;
+  ValueId value;
+  Health health;
+};
+
+enum class BirthKind : uint8_t {
+  kUnknown = 0,
+  kLiteral = 1,
+  kExternal = 2,
+  kUninitialised = 3,
+  kOverflow = 4,
+  kPole = 5,
+  kDomain = 6,
+};
+
+// One input of the op that gave birth.
+struct Evidence {
+  std::optional<double> value;  // at the first bad index, if the op is elementwise and kept it
+  DType dtype = DType::kUnknown;  // unknown for a scalar argument
+  Health health;
+  uint32_t producer = 0;  // the site that last wrote it
+};
+
+struct Birth {
+  uint64_t id = 0;
+  uint64_t sequence = 0;
+  uint32_t site = 0;
+  std::optional<int64_t> step;
+  BirthKind kind = BirthKind::kUnknown;
+  double value = 0;
+  DType dtype = DType::kUnknown;
+  Shape shape;
+  Shape index;  // of the first bad element
+  int64_t count = 0;
+  std::vector<Evidence> operands;
+  std::optional<double> true_value;  // the same op in float64
+  bool inferred = false;             // the kind was not observed at the bad index
+  std::vector<uint32_t> masks;       // sites of the infinities that this op made harmful
+};
+
+struct Hop {
+  uint32_t site = 0;
+  double value = 0;
+  std::vector<double> operands;  // where an elementwise op changed the value
+};
+
+enum class SinkKind : uint8_t {
+  kUnknown = 0,
+  kLoss = 1,
+  kWeight = 2,
+  kOptimizerState = 3,
+  kBuffer = 4,
+  kGradient = 5,  // as an optimizer or a loss scaler receives it
+  kDecision = 6,
+  kEscape = 7,
+  kWrongZero = 8,
+  kErased = 9,
+  kSaturated = 10,
+  kTest = 11,
+  kException = 12,
+  kHandoff = 13,  // to another process, where it is a value from outside
+};
+
+struct Sink {
+  uint64_t birth = 0;
+  uint64_t sequence = 0;
+  uint32_t site = 0;
+  std::optional<int64_t> step;
+  SinkKind kind = SinkKind::kUnknown;
+  double value = 0;
+  std::vector<Hop> path;
+  int64_t elements = 0;  // of the tensor that arrived
+  std::string name;      // of the first tensor hit
+  int64_t tensors_hit = 0;
+  int64_t tensors = 0;
+  bool through_derivative = false;
+  bool spread = false;          // it passed an op that mixes elements
+  bool tested = false;          // the program looked for it
+  bool differentiable = false;  // it arrived attached to a graph, as a loss would
+  std::optional<double> true_value;
+  int64_t time = 0;  // microseconds since 1970
+};
+
+// Written when a loss scaler is first met, and for each step that it skips.
+struct LossScale {
+  int64_t step = 0;
+  double scale = 0;
+  bool skipped = false;
+};
+
+struct Gap {
+  std::string what;
+  int64_t count = 0;
+  bool whole = false;  // a whole runtime or device: no run with such a gap is healthy
+};
+
+struct BirthCount {
+  uint32_t site = 0;
+  int64_t count = 0;
+};
+
+// Running totals; each replaces the one before.
+struct Progress {
+  int64_t ops = 0;
+  int64_t steps = 0;
+  bool trains = false;  // whether steps mean anything in this process
+  bool finished = false;
+  int64_t lost_events = 0;
+  std::vector<Gap> gaps;
+  std::vector<BirthCount> births;
+};
+
+// The position in this list, plus kFirstRecordField, is the stored field number: add at the end.
+using Record = std::variant<Run, Process, Stack, Site, Event, LateResult, Birth, Sink, LossScale, Progress>;
+
+}  // namespace whynan

@@ -1,0 +1,60 @@
+#include "whynan/trace/run_folder.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <charconv>
+#include <fstream>
+
+#include "whynan/base/error.h"
+
+namespace whynan {
+namespace {
+
+namespace fs = std::filesystem;
+
+int64_t highest_number(const fs::path& runs) {
+  int64_t highest = 0;
+  std::error_code error;
+  for (const fs::directory_entry& entry : fs::directory_iterator(runs, error)) {
+    const std::string name = entry.path().filename();
+    int number = 0;
+    const char* end = name.data() + name.size();
+    if (std::from_chars(name.data(), end, number).ptr == end) highest = std::max<int64_t>(highest, number);
+  }
+  return highest;
+}
+
+fs::path numbered(const fs::path& runs, int64_t number) { return runs / fmt::format("{:04}", number); }
+
+bool holds_trace(const fs::path& folder) {
+  std::error_code error;
+  const fs::directory_iterator entries(folder, error);
+  return std::any_of(begin(entries), end(entries),
+                     [](const fs::directory_entry& entry) { return entry.path().extension() == ".journal"; });
+}
+
+}  // namespace
+
+fs::path create_run_folder(const fs::path& out) {
+  std::error_code error;
+  if (!out.empty()) {
+    if (holds_trace(out)) throw Error(fmt::format("{}: already holds a trace; choose another folder", out.string()));
+    fs::create_directories(out, error);
+    return out;
+  }
+  const fs::path runs = kRunsFolder;
+  if (fs::create_directory(runs, error)) std::ofstream(runs / ".gitignore") << "*\n";
+  // Creating the folder claims the number, so runs that start together get one each.
+  for (int64_t number = highest_number(runs) + 1;; ++number) {
+    fs::path folder = numbered(runs, number);
+    if (fs::create_directory(folder, error) || error) return folder;
+  }
+}
+
+fs::path latest_run(const fs::path& path) {
+  const int64_t highest = holds_trace(path) ? 0 : highest_number(path);
+  return highest > 0 ? numbered(path, highest) : path;
+}
+
+}  // namespace whynan

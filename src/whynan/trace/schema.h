@@ -1,0 +1,60 @@
+#pragma once
+
+#include <tuple>
+
+#include "whynan/trace/records.h"
+
+// The field number of every stored member. A number is never reused.
+namespace whynan::schema {
+
+inline constexpr uint32_t kVersionField = 1;
+inline constexpr uint32_t kProcessField = 2;
+inline constexpr uint32_t kFirstRecordField = 3;
+
+// Health as it is stored: a checked tensor needs only the first four.
+struct StoredHealth {
+  uint32_t known = 0;
+  uint32_t flags = 0;
+  int64_t count = 0;
+  double largest = 0;
+  int64_t nan = 0, neg_inf = 0, pos_inf = 0, negative = 0, zero = 0, positive = 0, subnormal = 0;
+  double min = 0, max = 0, mean = 0, deviation = 0;
+};
+
+// Each list is in the order of its field numbers, from 1: add at the end.
+template <class T>
+inline constexpr auto kMembers = nullptr;
+
+#define WHYNAN_MEMBERS(Type, ...)              \
+  template <>                                  \
+  inline constexpr auto kMembers<Type> = [] {  \
+    using T = Type; /* NOLINT */               \
+    return std::tuple{__VA_ARGS__};            \
+  }()
+
+WHYNAN_MEMBERS(StoredHealth, &T::known, &T::flags, &T::count, &T::largest, &T::nan, &T::neg_inf, &T::pos_inf,
+               &T::negative, &T::zero, &T::positive, &T::subnormal, &T::min, &T::max, &T::mean, &T::deviation);
+WHYNAN_MEMBERS(Run, &T::command, &T::exit_status, &T::signal);
+WHYNAN_MEMBERS(Process, &T::pid, &T::rank, &T::level, &T::forked);
+WHYNAN_MEMBERS(Frame, &T::file, &T::line, &T::function, &T::source, &T::library);
+WHYNAN_MEMBERS(Stack, &T::id, &T::frames, &T::name, &T::role, &T::following);
+WHYNAN_MEMBERS(Site, &T::id, &T::stack, &T::op, &T::phase, &T::inner_op);
+WHYNAN_MEMBERS(ValueId, &T::storage, &T::version);
+WHYNAN_MEMBERS(Output, &T::value, &T::dtype, &T::shape, &T::health, &T::hash);
+WHYNAN_MEMBERS(Event, &T::sequence, &T::site, &T::step, &T::inputs, &T::outputs);
+WHYNAN_MEMBERS(LateResult, &T::sequence, &T::value, &T::health);
+WHYNAN_MEMBERS(Evidence, &T::value, &T::dtype, &T::health, &T::producer);
+WHYNAN_MEMBERS(Birth, &T::id, &T::sequence, &T::site, &T::step, &T::kind, &T::value, &T::dtype, &T::shape,
+               &T::index, &T::count, &T::operands, &T::true_value, &T::inferred, &T::masks);
+WHYNAN_MEMBERS(Hop, &T::site, &T::value, &T::operands);
+WHYNAN_MEMBERS(Sink, &T::birth, &T::sequence, &T::site, &T::step, &T::kind, &T::value, &T::path, &T::elements,
+               &T::name, &T::tensors_hit, &T::tensors, &T::through_derivative, &T::spread, &T::tested,
+               &T::differentiable, &T::true_value, &T::time);
+WHYNAN_MEMBERS(LossScale, &T::step, &T::scale, &T::skipped);
+WHYNAN_MEMBERS(Gap, &T::what, &T::count, &T::whole);
+WHYNAN_MEMBERS(BirthCount, &T::site, &T::count);
+WHYNAN_MEMBERS(Progress, &T::ops, &T::steps, &T::trains, &T::finished, &T::lost_events, &T::gaps, &T::births);
+
+#undef WHYNAN_MEMBERS
+
+}  // namespace whynan::schema
