@@ -14,6 +14,7 @@ from whynan._stacks import is_library
 
 MODULE_CALL: CodeType = torch.nn.Module._wrapped_call_impl.__code__
 _ENGINE = torch.autograd.graph._engine_run_backward.__code__
+_FORMATTERS = (torch.Tensor.__format__.__code__, torch.Tensor.__array__.__code__)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _UPDATE_FILES = tuple(_TORCH + path for path in ("optim/", "nn/utils/clip_grad.py", "amp/grad_scaler.py"))
 _LOADERS = {"load", "load_file", "load_model", "load_state_dict", "from_pretrained", "load_checkpoint", "_materialize_copy"}
@@ -33,6 +34,8 @@ class TorchFrames:
         return frame.f_locals.get("self") if frame.f_code is MODULE_CALL else None
 
     def is_plumbing(self, code: CodeType) -> bool:
+        if code in _FORMATTERS:
+            return True
         return code.co_filename == MODULE_CALL.co_filename and code.co_name in ("_wrapped_call_impl", "_call_impl", "inner")
 
     def name_of(self, frames: list[FrameType]) -> str:

@@ -23,7 +23,7 @@ Cause cause_in_derivative(const Case& found) {
     return format("{} is {}{}, and the slope of {} at {} is infinite", found.element(what), value, found.share(), op, value);
   };
   if (found.op_is({"sqrt", "rsqrt"})) {
-    return {"sqrt-gradient-at-zero", slope("the input", "0"), format("{}({} + 1e-12), or work with the square", op, x)};
+    return {"sqrt-gradient-at-zero", slope("the input", "0"), format("{}({} + 1e-12), or use the square itself", op, x)};
   }
   if (op == "pow") {
     return {"pow-gradient-at-zero",
@@ -63,7 +63,7 @@ Cause cause_through_derivative(const Case& found, Cause birth) {
   if (kind == BirthKind::kExternal || kind == BirthKind::kLiteral) {
     return {"masked-after-the-loss", birth.explanation, "drop or replace these entries before they are computed with, not after"};
   }
-  if (!found.birth.masks.empty() || kind == BirthKind::kUninitialised) return birth;
+  if (!found.birth.masks.empty() || kind == BirthKind::kUninitialised || found.sink.entered_layers) return birth;
   return {"where-gradient-trap", birth.explanation, std::string(kGuardTheInput)};
 }
 

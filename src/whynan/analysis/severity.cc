@@ -18,6 +18,9 @@ constexpr size_t kForwardOverflowSteps = 4;
 // Skipping this many batches with no update between them is no longer training.
 constexpr size_t kStalledBatches = 10;
 
+// With no updates to count, a program has gone on if it ran this many more ops.
+constexpr uint64_t kOpsToGoOn = 100;
+
 bool is_state(SinkKind kind) { return kind == kWeight || kind == kOptimizerState || kind == kBuffer; }
 
 }  // namespace
@@ -32,7 +35,7 @@ Judge::Judge(const Journal& journal, bool live) : journal_(journal), live_(live)
     const int64_t step = sink.step.value_or(0);
     if (sink.kind == kWrongZero) first_wrong_zero_.try_emplace(step, sink.sequence);
     if (sink.kind == kLoss) trained_on_.insert(sink.birth);
-    first_step_.try_emplace(birth->second.site, step);
+    first_sinks_.try_emplace(birth->second.site, &sink);
     if (step >= journal.progress.steps) births_since_last_update_[birth->second.site].insert(sink.birth);
   }
   find_collapse();
@@ -80,11 +83,14 @@ bool Judge::follows_from_overflow(const Sink& sink, const Birth& birth) const {
 }
 
 Judgement Judge::weigh_guarded(const Birth& birth) const {
+  const Progress& progress = journal_.progress;
+  const Sink& first = *first_sinks_.at(birth.site);
   const auto recent = births_since_last_update_.find(birth.site);
-  const bool stalled = recent != births_since_last_update_.end() && recent->second.size() >= kStalledBatches;
-  const bool went_on = live_ || first_step_.at(birth.site) < journal_.progress.steps;
+  const bool stalled = progress.trains && recent != births_since_last_update_.end() && recent->second.size() >= kStalledBatches;
+  const bool went_on = live_ || (progress.trains ? first.step.value_or(0) < progress.steps
+                                                 : first.sequence + kOpsToGoOn < static_cast<uint64_t>(progress.ops));
   if (went_on && !stalled) return {Severity::kWarning, Circumstance::kSkippedBatch};
-  return {Severity::kFault, stalled && journal_.progress.trains ? Circumstance::kStalled : Circumstance::kNone};
+  return {Severity::kFault, stalled ? Circumstance::kStalled : Circumstance::kNone};
 }
 
 // A ratio with nothing below it, or the exponential of a large loss, is infinite by right.
@@ -107,8 +113,9 @@ Judgement Judge::weigh_escape(const Sink& sink, const Birth& birth) const {
   }
   const bool looks_like_a_loss = sink.elements == 1 && sink.differentiable;
   if (!trained_on_.contains(birth.id) && (sink.tested || looks_like_a_loss || tests_non_finite(stack))) {
-    // Only training has batches to skip.
-    if (journal_.progress.trains || (live_ && looks_like_a_loss)) return weigh_guarded(birth);
+    // Only training has batches to skip, but any program may catch a library's complaint about its value.
+    const bool is_complaint = sink.tested && !stack.frames.empty() && stack.frames.front().library;
+    if (journal_.progress.trains || is_complaint || (live_ && looks_like_a_loss)) return weigh_guarded(birth);
   }
   return {Severity::kFault};
 }
@@ -126,6 +133,7 @@ Judgement Judge::weigh(const Sink& sink, const Birth& birth) const {
     case kBuffer:
     case kGradient:
     case kWrongZero:
+    case kCrash:
       return {Severity::kFault};
     case kDecision:
       return {std::isnan(sink.value) ? Severity::kFault : Severity::kWarning};

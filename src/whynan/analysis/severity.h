@@ -45,7 +45,7 @@ class Judge {
   std::set<int64_t> collapsing_steps_;
   std::map<int64_t, uint64_t> first_wrong_zero_;  // by step, its sequence number
   std::set<uint64_t> trained_on_;                 // births that reached a loss
-  std::map<uint32_t, int64_t> first_step_;        // by birth site, of its first sink
+  std::map<uint32_t, const Sink*> first_sinks_;   // by birth site
   std::map<uint32_t, std::set<uint64_t>> births_since_last_update_;
 };
 

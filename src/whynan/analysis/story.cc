@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <array>
 #include <cmath>
 #include <utility>
 
@@ -78,7 +80,7 @@ std::string harm_done(const Case& found, const Sink& sink) {
     case Circumstance::kScaleCollapse:
       return "the loss scaler kept skipping updates, beginning";
     case Circumstance::kSkippedBatch:
-      return format("the program met {} and trained on without it", noun);
+      return format("the program met {} and went on without it", noun);
     case Circumstance::kStalled:
       return format("the program met {} in batch after batch, beginning", noun);
     case Circumstance::kInfiniteMetric:
@@ -108,6 +110,7 @@ std::string harm_done(const Case& found, const Sink& sink) {
     case kTest:
       return "the program's own test found " + noun;
     case kException:
+    case kCrash:
       return noun + " raised an exception";
     default:
       return "a result was " + value;
@@ -142,7 +145,10 @@ std::vector<Stop> path_of(const Case& found, const Sink& sink) {
 
 }  // namespace
 
-int gravity(SinkKind kind) { return kind == kWeight ? 3 : kind == kBuffer ? 2 : kind == kLoss ? 1 : 0; }
+int gravity(SinkKind kind) {
+  constexpr std::array kGravest = {kWeight, kBuffer, kLoss, kCrash};
+  return static_cast<int>(kGravest.end() - std::find(kGravest.begin(), kGravest.end(), kind));
+}
 
 Finding tell(const Case& found, const Sink& worst, Severity severity) {
   const Site& site = found.site();
@@ -170,7 +176,9 @@ Finding tell(const Case& found, const Sink& worst, Severity severity) {
   if (finding.phase == Phase::kOptimizer && progress.steps == 0 && found.stack().role != Role::kOptimizer) {
     finding.phase = Phase::kForward;
   }
-  if (found.sink.through_derivative && site.phase != Phase::kInput && finding.phase != Phase::kOptimizer) {
+  // A value that went on through the model's layers is a fault of the forward pass, whichever rows the loss kept.
+  const bool only_in_derivative = found.sink.through_derivative && !found.sink.entered_layers;
+  if (only_in_derivative && site.phase != Phase::kInput && finding.phase != Phase::kOptimizer) {
     finding.phase = Phase::kBackward;
   }
   if (progress.trains && worst.step) finding.harm += format(" at step {}", *worst.step);

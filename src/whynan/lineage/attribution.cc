@@ -76,6 +76,7 @@ class Attribution {
     const Source& source = sources_[pick - 1];
     // A literal is born in this very op.
     if (call_.inputs[source.operand].storage == nullptr && source.origin->value_class == kind) return source.origin;
+    if (call_.op.is(kContracts) && call_.moment.phase == Phase::kForward) source.origin->birth->entered_layers = true;
     std::vector<double> operands;
     if (kind == kNan && source.origin->value_class != kNan && call_.op.is(kElementwise)) {
       const size_t at = locate();

@@ -103,7 +103,7 @@ LiveBirth examine_birth(const OpCall& call, size_t output, ValueClass kind, size
     const std::vector<double> wide = true_output(call, output);
     if (!wide.empty()) birth.true_value = wide[position];
   }
-  birth.inferred = birth.inferred || !(call.op.is(kElementwise) || birth.true_value);
+  birth.inferred = birth.inferred || !(call.op.is(kElementwise | kNormalisesRow) || birth.true_value);
 
   const BirthKind singular = kind == kNan ? BirthKind::kDomain : BirthKind::kPole;
   birth.masks = mask_sites(call);

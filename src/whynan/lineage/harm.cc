@@ -72,6 +72,7 @@ void Harm::report(const Origin& origin, const Moment& now, Sink sink) {
   sink.through_derivative = origin.through_derivative;
   sink.spread = origin.spread;
   sink.tested = birth.tested;
+  sink.entered_layers = birth.entered_layers;
   ledger_.add_sink(birth.record, std::move(sink));
 }
 
@@ -187,8 +188,11 @@ void Harm::inspect(const OpCall& call) {
 void Harm::inspect_failure(const OpCall& call) {
   for (const Source& source : call.sources) {
     if (source.origin->is_deliberate_infinity()) continue;
+    last_tested_ = source.origin;
+    last_test_ = call.moment;
     report(*source.origin, call.moment,
-           {.kind = SinkKind::kException, .elements = call.inputs[source.operand].elements()});
+           {.kind = call.op.is(kDecides) ? SinkKind::kDecision : SinkKind::kException,
+            .elements = call.inputs[source.operand].elements()});
   }
 }
 
@@ -196,7 +200,7 @@ void Harm::inspect_crash(const Moment& now) {
   if (!last_tested_ || now.sequence - last_test_.sequence > kOpsFromTestToCrash) return;
   Moment moment = now;
   moment.site = last_test_.site;
-  report(*last_tested_, moment, {.kind = SinkKind::kException});
+  report(*last_tested_, moment, {.kind = SinkKind::kCrash});
 }
 
 }  // namespace whynan

@@ -52,8 +52,8 @@ constexpr std::array kMovingFamilies = {
 
 constexpr std::array kMixingFamilies = {
     Family{kArithmetic,
-           "sum nansum mean cumsum mm addmm bmm baddbmm addbmm mv addmv dot matmul convolution convolution_backward "
-           "mse_loss mse_loss_backward index_add scatter_add embedding_dense_backward"},
+           "sum nansum mean cumsum mse_loss mse_loss_backward index_add scatter_add embedding_dense_backward"},
+    Family{kArithmetic | kContracts, "mm addmm bmm baddbmm addbmm mv addmv dot matmul convolution convolution_backward"},
     Family{kArithmetic | kUnderflows, "prod cumprod"},
     Family{kUnderflows, "softmax linalg_det"},
     Family{kNormalisesRow, "softmax log_softmax masked_softmax scaled_dot_product_attention multi_head_attention "

@@ -31,6 +31,7 @@ struct OpTraits {
     kEscapes = 1U << 19,
     kExponential = 1U << 20,
     kUnderflows = 1U << 21,  // a zero that it gives is usually a tiny number
+    kContracts = 1U << 22,   // a matrix product or a convolution: what a layer is made of
   };
 
   uint32_t flags = 0;

@@ -43,6 +43,7 @@ struct LiveBirth {
   bool exponential = false;  // by exp or its like, whose reciprocal is meant to vanish
   bool silenced = false;
   bool tested = false;
+  bool entered_layers = false;  // in the forward pass
   uint32_t reported_sinks = 0;  // a bit for each SinkKind
 };
 

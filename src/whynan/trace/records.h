@@ -144,8 +144,9 @@ enum class SinkKind : uint8_t {
   kErased = 9,
   kSaturated = 10,
   kTest = 11,
-  kException = 12,
+  kException = 12,  // raised by an op, and perhaps caught
   kHandoff = 13,  // to another process, where it is a value from outside
+  kCrash = 14,
 };
 
 struct Sink {
@@ -166,6 +167,7 @@ struct Sink {
   bool differentiable = false;  // it arrived attached to a graph, as a loss would
   std::optional<double> true_value;
   int64_t time = 0;  // microseconds since 1970
+  bool entered_layers = false;  // the forward pass took its birth through a matrix product
 };
 
 // Written when a loss scaler is first met, and for each step that it skips.
