@@ -51,7 +51,8 @@ struct Arguments {
     const std::vector<c10::Argument>& returns = op.schema().returns();
     const c10::IValue* result = stack.data() + stack.size() - returns.size();
     for (const c10::Argument& declared : returns) {
-      if (declared.alias_info() == nullptr || !declared.alias_info()->isWrite()) for_each_tensor(*result, visit);
+      if (declared.alias_info() == nullptr || !declared.alias_info()->isWrite())
+        for_each_tensor(*result, visit);
       ++result;
     }
     for (size_t index = 0; index < values.size(); ++index) {

@@ -1,4 +1,5 @@
-// The Python module of the PyTorch adapter. Its files are compiled as one, so that torch's headers are read once.
+// The Python module of the PyTorch adapter. Its files are compiled as one, so that torch's headers are read
+// once.
 
 #include "python_bridge.h"
 // Python.h comes first.
@@ -24,9 +25,10 @@ bool is_transparent(const c10::OperatorHandle& op) {
                             !op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd);
   // On the CPU a foreach op is a loop over plain ones.
   const bool is_loop = schema.name().starts_with("aten::_foreach_");
-  const bool is_view = std::any_of(schema.returns().begin(), schema.returns().end(), [](const c10::Argument& result) {
-    return result.alias_info() != nullptr && !result.alias_info()->isWrite();
-  });
+  const bool is_view =
+      std::any_of(schema.returns().begin(), schema.returns().end(), [](const c10::Argument& result) {
+        return result.alias_info() != nullptr && !result.alias_info()->isWrite();
+      });
   return is_composite || is_loop || is_view || op.hasTag(at::Tag::inplace_view);
 }
 
@@ -34,11 +36,13 @@ void register_kernels() {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   // Never destroyed: other threads may run ops while the process exits.
   auto* const handles = new std::vector<c10::RegistrationHandleRAII>;
-  handles->push_back(dispatcher.registerFallback(kKey, c10::KernelFunction::makeFromBoxedFunction<&watch_call>(), "whynan"));
+  handles->push_back(
+      dispatcher.registerFallback(kKey, c10::KernelFunction::makeFromBoxedFunction<&watch_call>(), "whynan"));
   for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
     const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
     if (!op || !is_transparent(*op)) continue;
-    handles->push_back(dispatcher.registerImpl(name, kKey, c10::KernelFunction::makeFallthrough(), std::nullopt, nullptr, "whynan"));
+    handles->push_back(dispatcher.registerImpl(name, kKey, c10::KernelFunction::makeFallthrough(),
+                                               std::nullopt, nullptr, "whynan"));
   }
 }
 
@@ -53,7 +57,8 @@ void share_thread_pool() {
   Dl_info torch{};
   dladdr(reinterpret_cast<void*>(&at::get_num_threads), &torch);
   void* library = dlopen(torch.dli_fname, RTLD_NOW | RTLD_NOLOAD);
-  static const auto parallel = reinterpret_cast<void (*)(void (*)(void*), void*, unsigned, unsigned)>(dlsym(library, "GOMP_parallel"));
+  static const auto parallel =
+      reinterpret_cast<void (*)(void (*)(void*), void*, unsigned, unsigned)>(dlsym(library, "GOMP_parallel"));
   static const auto team_size = reinterpret_cast<int (*)()>(dlsym(library, "omp_get_num_threads"));
   static const auto team_place = reinterpret_cast<int (*)()>(dlsym(library, "omp_get_thread_num"));
   if (parallel == nullptr || team_size == nullptr || team_place == nullptr) return;
@@ -62,7 +67,8 @@ void share_thread_pool() {
                   Tasks tasks{task, context, count};
                   const auto work = [](void* shared) {
                     const Tasks& all = *static_cast<Tasks*>(shared);
-                    for (int index = team_place(); index < all.count; index += team_size()) all.task(all.context, index);
+                    for (int index = team_place(); index < all.count; index += team_size())
+                      all.task(all.context, index);
                   };
                   parallel(work, &tasks, 0, 0);
                 });

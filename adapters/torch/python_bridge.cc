@@ -27,7 +27,8 @@ using Owned = std::unique_ptr<PyObject, decltype([](PyObject* object) { Py_DECRE
 // Holds the GIL, and keeps torch.compile from tracing our callbacks.
 class PythonScope {
  public:
-  PythonScope() : gil_(PyGILState_Ensure()), tracer_(PyObject_CallOneArg(callbacks.set_eval_frame, Py_None)) {}
+  PythonScope()
+      : gil_(PyGILState_Ensure()), tracer_(PyObject_CallOneArg(callbacks.set_eval_frame, Py_None)) {}
   PythonScope(const PythonScope&) = delete;
   PythonScope& operator=(const PythonScope&) = delete;
   ~PythonScope() {
@@ -67,13 +68,19 @@ struct FrameFacts {
 
 #if PY_VERSION_HEX >= 0x030E0000
 FrameFacts facts_of(const _PyInterpreterFrame* frame) {
-  const auto untagged = [](_PyStackRef reference) { return reinterpret_cast<void*>(reference.bits & ~uintptr_t{3}); };
+  const auto untagged = [](_PyStackRef reference) {
+    return reinterpret_cast<void*>(reference.bits & ~uintptr_t{3});
+  };
   return {untagged(frame->f_executable), frame->instr_ptr, untagged(frame->localsplus[0])};
 }
 #elif PY_VERSION_HEX >= 0x030D0000
-FrameFacts facts_of(const _PyInterpreterFrame* frame) { return {frame->f_executable, frame->instr_ptr, frame->localsplus[0]}; }
+FrameFacts facts_of(const _PyInterpreterFrame* frame) {
+  return {frame->f_executable, frame->instr_ptr, frame->localsplus[0]};
+}
 #else
-FrameFacts facts_of(const _PyInterpreterFrame* frame) { return {frame->f_code, frame->prev_instr, frame->localsplus[0]}; }
+FrameFacts facts_of(const _PyInterpreterFrame* frame) {
+  return {frame->f_code, frame->prev_instr, frame->localsplus[0]};
+}
 #endif
 
 // Python keeps each code object that it has described alive, so an instruction's address names it for good.
@@ -114,11 +121,17 @@ OpPlan ask_plan(const std::string& name, const std::string& overload) {
   const char* gap = nullptr;
   int training_argument = -1;
   int can_rerun = 0;
-  if (!fields || PyArg_ParseTuple(fields.get(), "Ksips", &op, &roles, &training_argument, &can_rerun, &gap) == 0) {
+  if (!fields ||
+      PyArg_ParseTuple(fields.get(), "Ksips", &op, &roles, &training_argument, &can_rerun, &gap) == 0) {
     return {.gap = "ops whose schema could not be read"};
   }
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  return {reinterpret_cast<const void*>(op), roles, training_argument, can_rerun != 0, name == "aten::clone", gap};
+  return {reinterpret_cast<const void*>(op),
+          roles,
+          training_argument,
+          can_rerun != 0,
+          name == "aten::clone",
+          gap};
 }
 
 uint32_t current_stack() {

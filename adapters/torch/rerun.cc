@@ -8,7 +8,8 @@
 namespace whynan::torch_adapter {
 namespace {
 
-c10::IValue map_tensors(const c10::IValue& value, const std::function<at::Tensor(const at::Tensor&)>& change) {
+c10::IValue map_tensors(const c10::IValue& value,
+                        const std::function<at::Tensor(const at::Tensor&)>& change) {
   if (value.isTensor()) return value.toTensor().defined() ? c10::IValue(change(value.toTensor())) : value;
   if (!value.isList()) return value;
   c10::impl::GenericList changed(value.toList().elementType());
@@ -27,7 +28,8 @@ torch::jit::Stack stand_in_arguments(const Arguments& arguments, double* const* 
       continue;
     }
     stack.push_back(map_tensors(value, [&](const at::Tensor& tensor) {
-      if (role == kOut) return tensor.is_floating_point() ? tensor.new_empty(tensor.sizes(), at::kDouble) : tensor.clone();
+      if (role == kOut)
+        return tensor.is_floating_point() ? tensor.new_empty(tensor.sizes(), at::kDouble) : tensor.clone();
       if (double* values = role == kRead || role == kWritten ? *inputs++ : nullptr) {
         return at::from_blob(values, tensor.sizes(), at::kDouble);
       }

@@ -56,11 +56,12 @@ bool is_leaf(const c10::TensorImpl& tensor) {
 
 void count_unreadable(const at::TensorBase& tensor) {
   if (tensor.is_meta()) return api->unwatched("meta tensors", false);
-  if (!tensor.is_cpu()) return api->unwatched(("tensors on " + c10::DeviceTypeName(tensor.device().type(), true)).c_str(), true);
-  const char* what = tensor.is_nested()                              ? "nested tensors"
-                     : tensor.is_quantized()                         ? "quantized tensors"
+  if (!tensor.is_cpu())
+    return api->unwatched(("tensors on " + c10::DeviceTypeName(tensor.device().type(), true)).c_str(), true);
+  const char* what = tensor.is_nested()                             ? "nested tensors"
+                     : tensor.is_quantized()                        ? "quantized tensors"
                      : tensor.is_sparse() || tensor.is_sparse_csr() ? "sparse tensors"
-                                                                     : "tensors of an unknown type or layout";
+                                                                    : "tensors of an unknown type or layout";
   api->unwatched(what, false);
 }
 
@@ -69,13 +70,27 @@ void count_unreadable(const at::TensorBase& tensor) {
 void prepare_tensors() {
   using Type = c10::ScalarType;
   const std::initializer_list<std::pair<Type, const char*>> names = {
-      {Type::Double, "float64"}, {Type::Float, "float32"}, {Type::Half, "float16"}, {Type::BFloat16, "bfloat16"},
-      {Type::Float8_e4m3fn, "float8_e4m3fn"}, {Type::Float8_e4m3fnuz, "float8_e4m3fnuz"},
-      {Type::Float8_e5m2, "float8_e5m2"}, {Type::Float8_e5m2fnuz, "float8_e5m2fnuz"},
-      {Type::Float8_e8m0fnu, "float8_e8m0fnu"}, {Type::Char, "int8"}, {Type::Short, "int16"}, {Type::Int, "int32"},
-      {Type::Long, "int64"}, {Type::Byte, "uint8"}, {Type::UInt16, "uint16"}, {Type::UInt32, "uint32"},
-      {Type::UInt64, "uint64"}, {Type::Bool, "bool"}, {Type::ComplexHalf, "complex32"},
-      {Type::ComplexFloat, "complex64"}, {Type::ComplexDouble, "complex128"}};
+      {Type::Double, "float64"},
+      {Type::Float, "float32"},
+      {Type::Half, "float16"},
+      {Type::BFloat16, "bfloat16"},
+      {Type::Float8_e4m3fn, "float8_e4m3fn"},
+      {Type::Float8_e4m3fnuz, "float8_e4m3fnuz"},
+      {Type::Float8_e5m2, "float8_e5m2"},
+      {Type::Float8_e5m2fnuz, "float8_e5m2fnuz"},
+      {Type::Float8_e8m0fnu, "float8_e8m0fnu"},
+      {Type::Char, "int8"},
+      {Type::Short, "int16"},
+      {Type::Int, "int32"},
+      {Type::Long, "int64"},
+      {Type::Byte, "uint8"},
+      {Type::UInt16, "uint16"},
+      {Type::UInt32, "uint32"},
+      {Type::UInt64, "uint64"},
+      {Type::Bool, "bool"},
+      {Type::ComplexHalf, "complex32"},
+      {Type::ComplexFloat, "complex64"},
+      {Type::ComplexDouble, "complex128"}};
   for (const auto& [type, name] : names) dtypes[static_cast<size_t>(type)] = api->dtype_named(name);
   storages = new StorageTable;
   const auto unlock = [] { storages->mutex.unlock(); };
@@ -96,13 +111,15 @@ bool describe(const at::TensorBase& tensor, uint8_t flags, WhynanOperand& operan
   if (impl.is_wrapped_number() && !tensor.is_complex()) {
     const void* number = impl.data();
     operand.scalar = tensor.scalar_type() == at::kDouble ? *static_cast<const double*>(number)
-                     : tensor.scalar_type() == at::kLong ? static_cast<double>(*static_cast<const int64_t*>(number))
-                                                         : 1;
+                     : tensor.scalar_type() == at::kLong
+                         ? static_cast<double>(*static_cast<const int64_t*>(number))
+                         : 1;
     return true;
   }
   if (keys.has_any(kWrapped)) return false;  // the ops on what it wraps are seen
   operand.dtype = dtypes[static_cast<size_t>(tensor.scalar_type())];
-  const bool is_plain = keys.has_all(kPlain) && operand.dtype != 0 && impl.has_storage() && !tensor.is_nested();
+  const bool is_plain =
+      keys.has_all(kPlain) && operand.dtype != 0 && impl.has_storage() && !tensor.is_nested();
   const c10::StorageImpl* storage = is_plain ? impl.unsafe_storage().unsafeGetStorageImpl() : nullptr;
   // FSDP frees a storage under its tensors.
   if (storage == nullptr || (storage->nbytes() == 0 && impl.numel() != 0)) {
@@ -111,7 +128,8 @@ bool describe(const at::TensorBase& tensor, uint8_t flags, WhynanOperand& operan
   }
   operand.storage = storage_of(impl);
   operand.offset = impl.storage_offset();
-  operand.data = static_cast<const char*>(storage->data()) + operand.offset * static_cast<int64_t>(impl.itemsize());
+  operand.data =
+      static_cast<const char*>(storage->data()) + operand.offset * static_cast<int64_t>(impl.itemsize());
   operand.storage_bytes = static_cast<int64_t>(storage->nbytes());
   operand.shape = impl.sizes().data();
   operand.strides = impl.is_contiguous() ? nullptr : impl.strides().data();

@@ -23,9 +23,10 @@ using c10::DispatchKeySet;
 
 constexpr DispatchKeySet kBelowUs(DispatchKeySet::FULL_AFTER, kKey);
 // Each of these calls the op again on plain tensors, and that call is the one to record.
-constexpr DispatchKeySet kCallsAgain({DispatchKey::Python, DispatchKey::AutocastCPU, DispatchKey::AutocastCUDA,
-                                      DispatchKey::FuncTorchBatched, DispatchKey::Batched,
-                                      DispatchKey::FuncTorchGradWrapper, DispatchKey::Functionalize,
+constexpr DispatchKeySet kCallsAgain({DispatchKey::Python, DispatchKey::AutocastCPU,
+                                      DispatchKey::AutocastCUDA, DispatchKey::FuncTorchBatched,
+                                      DispatchKey::Batched, DispatchKey::FuncTorchGradWrapper,
+                                      DispatchKey::Functionalize,
                                       DispatchKey::FuncTorchDynamicLayerBackMode});
 
 std::atomic<bool> is_active = false;
@@ -40,11 +41,14 @@ struct ThreadState {
   const OpPlan& plan_for(const c10::OperatorHandle& op) {
     const auto key = reinterpret_cast<uintptr_t>(&op.schema());
     if (const OpPlan** known = plans.find(key)) return **known;
-    return *plans.insert(key, &owned_plans.emplace_back(ask_plan(op.schema().name(), op.schema().overload_name())));
+    return *plans.insert(
+        key, &owned_plans.emplace_back(ask_plan(op.schema().name(), op.schema().overload_name())));
   }
 };
 
-uint64_t node_number(uint64_t thread, uint64_t sequence) { return (thread << 40U) + (sequence & 0xFF'FFFF'FFFFU) + 1; }
+uint64_t node_number(uint64_t thread, uint64_t sequence) {
+  return (thread << 40U) + (sequence & 0xFF'FFFF'FFFFU) + 1;
+}
 
 class WatchedCall {
  public:
@@ -52,7 +56,8 @@ class WatchedCall {
       : op_(op), arguments_{plan, {stack.end() - std::ssize(plan.roles), stack.end()}} {
     call_.op = plan.op;
     call_.stack = current_stack();
-    if (const auto node = torch::autograd::get_current_node()) call_.running_node = node_number(node->thread_id(), node->sequence_nr());
+    if (const auto node = torch::autograd::get_current_node())
+      call_.running_node = node_number(node->thread_id(), node->sequence_nr());
     gather_inputs();
   }
 
@@ -72,7 +77,8 @@ class WatchedCall {
     call_.first_new_node = node_number(thread.thread, std::exchange(thread.next_node, nodes_after));
     call_.end_new_node = node_number(thread.thread, nodes_after);
     arguments_.for_each_output(op_, stack, [&](const at::Tensor& tensor) {
-      if (add(outputs_, tensor, 0) && outputs_.back().storage == nullptr) outputs_.pop_back(), is_complete_ = false;
+      if (add(outputs_, tensor, 0) && outputs_.back().storage == nullptr)
+        outputs_.pop_back(), is_complete_ = false;
     });
     call_.outputs = outputs_.data();
     call_.output_count = outputs_.size();
@@ -96,10 +102,13 @@ class WatchedCall {
       const c10::IValue& value = arguments_.values[index];
       const Role role = arguments_.role(index);
       if (role == kRead || role == kWritten) {
-        const auto add_input = [&](const at::Tensor& tensor) { add(inputs_, tensor, role == kWritten ? kWhynanWritten : 0); };
+        const auto add_input = [&](const at::Tensor& tensor) {
+          add(inputs_, tensor, role == kWritten ? kWhynanWritten : 0);
+        };
         for_each_tensor(value, add_input);
       } else if (is_scalar_operand(role, value)) {
-        inputs_.push_back({.scalar = value.isDouble() ? value.toDouble() : static_cast<double>(value.toInt())});
+        inputs_.push_back(
+            {.scalar = value.isDouble() ? value.toDouble() : static_cast<double>(value.toInt())});
       } else if (role == kOut && value.isTensor() && value.toTensor().has_storage()) {
         const void* storage = storage_of(*value.toTensor().unsafeGetTensorImpl());
         for (WhynanOperand& input : inputs_) input.flags |= input.storage == storage ? kWhynanWritten : 0;
@@ -144,7 +153,8 @@ void watch_call(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::
   thread_local ThreadState thread;
   const OpPlan& plan = thread.plan_for(op);
   if (!plan.gap.empty()) api->unwatched(plan.gap.c_str(), false);
-  if (plan.op == nullptr || (thread.inside_in_place_op && !plan.is_clone)) return op.redispatchBoxed(keys, stack);
+  if (plan.op == nullptr || (thread.inside_in_place_op && !plan.is_clone))
+    return op.redispatchBoxed(keys, stack);
   WatchedCall(op, plan, *stack).run(keys, *stack, thread);
 }
 

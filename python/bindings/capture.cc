@@ -62,11 +62,13 @@ struct OwnedCall {
     to(&raw);
   }
 
-  static bool call_rerun(void* context, double* const* stand_ins, size_t output, double* result, size_t count) {
+  static bool call_rerun(void* context, double* const* stand_ins, size_t output, double* result,
+                         size_t count) {
     const nb::gil_scoped_acquire acquire;
     const auto& call = *static_cast<OwnedCall*>(context);
     nb::list addresses;
-    for (size_t index = 0; index < call.raw.input_count; ++index) addresses.append(reinterpret_cast<uintptr_t>(stand_ins[index]));
+    for (size_t index = 0; index < call.raw.input_count; ++index)
+      addresses.append(reinterpret_cast<uintptr_t>(stand_ins[index]));
     return nb::cast<bool>(call.rerun(addresses, output, reinterpret_cast<uintptr_t>(result), count));
   }
 };
@@ -81,8 +83,8 @@ void bind_operands(nb::module_& module) {
   module.def("dtype_named", [](const char* name) { return whynan_api()->dtype_named(name); });
   nb::class_<OwnedOperand>(module, "Operand")
       .def_static("scalar", [](double value) { return OwnedOperand{{.scalar = value}}; })
-      .def_static("tensor", [](uintptr_t storage, uintptr_t data, int64_t offset, int64_t storage_bytes, uint8_t dtype,
-                               uint8_t flags, Shape shape, Shape strides) {
+      .def_static("tensor", [](uintptr_t storage, uintptr_t data, int64_t offset, int64_t storage_bytes,
+                               uint8_t dtype, uint8_t flags, Shape shape, Shape strides) {
         return OwnedOperand{{.storage = pointer<void>(storage),
                              .data = pointer<void>(data),
                              .offset = offset,
@@ -106,13 +108,14 @@ void bind_operands(nb::module_& module) {
                                   std::move(inputs)};
            })
       .def("before", [](OwnedCall& call) { call.send(whynan_api()->before); })
-      .def("after",
-           [](OwnedCall& call, nb::list outputs, nb::object rerun) {
-             call.outputs = std::move(outputs);
-             call.rerun = std::move(rerun);
-             call.send(whynan_api()->after);
-           },
-           nb::arg("outputs"), nb::arg("rerun").none())
+      .def(
+          "after",
+          [](OwnedCall& call, nb::list outputs, nb::object rerun) {
+            call.outputs = std::move(outputs);
+            call.rerun = std::move(rerun);
+            call.send(whynan_api()->after);
+          },
+          nb::arg("outputs"), nb::arg("rerun").none())
       .def("failed", [](OwnedCall& call, const std::string& message) {
         call.send([&](const WhynanCall* raw) { whynan_api()->failed(raw, message.c_str()); });
       });
@@ -167,7 +170,8 @@ void bind_hooks(nb::module_& module) {
   nb::class_<Recorder>(module, "Recorder")
       .def(
           "start",
-          [](Recorder& recorder, std::filesystem::path folder, std::filesystem::path spill, bool full, int64_t rank) {
+          [](Recorder& recorder, std::filesystem::path folder, std::filesystem::path spill, bool full,
+             int64_t rank) {
             recorder.start({std::move(folder), std::move(spill), full ? Level::kFull : Level::kOps, rank});
           },
           WithoutGil())

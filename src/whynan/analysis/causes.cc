@@ -38,11 +38,13 @@ Cause from_outside(const Case& found) {
   const std::string value = number(found.birth.value);
   const std::string where = format("{}{}", found.element("element"), found.share());
   if (found.birth.kind == BirthKind::kUninitialised) {
-    return {"uninitialised-memory", format("{} is {}: the memory was allocated here and read before it was written", where, value),
+    return {"uninitialised-memory",
+            format("{} is {}: the memory was allocated here and read before it was written", where, value),
             "fill the tensor before its first use, or allocate it with zeros"};
   }
   if (found.birth.kind == BirthKind::kLiteral) {
-    return {"nan-placeholder-used", format("this line puts {} in a tensor, and it was later used as a number", value),
+    return {"nan-placeholder-used",
+            format("this line puts {} in a tensor, and it was later used as a number", value),
             "mask the placeholders out before computing with them, or use the nan-aware reductions"};
   }
   if (found.stack().role == Role::kLoading) {
@@ -59,18 +61,26 @@ Cause from_masks(const Case& found) {
   if (op.is(OpTraits::kNormalisesRow)) {
     const Shape& index = found.birth.index;
     return {"fully-masked-row",
-            format("every score in the row of element {} is -inf, so it is normalised by 0/0; the -inf comes from {}",
+            format("every score in the row of element {} is -inf, so it is normalised by 0/0; the -inf comes "
+                   "from {}",
                    subscript(index), mask_places(found)),
-            "leave each row one visible entry, or mask with the type's most negative finite number and drop those rows"};
+            "leave each row one visible entry, or mask with the type's most negative finite number and drop "
+            "those rows"};
   }
   if (std::isinf(found.birth.value)) {
-    return {"masked-value-in-loss", format("the loss includes an entry that {} made infinite", mask_places(found)),
+    return {"masked-value-in-loss",
+            format("the loss includes an entry that {} made infinite", mask_places(found)),
             "leave masked entries out of the loss, and check that no target is among them"};
   }
-  const std::string what = found.op_is({"mul"}) ? "0 × inf" : found.op_is({"add", "sub"}) ? "inf - inf"
-                           : found.op_is({"div"}) ? "inf / inf" : found.site().op + " of an infinity";
-  return {"mask-turned-nan", format("{} is NaN{}; the infinity is a deliberate one, from {}", what, found.share(), mask_places(found)),
-          "replace the masked entries with where or masked_fill before this op, or mask with a large finite number"};
+  const std::string what = found.op_is({"mul"})          ? "0 × inf"
+                           : found.op_is({"add", "sub"}) ? "inf - inf"
+                           : found.op_is({"div"})        ? "inf / inf"
+                                                         : found.site().op + " of an infinity";
+  return {"mask-turned-nan",
+          format("{} is NaN{}; the infinity is a deliberate one, from {}", what, found.share(),
+                 mask_places(found)),
+          "replace the masked entries with where or masked_fill before this op, or mask with a large finite "
+          "number"};
 }
 
 Cause from_overflow(const Case& found) {
@@ -81,16 +91,20 @@ Cause from_overflow(const Case& found) {
   }
   const std::string limit = format("{}'s limit of {}", type_name(found), number(info(birth.dtype).largest));
   const bool knows_result = birth.true_value && std::isfinite(*birth.true_value);
-  std::string why = format("{} of values up to {} passes {}{}", found.site().op, number(largest), limit, found.share());
+  std::string why =
+      format("{} of values up to {} passes {}{}", found.site().op, number(largest), limit, found.share());
   if (knows_result && std::abs(*birth.true_value) > info(birth.dtype).largest) {
-    why = format("element{} of the result would be {}, past {}{}", subscript(birth.index), number(*birth.true_value), limit, found.share());
-    if (birth.index.empty()) why = format("the result would be {}, past {}", number(*birth.true_value), limit);
+    why = format("element{} of the result would be {}, past {}{}", subscript(birth.index),
+                 number(*birth.true_value), limit, found.share());
+    if (birth.index.empty())
+      why = format("the result would be {}, past {}", number(*birth.true_value), limit);
   } else if (knows_result) {
-    why = format("the result would be {}, but on values up to {} a step inside {} passes {}", number(*birth.true_value),
-                 number(largest), found.site().op, limit);
+    why = format("the result would be {}, but on values up to {} a step inside {} passes {}",
+                 number(*birth.true_value), number(largest), found.site().op, limit);
   }
   const bool is_narrow = info(birth.dtype).largest < 1e6;
-  const std::string widen = is_narrow ? "compute this part in float32 or bfloat16" : "scale the inputs down, or compute in float64";
+  const std::string widen =
+      is_narrow ? "compute this part in float32 or bfloat16" : "scale the inputs down, or compute in float64";
   if (found.sink.kind == SinkKind::kWrongZero) {
     return {"absorbed-overflow",
             format("{}; {} at {} then gives 0 in place of {}", why, found.journal.site(found.sink.site).op,
@@ -98,13 +112,16 @@ Cause from_overflow(const Case& found) {
             widen};
   }
   if (found.sink.kind == SinkKind::kSaturated) {
-    return {"clamped-overflow", format("{}; it is then clamped to the limit, which hides the wrong value", why), widen};
+    return {"clamped-overflow",
+            format("{}; it is then clamped to the limit, which hides the wrong value", why), widen};
   }
-  if (found.growth) return {"divergence", why, "lower the learning rate, warm it up, clip the gradients, or normalise the inputs"};
+  if (found.growth)
+    return {"divergence", why,
+            "lower the learning rate, warm it up, clip the gradients, or normalise the inputs"};
   if (op_traits(found.site().op).is(OpTraits::kExponential)) {
     return {"exp-overflow",
-            format("{} is {}{}, and exp passes {} above {}", found.element("the input"), number(largest), found.share(), limit,
-                   number(std::log(info(birth.dtype).largest))),
+            format("{} is {}{}, and exp passes {} above {}", found.element("the input"), number(largest),
+                   found.share(), limit, number(std::log(info(birth.dtype).largest))),
             "subtract the maximum first, use logsumexp, softplus or sigmoid, or clamp the input"};
   }
   return {found.op_is({"cast", "copy"}) ? "cast-overflow" : "overflow", why, widen};
@@ -115,16 +132,21 @@ Cause from_division(const Case& found, const OpTraits& op) {
   const bool is_half = found.birth.dtype == DType::kFloat16;
   if (found.site().phase == Phase::kOptimizer && is_half && found.op_is({"addcdiv", "div"})) {
     return {"adam-eps-underflow",
-            format("the update divides by 0{}: in float16 a small squared gradient and an eps below 3e-08 both round to 0", found.share()),
+            format("the update divides by 0{}: in float16 a small squared gradient and an eps below 3e-08 "
+                   "both round to 0",
+                   found.share()),
             "keep the weights in float32 and use autocast, or use bfloat16, or raise eps to 1e-4"};
   }
   const std::string zero = format("{} is 0{}", found.element("the divisor"), found.share());
-  const std::string fix = format("keep the divisor away from 0, as in {}.clamp_min({}), or leave the empty cases out first",
-                                 found.variable(), is_half ? "1e-4" : "1e-12");
+  const std::string fix =
+      format("keep the divisor away from 0, as in {}.clamp_min({}), or leave the empty cases out first",
+             found.variable(), is_half ? "1e-4" : "1e-12");
   if (std::isnan(found.birth.value)) {
-    return {"zero-over-zero", format("{} and so is the dividend, and 0/0 is NaN{}", zero, underflow_of(found, divisor)), fix};
+    return {"zero-over-zero",
+            format("{} and so is the dividend, and 0/0 is NaN{}", zero, underflow_of(found, divisor)), fix};
   }
-  return {"division-by-zero", format("{}, which gives {}{}", zero, number(found.birth.value), underflow_of(found, divisor)), fix};
+  return {"division-by-zero",
+          format("{}, which gives {}{}", zero, number(found.birth.value), underflow_of(found, divisor)), fix};
 }
 
 Cause from_singularity(const Case& found) {
@@ -133,56 +155,73 @@ Cause from_singularity(const Case& found) {
   const bool is_nan = std::isnan(found.birth.value);
   const std::optional<double> value = found.operand(op == "xlogy" ? 1 : 0);
   const auto input_is = [&](std::string_view otherwise) {
-    return format("{} is {}{}", found.element("the input"), value ? number(*value) : otherwise, found.share());
+    return format("{} is {}{}", found.element("the input"), value ? number(*value) : otherwise,
+                  found.share());
   };
   if (found.op_is({"log", "log2", "log10", "log1p", "xlogy"})) {
     if (is_nan) {
       return {"log-of-negative", format("{}, which is outside the domain of {}", input_is("negative"), op),
               "check the sign and the units of the input; if rounding alone made it negative, clamp it"};
     }
-    return {"log-of-zero", format("{}, where {} is infinite{}", input_is("0"), op, underflow_of(found, 0)),
-            format("stay in log space with log_softmax or logsigmoid, or take {}({}.clamp_min(1e-12))", op, x)};
+    return {
+        "log-of-zero", format("{}, where {} is infinite{}", input_is("0"), op, underflow_of(found, 0)),
+        format("stay in log space with log_softmax or logsigmoid, or take {}({}.clamp_min(1e-12))", op, x)};
   }
   if (is_nan && found.op_is({"sqrt", "rsqrt"})) {
-    return {"sqrt-of-negative", format("{}, which has no real square root", input_is("negative")),
-            format("check the sign of the input; if rounding alone made it negative, take {}({}.clamp_min(1e-12))", op, x)};
+    return {
+        "sqrt-of-negative", format("{}, which has no real square root", input_is("negative")),
+        format(
+            "check the sign of the input; if rounding alone made it negative, take {}({}.clamp_min(1e-12))",
+            op, x)};
   }
   if (is_nan && op == "pow") {
     return {"pow-of-negative", format("{}, which has no real fractional power", input_is("negative")),
             "clamp the base at a small positive number, or raise its absolute value and restore the sign"};
   }
   if (found.op_is({"acos", "asin", "atanh", "acosh", "erfinv", "logit"})) {
-    const std::string exact = value ? format("{} is {:.9g}{}", found.element("the input"), *value, found.share()) : input_is("out of range");
-    return {"argument-out-of-range", format("{}, where {} is {}", exact, op, is_nan ? "not defined" : "infinite"),
+    const std::string exact =
+        value ? format("{} is {:.9g}{}", found.element("the input"), *value, found.share())
+              : input_is("out of range");
+    return {"argument-out-of-range",
+            format("{}, where {} is {}", exact, op, is_nan ? "not defined" : "infinite"),
             "clamp the input to just inside the domain, after checking that it is normalised"};
   }
-  if (const OpTraits traits = op_traits(op); traits.is(OpTraits::kDivides)) return from_division(found, traits);
+  if (const OpTraits traits = op_traits(op); traits.is(OpTraits::kDivides))
+    return from_division(found, traits);
   if (op == "ctc_loss") {
-    return {"impossible-alignment", format("a target is too long for its input{}, so it has probability 0", found.share()),
+    return {"impossible-alignment",
+            format("a target is too long for its input{}, so it has probability 0", found.share()),
             "drop such samples, downsample less, or pass zero_infinity=True"};
   }
-  if (is_nan && found.op_is({"mean", "nll_loss", "var", "std", "var_mean", "std_mean", "mse_loss", "median"})) {
+  if (is_nan &&
+      found.op_is({"mean", "nll_loss", "var", "std", "var_mean", "std_mean", "mse_loss", "median"})) {
     return {"empty-reduction", format("{} has too few elements to average over, so it is 0/0", op),
-            "skip the empty case, or sum and divide by a count that is at least 1; for a variance, use correction=0"};
+            "skip the empty case, or sum and divide by a count that is at least 1; for a variance, use "
+            "correction=0"};
   }
   const std::string at = value ? format(" at the value {}", number(*value)) : "";
   return {is_nan ? "domain-error" : "pole",
           format("{} gave {}{} from finite inputs{}", op, number(found.birth.value), found.share(), at),
-          format("check that the inputs are ones for which {} is defined, and keep them away from its singular points", op)};
+          format("check that the inputs are ones for which {} is defined, and keep them away from its "
+                 "singular points",
+                 op)};
 }
 
 Cause from_host_library(const Case& found) {
   const std::string_view what = found.birth.kind == BirthKind::kDomain ? "an invalid value"
-                                : found.birth.kind == BirthKind::kPole ? "a division by zero" : "an overflow";
-  return {"born-in-numpy",
-          format("NumPy reported {} in {} here, and {} then entered the framework at element{}{}", what, found.site().op,
-                 number(found.birth.value), subscript(found.birth.index), found.share()),
-          format("guard the input of {} where the batch is prepared, or drop those samples", found.site().op)};
+                                : found.birth.kind == BirthKind::kPole ? "a division by zero"
+                                                                       : "an overflow";
+  return {
+      "born-in-numpy",
+      format("NumPy reported {} in {} here, and {} then entered the framework at element{}{}", what,
+             found.site().op, number(found.birth.value), subscript(found.birth.index), found.share()),
+      format("guard the input of {} where the batch is prepared, or drop those samples", found.site().op)};
 }
 
 Cause cause_of_birth(const Case& found) {
   const BirthKind kind = found.birth.kind;
-  if (kind == BirthKind::kLiteral || kind == BirthKind::kExternal || kind == BirthKind::kUninitialised) return from_outside(found);
+  if (kind == BirthKind::kLiteral || kind == BirthKind::kExternal || kind == BirthKind::kUninitialised)
+    return from_outside(found);
   if (found.site().phase == Phase::kInput) return from_host_library(found);
   if (!found.birth.masks.empty()) return from_masks(found);
   if (kind == BirthKind::kOverflow) return from_overflow(found);
@@ -215,7 +254,8 @@ std::string Case::element(std::string_view otherwise) const {
 
 std::string Case::variable() const {
   const std::vector<Frame>& frames = stack().frames;
-  const std::string name = frames.empty() || frames[0].library ? "" : operand_name(frames[0].source, site().op);
+  const std::string name =
+      frames.empty() || frames[0].library ? "" : operand_name(frames[0].source, site().op);
   return name.empty() ? "x" : name;
 }
 
@@ -228,13 +268,18 @@ std::string Case::share() const {
 Cause cause_of(const Case& found) {
   Cause cause = cause_of_birth(found);
   if (found.circumstance == Circumstance::kScaleCollapse) {
-    return {"loss-scale-collapse", cause.explanation + "; it recurs however low the loss scale goes", cause.fix};
+    return {"loss-scale-collapse", cause.explanation + "; it recurs however low the loss scale goes",
+            cause.fix};
   }
   if (found.sink.kind == SinkKind::kErased) {
-    return {"hidden-by-nan-to-num", cause.explanation + "; every element is then replaced, so nothing of the data is left", cause.fix};
+    return {"hidden-by-nan-to-num",
+            cause.explanation + "; every element is then replaced, so nothing of the data is left",
+            cause.fix};
   }
-  const bool born_in_forward = found.site().phase != Phase::kBackward && found.site().phase != Phase::kOptimizer;
-  if (born_in_forward && found.sink.through_derivative) return cause_through_derivative(found, std::move(cause));
+  const bool born_in_forward =
+      found.site().phase != Phase::kBackward && found.site().phase != Phase::kOptimizer;
+  if (born_in_forward && found.sink.through_derivative)
+    return cause_through_derivative(found, std::move(cause));
   return cause;
 }
 

@@ -12,7 +12,8 @@ namespace {
 using fmt::format;
 
 constexpr std::string_view kGuardTheInput =
-    "make the input safe before the op, as in f(where(ok, x, 1)); masking its result does not protect the gradient";
+    "make the input safe before the op, as in f(where(ok, x, 1)); masking its result does not protect the "
+    "gradient";
 
 }  // namespace
 
@@ -20,50 +21,65 @@ Cause cause_in_derivative(const Case& found) {
   const std::string& op = found.site().op;
   const std::string x = found.variable();
   const auto slope = [&](std::string_view what, std::string_view value) {
-    return format("{} is {}{}, and the slope of {} at {} is infinite", found.element(what), value, found.share(), op, value);
+    return format("{} is {}{}, and the slope of {} at {} is infinite", found.element(what), value,
+                  found.share(), op, value);
   };
   if (found.op_is({"sqrt", "rsqrt"})) {
-    return {"sqrt-gradient-at-zero", slope("the input", "0"), format("{}({} + 1e-12), or use the square itself", op, x)};
+    return {"sqrt-gradient-at-zero", slope("the input", "0"),
+            format("{}({} + 1e-12), or use the square itself", op, x)};
   }
   if (op == "pow") {
     return {"pow-gradient-at-zero",
-            format("the base is 0 or negative{}, where a power below 1, or one with a trained exponent, has no finite slope", found.share()),
+            format("the base is 0 or negative{}, where a power below 1, or one with a trained exponent, has "
+                   "no finite slope",
+                   found.share()),
             "add a small number to the base, or clamp it at one"};
   }
   if (found.op_is({"acos", "asin", "acosh", "atanh"})) {
-    return {"acos-gradient-at-one", slope("the input", "±1"), "clamp the input to just inside its range: ±(1 - 1e-6)"};
+    return {"acos-gradient-at-one", slope("the input", "±1"),
+            "clamp the input to just inside its range: ±(1 - 1e-6)"};
   }
   if (found.op_is({"linalg_vector_norm", "norm", "std", "hypot", "atan2", "angle", "cdist", "dist"})) {
-    return {"norm-gradient-at-zero", format("the input is 0{}, where {} has no derivative", found.share(), op),
+    return {"norm-gradient-at-zero",
+            format("the input is 0{}, where {} has no derivative", found.share(), op),
             "add a small number under the root, or move the input off 0"};
   }
   if (found.op_is({"linalg_eigh", "linalg_eig", "linalg_svd"})) {
-    return {"repeated-eigenvalues", format("two values of {} are equal, and the derivative divides by their difference", op),
-            "add a little noise or a graded diagonal to the matrix, or use only the values and not the vectors"};
+    return {
+        "repeated-eigenvalues",
+        format("two values of {} are equal, and the derivative divides by their difference", op),
+        "add a little noise or a graded diagonal to the matrix, or use only the values and not the vectors"};
   }
   if (found.op_is({"log", "log2", "log10", "log1p", "div", "reciprocal"})) {
     // The forward value was non-finite there too, and it did not reach the loss.
-    return {"where-gradient-trap",
-            format("{} is 0{}; the result of {} is left out there, but its slope is infinite, and 0 × inf is NaN",
-                   found.element(op == "div" ? "the divisor" : "the input"), found.share(), op),
-            std::string(kGuardTheInput)};
+    return {
+        "where-gradient-trap",
+        format("{} is 0{}; the result of {} is left out there, but its slope is infinite, and 0 × inf is NaN",
+               found.element(op == "div" ? "the divisor" : "the input"), found.share(), op),
+        std::string(kGuardTheInput)};
   }
   return {"singular-gradient",
-          format("the derivative of {} is {}{}, though its inputs are finite", op, number(found.birth.value), found.share()),
+          format("the derivative of {} is {}{}, though its inputs are finite", op, number(found.birth.value),
+                 found.share()),
           format("keep the inputs of {} away from the points where it has no derivative", op)};
 }
 
 Cause cause_through_derivative(const Case& found, Cause birth) {
-  const auto is_backward = [&](const Hop& hop) { return found.journal.site(hop.site).phase == Phase::kBackward; };
+  const auto is_backward = [&](const Hop& hop) {
+    return found.journal.site(hop.site).phase == Phase::kBackward;
+  };
   const auto entry = std::find_if(found.sink.path.begin(), found.sink.path.end(), is_backward);
   if (entry == found.sink.path.end() || found.sink.kind == SinkKind::kWrongZero || found.growth) return birth;
-  birth.explanation += format("; the loss leaves it out, but the derivative of {} at {} multiplies it by 0, which is NaN",
-                              found.journal.site(entry->site).op, place(found.journal.stack_of(entry->site)));
+  birth.explanation +=
+      format("; the loss leaves it out, but the derivative of {} at {} multiplies it by 0, which is NaN",
+             found.journal.site(entry->site).op, place(found.journal.stack_of(entry->site)));
   const BirthKind kind = found.birth.kind;
   if (kind == BirthKind::kExternal || kind == BirthKind::kLiteral) {
-    return {"masked-after-the-loss", birth.explanation, "drop or replace these entries before they are computed with, not after"};
+    return {"masked-after-the-loss", birth.explanation,
+            "drop or replace these entries before they are computed with, not after"};
   }
-  if (!found.birth.masks.empty() || kind == BirthKind::kUninitialised || found.sink.entered_layers) return birth;
+  if (!found.birth.masks.empty() || kind == BirthKind::kUninitialised || found.sink.entered_layers)
+    return birth;
   return {"where-gradient-trap", birth.explanation, std::string(kGuardTheInput)};
 }
 

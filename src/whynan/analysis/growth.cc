@@ -56,7 +56,8 @@ std::optional<Growth> GrowthTracker::growth_until(int64_t step) const {
     if (rise.last_step < step - 1 || rise.last_step - rise.first_step < kLeastSteps) continue;
     // A value that climbs from next to nothing, as an optimizer's moments do, is warming up.
     if (rise.to < kLeastFactor * std::max(rise.from, 1.0)) continue;
-    if (!earliest || std::tie(rise.first_step, series.first_sequence) < std::tie(earliest->first_step, earliest_sequence)) {
+    if (!earliest || std::tie(rise.first_step, series.first_sequence) <
+                         std::tie(earliest->first_step, earliest_sequence)) {
       earliest = rise;
       earliest_sequence = series.first_sequence;
     }

@@ -17,7 +17,8 @@ std::string number(double value) {
 
 std::string grouped(int64_t count) {
   std::string digits = std::to_string(count);
-  for (auto at = std::ssize(digits) - 3; at > (count < 0 ? 1 : 0); at -= 3) digits.insert(static_cast<size_t>(at), ",");
+  for (auto at = std::ssize(digits) - 3; at > (count < 0 ? 1 : 0); at -= 3)
+    digits.insert(static_cast<size_t>(at), ",");
   return digits;
 }
 
@@ -25,7 +26,9 @@ std::string counted(int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", grouped(count), noun, count == 1 ? "" : "s");
 }
 
-std::string subscript(const Shape& index) { return index.empty() ? "" : fmt::format("[{}]", fmt::join(index, ", ")); }
+std::string subscript(const Shape& index) {
+  return index.empty() ? "" : fmt::format("[{}]", fmt::join(index, ", "));
+}
 
 std::string place(std::string_view file, int64_t line) {
   return fmt::format("{}:{}", file.substr(file.rfind('/') + 1), line);

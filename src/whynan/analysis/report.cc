@@ -14,7 +14,9 @@ std::string_view pick(Enum value, Names... names) {
 
 }  // namespace
 
-std::string_view name_of(Verdict verdict) { return pick(verdict, "healthy", "warning", "fault", "unchecked"); }
+std::string_view name_of(Verdict verdict) {
+  return pick(verdict, "healthy", "warning", "fault", "unchecked");
+}
 std::string_view name_of(Severity severity) { return pick(severity, "none", "warning", "fault"); }
 std::string_view name_of(Phase phase) { return pick(phase, "forward", "backward", "optimizer", "input"); }
 std::string_view name_of(BirthKind kind) {

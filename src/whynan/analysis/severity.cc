@@ -60,14 +60,16 @@ void Judge::find_collapse() {
 
   std::set<int64_t> forward_steps;
   for (const Sink& sink : journal_.sinks) {
-    if (sink.kind == kLoss && sink.step && skipped_steps_.contains(*sink.step)) forward_steps.insert(*sink.step);
+    if (sink.kind == kLoss && sink.step && skipped_steps_.contains(*sink.step))
+      forward_steps.insert(*sink.step);
   }
   std::vector<int64_t> streak;
   for (const int64_t step : forward_steps) {
     if (!streak.empty() && step != streak.back() + 1) streak.clear();
     streak.push_back(step);
     const bool is_whole_run = !live_ && std::ssize(streak) == journal_.progress.steps;
-    if (streak.size() == kForwardOverflowSteps || is_whole_run) collapsing_steps_.insert(streak.begin(), streak.end());
+    if (streak.size() == kForwardOverflowSteps || is_whole_run)
+      collapsing_steps_.insert(streak.begin(), streak.end());
   }
 }
 
@@ -79,16 +81,19 @@ bool Judge::is_in_skipped_step(const Sink& sink, const Birth& birth) const {
 
 bool Judge::follows_from_overflow(const Sink& sink, const Birth& birth) const {
   const auto zero = first_wrong_zero_.find(sink.step.value_or(0));
-  return birth.kind == BirthKind::kOverflow || (zero != first_wrong_zero_.end() && zero->second < birth.sequence);
+  return birth.kind == BirthKind::kOverflow ||
+         (zero != first_wrong_zero_.end() && zero->second < birth.sequence);
 }
 
 Judgement Judge::weigh_guarded(const Birth& birth) const {
   const Progress& progress = journal_.progress;
   const Sink& first = *first_sinks_.at(birth.site);
   const auto recent = births_since_last_update_.find(birth.site);
-  const bool stalled = progress.trains && recent != births_since_last_update_.end() && recent->second.size() >= kStalledBatches;
-  const bool went_on = live_ || (progress.trains ? first.step.value_or(0) < progress.steps
-                                                 : first.sequence + kOpsToGoOn < static_cast<uint64_t>(progress.ops));
+  const bool stalled = progress.trains && recent != births_since_last_update_.end() &&
+                       recent->second.size() >= kStalledBatches;
+  const bool went_on =
+      live_ || (progress.trains ? first.step.value_or(0) < progress.steps
+                                : first.sequence + kOpsToGoOn < static_cast<uint64_t>(progress.ops));
   if (went_on && !stalled) return {Severity::kWarning, Circumstance::kSkippedBatch};
   return {Severity::kFault, stalled ? Circumstance::kStalled : Circumstance::kNone};
 }
@@ -96,7 +101,8 @@ Judgement Judge::weigh_guarded(const Birth& birth) const {
 // A ratio with nothing below it, or the exponential of a large loss, is infinite by right.
 bool Judge::is_doubtful_infinity(const Sink& sink, const Birth& birth) const {
   if (birth.kind == BirthKind::kOverflow) {
-    return element_count(birth.shape) == 1 && op_traits(journal_.site(birth.site).op).is(OpTraits::kExponential);
+    return element_count(birth.shape) == 1 &&
+           op_traits(journal_.site(birth.site).op).is(OpTraits::kExponential);
   }
   const auto underflowed = [&](const Evidence& operand) {
     return operand.value == 0.0 && op_traits(journal_.site(operand.producer).op).is(OpTraits::kUnderflows);
@@ -123,7 +129,8 @@ Judgement Judge::weigh_escape(const Sink& sink, const Birth& birth) const {
 Judgement Judge::weigh(const Sink& sink, const Birth& birth) const {
   if (!is_state(sink.kind) && is_in_skipped_step(sink, birth) && follows_from_overflow(sink, birth)) {
     const bool collapses = collapsing_steps_.contains(sink.step.value_or(-1));
-    if (collapses && (sink.kind == kLoss || sink.kind == kGradient)) return {Severity::kFault, Circumstance::kScaleCollapse};
+    if (collapses && (sink.kind == kLoss || sink.kind == kGradient))
+      return {Severity::kFault, Circumstance::kScaleCollapse};
     return {Severity::kNone, Circumstance::kPardoned};
   }
   switch (sink.kind) {

@@ -20,7 +20,8 @@ std::string_view name_from(std::string_view text, size_t start) {
 std::string whole_operand(std::string_view text, size_t start, std::string_view may_follow) {
   const std::string_view name = name_from(text, start);
   if (name.empty() || std::isdigit(static_cast<unsigned char>(name.front())) != 0) return "";
-  const size_t next = text.find_first_not_of(' ', static_cast<size_t>(name.data() - text.data()) + name.size());
+  const size_t next =
+      text.find_first_not_of(' ', static_cast<size_t>(name.data() - text.data()) + name.size());
   const bool ends = next == std::string_view::npos || may_follow.find(text[next]) != std::string_view::npos;
   return ends ? std::string(name) : "";
 }
@@ -39,7 +40,8 @@ std::string nearby_text(const Stack& stack) {
 
 std::string operand_name(std::string_view source, std::string_view op) {
   source = source.substr(0, source.find('#'));
-  if (const size_t slash = only_place_of(source, "/"); slash != std::string_view::npos && (op == "div" || op == "reciprocal")) {
+  if (const size_t slash = only_place_of(source, "/");
+      slash != std::string_view::npos && (op == "div" || op == "reciprocal")) {
     return whole_operand(source, slash + (source.substr(slash).starts_with("/=") ? 2 : 1), ",)+-]");
   }
   size_t call = only_place_of(source, std::string(op) + "(");
@@ -56,13 +58,15 @@ std::string operand_name(std::string_view source, std::string_view op) {
   return whole_operand(source, source.find('(', call) + 1, ",)");
 }
 
-bool tests_non_finite(const Stack& stack) { return mentions(nearby_text(stack), {"isnan", "isinf", "isfinite"}); }
+bool tests_non_finite(const Stack& stack) {
+  return mentions(nearby_text(stack), {"isnan", "isinf", "isfinite"});
+}
 
 bool skips_non_finite(const Stack& stack) {
   const std::string text = nearby_text(stack);
   return text.find("nan_to_num") != std::string::npos ||
-         mentions(text, {"nanmean", "nansum", "nanmax", "nanmin", "nanmedian", "nanstd", "nanvar", "nanargmax",
-                         "nanargmin", "nanpercentile", "nanquantile", "fillna", "dropna"});
+         mentions(text, {"nanmean", "nansum", "nanmax", "nanmin", "nanmedian", "nanstd", "nanvar",
+                         "nanargmax", "nanargmin", "nanpercentile", "nanquantile", "fillna", "dropna"});
 }
 
 bool handles_non_finite(const Stack& stack) {

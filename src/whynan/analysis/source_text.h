@@ -5,8 +5,8 @@
 // What the user's own words say. Only ever a hint: the source may be missing.
 namespace whynan {
 
-// The variable that `op` works on in a line: x in torch.sqrt(x) and x.sqrt(), the divisor in a / x. Empty where
-// the line does not make it plain.
+// The variable that `op` works on in a line: x in torch.sqrt(x) and x.sqrt(), the divisor in a / x. Empty
+// where the line does not make it plain.
 std::string operand_name(std::string_view source, std::string_view op);
 
 // Whether the user's line, or those just after it, ask if a value is NaN or infinite.

@@ -27,8 +27,8 @@ std::string called(const Journal& journal, uint32_t site) {
   for (const Frame* frame = own; frame != nullptr && frame != stack.frames.data();) {
     const std::string& function = (--frame)->function;
     if (function == "forward") break;
-    const bool is_plumbing = function.starts_with('_') || function.starts_with('<') || function == "wrapper" ||
-                             function == "decorate_context" || function == "inner";
+    const bool is_plumbing = function.starts_with('_') || function.starts_with('<') ||
+                             function == "wrapper" || function == "decorate_context" || function == "inner";
     if (!is_plumbing) return function;
   }
   return journal.site(site).op;
@@ -38,7 +38,8 @@ std::string formula(const Journal& journal, const Hop& hop) {
   const Site& site = journal.site(hop.site);
   const std::string& op = site.inner_op.empty() ? site.op : site.inner_op;
   const char* sign = op == "mul" ? "×" : op == "div" ? "/" : op == "add" ? "+" : op == "sub" ? "-" : nullptr;
-  if (sign == nullptr || hop.operands.size() < 2) return format("{} in {}", number(hop.value), called(journal, hop.site));
+  if (sign == nullptr || hop.operands.size() < 2)
+    return format("{} in {}", number(hop.value), called(journal, hop.site));
   const auto term = [](double value) { return std::isinf(value) ? "inf" : number(value); };
   const bool adds = op == "add" || op == "sub";
   if (adds) return "inf - inf = NaN";
@@ -47,7 +48,8 @@ std::string formula(const Journal& journal, const Hop& hop) {
 }
 
 std::string tensors_hit(const Sink& sink, std::string_view noun) {
-  if (sink.tensors_hit > 1 && sink.tensors_hit == sink.tensors) return format("all {}", counted(sink.tensors, noun));
+  if (sink.tensors_hit > 1 && sink.tensors_hit == sink.tensors)
+    return format("all {}", counted(sink.tensors, noun));
   if (sink.tensors_hit > 1) return format("{} of {}", sink.tensors_hit, counted(sink.tensors, noun));
   return sink.name.empty() ? format("a {}", noun) : format("{} {}", noun, sink.name);
 }
@@ -133,10 +135,13 @@ std::vector<Stop> path_of(const Case& found, const Sink& sink) {
     Stop stop = stop_at(journal.stack_of(hop.site), turns_nan         ? formula(journal, hop)
                                                     : enters_backward ? "backward of " + site.op
                                                                       : called(journal, hop.site));
-    const auto is_on_line = [&](const Stop& other) { return other.line == stop.line && other.file == stop.file; };
+    const auto is_on_line = [&](const Stop& other) {
+      return other.line == stop.line && other.file == stop.file;
+    };
     // Besides the turning points, one stop shows which way the value went.
     const bool is_new = !is_on_line(previous) && !is_on_line(end);
-    if (!turns_nan && !enters_backward && !(is_new && (turns_phase || (path.size() == 1 && passed++ == 0)))) continue;
+    if (!turns_nan && !enters_backward && !(is_new && (turns_phase || (path.size() == 1 && passed++ == 0))))
+      continue;
     path.push_back(previous = stop);
   }
   path.push_back(end);
@@ -176,7 +181,8 @@ Finding tell(const Case& found, const Sink& worst, Severity severity) {
   if (finding.phase == Phase::kOptimizer && progress.steps == 0 && found.stack().role != Role::kOptimizer) {
     finding.phase = Phase::kForward;
   }
-  // A value that went on through the model's layers is a fault of the forward pass, whichever rows the loss kept.
+  // A value that went on through the model's layers is a fault of the forward pass, whichever rows the loss
+  // kept.
   const bool only_in_derivative = found.sink.through_derivative && !found.sink.entered_layers;
   if (only_in_derivative && site.phase != Phase::kInput && finding.phase != Phase::kOptimizer) {
     finding.phase = Phase::kBackward;
@@ -185,10 +191,11 @@ Finding tell(const Case& found, const Sink& worst, Severity severity) {
   if (found.growth) {
     const Growth& growth = *found.growth;
     const Stack& first = found.journal.stack_of(growth.site);
-    finding.explanation += format("; magnitudes had been growing since step {}, first in {} at {}{}: from {} to {} by step {}",
-                                  growth.first_step, found.journal.site(growth.site).op, place(first),
-                                  first.name.empty() ? "" : " in module " + first.name, number(growth.from),
-                                  number(growth.to), growth.last_step);
+    finding.explanation +=
+        format("; magnitudes had been growing since step {}, first in {} at {}{}: from {} to {} by step {}",
+               growth.first_step, found.journal.site(growth.site).op, place(first),
+               first.name.empty() ? "" : " in module " + first.name, number(growth.from), number(growth.to),
+               growth.last_step);
   }
   return finding;
 }

@@ -70,9 +70,10 @@ void try_sinks(const std::string& process, const Journal& journal, const Analysi
     if (by_site.contains(birth.site) || !listed.insert(birth.site).second) continue;
     const auto excuse = excuses.find(birth.site);
     const Site& site = journal.site(birth.site);
-    ignored.push_back({site.op, site.phase, journal.stack_of(birth.site), birth.value,
-                       std::max<int64_t>(counts[birth.site], 1),
-                       why_harmless(birth, excuse == excuses.end() ? std::nullopt : std::optional(excuse->second))});
+    ignored.push_back(
+        {site.op, site.phase, journal.stack_of(birth.site), birth.value,
+         std::max<int64_t>(counts[birth.site], 1),
+         why_harmless(birth, excuse == excuses.end() ? std::nullopt : std::optional(excuse->second))});
   }
 }
 
@@ -95,7 +96,8 @@ std::optional<Culprit> sender_of(const Trace& trace, const Culprit& culprit) {
   for (const auto& [process, journal] : trace.journals) {
     for (const Sink& sink : journal.sinks) {
       const bool matches = sink.kind == SinkKind::kHandoff && &journal != culprit.journal &&
-                           sink.elements == element_count(culprit.birth->shape) && sink.time <= culprit.first->time &&
+                           sink.elements == element_count(culprit.birth->shape) &&
+                           sink.time <= culprit.first->time &&
                            std::isnan(sink.value) == std::isnan(culprit.birth->value);
       if (matches && birth_of(journal, sink) != nullptr && (!sender || sink.time < sender->first->time)) {
         sender = Culprit{&process, &journal, birth_of(journal, sink), &sink, &sink};
@@ -121,7 +123,8 @@ Finding finding_for(Trace& trace, const Culprit& culprit, bool is_root) {
 }
 
 void add_gap(std::vector<Gap>& gaps, const Gap& gap) {
-  const auto same = std::find_if(gaps.begin(), gaps.end(), [&](const Gap& known) { return known.what == gap.what; });
+  const auto same =
+      std::find_if(gaps.begin(), gaps.end(), [&](const Gap& known) { return known.what == gap.what; });
   if (same == gaps.end()) {
     gaps.push_back(gap);
   } else {
@@ -136,14 +139,16 @@ void add_coverage(const Trace& trace, Report& report) {
     report.steps = std::max(report.steps, progress.steps);
     report.has_ranks = report.has_ranks || journal.process.rank != 0;
     for (const Gap& gap : progress.gaps) add_gap(report.unwatched, gap);
-    if (progress.lost_events > 0) add_gap(report.unwatched, {"events that were checked but not stored", progress.lost_events});
+    if (progress.lost_events > 0)
+      add_gap(report.unwatched, {"events that were checked but not stored", progress.lost_events});
     // Pools end their forked workers by signal as a matter of course.
     if (!progress.finished && !journal.process.forked) {
       report.cut_short = fmt::format("process {} did not finish", journal.process.pid);
     }
   }
   for (const Gap& gap : trace.damage) add_gap(report.unwatched, gap);
-  if (report.ops == 0) report.unwatched.push_back({"the whole program: no op of a supported framework was seen", 1, true});
+  if (report.ops == 0)
+    report.unwatched.push_back({"the whole program: no op of a supported framework was seen", 1, true});
   if (!trace.run) return;
   report.program_status = trace.run->exit_status;
   if (!trace.run->exit_status) report.cut_short = "it was killed, or is still going";
@@ -159,15 +164,19 @@ Report analyse(Trace& trace, const AnalysisOptions& options) {
   Report report;
   report.trace = trace.folder.string();
   std::vector<Culprit> culprits;
-  for (const auto& [process, journal] : trace.journals) try_sinks(process, journal, options, culprits, report.ignored);
+  for (const auto& [process, journal] : trace.journals)
+    try_sinks(process, journal, options, culprits, report.ignored);
 
   // Sinks are in the order of harm within a process; between processes only the clock can tell.
-  const bool one_process = std::all_of(culprits.begin(), culprits.end(),
-                                       [&](const Culprit& culprit) { return culprit.journal == culprits[0].journal; });
+  const bool one_process = std::all_of(culprits.begin(), culprits.end(), [&](const Culprit& culprit) {
+    return culprit.journal == culprits[0].journal;
+  });
   const auto order = [&](const Culprit& culprit) {
-    return std::tuple(culprit.judgement.severity != Severity::kFault, one_process ? 0 : culprit.first->time, culprit.first);
+    return std::tuple(culprit.judgement.severity != Severity::kFault, one_process ? 0 : culprit.first->time,
+                      culprit.first);
   };
-  std::sort(culprits.begin(), culprits.end(), [&](const Culprit& a, const Culprit& b) { return order(a) < order(b); });
+  std::sort(culprits.begin(), culprits.end(),
+            [&](const Culprit& a, const Culprit& b) { return order(a) < order(b); });
   culprits.resize(std::min(culprits.size(), kMostFindings));
   for (const Culprit& culprit : culprits) {
     report.findings.push_back(finding_for(trace, culprit, report.findings.empty() && !options.live));
@@ -175,7 +184,8 @@ Report analyse(Trace& trace, const AnalysisOptions& options) {
 
   add_coverage(trace, report);
   const Severity gravest = report.findings.empty() ? Severity::kNone : report.findings.front().severity;
-  const bool is_blind = std::any_of(report.unwatched.begin(), report.unwatched.end(), [](const Gap& gap) { return gap.whole; });
+  const bool is_blind =
+      std::any_of(report.unwatched.begin(), report.unwatched.end(), [](const Gap& gap) { return gap.whole; });
   report.verdict = gravest == Severity::kFault     ? Verdict::kFault
                    : is_blind                      ? Verdict::kUnchecked
                    : gravest == Severity::kWarning ? Verdict::kWarning

@@ -57,7 +57,8 @@ std::optional<std::string_view> FrameReader::next() {
   if (rest.empty()) return std::nullopt;
   if (rest.size() < kHeaderSize + sizeof(uint32_t)) return stop(Damage::kTorn);
   const auto length = word_at<uint64_t>(rest, 0);
-  if (word_at<uint32_t>(rest, sizeof length) != masked_crc(bytes_of(length))) return stop(Damage::kBadChecksum);
+  if (word_at<uint32_t>(rest, sizeof length) != masked_crc(bytes_of(length)))
+    return stop(Damage::kBadChecksum);
   if (length > rest.size() - kHeaderSize - sizeof(uint32_t)) return stop(Damage::kTorn);
   const std::string_view payload = rest.substr(kHeaderSize, length);
   if (word_at<uint32_t>(rest, kHeaderSize + length) != masked_crc(payload)) return stop(Damage::kBadChecksum);

@@ -33,7 +33,8 @@ TEST(Framing, AnyCutKeepsTheWholeFramesBeforeIt) {
   for (size_t size = 0; size <= bytes.size(); ++size) {
     FrameReader reader(std::string_view(bytes).substr(0, size));
     EXPECT_EQ(count_intact(reader), size_t{size >= 21} + (size >= 37) + (size == bytes.size()));
-    EXPECT_EQ(reader.damage(), reader.offset() == size ? FrameReader::Damage::kNone : FrameReader::Damage::kTorn);
+    EXPECT_EQ(reader.damage(),
+              reader.offset() == size ? FrameReader::Damage::kNone : FrameReader::Damage::kTorn);
   }
 }
 

@@ -13,7 +13,8 @@ struct ThreadScratch {
   SavedInputs saved;
 
   CapturedOp capture(const WhynanCall& call) {
-    return {call, inputs.assign({call.inputs, call.input_count}), outputs.assign({call.outputs, call.output_count})};
+    return {call, inputs.assign({call.inputs, call.input_count}),
+            outputs.assign({call.outputs, call.output_count})};
   }
 };
 
@@ -39,13 +40,15 @@ void guarded(Work work) noexcept {
 }
 
 void before(const WhynanCall* call) noexcept {
-  guarded([&](ThreadScratch& scratch) { scratch.saved = Recorder::instance().before(scratch.capture(*call)); });
+  guarded(
+      [&](ThreadScratch& scratch) { scratch.saved = Recorder::instance().before(scratch.capture(*call)); });
 }
 
 void after(const WhynanCall* call) noexcept {
   guarded([&](ThreadScratch& scratch) {
     const CapturedOp op = scratch.capture(*call);
-    if (std::none_of(op.inputs.begin(), op.inputs.end(), [](const Operand& input) { return input.written; })) {
+    if (std::none_of(op.inputs.begin(), op.inputs.end(),
+                     [](const Operand& input) { return input.written; })) {
       return Recorder::instance().after(op, nullptr);
     }
     SavedInputs saved = std::move(scratch.saved);
@@ -64,14 +67,18 @@ const WhynanApi* whynan_api() {
   using whynan::DType;
   using whynan::TrackedStorage;
   static constexpr WhynanApi kApi{
-      .dtype_named = [](const char* name) { return static_cast<uint8_t>(whynan::dtype_named(name).value_or(DType::kUnknown)); },
+      .dtype_named =
+          [](const char* name) {
+            return static_cast<uint8_t>(whynan::dtype_named(name).value_or(DType::kUnknown));
+          },
       .new_storage = []() -> void* { return new (std::nothrow) TrackedStorage; },
       .free_storage = [](void* storage) { delete static_cast<TrackedStorage*>(storage); },
       .before = whynan::before,
       .after = whynan::after,
       .failed = whynan::failed,
       .unwatched = whynan::unwatched,
-      .use_pool = [](int (*threads)(), whynan::ParallelFor pool) { whynan::Recorder::instance().use_pool(threads, pool); },
+      .use_pool = [](int (*threads)(),
+                     whynan::ParallelFor pool) { whynan::Recorder::instance().use_pool(threads, pool); },
   };
   return &kApi;
 }

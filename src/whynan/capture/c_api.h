@@ -58,7 +58,8 @@ struct WhynanApi {
   void (*failed)(const WhynanCall* call, const char* message);
   void (*unwatched)(const char* what, bool whole);
   // The host's thread pool, for large tensors.
-  void (*use_pool)(int (*threads)(), void (*parallel_for)(int count, void (*task)(void*, int), void* context));
+  void (*use_pool)(int (*threads)(),
+                   void (*parallel_for)(int count, void (*task)(void*, int), void* context));
 };
 
 const WhynanApi* whynan_api();

@@ -12,7 +12,8 @@ namespace whynan {
 
 uint64_t content_hash(const TensorView& tensor) {
   const auto size = static_cast<size_t>(info(tensor.dtype).size);
-  if (tensor.strides.empty()) return XXH3_64bits(tensor.data, static_cast<size_t>(element_count(tensor.shape)) * size);
+  if (tensor.strides.empty())
+    return XXH3_64bits(tensor.data, static_cast<size_t>(element_count(tensor.shape)) * size);
   XXH3_state_t state;
   XXH3_INITSTATE(&state);
   XXH3_64bits_reset(&state);

@@ -43,7 +43,8 @@ void JournalKeeper::define_site(uint32_t id) {
 void JournalKeeper::add_event(const EventView& event) {
   define_site(event.site);
   writer_.add(event);
-  if (progress_.ops++ % kOpsBetweenClockReads == 0 && std::chrono::steady_clock::now() >= next_flush_) flush();
+  if (progress_.ops++ % kOpsBetweenClockReads == 0 && std::chrono::steady_clock::now() >= next_flush_)
+    flush();
 }
 
 void JournalKeeper::add_birth(const Birth& birth) {
@@ -67,7 +68,8 @@ void JournalKeeper::add_sink(const Birth& birth, Sink sink) {
   define_site(sink.site);
   for (const Hop& hop : sink.path) define_site(hop.site);
   using std::chrono::system_clock;
-  sink.time = std::chrono::duration_cast<std::chrono::microseconds>(system_clock::now().time_since_epoch()).count();
+  sink.time =
+      std::chrono::duration_cast<std::chrono::microseconds>(system_clock::now().time_since_epoch()).count();
   add(std::move(sink));
   flush();
   step_matters_ = true;
@@ -103,7 +105,8 @@ void JournalKeeper::flush(bool finished) {
   Progress totals = progress_;
   totals.finished = finished;
   totals.lost_events = writer_.lost_events();
-  if (!writer_.problem().empty()) totals.gaps.push_back({"the trace could not be written to " + writer_.problem(), 1});
+  if (!writer_.problem().empty())
+    totals.gaps.push_back({"the trace could not be written to " + writer_.problem(), 1});
   for (const auto& [site, count] : birth_counts_) totals.births.push_back({site, count});
   add(std::move(totals));
   writer_.flush_journal();

@@ -12,8 +12,8 @@
 namespace whynan {
 namespace {
 
-// At the level `ops`, one step in so many has every output summarised. Step 0 is not among them, since a program
-// that never trains stays there.
+// At the level `ops`, one step in so many has every output summarised. Step 0 is not among them, since a
+// program that never trains stays there.
 constexpr int64_t kSamplePeriod = 128;
 constexpr int64_t kLeastParallelElements = 1 << 14;
 
@@ -129,9 +129,12 @@ Phase Recorder::phase_of(const CapturedOp& op) const {
   if (op.raw.differentiable) return Phase::kForward;
   const Stack& stack = sites_.stack(op.raw.stack);
   // An update written by hand is whatever is done to a gradient outside the model and the graph.
-  const auto reads_gradient = [](const Operand& input) { return input.storage != nullptr && tracked(input).from_gradient; };
-  const bool updates = stack.role == Role::kOptimizer ||
-                       (stack.name.empty() && std::any_of(op.inputs.begin(), op.inputs.end(), reads_gradient));
+  const auto reads_gradient = [](const Operand& input) {
+    return input.storage != nullptr && tracked(input).from_gradient;
+  };
+  const bool updates =
+      stack.role == Role::kOptimizer ||
+      (stack.name.empty() && std::any_of(op.inputs.begin(), op.inputs.end(), reads_gradient));
   return updates ? Phase::kOptimizer : Phase::kForward;
 }
 
@@ -142,8 +145,8 @@ OpCall Recorder::prepare(const CapturedOp& op) {
   // Derivative code in Python has lines of its own; the built-in kind takes those of its forward op.
   const bool is_built_in = phase == Phase::kBackward && sites_.stack(op.raw.stack).role == Role::kEngine;
   const uint32_t forward = is_built_in ? sites_.site_of_node(op.raw.running_node) : 0;
-  const uint32_t site =
-      forward != 0 ? sites_.derivative_site(forward, op_of(op)) : sites_.site_for(op.raw.stack, op_of(op), phase);
+  const uint32_t site = forward != 0 ? sites_.derivative_site(forward, op_of(op))
+                                     : sites_.site_for(op.raw.stack, op_of(op), phase);
   if (op.raw.first_new_node != op.raw.end_new_node) {
     sites_.remember_nodes(op.raw.first_new_node, op.raw.end_new_node, forward != 0 ? forward : site);
   }
@@ -187,7 +190,8 @@ SavedInputs Recorder::before(const CapturedOp& op) {
   while_recording([&] {
     enrol(op.inputs);
     const auto is_clean = [](const Operand& input) {
-      return input.storage == nullptr || (input.storage->scanned && !input.storage->taint && !input.storage->decided_by);
+      return input.storage == nullptr ||
+             (input.storage->scanned && !input.storage->taint && !input.storage->decided_by);
     };
     if (std::all_of(op.inputs.begin(), op.inputs.end(), is_clean)) return;
     OpCall call = prepare(op);
@@ -253,7 +257,8 @@ void Recorder::outside_error(uint32_t stack, const std::string& op, BirthKind ki
   while_recording([&] {
     if (handles_non_finite(sites_.stack(stack))) return;
     const Op& function = sites_.define_op(op, false);
-    lineage_.note({now(sites_.site_for(stack, function, Phase::kInput), Phase::kInput), kind, function.traits});
+    lineage_.note(
+        {now(sites_.site_for(stack, function, Phase::kInput), Phase::kInput), kind, function.traits});
   });
 }
 

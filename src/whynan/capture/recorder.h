@@ -14,7 +14,7 @@ namespace whynan {
 
 // A storage as adapters hold it.
 struct TrackedStorage : Storage {
-  uint32_t recording = 0;     // what it remembers holds only for this one
+  uint32_t recording = 0;      // what it remembers holds only for this one
   bool from_gradient = false;  // a gradient, or what an update made of one
 };
 
@@ -83,7 +83,9 @@ class Recorder final : private Ledger {
   OpCall prepare(const CapturedOp& op);
   void follow_training(const CapturedOp& op, const Moment& moment);
   void measure(Operand& output, std::optional<uint64_t>& hash) const;
-  [[nodiscard]] Moment now(uint32_t site, Phase phase) const { return {site, sequence_, steps_.step(), phase}; }
+  [[nodiscard]] Moment now(uint32_t site, Phase phase) const {
+    return {site, sequence_, steps_.step(), phase};
+  }
 
   std::mutex mutex_;
   std::atomic<bool> recording_ = false;

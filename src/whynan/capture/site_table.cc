@@ -39,7 +39,9 @@ uint32_t SiteTable::find_or_add(uint32_t stack, const Op& op, uint32_t forward, 
   return sites_.emplace_back(std::move(site)).id;
 }
 
-uint32_t SiteTable::site_for(uint32_t stack, const Op& op, Phase phase) { return find_or_add(stack, op, 0, phase); }
+uint32_t SiteTable::site_for(uint32_t stack, const Op& op, Phase phase) {
+  return find_or_add(stack, op, 0, phase);
+}
 
 uint32_t SiteTable::derivative_site(uint32_t forward, const Op& op) {
   return find_or_add(sites_[forward].stack, op, forward, Phase::kBackward);

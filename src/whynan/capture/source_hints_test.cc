@@ -8,7 +8,8 @@ namespace {
 SiteHints of_line(const std::string& source) { return hints_from({.frames = {{.source = source}}}); }
 
 TEST(SourceHints, TheIgnoreMarkMayBeSpacedAndCasedFreely) {
-  for (const char* line : {"x = y.log()  # whynan: ignore", "x = f()#whynan:ignore\r", "f()  # noqa  WhyNaN :\tIgnore"}) {
+  for (const char* line :
+       {"x = y.log()  # whynan: ignore", "x = f()#whynan:ignore\r", "f()  # noqa  WhyNaN :\tIgnore"}) {
     EXPECT_TRUE(of_line(line).silenced) << line;
   }
   EXPECT_FALSE(of_line("print('whynan: ignore')").silenced);

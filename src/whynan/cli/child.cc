@@ -21,7 +21,8 @@ Ending run_child(const std::vector<std::string>& command) {
   sigset_t awaited;
   sigset_t original;
   sigemptyset(&awaited);
-  for (const int number : {SIGCHLD, SIGINT, SIGQUIT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2}) sigaddset(&awaited, number);
+  for (const int number : {SIGCHLD, SIGINT, SIGQUIT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2})
+    sigaddset(&awaited, number);
   std::signal(SIGCHLD, SIG_DFL);  // if it were ignored, the child's status would be lost
   sigprocmask(SIG_BLOCK, &awaited, &original);
 

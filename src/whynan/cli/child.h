@@ -10,8 +10,8 @@ struct Ending {
   int signal = 0;
 };
 
-// Runs a program on our terminal and waits for it. We outlive Ctrl-C, and pass on the signals that were sent to
-// us alone. Throws Error if it cannot be started.
+// Runs a program on our terminal and waits for it. We outlive Ctrl-C, and pass on the signals that were sent
+// to us alone. Throws Error if it cannot be started.
 Ending run_child(const std::vector<std::string>& command);
 
 }  // namespace whynan::cli

@@ -9,16 +9,19 @@ namespace whynan::cli {
 namespace {
 
 void add_output_options(CLI::App& command, OutputOptions& options) {
-  command.add_option("--json", options.json, "Also write the report to this file, as JSON")->type_name("FILE");
+  command.add_option("--json", options.json, "Also write the report to this file, as JSON")
+      ->type_name("FILE");
   command.add_flag("--show-ignored", options.show_ignored, "List the non-finite values that did no harm");
 }
 
 CLI::App& add_run(CLI::App& app, RunOptions& options) {
   CLI::App& command = *app.add_subcommand("run", "Run an unmodified program, then give the verdict");
-  command.add_option("--out", options.out, "Folder for the trace (default: the next in whynan-runs/)")->type_name("DIR");
+  command.add_option("--out", options.out, "Folder for the trace (default: the next in whynan-runs/)")
+      ->type_name("DIR");
   command.add_option("--level", options.level, "ops checks each op; full also summarises and hashes it")
       ->check(CLI::IsMember({"ops", "full"}));
-  command.add_flag("--stop-on-fault", options.stop_on_fault, "Stop the program before its optimizer uses a fault");
+  command.add_flag("--stop-on-fault", options.stop_on_fault,
+                   "Stop the program before its optimizer uses a fault");
   add_output_options(command, options.output);
   command.footer(
       "After the options comes SCRIPT.py ARGS..., or -- COMMAND...\n\nExamples:\n"
@@ -61,7 +64,8 @@ int dispatch(std::vector<std::string> words) {
   std::reverse(words.begin(), words.end());
   try {
     app.parse(words);
-    if (run_command.parsed() && run_options.command.empty()) throw CLI::RequiredError("SCRIPT.py or -- COMMAND");
+    if (run_command.parsed() && run_options.command.empty())
+      throw CLI::RequiredError("SCRIPT.py or -- COMMAND");
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageStatus;
   }

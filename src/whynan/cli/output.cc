@@ -12,7 +12,8 @@ namespace whynan::cli {
 
 int deliver(const Report& report, const OutputOptions& options, std::FILE* stream) {
   const std::string text = to_terminal(report, {wants_colour(fileno(stream)), options.show_ignored});
-  bool delivered = std::fwrite(text.data(), 1, text.size(), stream) == text.size() && std::fflush(stream) == 0;
+  bool delivered =
+      std::fwrite(text.data(), 1, text.size(), stream) == text.size() && std::fflush(stream) == 0;
   if (!options.json.empty()) {
     std::ofstream file(options.json);
     if (!(file << to_json(report) << std::flush)) {

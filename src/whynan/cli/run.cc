@@ -19,7 +19,8 @@ namespace fs = std::filesystem;
 
 std::string from_launcher(const char* name) {
   const char* value = std::getenv(name);
-  if (value == nullptr) throw Error("`run` needs the whynan Python package: start it by the package's `whynan` command");
+  if (value == nullptr)
+    throw Error("`run` needs the whynan Python package: start it by the package's `whynan` command");
   return value;
 }
 
@@ -41,7 +42,8 @@ void keep_spill(const fs::path& spill, Trace& trace) {
 // Every Python process imports sitecustomize from its path as it starts; ours reads the rest.
 void prepare_environment(const RunOptions& options, const fs::path& folder, const fs::path& spill) {
   std::string python_path = from_launcher("WHYNAN_PACKAGE") + "/_boot";
-  if (const char* own = std::getenv("PYTHONPATH"); own != nullptr && *own != '\0') python_path += fmt::format(":{}", own);
+  if (const char* own = std::getenv("PYTHONPATH"); own != nullptr && *own != '\0')
+    python_path += fmt::format(":{}", own);
   setenv("PYTHONPATH", python_path.c_str(), 1);
   setenv("WHYNAN_TRACE", fs::absolute(folder).c_str(), 1);
   setenv("WHYNAN_SPILL", spill.c_str(), 1);

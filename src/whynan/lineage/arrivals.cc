@@ -35,7 +35,8 @@ void Arrivals::note(const OutsideError& error) {
 const OutsideError* Arrivals::cause_of(double value, const Moment& arrival) const {
   const auto last = [&](auto from, bool wants_nan) {
     return std::find_if(from, errors_.rend(), [&](const OutsideError& error) {
-      if (error.moment.sequence > arrival.sequence || (error.kind == BirthKind::kDomain) != wants_nan) return false;
+      if (error.moment.sequence > arrival.sequence || (error.kind == BirthKind::kDomain) != wants_nan)
+        return false;
       return !wants_nan || could_have_made(error.op, value);
     });
   };
@@ -57,7 +58,8 @@ void Arrivals::adopt(const Operand& operand, ValueClass kind, const Moment& now)
   if (storage.scanned) moment = {moment.site, now.sequence, now.step};  // written behind the runtime's back
   const SiteHints hints = ledger_.hints(moment.site);
   const Health health = summarize(operand.view, {.threads = 1});
-  LiveBirth birth{.record = describe_birth(operand.view, health, kind, *position), .loaded = hints.loads_weights};
+  LiveBirth birth{.record = describe_birth(operand.view, health, kind, *position),
+                  .loaded = hints.loads_weights};
   birth.record.kind = storage.arrival_kind;
   if (storage.arrival_kind == BirthKind::kExternal) {
     const double value = value_at(operand.view, operand.view.shape, *position);
@@ -80,12 +82,14 @@ void Arrivals::scan(const Operand& operand, const Moment& now) {
       if (holds(health, kind)) adopt(operand, kind, now);
     }
   } else {
-    for (const ValueClass kind : operand.storage->taint->contents(operand).strangers) adopt(operand, kind, now);
+    for (const ValueClass kind : operand.storage->taint->contents(operand).strangers)
+      adopt(operand, kind, now);
   }
   if (operand.covers_storage()) operand.storage->scanned = true;
 }
 
-void Arrivals::collect(const Operand& operand, size_t index, const Moment& now, std::vector<Source>& sources) {
+void Arrivals::collect(const Operand& operand, size_t index, const Moment& now,
+                       std::vector<Source>& sources) {
   if (!operand.storage->taint) return;
   Taint::Contents contents = operand.storage->taint->contents(operand);
   if (!contents.strangers.empty()) {

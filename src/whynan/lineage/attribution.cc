@@ -52,9 +52,9 @@ class Attribution {
       return source.origin->birth == sources_.front().origin->birth;
     });
     const bool keeps_classes = std::all_of(kBadClasses.begin(), kBadClasses.end(), [&](ValueClass kind) {
-      return !holds(result_.health, kind) || std::any_of(sources_.begin(), sources_.end(), [&](const Source& source) {
-        return source.origin->value_class == kind;
-      });
+      return !holds(result_.health, kind) ||
+             std::any_of(sources_.begin(), sources_.end(),
+                         [&](const Source& source) { return source.origin->value_class == kind; });
     });
     if (only_masks) return keeps_classes;
     // An op that cannot make a NaN of its own.
@@ -68,15 +68,19 @@ class Attribution {
     return found == sources_.end() ? 0 : pick_of(static_cast<size_t>(found - sources_.begin()));
   }
 
-  static uint8_t pick_of(size_t source) { return static_cast<uint8_t>(std::min(source, kMostSources - 1) + 1); }
+  static uint8_t pick_of(size_t source) {
+    return static_cast<uint8_t>(std::min(source, kMostSources - 1) + 1);
+  }
 
   OriginPtr origin_for(uint8_t pick, ValueClass kind, std::optional<size_t> position) {
     const auto locate = [&] { return position ? *position : first_of(result_.view, kind).value_or(0); };
     if (pick == 0) return ledger_.give_birth(examine_birth(call_, output_, kind, locate()), call_.moment);
     const Source& source = sources_[pick - 1];
     // A literal is born in this very op.
-    if (call_.inputs[source.operand].storage == nullptr && source.origin->value_class == kind) return source.origin;
-    if (call_.op.is(kContracts) && call_.moment.phase == Phase::kForward) source.origin->birth->entered_layers = true;
+    if (call_.inputs[source.operand].storage == nullptr && source.origin->value_class == kind)
+      return source.origin;
+    if (call_.op.is(kContracts) && call_.moment.phase == Phase::kForward)
+      source.origin->birth->entered_layers = true;
     std::vector<double> operands;
     if (kind == kNan && source.origin->value_class != kNan && call_.op.is(kElementwise)) {
       const size_t at = locate();
@@ -84,13 +88,15 @@ class Attribution {
         if (!input.lost) operands.push_back(value_at(input.view, shape(), at));
       }
     }
-    return pass_through(source.origin, call_.moment, kind, !call_.op.is(kElementwise | kMoves), std::move(operands));
+    return pass_through(source.origin, call_.moment, kind, !call_.op.is(kElementwise | kMoves),
+                        std::move(operands));
   }
 
   Labels by_class() {
     Labels labels;
     for (const ValueClass kind : kBadClasses) {
-      if (holds(result_.health, kind)) labels.by_class[kind] = origin_for(likeliest(kind), kind, std::nullopt);
+      if (holds(result_.health, kind))
+        labels.by_class[kind] = origin_for(likeliest(kind), kind, std::nullopt);
     }
     return labels;
   }
@@ -132,7 +138,9 @@ class Attribution {
   [[nodiscard]] bool is_better(uint8_t pick, uint8_t current, ValueClass kind) const {
     if (current == 0) return true;
     // Where a mask gives this very infinity, it would have done so whatever it met.
-    const auto is_same_mask = [&](uint8_t p) { return blameless(sources_[p - 1]) && sources_[p - 1].origin->value_class == kind; };
+    const auto is_same_mask = [&](uint8_t p) {
+      return blameless(sources_[p - 1]) && sources_[p - 1].origin->value_class == kind;
+    };
     return is_same_mask(pick) != is_same_mask(current) ? is_same_mask(pick) : pick < current;
   }
 
@@ -168,7 +176,8 @@ class Attribution {
   [[nodiscard]] Picks pick_by_rerun() const {
     const auto keeping = [&](const LiveBirth* kept) {
       return rerun_with(call_, output_, [&](const Operand&, int64_t, const Origin& origin) {
-        return origin.birth.get() == kept || is_blameless(call_.op, origin) ? value_of(origin.value_class) : 1.0;
+        return origin.birth.get() == kept || is_blameless(call_.op, origin) ? value_of(origin.value_class)
+                                                                            : 1.0;
       });
     };
     const std::vector<double> baseline = keeping(nullptr);
@@ -184,12 +193,14 @@ class Attribution {
       tried.push_back(birth);
       for (size_t position = 0; position < reached.size(); ++position) {
         const bool is_new = class_of(reached[position]) != class_of(baseline[position]);
-        if (picks[position] == 0 && is_new && !std::isfinite(reached[position])) picks[position] = pick_of(index);
+        if (picks[position] == 0 && is_new && !std::isfinite(reached[position]))
+          picks[position] = pick_of(index);
       }
     }
     for (size_t position = 0; position < picks.size(); ++position) {
       if (picks[position] != 0 || classes_[position] == kFinite) continue;
-      picks[position] = class_of(baseline[position]) == classes_[position] ? kept_source(classes_[position]) : untried;
+      picks[position] =
+          class_of(baseline[position]) == classes_[position] ? kept_source(classes_[position]) : untried;
     }
     return picks;
   }

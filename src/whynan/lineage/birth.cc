@@ -70,7 +70,8 @@ std::vector<uint32_t> mask_sites(const OpCall& call) {
 // Whether the masks among the inputs, rather than finite values, made the bad element.
 bool is_from_masks(const OpCall& call, const Birth& birth) {
   if (!call.op.is(kElementwise)) {
-    if (call.op.is(kNormalisesRow | kLoss) || !birth.true_value) return std::isnan(birth.value) || call.op.is(kLoss);
+    if (call.op.is(kNormalisesRow | kLoss) || !birth.true_value)
+      return std::isnan(birth.value) || call.op.is(kLoss);
     return !std::isfinite(*birth.true_value);
   }
   return std::any_of(birth.operands.begin(), birth.operands.end(),

@@ -23,7 +23,8 @@ bool is_test(const OpCall& call) {
   if (call.op.is(kTests)) return true;
   if (!call.op.is(kCompares) || call.inputs.size() != 2) return false;
   const Operand& other = call.inputs[1];
-  return other.storage != nullptr ? other.view.data == call.inputs[0].view.data : std::isinf(load_at(other.view, 0));
+  return other.storage != nullptr ? other.view.data == call.inputs[0].view.data
+                                  : std::isinf(load_at(other.view, 0));
 }
 
 bool is_computed(const Origin& origin) { return !origin.is_deliberate_infinity() && !origin.is_marker(); }
@@ -105,14 +106,16 @@ void Harm::inspect_decision(const OpCall& call) {
   if (call.moment.phase == Phase::kBackward) return;
   for (const Source& source : call.sources) {
     const Origin& origin = *source.origin;
-    const bool ties = origin.is_overflowed_infinity() && origin.value_class == kPosInf && !call.op.is(kElementwise);
+    const bool ties =
+        origin.is_overflowed_infinity() && origin.value_class == kPosInf && !call.op.is(kElementwise);
     if (origin.value_class != kNan && !(ties && call.inputs[source.operand].elements() > 1)) continue;
     if (call.op.is(kSortsNanLast) && origin.is_marker()) continue;
     if (call.op.is(kMoves)) {
       indices->storage->decided_by = pass_through(source.origin, call.moment, origin.value_class, false);
       return;
     }
-    report(origin, call.moment, {.kind = SinkKind::kDecision, .elements = call.inputs[source.operand].elements()});
+    report(origin, call.moment,
+           {.kind = SinkKind::kDecision, .elements = call.inputs[source.operand].elements()});
   }
 }
 
@@ -147,7 +150,8 @@ void Harm::inspect_overflow(const OpCall& call, const Source& source) {
   const DTypeInfo& type = info(result.view.dtype);
   if (call.op.is(kClamps | kReplaces)) {
     // A bound at the type's limit stands in for the value that did not fit; a smaller one is meant.
-    if (source.origin->value_class == kPosInf && !result.health.has_pos_inf && result.health.largest > type.largest / 2) {
+    if (source.origin->value_class == kPosInf && !result.health.has_pos_inf &&
+        result.health.largest > type.largest / 2) {
       report(*source.origin, call.moment, {.kind = SinkKind::kSaturated, .elements = result.elements()});
     }
     return;
@@ -162,7 +166,8 @@ void Harm::inspect_overflow(const OpCall& call, const Source& source) {
   walk(divisor.view, result.view.shape, [&](size_t position, int64_t offset) {
     if (actual[position] != 0 || !(std::abs(wide[position]) >= least)) return true;
     const ValueClass kind = class_of(load_at(divisor.view, offset));
-    if (kind == kFinite || divisor.storage->taint->origin_at(divisor, offset, kind) != source.origin) return true;
+    if (kind == kFinite || divisor.storage->taint->origin_at(divisor, offset, kind) != source.origin)
+      return true;
     report(*source.origin, call.moment,
            {.kind = SinkKind::kWrongZero, .elements = result.elements(), .true_value = wide[position]});
     return false;

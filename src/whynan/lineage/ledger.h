@@ -6,8 +6,8 @@ namespace whynan {
 
 // What the source and the stack at a site say about the values born there.
 struct SiteHints {
-  bool silenced = false;          // marked `whynan: ignore`
-  bool names_infinity = false;    // the line spells out an infinity
+  bool silenced = false;        // marked `whynan: ignore`
+  bool names_infinity = false;  // the line spells out an infinity
   bool names_nan = false;
   bool loads_weights = false;
   bool in_optimizer = false;  // inside a runtime's optimizer, which reports its own weights

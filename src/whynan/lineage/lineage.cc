@@ -14,7 +14,9 @@ using enum OpTraits::Flag;
 // A larger tensor from outside may be a mapped data set, so only the parts that ops read are scanned.
 constexpr int64_t kMostBytesScannedOnArrival = int64_t{256} << 20U;
 
-bool is_tensor_with_values(const Operand& operand) { return operand.storage != nullptr && operand.has_values(); }
+bool is_tensor_with_values(const Operand& operand) {
+  return operand.storage != nullptr && operand.has_values();
+}
 
 void mark_unread(OpCall& call) {
   if (call.inputs.empty() || call.inputs[0].storage == nullptr) return;
@@ -23,9 +25,9 @@ void mark_unread(OpCall& call) {
 }
 
 bool is_overwritten(const OpCall& call, const Operand& input) {
-  return is_tensor_with_values(input) && std::any_of(call.inputs.begin(), call.inputs.end(), [&](const Operand& other) {
-           return other.written && other.storage == input.storage;
-         });
+  return is_tensor_with_values(input) &&
+         std::any_of(call.inputs.begin(), call.inputs.end(),
+                     [&](const Operand& other) { return other.written && other.storage == input.storage; });
 }
 
 // Copies the bytes between the operand's first and last element, so that its strides still hold.
@@ -53,7 +55,8 @@ void restore(OpCall& call, SavedInputs& saved) {
 void confirm_elementwise(OpCall& call) {
   for (const Operand& output : call.outputs) {
     for (const Operand& input : call.inputs) {
-      if (!input.unread && !broadcasts_to(input.view.shape, output.view.shape)) call.op.flags &= ~(kElementwise | kSelects);
+      if (!input.unread && !broadcasts_to(input.view.shape, output.view.shape))
+        call.op.flags &= ~(kElementwise | kSelects);
     }
   }
 }
@@ -98,8 +101,9 @@ void Lineage::find_sources(OpCall& call, bool in_place) {
 void Lineage::look_again(OpCall& call) {
   const auto has_nan = [](const Operand& output) { return output.health.has_nan; };
   const auto is_nan = [](const Source& source) { return source.origin->value_class == kNan; };
-  const bool unexplained = call.sources.empty() || (std::any_of(call.outputs.begin(), call.outputs.end(), has_nan) &&
-                                                    std::none_of(call.sources.begin(), call.sources.end(), is_nan));
+  const bool unexplained =
+      call.sources.empty() || (std::any_of(call.outputs.begin(), call.outputs.end(), has_nan) &&
+                               std::none_of(call.sources.begin(), call.sources.end(), is_nan));
   for (size_t index = 0; index < call.inputs.size(); ++index) {
     const Operand& input = call.inputs[index];
     if (!is_tensor_with_values(input) || input.lost || input.storage->taint) continue;
@@ -142,8 +146,8 @@ void Lineage::store(const OpCall& call, const Operand& output, const Labels& lab
   Storage& storage = *output.storage;
   if (!storage.taint) storage.taint = std::make_unique<Taint>();
   storage.taint->write(output, labels);
-  const bool updates_weight =
-      storage.weight && call.moment.phase == Phase::kOptimizer && !ledger_.hints(call.moment.site).in_optimizer;
+  const bool updates_weight = storage.weight && call.moment.phase == Phase::kOptimizer &&
+                              !ledger_.hints(call.moment.site).in_optimizer;
   const auto look_at = [&](const OriginPtr& origin) {
     if (!origin || Harm::may_be_kept(*origin)) return;
     suspicion_ = true;
@@ -207,13 +211,16 @@ void Lineage::after(OpCall& call, SavedInputs* saved) {
 void Lineage::failed(OpCall& call, std::string_view message) {
   // Such an error would have come whatever the values were.
   const std::string_view first_line = message.substr(0, message.find('\n'));
-  if (mentions(first_line, {"size", "sizes", "shape", "shapes", "dimension", "dtype", "device", "index", "implemented", "memory"})) return;
+  if (mentions(first_line, {"size", "sizes", "shape", "shapes", "dimension", "dtype", "device", "index",
+                            "implemented", "memory"}))
+    return;
   mark_unread(call);
   find_sources(call, true);
   harm_.inspect_failure(call);
 }
 
-void Lineage::judge(SinkKind kind, const Moment& now, std::span<Operand> tensors, std::span<const std::string> names) {
+void Lineage::judge(SinkKind kind, const Moment& now, std::span<Operand> tensors,
+                    std::span<const std::string> names) {
   if (kind == SinkKind::kBuffer) suspicion_ = false;
   std::vector<Source> sources;
   for (size_t index = 0; index < tensors.size(); ++index) {

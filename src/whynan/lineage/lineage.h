@@ -25,7 +25,8 @@ class Lineage {
   void failed(OpCall& call, std::string_view message);
 
   // Tensors that the program uses as `kind`; `names` is empty or has one for each.
-  void judge(SinkKind kind, const Moment& now, std::span<Operand> tensors, std::span<const std::string> names);
+  void judge(SinkKind kind, const Moment& now, std::span<Operand> tensors,
+             std::span<const std::string> names);
   // The program dies of an exception.
   void crashed(const Moment& now) { harm_.inspect_crash(now); }
   void note(const OutsideError& error) { arrivals_.note(error); }

@@ -45,7 +45,8 @@ struct Source {
 };
 
 // Runs the op again in float64, with no side effect, and fills `result` with one of its outputs. `inputs` has
-// the dense row-major stand-in of each floating-point tensor input, which the op may overwrite. False on failure.
+// the dense row-major stand-in of each floating-point tensor input, which the op may overwrite. False on
+// failure.
 using Rerun = std::function<bool(std::span<double* const> inputs, size_t output, std::span<double> result)>;
 
 struct OpCall {

@@ -34,30 +34,37 @@ constexpr std::array kElementwiseFamilies = {
 };
 
 constexpr std::array kMovingFamilies = {
-    Family{kMoves,
-           "cat stack index unsafe_index index_select index_put index_put_impl index_copy index_fill gather scatter "
-           "take put masked_select masked_scatter embedding flip roll repeat constant_pad_nd reflection_pad1d "
-           "reflection_pad2d replication_pad1d replication_pad2d slice_scatter select_scatter diagonal_scatter "
-           "diag_embed im2col pixel_shuffle pixel_unshuffle slice_backward select_backward amax amin aminmax max "
-           "min cummax cummin topk sort kthvalue median max_pool2d_with_indices pack_padded_sequence"},
+    Family{
+        kMoves,
+        "cat stack index unsafe_index index_select index_put index_put_impl index_copy index_fill gather "
+        "scatter "
+        "take put masked_select masked_scatter embedding flip roll repeat constant_pad_nd reflection_pad1d "
+        "reflection_pad2d replication_pad1d replication_pad2d slice_scatter select_scatter diagonal_scatter "
+        "diag_embed im2col pixel_shuffle pixel_unshuffle slice_backward select_backward amax amin aminmax "
+        "max "
+        "min cummax cummin topk sort kthvalue median max_pool2d_with_indices pack_padded_sequence"},
     Family{kElementwise | kMoves | kOverwrites, "fill zero"},
     Family{kElementwise | kMoves, "full scalar_tensor"},
     Family{kElementwise | kMoves | kTemplate, "full_like zeros_like ones_like new_full new_zeros new_ones"},
     Family{kOverwrites, "normal uniform bernoulli exponential random cauchy log_normal geometric"},
     Family{kTemplate, "rand_like randn_like randint_like"},
-    Family{kAllocates | kTemplate, "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"},
+    Family{kAllocates | kTemplate,
+           "empty empty_like empty_strided empty_permuted new_empty new_empty_strided"},
     Family{kIntroduces | kTemplate, "input"},
     Family{kEscapes, "item"},
 };
 
 constexpr std::array kMixingFamilies = {
-    Family{kArithmetic,
-           "sum nansum mean cumsum mse_loss mse_loss_backward index_add scatter_add embedding_dense_backward"},
-    Family{kArithmetic | kContracts, "mm addmm bmm baddbmm addbmm mv addmv dot matmul convolution convolution_backward"},
+    Family{
+        kArithmetic,
+        "sum nansum mean cumsum mse_loss mse_loss_backward index_add scatter_add embedding_dense_backward"},
+    Family{kArithmetic | kContracts,
+           "mm addmm bmm baddbmm addbmm mv addmv dot matmul convolution convolution_backward"},
     Family{kArithmetic | kUnderflows, "prod cumprod"},
     Family{kUnderflows, "softmax linalg_det"},
-    Family{kNormalisesRow, "softmax log_softmax masked_softmax scaled_dot_product_attention multi_head_attention "
-                           "transformer_encoder_layer"},
+    Family{kNormalisesRow,
+           "softmax log_softmax masked_softmax scaled_dot_product_attention multi_head_attention "
+           "transformer_encoder_layer"},
     Family{kLoss, "nll_loss binary_cross_entropy_with_logits"},
     Family{kHasPoles, "ctc_loss linalg_slogdet"},
     Family{kDecides,

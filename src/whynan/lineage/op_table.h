@@ -21,7 +21,7 @@ struct OpTraits {
     kDivides = 1U << 9,      // an infinite operand may give 0, and a zero is a pole
     kNormalisesRow = 1U << 10,
     kLoss = 1U << 11,
-    kDecides = 1U << 12,      // the order or size of its inputs picks an index or a sample
+    kDecides = 1U << 12,  // the order or size of its inputs picks an index or a sample
     kSortsNanLast = 1U << 13,
     kCasts = 1U << 14,
     kCompares = 1U << 15,

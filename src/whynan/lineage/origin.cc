@@ -31,10 +31,12 @@ OriginPtr pass_through(const OriginPtr& from, const Moment& moment, ValueClass r
   const bool adds_hop = from->path.size() < (changes ? kMostHops : kPlainHops);
   const bool derivative = from->through_derivative || moment.phase == Phase::kBackward;
   const bool spread = from->spread || mixes;
-  if (!adds_hop && result == from->value_class && derivative == from->through_derivative && spread == from->spread) {
+  if (!adds_hop && result == from->value_class && derivative == from->through_derivative &&
+      spread == from->spread) {
     return from;
   }
-  auto next = std::make_shared<Origin>(Origin{from->birth, from->path, result, moment.phase, derivative, spread});
+  auto next =
+      std::make_shared<Origin>(Origin{from->birth, from->path, result, moment.phase, derivative, spread});
   if (adds_hop) next->path.push_back({moment.site, value_of(result), std::move(operands)});
   return next;
 }

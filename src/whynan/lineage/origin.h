@@ -57,8 +57,12 @@ struct Origin {
   bool spread = false;
 
   [[nodiscard]] BirthKind kind() const { return birth->record.kind; }
-  [[nodiscard]] bool is_deliberate_infinity() const { return kind() == BirthKind::kLiteral && value_class != kNan; }
-  [[nodiscard]] bool is_overflowed_infinity() const { return kind() == BirthKind::kOverflow && value_class != kNan; }
+  [[nodiscard]] bool is_deliberate_infinity() const {
+    return kind() == BirthKind::kLiteral && value_class != kNan;
+  }
+  [[nodiscard]] bool is_overflowed_infinity() const {
+    return kind() == BirthKind::kOverflow && value_class != kNan;
+  }
   // A placeholder, such as NaN for "missing", that no op has computed or mixed into other elements.
   [[nodiscard]] bool is_marker() const;
 };
@@ -67,11 +71,13 @@ using OriginPtr = std::shared_ptr<const Origin>;
 
 OriginPtr first_origin(LiveBirth birth, Phase phase);
 
-// The origin of a value that an op made from one of origin `from`. `operands` are what it was made of, if known.
+// The origin of a value that an op made from one of origin `from`. `operands` are what it was made of, if
+// known.
 OriginPtr pass_through(const OriginPtr& from, const Moment& moment, ValueClass result, bool mixes,
                        std::vector<double> operands = {});
 
-// Which of two values that meet takes the blame: NaN before infinity, computed before deliberate, then the older.
+// Which of two values that meet takes the blame: NaN before infinity, computed before deliberate, then the
+// older.
 bool blamed_before(const Origin& a, const Origin& b);
 
 }  // namespace whynan

@@ -25,7 +25,8 @@ uint8_t Labels::slot_for(const OriginPtr& origin) {
   if (found == palette.rend() && palette.size() == kMostOrigins) {
     // A loop has filled the palette: an earlier birth at the same site stands for this one.
     found = std::find_if(palette.rbegin(), palette.rend(), [&](const OriginPtr& other) {
-      return other->birth->record.site == origin->birth->record.site && other->value_class == origin->value_class;
+      return other->birth->record.site == origin->birth->record.site &&
+             other->value_class == origin->value_class;
     });
     if (found == palette.rend()) *(found = palette.rbegin()) = origin;
   }
@@ -46,7 +47,8 @@ void Taint::write(const Operand& written, const Labels& labels) {
     if (!old) return !written.storage->scanned;
     return !(old->is_deliberate_infinity() && fresh->is_deliberate_infinity());
   };
-  if (labels.slots.empty() && labels_.slots.empty() && std::none_of(kBadClasses.begin(), kBadClasses.end(), clashes)) {
+  if (labels.slots.empty() && labels_.slots.empty() &&
+      std::none_of(kBadClasses.begin(), kBadClasses.end(), clashes)) {
     for (const ValueClass kind : kBadClasses) {
       if (labels.by_class[kind]) labels_.by_class[kind] = labels.by_class[kind];
     }

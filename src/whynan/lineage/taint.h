@@ -8,8 +8,8 @@ namespace whynan {
 
 struct Operand;
 
-// The origins of a set of elements. The data itself says which elements are non-finite, so one origin for each
-// class is usually enough; `slots` is filled only where two origins share a class.
+// The origins of a set of elements. The data itself says which elements are non-finite, so one origin for
+// each class is usually enough; `slots` is filled only where two origins share a class.
 struct Labels {
   static constexpr size_t kMostOrigins = 255;
 

@@ -66,13 +66,15 @@ std::unordered_map<int64_t, double> true_values_of(const OpCall& call, size_t ou
     return origin && origin->is_overflowed_infinity() && origin->value_class == kPosInf;
   };
   const Operand& result = call.outputs[output];
-  if (!wanted(labels.by_class[kPosInf]) && std::none_of(labels.palette.begin(), labels.palette.end(), wanted)) return {};
+  if (!wanted(labels.by_class[kPosInf]) && std::none_of(labels.palette.begin(), labels.palette.end(), wanted))
+    return {};
   if (result.health.pos_inf > kMostTrueValues) return {};
   const std::vector<double> wide = true_output(call, output);
   std::unordered_map<int64_t, double> true_values;
   if (wide.empty()) return true_values;
   walk(result.view, result.view.shape, [&](size_t position, int64_t offset) {
-    if (class_of(load_at(result.view, offset)) == kPosInf) true_values[result.offset + offset] = wide[position];
+    if (class_of(load_at(result.view, offset)) == kPosInf)
+      true_values[result.offset + offset] = wide[position];
     return true;
   });
   return true_values;

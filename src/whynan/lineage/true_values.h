@@ -4,7 +4,8 @@
 
 #include "whynan/lineage/op_call.h"
 
-// Running an op again in float64: to learn what an overflow should have been, and which input reaches which output.
+// Running an op again in float64: to learn what an overflow should have been, and which input reaches which
+// output.
 namespace whynan {
 
 // What stands in for a non-finite input element.

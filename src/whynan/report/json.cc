@@ -38,12 +38,16 @@ Json of_birth(const Birth& birth) {
           {"shape", birth.shape},
           {"index", birth.index},
           {"count", birth.count},
-          {"operands", list(birth.operands, [](const Evidence& operand) { return or_null(operand.value, strict); })},
+          {"operands",
+           list(birth.operands, [](const Evidence& operand) { return or_null(operand.value, strict); })},
           {"true_value", or_null(birth.true_value, strict)}};
 }
 
 Json of_growth(const Growth& growth) {
-  return {{"first_step", growth.first_step}, {"last_step", growth.last_step}, {"from", strict(growth.from)}, {"to", strict(growth.to)}};
+  return {{"first_step", growth.first_step},
+          {"last_step", growth.last_step},
+          {"from", strict(growth.from)},
+          {"to", strict(growth.to)}};
 }
 
 Json of_finding(const Finding& finding) {

@@ -24,7 +24,8 @@ std::string inert(std::string_view text) {
   for (size_t at = 0; at < text.size(); ++at) {
     const auto byte = static_cast<unsigned char>(text[at]);
     // U+0080 to U+009F are controls too.
-    const bool is_c1 = byte == 0xC2 && at + 1 < text.size() && static_cast<unsigned char>(text[at + 1]) < 0xA0;
+    const bool is_c1 =
+        byte == 0xC2 && at + 1 < text.size() && static_cast<unsigned char>(text[at + 1]) < 0xA0;
     if (is_c1) {
       shown += format("\\x{:02x}", static_cast<unsigned char>(text[++at]));
     } else if (byte < 0x20 || byte == 0x7F) {
@@ -43,7 +44,9 @@ std::string what_ran(const std::string& op, Phase phase, const Stack& stack) {
   return text;
 }
 
-std::string gap_text(const Gap& gap) { return gap.count > 1 ? format("{} ({})", gap.what, grouped(gap.count)) : gap.what; }
+std::string gap_text(const Gap& gap) {
+  return gap.count > 1 ? format("{} ({})", gap.what, grouped(gap.count)) : gap.what;
+}
 
 class Page {
  public:
@@ -77,35 +80,42 @@ class Page {
   void add_healthy_line() {
     std::vector<std::string> parts{counted(report_.ops, "op") + " checked"};
     if (report_.steps > 0) parts[0] += " in " + counted(report_.steps, "step");
-    if (!report_.ignored.empty()) parts.push_back(counted(std::ssize(report_.ignored), "harmless source") + " ignored");
+    if (!report_.ignored.empty())
+      parts.push_back(counted(std::ssize(report_.ignored), "harmless source") + " ignored");
     for (const Gap& gap : report_.unwatched) parts.push_back("unwatched: " + gap_text(gap));
     if (!report_.cut_short.empty()) parts.push_back("the run was cut short: " + report_.cut_short);
     parts.push_back("trace " + report_.trace);
-    text_ += format("whynan: {}  {}\n", styled(kGreen, "healthy"), inert(format("{}", fmt::join(parts, "; "))));
+    text_ +=
+        format("whynan: {}  {}\n", styled(kGreen, "healthy"), inert(format("{}", fmt::join(parts, "; "))));
   }
 
   void add_findings() {
     if (report_.verdict == Verdict::kUnchecked) {
       text_ += format("whynan: {}  {}\n", styled(kYellow, "UNCHECKED"),
-                      report_.ops == 0 ? "nothing could be watched" : "no fault was found, but part of the run was not watched");
+                      report_.ops == 0 ? "nothing could be watched"
+                                       : "no fault was found, but part of the run was not watched");
     }
     for (const Finding& finding : report_.findings) {
       if (&finding == report_.findings.data()) {
         add_root_cause(finding);
       } else {
-        row("also", format("{}  {}: {}", place(finding.stack), what_ran(finding.op, finding.phase, finding.stack), finding.harm));
+        row("also", format("{}  {}: {}", place(finding.stack),
+                           what_ran(finding.op, finding.phase, finding.stack), finding.harm));
       }
     }
   }
 
   void add_root_cause(const Finding& finding) {
     const bool is_fault = finding.severity == Severity::kFault;
-    text_ += format("whynan: {}  {}\n", styled(is_fault ? kRed : kYellow, is_fault ? "FAULT" : "WARNING"), inert(finding.harm));
+    text_ += format("whynan: {}  {}\n", styled(is_fault ? kRed : kYellow, is_fault ? "FAULT" : "WARNING"),
+                    inert(finding.harm));
     std::string ran = what_ran(finding.op, finding.phase, finding.stack);
-    if (finding.step && !finding.harm.ends_with(format(" {}", *finding.step))) ran += format(", at step {}", *finding.step);
+    if (finding.step && !finding.harm.ends_with(format(" {}", *finding.step)))
+      ran += format(", at step {}", *finding.step);
     if (report_.has_ranks) ran += format(", on rank {}", finding.rank);
     const Frame* frame = finding.stack.user_frame();
-    styled_row("born", format("{}  {}    {}", inert(place(finding.stack)), styled(kBold, frame != nullptr ? frame->source : ""), inert(ran)));
+    styled_row("born", format("{}  {}    {}", inert(place(finding.stack)),
+                              styled(kBold, frame != nullptr ? frame->source : ""), inert(ran)));
     if (frame != nullptr && frame != finding.stack.frames.data()) {
       const Frame& inner = finding.stack.frames.front();
       row("inside", format("{}  {}", place(inner.file, inner.line), inner.source));
@@ -113,7 +123,8 @@ class Page {
     row("why", finding.explanation + (finding.inferred ? " [inferred]" : ""));
     std::vector<std::string> stops;
     for (const Stop& stop : finding.path) {
-      stops.push_back(stop.file.empty() ? stop.text : format("{} ({})", stop.text, place(stop.file, stop.line)));
+      stops.push_back(stop.file.empty() ? stop.text
+                                        : format("{} ({})", stop.text, place(stop.file, stop.line)));
     }
     row("path", format("{}", fmt::join(stops, " → ")));
     row("fix", finding.fix);
@@ -121,7 +132,8 @@ class Page {
 
   void add_ignored(const Ignored& source) {
     row("ignored", format("{}  {} from {}, {}: {}", place(source.stack), number(source.value),
-                          what_ran(source.op, source.phase, source.stack), counted(source.count, "time"), source.reason));
+                          what_ran(source.op, source.phase, source.stack), counted(source.count, "time"),
+                          source.reason));
   }
 
   const Report& report_;
@@ -139,6 +151,8 @@ bool wants_colour(int descriptor) {
   return isatty(descriptor) != 0 && variable("NO_COLOR").empty() && variable("TERM") != "dumb";
 }
 
-std::string to_terminal(const Report& report, const TerminalOptions& options) { return Page(report, options).render(); }
+std::string to_terminal(const Report& report, const TerminalOptions& options) {
+  return Page(report, options).render();
+}
 
 }  // namespace whynan

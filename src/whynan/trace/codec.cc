@@ -36,8 +36,9 @@ uint32_t flags_of(const Health& health) {
 StoredHealth stored(const Health& h) {
   // The deviation, unlike the variance, fits a double whenever the values do.
   const long double variance = h.finite() > 0 ? h.m2 / static_cast<long double>(h.finite()) : 0;
-  return {h.known, flags_of(h), h.count,    h.largest,   h.nan, h.neg_inf, h.pos_inf, h.negative,
-          h.zero,  h.positive,  h.subnormal, h.min,      h.max, h.mean,    static_cast<double>(std::sqrt(variance))};
+  return {h.known,     flags_of(h), h.count,    h.largest, h.nan,
+          h.neg_inf,   h.pos_inf,   h.negative, h.zero,    h.positive,
+          h.subnormal, h.min,       h.max,      h.mean,    static_cast<double>(std::sqrt(variance))};
 }
 
 Health restored(const StoredHealth& s) {
@@ -258,8 +259,8 @@ void append_event(std::string& block, const EventView& event) {
   if (append_short_event(block, event)) return;
   Event owned{event.sequence, event.site, event.step, {event.inputs.begin(), event.inputs.end()}};
   for (const OutputView& output : event.outputs) {
-    owned.outputs.push_back(
-        {output.value, output.dtype, Shape(output.shape.begin(), output.shape.end()), *output.health, output.hash});
+    owned.outputs.push_back({output.value, output.dtype, Shape(output.shape.begin(), output.shape.end()),
+                             *output.health, output.hash});
   }
   append_record(block, std::move(owned));
 }

@@ -15,7 +15,8 @@ const T& find_or_empty(const std::unordered_map<uint32_t, T>& table, uint32_t id
 }  // namespace
 
 const Frame* Stack::user_frame() const {
-  const auto own = std::find_if(frames.begin(), frames.end(), [](const Frame& frame) { return !frame.library; });
+  const auto own =
+      std::find_if(frames.begin(), frames.end(), [](const Frame& frame) { return !frame.library; });
   if (own != frames.end()) return &*own;
   return frames.empty() ? nullptr : &frames.front();
 }

@@ -57,9 +57,9 @@ Trace read_trace(const fs::path& folder, const fs::path& spill) {
   if (!spill.empty()) files.push_back(spill);
   if (files.empty()) {
     std::error_code error;
-    throw Error(fmt::format("{}: {}", folder.string(),
-                            fs::exists(folder, error) ? "not a trace folder: it holds no .journal file"
-                                                      : "no such folder"));
+    throw Error(fmt::format(
+        "{}: {}", folder.string(),
+        fs::exists(folder, error) ? "not a trace folder: it holds no .journal file" : "no such folder"));
   }
   const RecordHandler add = [&](std::string_view process, Record&& record) {
     if (auto* run = std::get_if<Run>(&record)) {

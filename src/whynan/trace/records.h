@@ -102,7 +102,7 @@ enum class BirthKind : uint8_t {
 
 // One input of the op that gave birth.
 struct Evidence {
-  std::optional<double> value;  // at the first bad index, if the op is elementwise and kept it
+  std::optional<double> value;    // at the first bad index, if the op is elementwise and kept it
   DType dtype = DType::kUnknown;  // unknown for a scalar argument
   Health health;
   uint32_t producer = 0;  // the site that last wrote it
@@ -145,7 +145,7 @@ enum class SinkKind : uint8_t {
   kSaturated = 10,
   kTest = 11,
   kException = 12,  // raised by an op, and perhaps caught
-  kHandoff = 13,  // to another process, where it is a value from outside
+  kHandoff = 13,    // to another process, where it is a value from outside
   kCrash = 14,
 };
 
@@ -166,7 +166,7 @@ struct Sink {
   bool tested = false;          // the program looked for it
   bool differentiable = false;  // it arrived attached to a graph, as a loss would
   std::optional<double> true_value;
-  int64_t time = 0;  // microseconds since 1970
+  int64_t time = 0;             // microseconds since 1970
   bool entered_layers = false;  // the forward pass took its birth through a matrix product
 };
 

@@ -39,7 +39,8 @@ bool holds_trace(const fs::path& folder) {
 fs::path create_run_folder(const fs::path& out) {
   std::error_code error;
   if (!out.empty()) {
-    if (holds_trace(out)) throw Error(fmt::format("{}: already holds a trace; choose another folder", out.string()));
+    if (holds_trace(out))
+      throw Error(fmt::format("{}: already holds a trace; choose another folder", out.string()));
     fs::create_directories(out, error);
     return out;
   }

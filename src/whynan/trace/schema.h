@@ -25,15 +25,16 @@ struct StoredHealth {
 template <class T>
 inline constexpr auto kMembers = nullptr;
 
-#define WHYNAN_MEMBERS(Type, ...)              \
-  template <>                                  \
-  inline constexpr auto kMembers<Type> = [] {  \
-    using T = Type; /* NOLINT */               \
-    return std::tuple{__VA_ARGS__};            \
+#define WHYNAN_MEMBERS(Type, ...)             \
+  template <>                                 \
+  inline constexpr auto kMembers<Type> = [] { \
+    using T = Type; /* NOLINT */              \
+    return std::tuple{__VA_ARGS__};           \
   }()
 
 WHYNAN_MEMBERS(StoredHealth, &T::known, &T::flags, &T::count, &T::largest, &T::nan, &T::neg_inf, &T::pos_inf,
-               &T::negative, &T::zero, &T::positive, &T::subnormal, &T::min, &T::max, &T::mean, &T::deviation);
+               &T::negative, &T::zero, &T::positive, &T::subnormal, &T::min, &T::max, &T::mean,
+               &T::deviation);
 WHYNAN_MEMBERS(Run, &T::command, &T::exit_status, &T::signal);
 WHYNAN_MEMBERS(Process, &T::pid, &T::rank, &T::level, &T::forked);
 WHYNAN_MEMBERS(Frame, &T::file, &T::line, &T::function, &T::source, &T::library);
