@@ -20,11 +20,11 @@ include(cmake/Dependencies.cmake)
 include(cmake/Layers.cmake)
 
 # In the order of their includes: a folder uses only those before it.
-foreach(layer base tensor health trace lineage analysis capture report cli)
-  if(EXISTS ${PROJECT_SOURCE_DIR}/src/whynan/${layer}/CMakeLists.txt)
-    add_subdirectory(src/whynan/${layer})
-  endif()
+set(WHYNAN_LAYERS base tensor health trace lineage analysis capture report cli)
+foreach(layer ${WHYNAN_LAYERS})
+  add_subdirectory(src/whynan/${layer})
 endforeach()
+include(cmake/Package.cmake)
 
 if(WHYNAN_TESTS)
   add_subdirectory(bench/kernels)

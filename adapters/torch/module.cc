@@ -19,6 +19,8 @@ using c10::DispatchKey;
 bool is_transparent(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
   if (schema.name() == "aten::lift_fresh" || schema.name() == "aten::set_") return false;
+  if (schema.name() == "aten::logdet")
+    return false;  // its parts would show a NaN of its own as the user's literal
   if (schema.getNamespace() == "profiler" || schema.name() == "aten::_unsafe_view") return true;
   const bool is_composite = op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
                             !op.hasKernelForDispatchKey(DispatchKey::CPU) &&

@@ -34,6 +34,7 @@ class Session:
 
     def begin(self) -> None:
         global current
+        _core.instruction_set()  # a bad WHYNAN_ISA is an error here, and not in every scan
         current = self
         self._start()
         self.patches.precede(threading.Thread, "_bootstrap_inner", self._enter_thread)

@@ -26,6 +26,7 @@ from whynan._torch.schema import plan_for
 
 _NATIVE = Path(__file__).parent.parent / "_native"
 _SOURCES = _NATIVE / "adapters" / "torch"
+_TORCH = Path(torch.__file__).parent
 _MODULE = "whynan_torch_adapter"
 
 
@@ -33,14 +34,13 @@ class BuildError(Exception):
     pass
 
 
-def _flags() -> list[str]:
-    root = Path(torch.__file__).parent
+def compile_flags() -> list[str]:
+    headers = _NATIVE / "include", _TORCH / "include", sysconfig.get_path("include")
     return [
         # Without NDEBUG, some of torch's classes have another layout than in its libraries.
-        *("-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fvisibility=hidden", "-w"),
+        *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-w"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}",
-        *(f"-I{folder}" for folder in (_NATIVE / "include", root / "include", sysconfig.get_path("include"))),
-        *(f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"),
+        *(f"-isystem{folder}" for folder in headers),
     ]
 
 
@@ -69,7 +69,8 @@ def _compile(library: Path) -> None:
         unit = "".join(f'#include "{source.name}"\n' for source in sorted(_SOURCES.glob("*.cc")))
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
             built = Path(scratch, library.name)
-            command = [*compiler, "-x", "c++", "-", "-o", str(built), f"-I{_SOURCES}", *_flags()]
+            command = [*compiler, "-x", "c++", "-", "-o", str(built), f"-I{_SOURCES}", *compile_flags()]
+            command += ["-shared", f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu"]
             done = subprocess.run(command, input=unit.encode(), capture_output=True)
             if done.returncode == 0:
                 built.replace(library)

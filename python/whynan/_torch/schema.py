@@ -29,6 +29,7 @@ _NEUTRAL_NAMES = {
     "batch_norm_with_update": "batch_norm",
     "scaled_dot_product_flash_attention_for_cpu": "scaled_dot_product_attention",
     "transformer_encoder_layer_fwd": "transformer_encoder_layer",
+    "weight_norm_interface": "weight_norm",
     "linalg_cholesky_ex": "linalg_cholesky",
     "linalg_inv_ex": "linalg_inv",
     "linalg_solve_ex": "linalg_solve",

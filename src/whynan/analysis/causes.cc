@@ -47,6 +47,10 @@ Cause from_outside(const Case& found) {
             format("this line puts {} in a tensor, and it was later used as a number", value),
             "mask the placeholders out before computing with them, or use the nan-aware reductions"};
   }
+  if (!found.birth.operands.empty()) {
+    return {"non-finite-argument", format("a plain number that {} was given is {}", found.site().op, value),
+            "check the learning rate, weight or factor that this line uses, where it is computed"};
+  }
   if (found.stack().role == Role::kLoading) {
     return {"non-finite-in-checkpoint", format("{} was already {} in the file", where, value),
             "load an earlier checkpoint, and watch the run that wrote this one"};
@@ -94,7 +98,7 @@ Cause from_overflow(const Case& found) {
   std::string why =
       format("{} of values up to {} passes {}{}", found.site().op, number(largest), limit, found.share());
   if (knows_result && std::abs(*birth.true_value) > info(birth.dtype).largest) {
-    why = format("element{} of the result would be {}, past {}{}", subscript(birth.index),
+    why = format("element {} of the result would be {}, past {}{}", subscript(birth.index),
                  number(*birth.true_value), limit, found.share());
     if (birth.index.empty())
       why = format("the result would be {}, past {}", number(*birth.true_value), limit);
@@ -137,11 +141,16 @@ Cause from_division(const Case& found, const OpTraits& op) {
                    found.share()),
             "keep the weights in float32 and use autocast, or use bfloat16, or raise eps to 1e-4"};
   }
-  const std::string zero = format("{} is 0{}", found.element("the divisor"), found.share());
+  const bool is_scalar =
+      divisor < found.birth.operands.size() && found.birth.operands[divisor].dtype == DType::kUnknown;
+  const std::string zero = is_scalar ? "the divisor, a plain number, is 0"
+                                     : format("{} is 0{}", found.element("the divisor"), found.share());
   const std::string fix =
-      format("keep the divisor away from 0, as in {}.clamp_min({}), or leave the empty cases out first",
-             found.variable(), is_half ? "1e-4" : "1e-12");
-  if (std::isnan(found.birth.value)) {
+      is_scalar
+          ? "leave out the case in which that number is 0"
+          : format("keep the divisor away from 0, as in {}.clamp_min({}), or leave the empty cases out first",
+                   found.variable("divisor"), is_half ? "1e-4" : "1e-12");
+  if (std::isnan(found.birth.value) && !found.op_is({"remainder", "fmod"})) {
     return {"zero-over-zero",
             format("{} and so is the dividend, and 0/0 is NaN{}", zero, underflow_of(found, divisor)), fix};
   }
@@ -158,14 +167,21 @@ Cause from_singularity(const Case& found) {
     return format("{} is {}{}", found.element("the input"), value ? number(*value) : otherwise,
                   found.share());
   };
+  if (op == "logdet") {
+    return {is_nan ? "log-of-negative" : "log-of-zero",
+            format("the determinant is {}{}", is_nan ? "negative" : "0", found.share()),
+            "add a small multiple of the identity to the matrix, or use slogdet if its sign may vary"};
+  }
   if (found.op_is({"log", "log2", "log10", "log1p", "xlogy"})) {
     if (is_nan) {
       return {"log-of-negative", format("{}, which is outside the domain of {}", input_is("negative"), op),
               "check the sign and the units of the input; if rounding alone made it negative, clamp it"};
     }
-    return {
-        "log-of-zero", format("{}, where {} is infinite{}", input_is("0"), op, underflow_of(found, 0)),
-        format("stay in log space with log_softmax or logsigmoid, or take {}({}.clamp_min(1e-12))", op, x)};
+    const std::string underflow = underflow_of(found, op == "xlogy" ? 1 : 0);
+    const std::string clamp = format("use {}.clamp_min({})", x, op == "log1p" ? "-1 + 1e-6" : "1e-12");
+    return {"log-of-zero", format("{}, where {} is infinite{}", input_is("0"), op, underflow),
+            underflow.empty() ? clamp + ", or leave those entries out"
+                              : "stay in log space with log_softmax, logsigmoid or logsumexp, or " + clamp};
   }
   if (is_nan && found.op_is({"sqrt", "rsqrt"})) {
     return {
@@ -193,11 +209,24 @@ Cause from_singularity(const Case& found) {
             format("a target is too long for its input{}, so it has probability 0", found.share()),
             "drop such samples, downsample less, or pass zero_infinity=True"};
   }
-  if (is_nan &&
-      found.op_is({"mean", "nll_loss", "var", "std", "var_mean", "std_mean", "mse_loss", "median"})) {
-    return {"empty-reduction", format("{} has too few elements to average over, so it is 0/0", op),
-            "skip the empty case, or sum and divide by a count that is at least 1; for a variance, use "
-            "correction=0"};
+  if (is_nan && found.op_is({"var", "std", "var_mean", "std_mean"})) {
+    return {"empty-reduction",
+            format("{} needs more elements than it has{}, so it is 0/0", op, found.share()),
+            "skip the case of one element or none, or use correction=0"};
+  }
+  const bool has_no_input = !found.birth.operands.empty() &&
+                            found.birth.operands[0].health.knows(Health::kCount) &&
+                            found.birth.operands[0].health.count == 0;
+  if (is_nan && (has_no_input || found.op_is({"mean", "nll_loss"}))) {
+    return {"empty-reduction",
+            format("{} has no element to work on{}", op,
+                   has_no_input || op == "mean" ? "" : ": every target is ignored or has weight 0"),
+            "skip the empty case, or sum and divide by a count that is at least 1"};
+  }
+  if (op == "weight_norm") {
+    return {"zero-over-zero",
+            format("a slice of the weight is all 0{}, and is divided by its norm", found.share()),
+            "initialise every filter or row of a normalised weight with some non-zero value"};
   }
   const std::string at = value ? format(" at the value {}", number(*value)) : "";
   return {is_nan ? "domain-error" : "pole",
@@ -211,11 +240,11 @@ Cause from_host_library(const Case& found) {
   const std::string_view what = found.birth.kind == BirthKind::kDomain ? "an invalid value"
                                 : found.birth.kind == BirthKind::kPole ? "a division by zero"
                                                                        : "an overflow";
-  return {
-      "born-in-numpy",
-      format("NumPy reported {} in {} here, and {} then entered the framework at element{}{}", what,
-             found.site().op, number(found.birth.value), subscript(found.birth.index), found.share()),
-      format("guard the input of {} where the batch is prepared, or drop those samples", found.site().op)};
+  return {"born-in-numpy",
+          format("NumPy reported {} in {} here, and {} then entered the framework{}{}{}", what,
+                 found.site().op, number(found.birth.value), found.birth.index.empty() ? "" : " at element ",
+                 subscript(found.birth.index), found.share()),
+          format("guard the input of {} on this line, or drop the values that fail it", found.site().op)};
 }
 
 Cause cause_of_birth(const Case& found) {
@@ -239,24 +268,24 @@ std::optional<double> Case::operand(size_t index) const {
 }
 
 std::string Case::element(std::string_view otherwise) const {
-  const std::string name = variable();
+  const std::string name = variable("");
   // A broadcast operand has indices of its own.
   const auto is_broadcast = [&](const Evidence& operand) {
     return operand.health.knows(Health::kCount) && operand.health.count != element_count(birth.shape);
   };
   if (std::any_of(birth.operands.begin(), birth.operands.end(), is_broadcast) && !birth.index.empty()) {
-    return format("{}, for element {},", name != "x" ? name : otherwise, subscript(birth.index));
+    return format("{}, for element {},", !name.empty() ? name : otherwise, subscript(birth.index));
   }
-  if (name != "x") return name + subscript(birth.index);
+  if (!name.empty()) return name + subscript(birth.index);
   if (otherwise == "element") return birth.index.empty() ? "the value" : "element " + subscript(birth.index);
   return format("{}{}{}", otherwise, birth.index.empty() ? "" : " at ", subscript(birth.index));
 }
 
-std::string Case::variable() const {
+std::string Case::variable(std::string_view otherwise) const {
   const std::vector<Frame>& frames = stack().frames;
   const std::string name =
       frames.empty() || frames[0].library ? "" : operand_name(frames[0].source, site().op);
-  return name.empty() ? "x" : name;
+  return name.empty() ? std::string(otherwise) : name;
 }
 
 std::string Case::share() const {

@@ -18,8 +18,8 @@ struct Case {
   [[nodiscard]] std::optional<double> operand(size_t index) const;
   // "squared[5]", or `otherwise` with the index where the source names no variable.
   [[nodiscard]] std::string element(std::string_view otherwise) const;
-  // The variable, or "x", for use in a fix.
-  [[nodiscard]] std::string variable() const;
+  // The variable's name, for use in a fix.
+  [[nodiscard]] std::string variable(std::string_view otherwise = "input") const;
   // " (1 of 16 elements)"; empty for a single element.
   [[nodiscard]] std::string share() const;
 };

@@ -33,10 +33,10 @@ Cause cause_in_derivative(const Case& found) {
             format("the base is 0 or negative{}, where a power below 1, or one with a trained exponent, has "
                    "no finite slope",
                    found.share()),
-            "add a small number to the base, or clamp it at one"};
+            "add a small number to the base, or use base.clamp_min(1e-6)"};
   }
   if (found.op_is({"acos", "asin", "acosh", "atanh"})) {
-    return {"acos-gradient-at-one", slope("the input", "±1"),
+    return {"acos-gradient-at-one", slope("the input", "1 or -1"),
             "clamp the input to just inside its range: ±(1 - 1e-6)"};
   }
   if (found.op_is({"linalg_vector_norm", "norm", "std", "hypot", "atan2", "angle", "cdist", "dist"})) {

@@ -22,6 +22,7 @@ void GrowthTracker::Series::close_step() {
     rise = {.first_step = step, .from = largest};
     last_doubling = 0;
   }
+  if (largest < kNoise * rise.from) rise.first_step = step;
   if (largest >= 2 * last_doubling) {
     last_doubling = largest;
     last_doubling_step = step;

@@ -25,6 +25,7 @@ TEST(Growth, RunsFromTheLastQuietStepToTheOneBeforeTheFault) {
   EXPECT_EQ(growth.last_step, 6);
   EXPECT_EQ(growth.from, 2.5);
   EXPECT_EQ(growth.to, 1e12);
+  EXPECT_EQ(growth_of({{1, 1, 1, 1.01, 1.02, 1.03, 10, 1e3, 1e6, 1e9, 1e30}}).first_step, 5);
 }
 
 TEST(Growth, NamesTheSiteThatRoseFirst) {
@@ -35,6 +36,7 @@ TEST(Growth, NamesTheSiteThatRoseFirst) {
 
 TEST(Growth, IsNotFoundInOtherRises) {
   EXPECT_EQ(growth_of({{1, 2, 3, 4, 5, 1e30}}).site, 0) << "a spike";
+  EXPECT_EQ(growth_of({{1, 1, 1, 1, 1, 1, 1e9, 1e30}}).site, 0) << "a spike of two steps";
   EXPECT_EQ(growth_of({{1, 1e5, 1e10, 1e20}}).site, 0) << "too few steps";
   EXPECT_EQ(growth_of({{1e-12, 1e-9, 1e-6, 1e-3, 1, 2}}).site, 0) << "a warm-up";
   EXPECT_EQ(growth_of({{1, 1e2, 1e4, 1e6, 1e8, 1e4, 1e4}}).site, 0) << "a recovery";

@@ -1,6 +1,7 @@
 #include "whynan/analysis/source_text.h"
 
 #include "whynan/base/words.h"
+#include "whynan/lineage/op_table.h"
 
 namespace whynan {
 namespace {
@@ -54,7 +55,9 @@ std::string operand_name(std::string_view source, std::string_view op) {
   if (!receiver.empty()) receiver.remove_suffix(1);
   const bool is_function = receiver.empty() || receiver == "F" ||
                            mentions(receiver, {"torch", "np", "numpy", "jnp", "tf", "functional", "linalg"});
-  if (is_function == (op == "div")) return is_function ? "" : std::string(receiver);
+  const bool wants_divisor = op_traits(op).divisor > 0;
+  if (op_traits(op).divisor > 1) return "";
+  if (is_function == wants_divisor) return is_function ? "" : std::string(receiver);
   return whole_operand(source, source.find('(', call) + 1, ",)");
 }
 

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "whynan/analysis/phrases.h"
+#include "whynan/lineage/op_table.h"
 
 namespace whynan {
 namespace {
@@ -24,9 +25,10 @@ Stop stop_at(const Stack& stack, std::string text) {
 std::string called(const Journal& journal, uint32_t site) {
   const Stack& stack = journal.stack_of(site);
   const Frame* own = stack.user_frame();
+  const auto is_forward = [](const Frame& frame) { return frame.function == "forward"; };
+  if (std::any_of(stack.frames.data(), own, is_forward)) return journal.site(site).op;
   for (const Frame* frame = own; frame != nullptr && frame != stack.frames.data();) {
     const std::string& function = (--frame)->function;
-    if (function == "forward") break;
     const bool is_plumbing = function.starts_with('_') || function.starts_with('<') ||
                              function == "wrapper" || function == "decorate_context" || function == "inner";
     if (!is_plumbing) return function;
@@ -102,7 +104,9 @@ std::string harm_done(const Case& found, const Sink& sink) {
     case kGradient:
       return "the gradients became " + value;
     case kDecision:
-      return noun + " decided an index or a sample";
+      return noun + (op_traits(found.journal.site(sink.site).op).is(OpTraits::kCasts)
+                         ? " was cast to an integer"
+                         : " decided an index or a sample");
     case kWrongZero:
       return "an overflow became a wrong zero";
     case kErased:
@@ -171,9 +175,12 @@ Finding tell(const Case& found, const Sink& worst, Severity severity) {
                   .fix = std::move(cause.fix),
                   .inferred = found.birth.inferred,
                   .birth = found.birth,
-                  .path = path_of(found, worst),
+                  .path = path_of(found, found.sink.kind == kLoss ? found.sink : worst),
                   .growth = found.growth};
-  if (found.birth.kind == BirthKind::kExternal) {
+  if (found.sink.kind == kLoss && worst.kind != kLoss) {
+    finding.path.push_back(stop_at(found.journal.stack_of(worst.site), destination(found.journal, worst)));
+  }
+  if (found.birth.kind == BirthKind::kExternal && found.birth.operands.empty()) {
     finding.op = found.stack().role == Role::kLoading ? "load" : "input";
     finding.phase = Phase::kInput;
   }

@@ -60,16 +60,23 @@ void try_sinks(const std::string& process, const Journal& journal, const Analysi
       culprit.worst = &sink;
     }
   }
-  for (const auto& [site, culprit] : by_site) culprits.push_back(culprit);
+  std::set<uint32_t> guilty_stacks;  // what else is born there, as in the same op's derivative, is no news
+  for (const auto& [site, culprit] : by_site) {
+    culprits.push_back(culprit);
+    guilty_stacks.insert(journal.site(site).stack);
+  }
 
   std::map<uint32_t, int64_t> counts;
   for (const BirthCount& births : journal.progress.births) counts[births.site] = births.count;
   std::set<uint32_t> listed;
   for (const auto& [id, birth] : journal.births) {
     if (birth.sequence < options.since || birth.sequence > ruin) continue;
-    if (by_site.contains(birth.site) || !listed.insert(birth.site).second) continue;
-    const auto excuse = excuses.find(birth.site);
     const Site& site = journal.site(birth.site);
+    if (by_site.contains(birth.site) ||
+        (site.phase == Phase::kBackward && guilty_stacks.contains(site.stack)))
+      continue;
+    if (!listed.insert(birth.site).second) continue;
+    const auto excuse = excuses.find(birth.site);
     ignored.push_back(
         {site.op, site.phase, journal.stack_of(birth.site), birth.value,
          std::max<int64_t>(counts[birth.site], 1),
@@ -91,7 +98,7 @@ std::optional<Growth> growth_before(Trace& trace, const Culprit& culprit) {
 
 // A value from outside may have been born in another of the run's processes, such as a data loader's worker.
 std::optional<Culprit> sender_of(const Trace& trace, const Culprit& culprit) {
-  if (culprit.birth->kind != BirthKind::kExternal) return std::nullopt;
+  if (culprit.birth->kind != BirthKind::kExternal || !culprit.birth->operands.empty()) return std::nullopt;
   std::optional<Culprit> sender;
   for (const auto& [process, journal] : trace.journals) {
     for (const Sink& sink : journal.sinks) {
@@ -120,6 +127,14 @@ Finding finding_for(Trace& trace, const Culprit& culprit, bool is_root) {
   source.step = finding.step;  // a worker has no steps of its own
   source.inferred = true;
   return source;
+}
+
+// The same op of the same module is one finding, however many lines call the model.
+auto place_in_model(const Culprit& culprit) {
+  const Site& site = culprit.journal->site(culprit.birth->site);
+  const Stack& stack = culprit.journal->stack_of(culprit.birth->site);
+  const int64_t line = stack.frames.empty() ? 0 : stack.frames.front().line;
+  return std::tuple(culprit.journal, stack.name, site.op, line, stack.name.empty() ? site.id : 0);
 }
 
 void add_gap(std::vector<Gap>& gaps, const Gap& gap) {
@@ -177,8 +192,10 @@ Report analyse(Trace& trace, const AnalysisOptions& options) {
   };
   std::sort(culprits.begin(), culprits.end(),
             [&](const Culprit& a, const Culprit& b) { return order(a) < order(b); });
-  culprits.resize(std::min(culprits.size(), kMostFindings));
+  std::set<decltype(place_in_model(Culprit{}))> told;
   for (const Culprit& culprit : culprits) {
+    if (told.size() == kMostFindings) break;
+    if (!told.insert(place_in_model(culprit)).second) continue;
     report.findings.push_back(finding_for(trace, culprit, report.findings.empty() && !options.live));
   }
 

@@ -7,6 +7,7 @@
 
 #include "whynan/analysis/source_text.h"
 #include "whynan/analysis/verdict.h"
+#include "whynan/base/error.h"
 #include "whynan/capture/content_hash.h"
 
 namespace whynan {
@@ -19,6 +20,18 @@ constexpr int64_t kLeastParallelElements = 1 << 14;
 
 TrackedStorage& tracked(const Operand& operand) { return static_cast<TrackedStorage&>(*operand.storage); }
 const Op& op_of(const CapturedOp& op) { return *static_cast<const Op*>(op.raw.op); }
+
+// Those of forked processes, such as a data loader's, that have met harm since the given sequence number.
+std::map<std::string, Journal> journals_of_workers(const std::filesystem::path& folder, uint64_t since) try {
+  std::map<std::string, Journal> journals = read_trace(folder).journals;
+  std::erase_if(journals, [&](const auto& entry) {
+    const Journal& journal = entry.second;
+    return !journal.process.forked || journal.sinks.empty() || journal.sinks.back().sequence < since;
+  });
+  return journals;
+} catch (const Error&) {
+  return {};  // the writer has reported the folder already
+}
 
 }  // namespace
 
@@ -83,6 +96,7 @@ Report Recorder::report(const Mark& since, bool live) {
   const std::lock_guard lock(mutex_);
   if (recording_) keeper().flush();
   Trace trace{options_.folder};
+  if (!live) trace.journals = journals_of_workers(options_.folder, since.sequence);
   Journal& journal = trace.journals[keeper().process()] = keeper().journal();
   journal.progress.ops -= since.ops;
   journal.progress.finished = true;
@@ -214,7 +228,7 @@ void Recorder::after(const CapturedOp& op, SavedInputs* saved) {
     ++sequence_;
     OpCall call = prepare(op);
     follow_training(op, call.moment);
-    call.moment.step = steps_.step();
+    call.moment = now(call.moment.site, call.moment.phase);
     if (op.raw.rerun != nullptr) {
       call.rerun = [&raw = op.raw](std::span<double* const> inputs, size_t output, std::span<double> result) {
         return raw.rerun(raw.context, inputs.data(), output, result.data(), result.size());

@@ -84,7 +84,8 @@ class Recorder final : private Ledger {
   void follow_training(const CapturedOp& op, const Moment& moment);
   void measure(Operand& output, std::optional<uint64_t>& hash) const;
   [[nodiscard]] Moment now(uint32_t site, Phase phase) const {
-    return {site, sequence_, steps_.step(), phase};
+    const bool is_update = phase == Phase::kBackward || phase == Phase::kOptimizer;
+    return {site, sequence_, is_update ? steps_.step() : steps_.forward_step(), phase};
   }
 
   std::mutex mutex_;

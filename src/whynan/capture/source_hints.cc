@@ -15,6 +15,10 @@ bool is_silenced(const Frame& frame) {
   return comment != std::string::npos && packed.find("whynan:ignore", comment) != std::string::npos;
 }
 
+bool is_validator(const Frame& frame) {
+  return frame.library && mentions(frame.function, {"check", "validate", "assert", "verify"});
+}
+
 }  // namespace
 
 SiteHints hints_from(const Stack& stack) {
@@ -24,6 +28,7 @@ SiteHints hints_from(const Stack& stack) {
           .names_infinity = mentions(code, {"inf", "infinity", "ninf"}),
           .names_nan = mentions(code, {"nan"}),
           .loads_weights = stack.role == Role::kLoading,
+          .validates = !stack.frames.empty() && is_validator(stack.frames.front()),
           .in_optimizer = stack.role == Role::kOptimizer};
 }
 

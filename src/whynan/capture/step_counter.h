@@ -8,6 +8,8 @@ namespace whynan {
 class StepCounter {
  public:
   [[nodiscard]] int64_t step() const { return step_; }
+  // A forward op after an update by hand is of the next step, though no graph shows that yet.
+  [[nodiscard]] int64_t forward_step() const { return step_ + (updating_ ? 1 : 0); }
   [[nodiscard]] bool trains() const { return trains_; }
 
   void expect_optimizer() { has_optimizer_ = trains_ = true; }

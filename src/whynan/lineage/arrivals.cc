@@ -75,6 +75,28 @@ void Arrivals::adopt(const Operand& operand, ValueClass kind, const Moment& now)
   storage.taint->adopt(ledger_.give_birth(std::move(birth), moment));
 }
 
+OriginPtr Arrivals::adopt_scalar(const OpCall& call, double value) {
+  const SiteHints hints = ledger_.hints(call.moment.site);
+  const bool is_nan = std::isnan(value);
+  const OutsideError* error = cause_of(value, call.moment);
+  if (error != nullptr && !is_nan && (value < 0 || error->moment.step != call.moment.step)) error = nullptr;
+  // Masks are added and multiplied in, but nobody means to compute with a NaN, or to update by an infinity.
+  const bool is_suspect = is_nan || error != nullptr || call.moment.phase == Phase::kOptimizer;
+  const bool is_spelled_out = is_nan ? hints.names_nan : hints.names_infinity;
+  const TensorView& output = call.outputs[0].view;
+  LiveBirth birth{.record = {.kind = BirthKind::kLiteral, .value = value, .dtype = output.dtype}};
+  if (!is_suspect || is_spelled_out || call.op.is(OpTraits::kMoves)) {
+    birth.record.shape.assign(output.shape.begin(), output.shape.end());
+    return ledger_.give_birth(std::move(birth), call.moment);
+  }
+  birth.record.kind = error != nullptr ? error->kind : BirthKind::kExternal;
+  birth.record.inferred = error != nullptr;
+  birth.record.operands = {{.value = value}};
+  const OriginPtr origin =
+      ledger_.give_birth(std::move(birth), error != nullptr ? error->moment : call.moment);
+  return pass_through(origin, call.moment, class_of(value), true);
+}
+
 void Arrivals::scan(const Operand& operand, const Moment& now) {
   if (!operand.storage->taint) {
     const Health health = check(operand.view, {.threads = 1});

@@ -22,6 +22,8 @@ class Arrivals {
   void note(const OutsideError& error);
   // Scans the operand, and adopts what it finds.
   void scan(const Operand& operand, const Moment& now);
+  // The origin of a non-finite scalar argument.
+  OriginPtr adopt_scalar(const OpCall& call, double value);
   // Adds the operand's non-finite values to `sources`.
   void collect(const Operand& operand, size_t index, const Moment& now, std::vector<Source>& sources);
 

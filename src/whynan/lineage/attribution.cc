@@ -56,7 +56,11 @@ class Attribution {
              std::any_of(sources_.begin(), sources_.end(),
                          [&](const Source& source) { return source.origin->value_class == kind; });
     });
-    if (only_masks) return keeps_classes;
+    const bool has_poles =
+        call_.op.is(kHasPoles) ||
+        (call_.op.is(kDivides) && call_.inputs.size() > static_cast<size_t>(call_.op.divisor) &&
+         call_.inputs[call_.op.divisor].storage != nullptr);
+    if (only_masks) return keeps_classes && !has_poles;
     // An op that cannot make a NaN of its own.
     return one_birth && keeps_classes && call_.op.is(kMoves | kArithmetic);
   }
@@ -76,7 +80,7 @@ class Attribution {
     const auto locate = [&] { return position ? *position : first_of(result_.view, kind).value_or(0); };
     if (pick == 0) return ledger_.give_birth(examine_birth(call_, output_, kind, locate()), call_.moment);
     const Source& source = sources_[pick - 1];
-    // A literal is born in this very op.
+    // A scalar argument has its origin in this very op.
     if (call_.inputs[source.operand].storage == nullptr && source.origin->value_class == kind)
       return source.origin;
     if (call_.op.is(kContracts) && call_.moment.phase == Phase::kForward)

@@ -1,6 +1,7 @@
 #include "whynan/lineage/harm.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "whynan/health/scan.h"
 #include "whynan/lineage/true_values.h"
@@ -111,12 +112,20 @@ void Harm::inspect_decision(const OpCall& call) {
     if (origin.value_class != kNan && !(ties && call.inputs[source.operand].elements() > 1)) continue;
     if (call.op.is(kSortsNanLast) && origin.is_marker()) continue;
     if (call.op.is(kMoves)) {
-      indices->storage->decided_by = pass_through(source.origin, call.moment, origin.value_class, false);
+      indices->storage->decided_by = source.origin;
+      indices->storage->decided_at = call.moment.site;
       return;
     }
     report(origin, call.moment,
            {.kind = SinkKind::kDecision, .elements = call.inputs[source.operand].elements()});
   }
+}
+
+void Harm::inspect_indices(const Operand& tensor, Moment now) {
+  const OriginPtr decider = std::exchange(tensor.storage->decided_by, nullptr);
+  if (!decider || now.phase == Phase::kBackward) return;
+  now.site = tensor.storage->decided_at;
+  report(*decider, now, {.kind = SinkKind::kDecision, .elements = tensor.elements()});
 }
 
 void Harm::inspect_test(const OpCall& call) {
@@ -182,7 +191,8 @@ void Harm::inspect(const OpCall& call) {
   }
   if (call.outputs.empty()) return;
   if (call.op.is(kDecides | kCasts)) inspect_decision(call);
-  if (is_test(call)) inspect_test(call);
+  if (is_test(call) || (call.op.is(kCompares) && ledger_.hints(call.moment.site).validates))
+    inspect_test(call);
   if (weights_are_ruined_ || !is_inexact(call.outputs[0].view.dtype)) return;
   if (call.op.is(kReplaces | kSelects) && !call.outputs[0].health.has_non_finite()) inspect_erasure(call);
   for (const Source& source : call.sources) {

@@ -14,6 +14,8 @@ class Harm {
 
   // For an op with a non-finite input: decisions, tests, escapes and absorbed values.
   void inspect(const OpCall& call);
+  // For a tensor that is read: indices that a NaN picked do their harm now.
+  void inspect_indices(const Operand& tensor, Moment now);
   void inspect_failure(const OpCall& call);
   void inspect_crash(const Moment& now);
   // `sink` says what `tensor` is to the program.

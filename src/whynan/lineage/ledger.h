@@ -10,6 +10,7 @@ struct SiteHints {
   bool names_infinity = false;  // the line spells out an infinity
   bool names_nan = false;
   bool loads_weights = false;
+  bool validates = false;     // a library checks its arguments here
   bool in_optimizer = false;  // inside a runtime's optimizer, which reports its own weights
 };
 

@@ -83,11 +83,7 @@ void Lineage::find_sources(OpCall& call, bool in_place) {
   for (size_t index = 0; index < call.inputs.size(); ++index) {
     const Operand& input = call.inputs[index];
     if (input.storage == nullptr || input.unread) continue;
-    if (const OriginPtr decider = std::exchange(input.storage->decided_by, nullptr); decider) {
-      if (call.moment.phase != Phase::kBackward) {
-        harm_.report(*decider, call.moment, {.kind = SinkKind::kDecision, .elements = input.elements()});
-      }
-    }
+    if (input.storage->decided_by) harm_.inspect_indices(input, call.moment);
     if (!input.has_values()) continue;
     // Any other unscanned value shows in the output, and look_again finds it then.
     if (!input.storage->scanned && (in_place || call.op.is(kDecides | kCasts) || input.covers_storage())) {
@@ -113,17 +109,12 @@ void Lineage::look_again(OpCall& call) {
   }
 }
 
-void Lineage::add_literals(OpCall& call) {
+void Lineage::add_scalars(OpCall& call) {
   for (size_t index = 0; index < call.inputs.size(); ++index) {
     if (call.inputs[index].storage != nullptr) continue;
     const double value = load_at(call.inputs[index].view, 0);
     if (std::isfinite(value)) continue;
-    const Operand& output = call.outputs[0];
-    Birth literal{.kind = BirthKind::kLiteral,
-                  .value = value,
-                  .dtype = output.view.dtype,
-                  .shape = Shape(output.view.shape.begin(), output.view.shape.end())};
-    call.sources.push_back({index, ledger_.give_birth({.record = std::move(literal)}, call.moment)});
+    call.sources.push_back({index, arrivals_.adopt_scalar(call, value)});
   }
 }
 
@@ -159,7 +150,7 @@ void Lineage::store(const OpCall& call, const Operand& output, const Labels& lab
 
 void Lineage::follow(OpCall& call) {
   look_again(call);
-  add_literals(call);
+  add_scalars(call);
   // An output may be an input too, so nothing is stored until all are attributed.
   std::vector<Labels> labels(call.outputs.size());
   std::vector<std::unordered_map<int64_t, double>> true_values(call.outputs.size());
@@ -225,9 +216,7 @@ void Lineage::judge(SinkKind kind, const Moment& now, std::span<Operand> tensors
   std::vector<Source> sources;
   for (size_t index = 0; index < tensors.size(); ++index) {
     const Operand& tensor = tensors[index];
-    if (const OriginPtr decider = std::exchange(tensor.storage->decided_by, nullptr); decider) {
-      harm_.report(*decider, now, {.kind = SinkKind::kDecision, .elements = tensor.elements()});
-    }
+    harm_.inspect_indices(tensor, now);
     if (!tensor.has_values()) continue;
     if (!tensor.storage->scanned && kind != SinkKind::kEscape) arrivals_.scan(tensor, now);
     arrivals_.collect(tensor, index, now, sources);

@@ -40,7 +40,7 @@ class Lineage {
  private:
   void find_sources(OpCall& call, bool in_place);
   void look_again(OpCall& call);
-  void add_literals(OpCall& call);
+  void add_scalars(OpCall& call);
   void introduce(const OpCall& call);
   void follow(OpCall& call);
   void store(const OpCall& call, const Operand& output, const Labels& labels);

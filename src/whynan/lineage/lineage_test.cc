@@ -322,5 +322,11 @@ TEST_F(Program, ASilencedLineIsNeverBlamed) {
   EXPECT_THAT(blamed(run("sum", {logs})), IsEmpty());
 }
 
+TEST_F(Program, AMaskDoesNotHideAPoleOfTheSameSign) {
+  const Tensor masked = run("masked_fill", {input({-1, 1}), condition({0, 1}), scalar(-INFINITY)});
+  const Tensor ratio = run("div", {masked, input({0, 1})});
+  EXPECT_THAT(blamed(run("sum", {ratio.slice(0)})), ElementsAre("div"));
+}
+
 }  // namespace
 }  // namespace whynan

@@ -20,6 +20,7 @@ struct Storage {
   Moment arrival;
   std::unique_ptr<Taint> taint;
   OriginPtr decided_by;  // for indices: the NaN that picked them, which does harm once they are used
+  uint32_t decided_at = 0;
 };
 
 struct Operand {

@@ -66,7 +66,7 @@ constexpr std::array kMixingFamilies = {
            "softmax log_softmax masked_softmax scaled_dot_product_attention multi_head_attention "
            "transformer_encoder_layer"},
     Family{kLoss, "nll_loss binary_cross_entropy_with_logits"},
-    Family{kHasPoles, "ctc_loss linalg_slogdet"},
+    Family{kHasPoles, "ctc_loss linalg_slogdet logdet"},
     Family{kDecides,
            "argmax argmin max min topk sort kthvalue median mode multinomial bernoulli poisson searchsorted "
            "bucketize sign"},

@@ -33,16 +33,22 @@ uint32_t flags_of(const Health& health) {
   return (health.has_nan ? 1U : 0U) | (health.has_pos_inf ? 2U : 0U) | (health.has_neg_inf ? 4U : 0U);
 }
 
+// In floating point, since a damaged trace's counts may overflow.
+template <class Counts>
+long double finite_values(const Counts& h) {
+  if ((h.known & Health::kSignCounts) != 0) return static_cast<long double>(h.negative) + h.zero + h.positive;
+  return static_cast<long double>(h.count) - h.nan - h.neg_inf - h.pos_inf;
+}
+
 StoredHealth stored(const Health& h) {
   // The deviation, unlike the variance, fits a double whenever the values do.
-  const long double variance = h.finite() > 0 ? h.m2 / static_cast<long double>(h.finite()) : 0;
+  const long double variance = finite_values(h) > 0 ? h.m2 / finite_values(h) : 0;
   return {h.known,     flags_of(h), h.count,    h.largest, h.nan,
           h.neg_inf,   h.pos_inf,   h.negative, h.zero,    h.positive,
           h.subnormal, h.min,       h.max,      h.mean,    static_cast<double>(std::sqrt(variance))};
 }
 
 Health restored(const StoredHealth& s) {
-  const long double finite = static_cast<long double>(s.negative) + s.zero + s.positive;
   return {.known = s.known,
           .has_nan = (s.flags & 1U) != 0,
           .has_pos_inf = (s.flags & 2U) != 0,
@@ -59,7 +65,7 @@ Health restored(const StoredHealth& s) {
           .min = s.min,
           .max = s.max,
           .mean = s.mean,
-          .m2 = finite * s.deviation * s.deviation};
+          .m2 = finite_values(s) * s.deviation * s.deviation};
 }
 
 template <class T, class Visit>

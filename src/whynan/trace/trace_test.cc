@@ -477,5 +477,17 @@ TEST_F(Files, RunFoldersAreNumberedAndNeverReused) {
   EXPECT_THAT(error_of([] { create_run_folder("a/b"); }), HasSubstr("a/b: already holds a trace"));
 }
 
+TEST(Format, AVarianceNeedsNoSignCounts) {
+  const Health health{
+      .known = Health::kCount | Health::kNonFiniteCounts | Health::kMoments, .count = 4, .m2 = 8};
+  std::string block = begin_block("p");
+  append_record(block, LateResult{.health = health});
+  double variance = 0;
+  decode_block(block, [&](std::string_view, Record&& record) {
+    variance = std::get<LateResult>(record).health.variance();
+  });
+  EXPECT_DOUBLE_EQ(variance, 2);
+}
+
 }  // namespace
 }  // namespace whynan

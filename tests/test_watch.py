@@ -1,0 +1,75 @@
+import json
+
+import pytest
+import torch
+from harness import reporting
+
+import whynan
+
+
+def test_each_block_has_a_verdict_of_its_own():
+    with whynan.watch() as first:
+        torch.tensor(-1.0).sqrt().item()
+    with whynan.watch() as second:
+        torch.tensor(1.0).sqrt().item()
+    assert (first.verdict, second.verdict) == ("fault", "healthy")
+    (finding,) = first.findings
+    assert (finding.op, finding.cause, finding.stack[0].file) == ("sqrt", "sqrt-of-negative", __file__)
+    assert second.findings == []
+
+
+def test_blocks_nest():
+    with whynan.watch() as outer:
+        torch.tensor(-1.0).sqrt().item()
+        with whynan.watch() as inner:
+            torch.ones(2).sum().item()
+        assert outer.verdict == "fault"
+    assert inner.verdict == "healthy"
+
+
+def test_a_block_with_no_op_is_unchecked():
+    with whynan.watch() as run:
+        pass
+    assert run.verdict == "unchecked"
+
+
+def test_nothing_stays_patched():
+    before = torch.Tensor.tolist, torch.Tensor.__repr__, torch.amp.GradScaler.step
+    with whynan.watch() as run:
+        torch.ones(1).sum()
+    torch.tensor(-1.0).sqrt().item()
+    assert (torch.Tensor.tolist, torch.Tensor.__repr__, torch.amp.GradScaler.step) == before
+    assert run.verdict == "healthy"
+
+
+def test_explain_gives_the_same_report():
+    with whynan.watch(out="a trace, é") as run:
+        (torch.zeros(2) / 0).tolist()
+    stored = reporting("explain", "a trace, é").report
+    assert stored["findings"] == json.loads(json.dumps(run.to_dict()))["findings"] != []
+
+
+def test_a_notebook_gets_the_source_as_text():
+    with whynan.watch() as run:
+        torch.tensor(-1.0).log().item()  # <script>
+    assert "&lt;script&gt;" in run._repr_html_()
+    assert repr(run).startswith("whynan: FAULT")
+
+
+def test_stopping_leaves_the_weights_whole():
+    weight = torch.nn.Parameter(torch.tensor([0.0, 4.0]))
+    optimizer = torch.optim.SGD([weight], lr=1)
+    with pytest.raises(whynan.StoppedOnFault), whynan.watch(stop_on_fault=True) as run:
+        weight.sqrt().sum().backward()
+        optimizer.step()
+    assert weight.tolist() == [0, 4]
+    assert run.findings[0].cause == "sqrt-gradient-at-zero"
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="level"), whynan.watch(level="most"):
+        pass
+    with whynan.watch(out="trace"):
+        pass
+    with pytest.raises(ValueError, match="trace: already holds a trace"), whynan.watch(out="trace"):
+        pass
