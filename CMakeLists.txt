@@ -27,7 +27,7 @@ endforeach()
 include(cmake/Package.cmake)
 
 if(WHYNAN_TESTS)
-  add_subdirectory(bench/kernels)
+  add_subdirectory(bench/plain_read)
 endif()
 
 if(WHYNAN_PYTHON)

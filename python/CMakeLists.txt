@@ -3,7 +3,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS bindings/module.cc bindings/capture.cc bindings/health.cc)
+nanobind_add_module(_core NOSTRIP NB_DOMAIN whynan NB_SUPPRESS_WARNINGS bindings/module.cc bindings/capture.cc bindings/health.cc)
 target_compile_definitions(_core PRIVATE WHYNAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_core PRIVATE whynan_capture whynan_report)
 install(TARGETS _core LIBRARY DESTINATION whynan COMPONENT python)

@@ -26,7 +26,7 @@ inline bool is_scalar_operand(Role role, const c10::IValue& value) {
 }
 
 template <class Visit>
-void for_each_tensor(const c10::IValue& value, Visit& visit) {
+void for_each_tensor(const c10::IValue& value, const Visit& visit) {
   if (value.isTensor()) {
     if (value.toTensor().defined()) visit(value.toTensor());
   } else if (value.isList()) {
@@ -45,19 +45,46 @@ struct Arguments {
     return values[static_cast<size_t>(plan.training_argument)].toBool() ? kWritten : kRead;
   }
 
-  // The new tensors first, then the arguments that were written.
   template <class Visit>
-  void for_each_output(const c10::OperatorHandle& op, const torch::jit::Stack& stack, Visit visit) const {
+  void for_each_result(const c10::OperatorHandle& op, const torch::jit::Stack& stack,
+                       const Visit& visit) const {
     const std::vector<c10::Argument>& returns = op.schema().returns();
     const c10::IValue* result = stack.data() + stack.size() - returns.size();
     for (const c10::Argument& declared : returns) {
-      if (declared.alias_info() == nullptr || !declared.alias_info()->isWrite())
+      if (declared.alias_info() == nullptr || !declared.alias_info()->isWrite()) {
         for_each_tensor(*result, visit);
+      }
       ++result;
     }
+  }
+
+  template <class Visit>
+  void for_each_written(const Visit& visit) const {
     for (size_t index = 0; index < values.size(); ++index) {
       if (role(index) == kWritten || role(index) == kOut) for_each_tensor(values[index], visit);
     }
+  }
+
+  template <class Visit>
+  void for_each_output(const c10::OperatorHandle& op, const torch::jit::Stack& stack,
+                       const Visit& visit) const {
+    for_each_result(op, stack, visit);
+    for_each_written(visit);
+  }
+
+  // A schema does not always say that its result is a view.
+  [[nodiscard]] bool shares_input(const at::Tensor& result) const {
+    const auto storage = [](const at::Tensor& tensor) {
+      return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
+    };
+    bool shares = false;
+    const auto compare = [&](const at::Tensor& input) {
+      shares = shares || storage(input) == storage(result);
+    };
+    for (size_t index = 0; index < values.size(); ++index) {
+      if (role(index) == kRead || role(index) == kWritten) for_each_tensor(values[index], compare);
+    }
+    return shares;
   }
 };
 

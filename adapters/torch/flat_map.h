@@ -19,7 +19,7 @@ class FlatMap {
   }
 
   Value& insert(uint64_t key, Value value) {
-    if (2 * (size_ + 1) > slots_.size()) rebuild(2 * slots_.size(), [](const Value&) { return true; });
+    if (2 * (size_ + 1) > slots_.size()) rebuild(2 * slots_.size(), [](Value&) { return true; });
     ++size_;
     return (slot_for(key) = {key, std::move(value)}).value;
   }

@@ -115,7 +115,7 @@ PyObject* watch_main_thread(PyObject* /*module*/, PyObject* /*unused*/) {
 
 PyObject* storage_address(PyObject* /*module*/, PyObject* tensor_address) {
   const auto* tensor = static_cast<const c10::TensorImpl*>(PyLong_AsVoidPtr(tensor_address));
-  return tensor == nullptr ? nullptr : PyLong_FromVoidPtr(storage_of(*tensor));
+  return tensor == nullptr ? nullptr : PyLong_FromVoidPtr(pinned_storage_of(*tensor));
 }
 
 std::array<PyMethodDef, 6> methods{{{"attach", attach, METH_VARARGS, nullptr},

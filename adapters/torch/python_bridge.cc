@@ -131,6 +131,7 @@ OpPlan ask_plan(const std::string& name, const std::string& overload) {
           training_argument,
           can_rerun != 0,
           name == "aten::clone",
+          name == "aten::set_",
           gap};
 }
 

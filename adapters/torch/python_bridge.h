@@ -15,7 +15,8 @@ struct OpPlan {
   int training_argument = -1;
   bool can_rerun = false;
   bool is_clone = false;
-  std::string gap;  // what to report as unwatched on each call
+  bool introduces = false;  // its output was filled out of our sight
+  std::string gap;          // what to report as unwatched on each call
 };
 
 struct PythonCallbacks {

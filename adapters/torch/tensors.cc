@@ -6,44 +6,13 @@
 #include <array>
 #include <mutex>
 
-#include "flat_map.h"
+#include "storage_table.h"
 
 namespace whynan::torch_adapter {
 namespace {
 
 using c10::DispatchKey;
 using c10::DispatchKeySet;
-using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
-
-// The weak reference frees no data late, but it keeps the address from being used again while it is a key.
-class StorageTable {
- public:
-  void* handle_for(const c10::Storage& storage) {
-    const auto key = reinterpret_cast<uintptr_t>(storage.unsafeGetStorageImpl());
-    const std::lock_guard lock(mutex);
-    if (const Entry* entry = entries_.find(key)) return entry->handle.get();
-    if (entries_.size() >= sweep_at_) {
-      entries_.keep_only([](const Entry& entry) { return !entry.storage->expired(); });
-      sweep_at_ = 2 * entries_.size() + 32;
-    }
-    return entries_.insert(key, {storage.getWeakStorageImpl(), Handle(api->new_storage())}).handle.get();
-  }
-
-  std::mutex mutex;
-
- private:
-  struct Free {
-    void operator()(void* handle) const { api->free_storage(handle); }
-  };
-  using Handle = std::unique_ptr<void, Free>;
-  struct Entry {
-    std::optional<WeakStorage> storage;
-    Handle handle;
-  };
-
-  FlatMap<Entry> entries_;
-  size_t sweep_at_ = 0;
-};
 
 StorageTable* storages = nullptr;  // never destroyed: other threads may run ops while the process exits
 std::array<uint8_t, static_cast<size_t>(c10::ScalarType::NumOptions)> dtypes{};
@@ -97,9 +66,18 @@ void prepare_tensors() {
   pthread_atfork([] { storages->mutex.lock(); }, unlock, unlock);
 }
 
-void* storage_of(const c10::TensorImpl& tensor) { return storages->handle_for(tensor.unsafe_storage()); }
+std::mutex& storage_mutex() { return storages->mutex; }
 
-bool describe(const at::TensorBase& tensor, uint8_t flags, WhynanOperand& operand) {
+void* pinned_storage_of(const c10::TensorImpl& tensor) {
+  const std::lock_guard lock(storages->mutex);
+  void* record = storages->record_of(tensor.unsafe_storage(), false);
+  storages->pin(tensor.unsafe_storage());
+  return record;
+}
+
+void pin(const at::TensorBase& tensor) { storages->pin(tensor.unsafeGetTensorImpl()->unsafe_storage()); }
+
+bool describe(const at::TensorBase& tensor, bool is_new, WhynanOperand& operand) {
   constexpr DispatchKeySet kPlain(DispatchKey::CPU);
   constexpr DispatchKeySet kWrapped({DispatchKey::Python, DispatchKey::FuncTorchBatched, DispatchKey::Batched,
                                      DispatchKey::FuncTorchGradWrapper, DispatchKey::Functionalize});
@@ -126,7 +104,7 @@ bool describe(const at::TensorBase& tensor, uint8_t flags, WhynanOperand& operan
     count_unreadable(tensor);
     return false;
   }
-  operand.storage = storage_of(impl);
+  operand.storage = storages->record_of(impl.unsafe_storage(), is_new);
   operand.offset = impl.storage_offset();
   operand.data =
       static_cast<const char*>(storage->data()) + operand.offset * static_cast<int64_t>(impl.itemsize());
@@ -134,10 +112,12 @@ bool describe(const at::TensorBase& tensor, uint8_t flags, WhynanOperand& operan
   operand.shape = impl.sizes().data();
   operand.strides = impl.is_contiguous() ? nullptr : impl.strides().data();
   operand.rank = static_cast<int32_t>(impl.dim());
-  operand.flags = flags;
+
   if (impl.autograd_meta() != nullptr && impl.requires_grad()) {
     operand.flags |= kWhynanDifferentiable | (is_leaf(impl) ? kWhynanWeight : 0);
   }
+  // Memory that is lent, as by NumPy, often comes back at the same address, and no op is seen to make it.
+  if (!storage->resizable() || (operand.flags & kWhynanWeight) != 0) pin(tensor);
   return operand.storage != nullptr;
 }
 

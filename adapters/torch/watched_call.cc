@@ -69,6 +69,7 @@ class WatchedCall {
       redispatch(keys, stack, thread);
     } catch (const c10::Error& error) {
       api->failed(&call_, error.what_without_backtrace());
+      pin_arguments();
       throw;
     }
     const uint64_t nodes_after = at::sequence_number::peek();
@@ -76,42 +77,60 @@ class WatchedCall {
     // Nodes that were made out of our sight, for views and custom functions, go to the op that follows them.
     call_.first_new_node = node_number(thread.thread, std::exchange(thread.next_node, nodes_after));
     call_.end_new_node = node_number(thread.thread, nodes_after);
-    arguments_.for_each_output(op_, stack, [&](const at::Tensor& tensor) {
-      if (add(outputs_, tensor, 0) && outputs_.back().storage == nullptr)
-        outputs_.pop_back(), is_complete_ = false;
-    });
-    call_.outputs = outputs_.data();
-    call_.output_count = outputs_.size();
+    gather_outputs(stack);
     RerunContext context{op_, arguments_};
     call_.context = &context;
     call_.rerun = is_complete_ && arguments_.plan.can_rerun ? rerun_in_float64 : nullptr;
-    api->after(&call_);
+    if (!api->after(&call_)) return;
+    pin_arguments();
+    const std::lock_guard lock(storage_mutex());
+    arguments_.for_each_output(op_, stack, pin);
   }
 
  private:
   using Operands = c10::SmallVector<WhynanOperand, 6>;
 
-  bool add(Operands& operands, const at::Tensor& tensor, uint8_t flags) {
-    if (describe(tensor, flags, operands.emplace_back())) return true;
+  bool add(Operands& operands, const at::Tensor& tensor, bool is_new) {
+    if (describe(tensor, is_new, operands.emplace_back())) return true;
     operands.pop_back();
     return is_complete_ = false;
   }
 
+  void pin_arguments() const {
+    const std::lock_guard lock(storage_mutex());
+    for (const c10::IValue& value : arguments_.values) for_each_tensor(value, pin);
+  }
+
+  void gather_outputs(const torch::jit::Stack& stack) {
+    const std::lock_guard lock(storage_mutex());
+    const auto add_output = [&](const at::Tensor& tensor, bool is_new) {
+      if (!add(outputs_, tensor, is_new) || outputs_.back().storage != nullptr) return;
+      outputs_.pop_back();
+      is_complete_ = false;
+    };
+    arguments_.for_each_result(
+        op_, stack, [&](const at::Tensor& tensor) { add_output(tensor, !arguments_.shares_input(tensor)); });
+    arguments_.for_each_written(
+        [&](const at::Tensor& tensor) { add_output(tensor, arguments_.plan.introduces); });
+    call_.outputs = outputs_.data();
+    call_.output_count = outputs_.size();
+  }
+
   void gather_inputs() {
+    const std::lock_guard lock(storage_mutex());
     for (size_t index = 0; index < arguments_.values.size(); ++index) {
       const c10::IValue& value = arguments_.values[index];
       const Role role = arguments_.role(index);
       if (role == kRead || role == kWritten) {
-        const auto add_input = [&](const at::Tensor& tensor) {
-          add(inputs_, tensor, role == kWritten ? kWhynanWritten : 0);
-        };
-        for_each_tensor(value, add_input);
+        for_each_tensor(value, [&](const at::Tensor& tensor) {
+          if (add(inputs_, tensor, false) && role == kWritten) inputs_.back().flags |= kWhynanWritten;
+        });
       } else if (is_scalar_operand(role, value)) {
         inputs_.push_back(
             {.scalar = value.isDouble() ? value.toDouble() : static_cast<double>(value.toInt())});
-      } else if (role == kOut && value.isTensor() && value.toTensor().has_storage()) {
-        const void* storage = storage_of(*value.toTensor().unsafeGetTensorImpl());
-        for (WhynanOperand& input : inputs_) input.flags |= input.storage == storage ? kWhynanWritten : 0;
+      } else if (WhynanOperand out; role == kOut && !inputs_.empty() && value.isTensor() &&
+                                    describe(value.toTensor(), false, out)) {
+        for (WhynanOperand& input : inputs_) input.flags |= input.storage == out.storage ? kWhynanWritten : 0;
       }
     }
     for (const WhynanOperand& input : inputs_) {

@@ -53,7 +53,7 @@ def printable(text: str) -> str:
 class Stacks:
     def __init__(self, runtime: Runtime | None = None) -> None:
         self._runtime = runtime
-        self._ids: dict[tuple[Any, ...], int] = {}
+        self._ids: dict[int, int] = {}
         # The native adapter knows a frame by an address inside its code, which must not be used again.
         self._code: dict[int, CodeType] = {}
 
@@ -65,8 +65,8 @@ class Stacks:
             key += id(frame.f_code), frame.f_lineno
             if self._runtime and (module := self._runtime.module_in(frame)) is not None:
                 key += id(module), type(module)
-        known = self._ids.get(tuple(key))
-        return known or self._ids.setdefault(tuple(key), self._define(frames))
+        digest = hash(tuple(key))  # a long tuple that stayed would fragment the program's heap
+        return self._ids.get(digest) or self._ids.setdefault(digest, self._define(frames))
 
     def _define(self, frames: list[FrameType]) -> int:
         runtime = self._runtime

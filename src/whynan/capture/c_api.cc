@@ -1,6 +1,7 @@
 #include "whynan/capture/c_api.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "whynan/capture/operand_list.h"
 
@@ -44,16 +45,29 @@ void before(const WhynanCall* call) noexcept {
       [&](ThreadScratch& scratch) { scratch.saved = Recorder::instance().before(scratch.capture(*call)); });
 }
 
-void after(const WhynanCall* call) noexcept {
+bool after(const WhynanCall* call) noexcept {
+  bool holds_origins = true;
   guarded([&](ThreadScratch& scratch) {
     const CapturedOp op = scratch.capture(*call);
-    if (std::none_of(op.inputs.begin(), op.inputs.end(),
-                     [](const Operand& input) { return input.written; })) {
-      return Recorder::instance().after(op, nullptr);
+    std::optional<SavedInputs> saved;
+    if (std::any_of(op.inputs.begin(), op.inputs.end(), [](const Operand& input) { return input.written; })) {
+      saved = std::move(scratch.saved);
     }
-    SavedInputs saved = std::move(scratch.saved);
-    Recorder::instance().after(op, &saved);
+    holds_origins = Recorder::instance().after(op, saved ? &*saved : nullptr);
   });
+  return holds_origins;
+}
+
+// From large blocks, for the reason that SiteTable gives. An adapter calls it under a lock of its own.
+void* new_storage() noexcept {
+  constexpr size_t kBlock = 2048;
+  static std::span<TrackedStorage> rest;
+  if (rest.empty()) {
+    auto* block = new (std::nothrow) TrackedStorage[kBlock];
+    if (block == nullptr) return nullptr;
+    rest = {block, kBlock};
+  }
+  return std::exchange(rest, rest.subspan(1)).data();
 }
 
 void failed(const WhynanCall* call, const char* message) noexcept {
@@ -71,8 +85,8 @@ const WhynanApi* whynan_api() {
           [](const char* name) {
             return static_cast<uint8_t>(whynan::dtype_named(name).value_or(DType::kUnknown));
           },
-      .new_storage = []() -> void* { return new (std::nothrow) TrackedStorage; },
-      .free_storage = [](void* storage) { delete static_cast<TrackedStorage*>(storage); },
+      .new_storage = whynan::new_storage,
+      .clear_storage = [](void* storage) { *static_cast<TrackedStorage*>(storage) = {}; },
       .before = whynan::before,
       .after = whynan::after,
       .failed = whynan::failed,

@@ -50,11 +50,12 @@ struct WhynanCall {
 // No function throws. Any thread may call them.
 struct WhynanApi {
   uint8_t (*dtype_named)(const char* name);  // 0 for a type that whynan cannot read
+  // A record lasts as long as the process. Clearing makes it fit for other memory.
   void* (*new_storage)();
-  void (*free_storage)(void* storage);
+  void (*clear_storage)(void* storage);
   // For an op with a written input, and no other; `after` or `failed` follows on the same thread.
   void (*before)(const WhynanCall* call);
-  void (*after)(const WhynanCall* call);
+  bool (*after)(const WhynanCall* call);  // whether an operand's record holds origins, which must not be lost
   void (*failed)(const WhynanCall* call, const char* message);
   void (*unwatched)(const char* what, bool whole);
   // The host's thread pool, for large tensors.

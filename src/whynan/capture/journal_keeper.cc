@@ -19,6 +19,12 @@ constexpr int64_t kStepsBetweenRepeats = 100;
 // A pid alone repeats across containers and machines that share the folder.
 std::string process_key() { return fmt::format("p{}-{:08x}", getpid(), std::random_device()()); }
 
+bool mark_as_new(std::vector<bool>& seen, uint32_t id) {
+  if (id < seen.size() && seen[id]) return false;
+  seen.resize(std::max<size_t>(seen.size(), size_t{id} + 1));
+  return seen[id] = true;
+}
+
 }  // namespace
 
 JournalKeeper::JournalKeeper(const SiteTable& sites, const RecordingOptions& options, bool forked)
@@ -27,16 +33,22 @@ JournalKeeper::JournalKeeper(const SiteTable& sites, const RecordingOptions& opt
   writer_.flush_journal();
 }
 
-void JournalKeeper::add(Record record) {
+void JournalKeeper::add(const Record& record) {
   writer_.add(record);
-  journal_.add(std::move(record));
+  append_record(encoded_journal_, record);
+}
+
+Journal JournalKeeper::journal() const {
+  Journal journal;
+  decode_block(encoded_journal_, [&](std::string_view, Record&& record) { journal.add(std::move(record)); });
+  journal.progress = totals();
+  return journal;
 }
 
 void JournalKeeper::define_site(uint32_t id) {
-  if (id >= defined_sites_.size()) defined_sites_.resize(size_t{id} + 1);
-  if (id == 0 || std::exchange(defined_sites_[id], 1) != 0) return;
-  const Site& site = sites_.site(id);
-  if (!journal_.stacks.contains(site.stack)) add(sites_.stack(site.stack));
+  if (id == 0 || !mark_as_new(defined_sites_, id)) return;
+  const Site site = sites_.site(id);
+  if (mark_as_new(defined_stacks_, site.stack)) add(sites_.stack(site.stack));
   add(site);
 }
 
@@ -48,7 +60,7 @@ void JournalKeeper::add_event(const EventView& event) {
 }
 
 void JournalKeeper::add_birth(const Birth& birth) {
-  if (journal_.births.contains(birth.id)) return;
+  if (!written_births_.insert(birth.id).second) return;
   define_site(birth.site);
   for (const Evidence& operand : birth.operands) define_site(operand.producer);
   for (const uint32_t mask : birth.masks) define_site(mask);
@@ -99,16 +111,21 @@ void JournalKeeper::set_steps(int64_t steps, bool trains) {
   if (advanced && std::exchange(step_matters_, false)) flush();
 }
 
+Progress JournalKeeper::totals() const {
+  Progress totals = progress_;
+  totals.lost_events = writer_.lost_events();
+  if (!writer_.problem().empty()) {
+    totals.gaps.push_back({"the trace could not be written to " + writer_.problem(), 1});
+  }
+  for (const auto& [site, count] : birth_counts_) totals.births.push_back({site, count});
+  return totals;
+}
+
 void JournalKeeper::flush(bool finished) {
   writer_.flush_events();
   writer_.flush_journal();
-  Progress totals = progress_;
-  totals.finished = finished;
-  totals.lost_events = writer_.lost_events();
-  if (!writer_.problem().empty())
-    totals.gaps.push_back({"the trace could not be written to " + writer_.problem(), 1});
-  for (const auto& [site, count] : birth_counts_) totals.births.push_back({site, count});
-  add(std::move(totals));
+  progress_.finished = finished;
+  writer_.add(totals());
   writer_.flush_journal();
   next_flush_ = std::chrono::steady_clock::now() + kFlushPeriod;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <set>
 
 #include "whynan/capture/site_table.h"
 #include "whynan/trace/journal.h"
@@ -33,7 +34,8 @@ class JournalKeeper {
   // Writes everything that is buffered, with the totals.
   void flush(bool finished = false);
 
-  [[nodiscard]] const Journal& journal() const { return journal_; }
+  [[nodiscard]] Journal journal() const;
+  [[nodiscard]] int64_t ops() const { return progress_.ops; }
   [[nodiscard]] const std::string& process() const { return writer_.process(); }
 
  private:
@@ -42,15 +44,18 @@ class JournalKeeper {
     int64_t last_step = 0;
   };
 
-  void add(Record record);
+  void add(const Record& record);
+  [[nodiscard]] Progress totals() const;
   void define_site(uint32_t id);
   void add_birth(const Birth& birth);
 
   const SiteTable& sites_;
   TraceWriter writer_;
-  Journal journal_;
+  std::string encoded_journal_ = begin_block("");  // one block of memory, for the reason that SiteTable gives
   Progress progress_;
-  std::vector<uint8_t> defined_sites_;
+  std::vector<bool> defined_sites_;
+  std::vector<bool> defined_stacks_;
+  std::set<uint64_t> written_births_;
   std::map<uint32_t, int64_t> birth_counts_;
   std::map<std::pair<uint32_t, SinkKind>, Repeats> repeats_;
   std::chrono::steady_clock::time_point next_flush_;

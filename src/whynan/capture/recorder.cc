@@ -19,6 +19,9 @@ constexpr int64_t kSamplePeriod = 128;
 constexpr int64_t kLeastParallelElements = 1 << 14;
 
 TrackedStorage& tracked(const Operand& operand) { return static_cast<TrackedStorage&>(*operand.storage); }
+bool has_origins(const Operand& operand) {
+  return operand.storage != nullptr && (operand.storage->taint || operand.storage->decided_by);
+}
 const Op& op_of(const CapturedOp& op) { return *static_cast<const Op*>(op.raw.op); }
 
 // Those of forked processes, such as a data loader's, that have met harm since the given sequence number.
@@ -89,7 +92,7 @@ Recorder::Mark Recorder::mark() {
   lineage_.forget();
   keeper().forget_repeats();
   keeper().flush();
-  return {++sequence_, keeper().journal().progress.ops};
+  return {++sequence_, keeper().ops()};
 }
 
 Report Recorder::report(const Mark& since, bool live) {
@@ -141,14 +144,13 @@ void Recorder::enrol(std::span<Operand> operands) {
 Phase Recorder::phase_of(const CapturedOp& op) const {
   if (op.raw.running_node != 0) return Phase::kBackward;
   if (op.raw.differentiable) return Phase::kForward;
-  const Stack& stack = sites_.stack(op.raw.stack);
+  const SiteTable::StackFacts& stack = sites_.facts(op.raw.stack);
   // An update written by hand is whatever is done to a gradient outside the model and the graph.
   const auto reads_gradient = [](const Operand& input) {
     return input.storage != nullptr && tracked(input).from_gradient;
   };
-  const bool updates =
-      stack.role == Role::kOptimizer ||
-      (stack.name.empty() && std::any_of(op.inputs.begin(), op.inputs.end(), reads_gradient));
+  const bool updates = stack.role == Role::kOptimizer ||
+                       (!stack.in_module && std::any_of(op.inputs.begin(), op.inputs.end(), reads_gradient));
   return updates ? Phase::kOptimizer : Phase::kForward;
 }
 
@@ -157,7 +159,7 @@ OpCall Recorder::prepare(const CapturedOp& op) {
   enrol(op.outputs);
   const Phase phase = phase_of(op);
   // Derivative code in Python has lines of its own; the built-in kind takes those of its forward op.
-  const bool is_built_in = phase == Phase::kBackward && sites_.stack(op.raw.stack).role == Role::kEngine;
+  const bool is_built_in = phase == Phase::kBackward && sites_.facts(op.raw.stack).role == Role::kEngine;
   const uint32_t forward = is_built_in ? sites_.site_of_node(op.raw.running_node) : 0;
   const uint32_t site = forward != 0 ? sites_.derivative_site(forward, op_of(op))
                                      : sites_.site_for(op.raw.stack, op_of(op), phase);
@@ -188,8 +190,7 @@ void Recorder::follow_training(const CapturedOp& op, const Moment& moment) {
 void Recorder::measure(Operand& output, std::optional<uint64_t>& hash) const {
   const bool is_full = options_.level == Level::kFull;
   if (!is_full && !is_inexact(output.view.dtype)) {
-    output.health.known = Health::kCount | Health::kFlags;
-    output.health.count = output.elements();
+    output.health = {.known = Health::kCount | Health::kFlags, .count = output.elements()};
     return;
   }
   const bool is_large = parallel_for_ != nullptr && output.elements() >= kLeastParallelElements;
@@ -204,8 +205,7 @@ SavedInputs Recorder::before(const CapturedOp& op) {
   while_recording([&] {
     enrol(op.inputs);
     const auto is_clean = [](const Operand& input) {
-      return input.storage == nullptr ||
-             (input.storage->scanned && !input.storage->taint && !input.storage->decided_by);
+      return input.storage == nullptr || (input.storage->scanned && !has_origins(input));
     };
     if (std::all_of(op.inputs.begin(), op.inputs.end(), is_clean)) return;
     OpCall call = prepare(op);
@@ -214,14 +214,19 @@ SavedInputs Recorder::before(const CapturedOp& op) {
   return saved;
 }
 
-void Recorder::after(const CapturedOp& op, SavedInputs* saved) {
-  if (!recording_) return;
+bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
+  if (!recording_) return false;
+  bool holds_origins = false;
   // The scans take most of the time, and need no lock.
   std::vector<std::optional<uint64_t>> hashes(options_.level == Level::kFull ? op.outputs.size() : 0);
   std::optional<uint64_t> no_hash;
   const bool writes_values = !Lineage::skips_check(op_of(op).traits);
-  for (size_t index = 0; index < op.outputs.size() && writes_values; ++index) {
-    measure(op.outputs[index], hashes.empty() ? no_hash : hashes[index]);
+  for (size_t index = 0; index < op.outputs.size(); ++index) {
+    if (writes_values) {
+      measure(op.outputs[index], hashes.empty() ? no_hash : hashes[index]);
+    } else {
+      op.outputs[index].health = {};
+    }
   }
 
   while_recording([&] {
@@ -248,7 +253,10 @@ void Recorder::after(const CapturedOp& op, SavedInputs* saved) {
                                hashes.empty() ? no_hash : hashes[index]});
     }
     keeper().add_event({sequence_, call.moment.site, call.moment.step, input_ids_, output_views_});
+    holds_origins = std::any_of(op.inputs.begin(), op.inputs.end(), has_origins) ||
+                    std::any_of(op.outputs.begin(), op.outputs.end(), has_origins);
   });
+  return holds_origins;
 }
 
 void Recorder::failed(const CapturedOp& op, std::string_view message) {

@@ -49,7 +49,8 @@ class Recorder final : private Ledger {
   void use_pool(int (*threads)(), ParallelFor parallel_for);
 
   SavedInputs before(const CapturedOp& op);
-  void after(const CapturedOp& op, SavedInputs* saved);
+  // Whether an operand's storage now holds the origin of a non-finite value.
+  bool after(const CapturedOp& op, SavedInputs* saved);
   void failed(const CapturedOp& op, std::string_view message);
 
   // These two let a hook skip gathering its tensors.

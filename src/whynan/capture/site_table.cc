@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "whynan/capture/source_hints.h"
+#include "whynan/trace/codec.h"
 
 namespace whynan {
 namespace {
@@ -22,21 +23,41 @@ const Op& SiteTable::define_op(const std::string& name, bool elementwise) {
   return ops_.try_emplace({name, elementwise}, Op{name, traits}).first->second;
 }
 
+SiteTable::SiteTable() { define_stack({}); }
+
 uint32_t SiteTable::define_stack(Stack stack) {
-  stack.id = static_cast<uint32_t>(stacks_.size());
-  const SiteHints hints = hints_from(stack);
-  return stacks_.emplace_back(StackEntry{std::move(stack), hints}).stack.id;
+  const uint32_t id = stack.id = static_cast<uint32_t>(stacks_.size());
+  StackEntry entry{.facts = {hints_from(stack), stack.role, !stack.name.empty()},
+                   .start = encoded_stacks_.size()};
+  encoded_stacks_ += begin_block("");
+  append_record(encoded_stacks_, std::move(stack));
+  entry.size = encoded_stacks_.size() - entry.start;
+  stacks_.push_back(entry);
+  return id;
+}
+
+Stack SiteTable::stack(uint32_t id) const {
+  Stack stack;
+  decode_block(std::string_view(encoded_stacks_).substr(stacks_[id].start, stacks_[id].size),
+               [&](std::string_view, Record&& record) { stack = std::get<Stack>(std::move(record)); });
+  return stack;
+}
+
+Site SiteTable::site(uint32_t id) const {
+  const SiteEntry& entry = sites_[id];
+  Site site{id, entry.stack, entry.op->name, entry.phase};
+  if (entry.forward != 0) site.inner_op = std::exchange(site.op, this->site(entry.forward).op);
+  return site;
 }
 
 uint32_t SiteTable::find_or_add(uint32_t stack, const Op& op, uint32_t forward, Phase phase) {
-  std::vector<Use>& uses = stacks_.at(stack).uses;
-  for (const Use& use : uses) {
-    if (use.op == &op && use.forward == forward && use.phase == phase) return use.site;
+  uint32_t& last = stacks_.at(stack).last_site;
+  for (uint32_t id = last; id != 0; id = sites_[id].previous) {
+    const SiteEntry& site = sites_[id];
+    if (site.op == &op && site.forward == forward && site.phase == phase) return id;
   }
-  Site site{static_cast<uint32_t>(sites_.size()), stack, op.name, phase};
-  if (forward != 0) site.inner_op = std::exchange(site.op, sites_[forward].op);
-  uses.push_back({&op, forward, phase, site.id});
-  return sites_.emplace_back(std::move(site)).id;
+  sites_.push_back({&op, stack, forward, last, phase});
+  return last = static_cast<uint32_t>(sites_.size() - 1);
 }
 
 uint32_t SiteTable::site_for(uint32_t stack, const Op& op, Phase phase) {

@@ -13,8 +13,18 @@ struct Op {
 };
 
 // Numbers the stacks and sites of one process, from 1, and maps derivative nodes to their forward sites.
+// It keeps to a few large blocks: small ones that outlive a step would fragment the program's heap.
 class SiteTable {
  public:
+  // What every op asks of its stack.
+  struct StackFacts {
+    SiteHints hints;
+    Role role = Role::kPlain;
+    bool in_module = false;
+  };
+
+  SiteTable();
+
   // The reference stays valid. `elementwise` is the runtime's own word, for ops that the table lacks.
   const Op& define_op(const std::string& name, bool elementwise);
   uint32_t define_stack(Stack stack);
@@ -27,21 +37,24 @@ class SiteTable {
   // 0 if the node is unknown, or was made too long ago.
   [[nodiscard]] uint32_t site_of_node(uint64_t node) const;
 
-  [[nodiscard]] const Stack& stack(uint32_t id) const { return stacks_[id].stack; }
-  [[nodiscard]] const Site& site(uint32_t id) const { return sites_[id]; }
-  [[nodiscard]] SiteHints hints(uint32_t site_id) const { return stacks_[sites_[site_id].stack].hints; }
+  [[nodiscard]] Stack stack(uint32_t id) const;
+  [[nodiscard]] Site site(uint32_t id) const;
+  [[nodiscard]] const StackFacts& facts(uint32_t stack) const { return stacks_.at(stack).facts; }
+  [[nodiscard]] SiteHints hints(uint32_t site_id) const { return facts(sites_[site_id].stack).hints; }
 
  private:
-  struct Use {
-    const Op* op;
-    uint32_t forward;
-    Phase phase;
-    uint32_t site;
-  };
   struct StackEntry {
-    Stack stack;
-    SiteHints hints;
-    std::vector<Use> uses;  // a stack runs few ops, so a search beats a hash
+    StackFacts facts;
+    uint32_t last_site = 0;
+    size_t start = 0;  // in encoded_stacks_
+    size_t size = 0;
+  };
+  struct SiteEntry {
+    const Op* op = nullptr;
+    uint32_t stack = 0;
+    uint32_t forward = 0;
+    uint32_t previous = 0;  // on the same stack, which runs few ops: a search beats a hash
+    Phase phase = Phase::kForward;
   };
   struct Node {
     uint32_t tag = 0;
@@ -51,8 +64,9 @@ class SiteTable {
   uint32_t find_or_add(uint32_t stack, const Op& op, uint32_t forward, Phase phase);
 
   std::map<std::pair<std::string, bool>, Op> ops_;
-  std::vector<StackEntry> stacks_{1};
-  std::vector<Site> sites_{1};
+  std::string encoded_stacks_;
+  std::vector<StackEntry> stacks_;
+  std::vector<SiteEntry> sites_{1};
   std::vector<Node> nodes_;
 };
 

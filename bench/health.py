@@ -144,7 +144,7 @@ def against_finite(memory: Any) -> Iterator[Row]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, default=Path(__file__).parents[1] / "build" / "dev")
-    library_path = parser.parse_args().build / "bench" / "kernels" / "libplain_read.so"
+    library_path = parser.parse_args().build / "bench" / "plain_read" / "libplain_read.so"
     if not library_path.exists():
         parser.error(f"{library_path} is missing; `./dev bench` builds it")
     library = ctypes.CDLL(str(library_path))

@@ -1,0 +1,65 @@
+#include "storage_table.h"
+
+#include "tensors.h"
+
+namespace whynan::torch_adapter {
+namespace {
+
+constexpr size_t kLeastEntriesKept = 1 << 15;
+
+uint64_t key_of(const c10::StorageImpl* storage) { return reinterpret_cast<uintptr_t>(storage); }
+
+}  // namespace
+
+void* StorageTable::record_of(const c10::Storage& storage, bool is_new) {
+  const uint64_t key = key_of(storage.unsafeGetStorageImpl());
+  Entry* entry = entries_.find(key);
+  if (entry == nullptr) {
+    if (entries_.size() >= drop_at_) drop_old_entries();
+    void* record = spare_record();
+    if (record == nullptr) return nullptr;
+    entry = &entries_.insert(key, {record});
+    is_new = true;
+  }
+  if (!entry->is_pinned && (is_new || entry->data != storage.data())) api->clear_storage(entry->record);
+  entry->data = storage.data();
+  entry->is_recent = true;
+  return entry->record;
+}
+
+void StorageTable::pin(const c10::Storage& storage) {
+  if (!storage) return;
+  Entry* entry = entries_.find(key_of(storage.unsafeGetStorageImpl()));
+  if (entry == nullptr || std::exchange(entry->is_pinned, true)) return;
+  if (pins_.size() >= unpin_at_) unpin_the_dead();
+  pins_.push_back(storage.getWeakStorageImpl());
+}
+
+void* StorageTable::spare_record() {
+  if (spare_records_.empty()) return api->new_storage();
+  void* record = spare_records_.back();
+  spare_records_.pop_back();
+  return record;
+}
+
+void StorageTable::drop_old_entries() {
+  entries_.keep_only([&](Entry& entry) {
+    const bool is_kept = std::exchange(entry.is_recent, false) || entry.is_pinned;
+    if (!is_kept) spare_records_.push_back(entry.record);
+    return is_kept;
+  });
+  drop_at_ = entries_.size() + std::max(kLeastEntriesKept, entries_.size() / 2);
+}
+
+void StorageTable::unpin_the_dead() {
+  std::erase_if(pins_, [&](const auto& pin) {
+    if (!pin.expired()) return false;
+    Entry& entry = *entries_.find(key_of(pin._unsafe_get_target()));
+    api->clear_storage(entry.record);
+    entry = {entry.record};
+    return true;
+  });
+  unpin_at_ = pins_.size() + pins_.size() / 8 + 1;
+}
+
+}  // namespace whynan::torch_adapter
