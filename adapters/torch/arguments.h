@@ -34,6 +34,9 @@ void for_each_tensor(const c10::IValue& value, const Visit& visit) {
   }
 }
 
+// What an op returned; may be empty if it returned no new tensor.
+using Results = c10::ArrayRef<c10::IValue>;
+
 // An op's arguments, kept beyond the call that consumes them.
 struct Arguments {
   const OpPlan& plan;
@@ -46,15 +49,10 @@ struct Arguments {
   }
 
   template <class Visit>
-  void for_each_result(const c10::OperatorHandle& op, const torch::jit::Stack& stack,
-                       const Visit& visit) const {
-    const std::vector<c10::Argument>& returns = op.schema().returns();
-    const c10::IValue* result = stack.data() + stack.size() - returns.size();
-    for (const c10::Argument& declared : returns) {
-      if (declared.alias_info() == nullptr || !declared.alias_info()->isWrite()) {
-        for_each_tensor(*result, visit);
-      }
-      ++result;
+  void for_each_result(const c10::OperatorHandle& op, Results results, const Visit& visit) const {
+    for (size_t index = 0; index < results.size(); ++index) {
+      const c10::AliasInfo* alias = op.schema().returns()[index].alias_info();
+      if (alias == nullptr || !alias->isWrite()) for_each_tensor(results[index], visit);
     }
   }
 
@@ -63,13 +61,6 @@ struct Arguments {
     for (size_t index = 0; index < values.size(); ++index) {
       if (role(index) == kWritten || role(index) == kOut) for_each_tensor(values[index], visit);
     }
-  }
-
-  template <class Visit>
-  void for_each_output(const c10::OperatorHandle& op, const torch::jit::Stack& stack,
-                       const Visit& visit) const {
-    for_each_result(op, stack, visit);
-    for_each_written(visit);
   }
 
   // A schema does not always say that its result is a view.

@@ -5,48 +5,13 @@
 // Python.h comes first.
 #include <ATen/Parallel.h>
 #include <dlfcn.h>
-#include <torch/library.h>
 
+#include "kernels.h"
 #include "tensors.h"
 #include "watched_call.h"
 
 namespace whynan::torch_adapter {
 namespace {
-
-using c10::DispatchKey;
-
-// Whether an op has no values of its own: it makes a view, or is made of other ops, which are seen.
-bool is_transparent(const c10::OperatorHandle& op) {
-  const c10::FunctionSchema& schema = op.schema();
-  if (schema.name() == "aten::lift_fresh" || schema.name() == "aten::set_") return false;
-  if (schema.name() == "aten::logdet")
-    return false;  // its parts would show a NaN of its own as the user's literal
-  if (schema.getNamespace() == "profiler" || schema.name() == "aten::_unsafe_view") return true;
-  const bool is_composite = op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
-                            !op.hasKernelForDispatchKey(DispatchKey::CPU) &&
-                            !op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd);
-  // On the CPU a foreach op is a loop over plain ones.
-  const bool is_loop = schema.name().starts_with("aten::_foreach_");
-  const bool is_view =
-      std::any_of(schema.returns().begin(), schema.returns().end(), [](const c10::Argument& result) {
-        return result.alias_info() != nullptr && !result.alias_info()->isWrite();
-      });
-  return is_composite || is_loop || is_view || op.hasTag(at::Tag::inplace_view);
-}
-
-void register_kernels() {
-  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
-  // Never destroyed: other threads may run ops while the process exits.
-  auto* const handles = new std::vector<c10::RegistrationHandleRAII>;
-  handles->push_back(
-      dispatcher.registerFallback(kKey, c10::KernelFunction::makeFromBoxedFunction<&watch_call>(), "whynan"));
-  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
-    const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
-    if (!op || !is_transparent(*op)) continue;
-    handles->push_back(dispatcher.registerImpl(name, kKey, c10::KernelFunction::makeFallthrough(),
-                                               std::nullopt, nullptr, "whynan"));
-  }
-}
 
 // at::parallel_for is inline OpenMP code. Calling torch's own runtime by name needs no flag, and so can never
 // bring in a second one.

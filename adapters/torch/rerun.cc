@@ -54,9 +54,11 @@ bool rerun_in_float64(void* context, double* const* inputs, size_t output, doubl
   op.callBoxed(&stack);
   at::Tensor wanted;
   size_t index = 0;
-  stand_ins.for_each_output(op, stack, [&](const at::Tensor& tensor) {
+  const auto pick = [&](const at::Tensor& tensor) {
     if (index++ == output) wanted = tensor;
-  });
+  };
+  stand_ins.for_each_result(op, stack, pick);
+  stand_ins.for_each_written(pick);
   if (!wanted.defined() || static_cast<size_t>(wanted.numel()) != count) return false;
   std::memcpy(result, wanted.to(at::kDouble).contiguous().const_data_ptr(), count * sizeof(double));
   return true;

@@ -38,7 +38,7 @@ def compile_flags() -> list[str]:
     headers = _NATIVE / "include", _TORCH / "include", sysconfig.get_path("include")
     return [
         # Without NDEBUG, some of torch's classes have another layout than in its libraries.
-        *("-std=c++20", "-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", "-w"),
+        *("-std=c++20", "-O2", "-DNDEBUG", "-fno-plt", "-fPIC", "-fvisibility=hidden", "-w"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}",
         *(f"-isystem{folder}" for folder in headers),
     ]
@@ -64,7 +64,7 @@ def _compile(library: Path) -> None:
         raise BuildError(f"no C++ compiler ({compiler[0]}) to build the PyTorch adapter with")
     log = library.with_suffix(".log")
     if not log.exists():  # or else each process of each run would fail again, slowly
-        print(f"whynan: building the adapter for torch {torch.__version__} (once, about 30 s)", file=sys.stderr)
+        print(f"whynan: building the adapter for torch {torch.__version__} (once, about 40 s)", file=sys.stderr)
         # One unit, so that torch's headers are read once.
         unit = "".join(f'#include "{source.name}"\n' for source in sorted(_SOURCES.glob("*.cc")))
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:

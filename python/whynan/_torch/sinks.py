@@ -93,11 +93,12 @@ class Sinks:
             self._judge(Sink.WEIGHT, "step", weights)
             states = [(f"{name}.{key}", value) for name, w in weights for key, value in optimizer.state.get(w, {}).items()]
             self._judge(Sink.OPTIMIZER_STATE, "step", states)
-        self._end_step(optimizer)
-        self._session.stop_if_faulty()
+            self._judge_modules()
+        self._count_step(optimizer)
+        if self._session.stop_since is not None:
+            self._session.stop_if_faulty()
 
-    def _end_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self._judge_modules()
+    def _count_step(self, optimizer: torch.optim.Optimizer) -> None:
         counted = self._counted() if self._counted else None
         if counted is None:
             self._counted = weakref.ref(counted := optimizer)
@@ -128,7 +129,8 @@ class Sinks:
                 recorder.loss_scale(step, scaler.get_scale(), True)
             # A fused optimizer has stepped, and skipped the update by itself.
             if not getattr(optimizer, "_step_supports_amp_scaling", False):
-                self._end_step(optimizer)
+                self._judge_modules()
+                self._count_step(optimizer)
             self._session.stop_if_faulty()
 
         judge_gradients = guest(self._judge_gradients)

@@ -19,7 +19,11 @@ struct ThreadScratch {
   }
 };
 
-thread_local ThreadScratch thread_scratch;
+// Not inlined, or each use of the result would look the thread's storage up again.
+[[gnu::noinline]] ThreadScratch& scratch_of_thread() {
+  thread_local ThreadScratch scratch;
+  return scratch;
+}
 
 void unwatched(const char* what, bool whole) noexcept {
   try {
@@ -32,7 +36,7 @@ void unwatched(const char* what, bool whole) noexcept {
 template <class Work>
 void guarded(Work work) noexcept {
   try {
-    work(thread_scratch);
+    work(scratch_of_thread());
   } catch (const std::bad_alloc&) {
     unwatched("ops that whynan had no memory to follow", true);
   } catch (const std::exception&) {
@@ -41,6 +45,7 @@ void guarded(Work work) noexcept {
 }
 
 void before(const WhynanCall* call) noexcept {
+  if (Recorder::instance().has_clean_inputs(*call)) return;
   guarded(
       [&](ThreadScratch& scratch) { scratch.saved = Recorder::instance().before(scratch.capture(*call)); });
 }
@@ -51,7 +56,7 @@ bool after(const WhynanCall* call) noexcept {
     const CapturedOp op = scratch.capture(*call);
     std::optional<SavedInputs> saved;
     if (std::any_of(op.inputs.begin(), op.inputs.end(), [](const Operand& input) { return input.written; })) {
-      saved = std::move(scratch.saved);
+      saved = std::exchange(scratch.saved, {});
     }
     holds_origins = Recorder::instance().after(op, saved ? &*saved : nullptr);
   });
@@ -71,7 +76,10 @@ void* new_storage() noexcept {
 }
 
 void failed(const WhynanCall* call, const char* message) noexcept {
-  guarded([&](ThreadScratch& scratch) { Recorder::instance().failed(scratch.capture(*call), message); });
+  guarded([&](ThreadScratch& scratch) {
+    scratch.saved = {};
+    Recorder::instance().failed(scratch.capture(*call), message);
+  });
 }
 
 }  // namespace

@@ -20,7 +20,7 @@ constexpr int64_t kLeastParallelElements = 1 << 14;
 
 TrackedStorage& tracked(const Operand& operand) { return static_cast<TrackedStorage&>(*operand.storage); }
 bool has_origins(const Operand& operand) {
-  return operand.storage != nullptr && (operand.storage->taint || operand.storage->decided_by);
+  return operand.storage != nullptr && operand.storage->has_origins();
 }
 const Op& op_of(const CapturedOp& op) { return *static_cast<const Op*>(op.raw.op); }
 
@@ -200,14 +200,18 @@ void Recorder::measure(Operand& output, std::optional<uint64_t>& hash) const {
   if (is_full) hash = content_hash(output.view);
 }
 
+bool Recorder::has_clean_inputs(const WhynanCall& call) {
+  const std::lock_guard lock(mutex_);
+  return std::all_of(call.inputs, call.inputs + call.input_count, [&](const WhynanOperand& input) {
+    const auto* storage = static_cast<const TrackedStorage*>(input.storage);
+    return storage == nullptr ||
+           (storage->recording == recording_number_ && storage->scanned && !storage->has_origins());
+  });
+}
+
 SavedInputs Recorder::before(const CapturedOp& op) {
   SavedInputs saved;
   while_recording([&] {
-    enrol(op.inputs);
-    const auto is_clean = [](const Operand& input) {
-      return input.storage == nullptr || (input.storage->scanned && !has_origins(input));
-    };
-    if (std::all_of(op.inputs.begin(), op.inputs.end(), is_clean)) return;
     OpCall call = prepare(op);
     saved = lineage_.before(call);
   });

@@ -48,6 +48,8 @@ class Recorder final : private Ledger {
   uint32_t define_stack(Stack stack);
   void use_pool(int (*threads)(), ParallelFor parallel_for);
 
+  // If so, as nearly always, `before` has nothing to save.
+  bool has_clean_inputs(const WhynanCall& call);
   SavedInputs before(const CapturedOp& op);
   // Whether an operand's storage now holds the origin of a non-finite value.
   bool after(const CapturedOp& op, SavedInputs* saved);

@@ -21,6 +21,8 @@ struct Storage {
   std::unique_ptr<Taint> taint;
   OriginPtr decided_by;  // for indices: the NaN that picked them, which does harm once they are used
   uint32_t decided_at = 0;
+
+  [[nodiscard]] bool has_origins() const { return taint || decided_by; }
 };
 
 struct Operand {

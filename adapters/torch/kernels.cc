@@ -1,0 +1,208 @@
+#include "kernels.h"
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/_local_scalar_dense_ops.h>
+#include <ATen/ops/add_ops.h>
+#include <ATen/ops/addcdiv_ops.h>
+#include <ATen/ops/addcmul_ops.h>
+#include <ATen/ops/addmm_ops.h>
+#include <ATen/ops/bmm_ops.h>
+#include <ATen/ops/clone_ops.h>
+#include <ATen/ops/copy_ops.h>
+#include <ATen/ops/div_ops.h>
+#include <ATen/ops/exp_ops.h>
+#include <ATen/ops/fill_ops.h>
+#include <ATen/ops/lerp_ops.h>
+#include <ATen/ops/log_ops.h>
+#include <ATen/ops/mm_ops.h>
+#include <ATen/ops/mul_ops.h>
+#include <ATen/ops/neg_ops.h>
+#include <ATen/ops/pow_ops.h>
+#include <ATen/ops/relu_ops.h>
+#include <ATen/ops/rsqrt_ops.h>
+#include <ATen/ops/sigmoid_backward_ops.h>
+#include <ATen/ops/sigmoid_ops.h>
+#include <ATen/ops/silu_ops.h>
+#include <ATen/ops/sqrt_ops.h>
+#include <ATen/ops/sub_ops.h>
+#include <ATen/ops/sum_ops.h>
+#include <ATen/ops/tanh_backward_ops.h>
+#include <ATen/ops/tanh_ops.h>
+#include <ATen/ops/threshold_backward_ops.h>
+#include <ATen/ops/zero_ops.h>
+
+#include <atomic>
+#include <deque>
+#include <unordered_map>
+
+#include "flat_map.h"
+#include "tensors.h"
+#include "watched_call.h"
+
+namespace whynan::torch_adapter {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+
+constexpr DispatchKeySet kBelowUs(DispatchKeySet::FULL_AFTER, kKey);
+// Each of these calls the op again on plain tensors, and that call is the one to record.
+constexpr DispatchKeySet kCallsAgain({DispatchKey::Python, DispatchKey::AutocastCPU,
+                                      DispatchKey::AutocastCUDA, DispatchKey::FuncTorchBatched,
+                                      DispatchKey::Batched, DispatchKey::FuncTorchGradWrapper,
+                                      DispatchKey::Functionalize,
+                                      DispatchKey::FuncTorchDynamicLayerBackMode});
+
+std::atomic<bool> is_active = false;
+
+struct Thread : ThreadState {
+  FlatMap<const OpPlan*> plans;
+  std::deque<OpPlan> owned_plans;
+};
+
+// Not inlined, or each use of the result would look the thread's storage up again.
+[[gnu::noinline]] Thread& this_thread() {
+  thread_local Thread thread;
+  return thread;
+}
+
+struct Watching {
+  const OpPlan* plan = nullptr;  // null: pass the call on
+  Thread* thread = nullptr;
+};
+
+Watching how_to_watch(const c10::OperatorHandle& op, DispatchKeySet keys) {
+  if (!is_active || keys.has_any(kCallsAgain)) return {};
+  Thread& thread = this_thread();
+  const c10::FunctionSchema& schema = op.schema();
+  const auto key = reinterpret_cast<uintptr_t>(&schema);
+  const OpPlan** known = thread.plans.find(key);
+  const OpPlan* plan =
+      known != nullptr
+          ? *known
+          : thread.plans.insert(
+                key, &thread.owned_plans.emplace_back(ask_plan(schema.name(), schema.overload_name())));
+  if (!plan->gap.empty()) api->unwatched(plan->gap.c_str(), false);
+  if (plan->op == nullptr || (thread.inside_in_place_op && !plan->is_clone)) return {};
+  return {plan, &thread};
+}
+
+void boxed_kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
+  keys = keys & kBelowUs;
+  const auto [plan, thread] = how_to_watch(op, keys);
+  if (plan == nullptr) return op.redispatchBoxed(keys, stack);
+  const size_t start = stack->size() - plan->roles.size();
+  const Arguments arguments{*plan, {stack->data() + start, stack->data() + stack->size()}};
+  WatchedCall call(op, arguments, *thread);
+  try {
+    op.redispatchBoxed(keys, stack);
+  } catch (const c10::Error& error) {
+    call.fail(error);
+    throw;
+  }
+  call.finish(Results(*stack).slice(start));
+}
+
+// The same with no boxing on the way to the op, which costs a small op a tenth of its time.
+template <class Signature>
+class TypedKernel;
+
+template <class Result, class... Parameters>
+class TypedKernel<Result(Parameters...)> final : public c10::OperatorKernel {
+ public:
+  using Redispatch = Result (*)(DispatchKeySet, Parameters...);
+  TypedKernel(c10::OperatorHandle op, Redispatch redispatch) : op_(std::move(op)), redispatch_(redispatch) {}
+
+  Result operator()(DispatchKeySet keys, Parameters... parameters) {
+    keys = keys & kBelowUs;
+    const auto [plan, thread] = how_to_watch(op_, keys);
+    if (plan == nullptr) return redispatch_(keys, parameters...);
+    Arguments arguments{*plan};
+    (arguments.values.emplace_back(parameters), ...);
+    WatchedCall call(op_, arguments, *thread);
+    try {
+      Result result = redispatch_(keys, parameters...);
+      if constexpr (std::is_same_v<Result, at::Tensor>) {
+        call.finish(c10::IValue(result));
+      } else {
+        call.finish({});
+      }
+      return result;
+    } catch (const c10::Error& error) {
+      call.fail(error);
+      throw;
+    }
+  }
+
+ private:
+  c10::OperatorHandle op_;
+  Redispatch redispatch_;
+};
+
+using Kernels = std::unordered_map<c10::OperatorName, c10::KernelFunction>;
+
+template <class Op>
+void add_typed_kernel(Kernels& kernels) {
+  using Kernel = TypedKernel<typename Op::schema>;
+  const c10::OperatorHandle op = c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
+  kernels[op.operator_name()] = c10::KernelFunction::makeFromUnboxedFunctor<false, Kernel>(
+      std::make_unique<Kernel>(op, &Op::redispatch));
+}
+
+template <class... Ops>
+Kernels typed_kernels() {
+  Kernels kernels;
+  (add_typed_kernel<Ops>(kernels), ...);
+  return kernels;
+}
+
+// Whether an op has no values of its own: it makes a view, or is made of other ops, which are seen.
+bool is_transparent(const c10::OperatorHandle& op) {
+  const c10::FunctionSchema& schema = op.schema();
+  if (schema.name() == "aten::lift_fresh" || schema.name() == "aten::set_") return false;
+  if (schema.name() == "aten::logdet")
+    return false;  // its parts would show a NaN of its own as the user's literal
+  if (schema.getNamespace() == "profiler" || schema.name() == "aten::_unsafe_view") return true;
+  const bool is_composite = op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
+                            !op.hasKernelForDispatchKey(DispatchKey::CPU) &&
+                            !op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd);
+  // On the CPU a foreach op is a loop over plain ones.
+  const bool is_loop = schema.name().starts_with("aten::_foreach_");
+  const bool is_view =
+      std::any_of(schema.returns().begin(), schema.returns().end(), [](const c10::Argument& result) {
+        return result.alias_info() != nullptr && !result.alias_info()->isWrite();
+      });
+  return is_composite || is_loop || is_view || op.hasTag(at::Tag::inplace_view);
+}
+
+}  // namespace
+
+void set_active(bool active) { is_active = active; }
+
+void register_kernels() {
+  c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+  // The ops that optimizers and small layers are made of.
+  namespace ops = at::_ops;
+  Kernels kernels =
+      typed_kernels<ops::add_Tensor, ops::add__Tensor, ops::sub_Tensor, ops::sub__Tensor, ops::mul_Tensor,
+                    ops::mul__Tensor, ops::div_Tensor, ops::div__Tensor, ops::mul_Scalar, ops::div_Scalar,
+                    ops::pow_Tensor_Scalar, ops::addcmul_, ops::addcdiv_, ops::lerp__Scalar, ops::copy_,
+                    ops::zero_, ops::fill__Scalar, ops::mm, ops::bmm, ops::addmm, ops::neg, ops::sqrt,
+                    ops::rsqrt, ops::exp, ops::log, ops::tanh, ops::sigmoid, ops::relu, ops::silu,
+                    ops::threshold_backward, ops::tanh_backward, ops::sigmoid_backward, ops::sum_dim_IntList,
+                    ops::clone, ops::_local_scalar_dense>();
+  for (const c10::OperatorName& name : dispatcher.getAllOpNames()) {
+    const std::optional<c10::OperatorHandle> op = dispatcher.findSchema(name);
+    if (op && is_transparent(*op)) kernels[name] = c10::KernelFunction::makeFallthrough();
+  }
+  // Never destroyed: other threads may run ops while the process exits.
+  auto* const handles = new std::vector<c10::RegistrationHandleRAII>;
+  handles->push_back(dispatcher.registerFallback(
+      kKey, c10::KernelFunction::makeFromBoxedFunction<&boxed_kernel>(), "whynan"));
+  for (auto& [name, kernel] : kernels) {
+    handles->push_back(
+        dispatcher.registerImpl(name, kKey, std::move(kernel), std::nullopt, nullptr, "whynan"));
+  }
+}
+
+}  // namespace whynan::torch_adapter
