@@ -92,7 +92,7 @@ void boxed_kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit
   const auto [plan, thread] = how_to_watch(op, keys);
   if (plan == nullptr) return op.redispatchBoxed(keys, stack);
   const size_t start = stack->size() - plan->roles.size();
-  const Arguments arguments{*plan, {stack->data() + start, stack->data() + stack->size()}};
+  const Arguments arguments{*plan, {stack->end() - std::ssize(plan->roles), stack->end()}};
   WatchedCall call(op, arguments, *thread);
   try {
     op.redispatchBoxed(keys, stack);
