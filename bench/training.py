@@ -1,6 +1,6 @@
 """Prints what `whynan run` and torch's `detect_anomaly` cost a training step, in time and in memory.
 
-Each side is a process of its own. They take turns in shuffled order, and a ratio is the median over those rounds.
+Each side is a process of its own. They take turns in shuffled order, and a ratio is the median of the rounds.
 """
 
 from __future__ import annotations
@@ -58,7 +58,10 @@ class Side:
 def measure(name: str, rounds: int, scratch: Path) -> tuple[str, str]:
     work = WORKLOADS[name]
     plain = Side(sys.executable, STEPS, name)
-    ops, full = (Side(WHYNAN, "run", "--out", scratch / level, "--level", level, STEPS, name) for level in ("ops", "full"))
+    ops, full = (
+        Side(WHYNAN, "run", "--out", scratch / level, "--level", level, STEPS, name)
+        for level in ("ops", "full")
+    )
     anomaly = Side(sys.executable, STEPS, name, "anomaly")
     sides = [plain, ops, full, anomaly]
     for side in sides:
@@ -73,13 +76,16 @@ def measure(name: str, rounds: int, scratch: Path) -> tuple[str, str]:
         if side.process.returncode != 0:
             sys.exit(errors)
 
-    ratios = [statistics.median(a / b for a, b in zip(side.times, plain.times, strict=True)) for side in sides[1:]]
+    ratios = [
+        statistics.median(a / b for a, b in zip(side.times, plain.times, strict=True)) for side in sides[1:]
+    ]
     step = statistics.median(plain.times) / work.steps_a_round * 1e3
     shown = " | ".join(f"{ratio:.2f}\N{MULTIPLICATION SIGN}" for ratio in ratios)
+    memory = f"{extra[rounds // 4]:.0f} MB | {extra[-1]:.0f} MB"
     result = "met" if ratios[0] <= work.target else "missed"
     return (
         f"| {work.title} | {step:.3g} ms | {shown} | ≤ {work.target} | {result} |",
-        f"| {work.title} | {rounds * work.steps_a_round} | {extra[rounds // 4]:.0f} MB | {extra[-1]:.0f} MB | ≤ 64 MB |",
+        f"| {work.title} | {rounds * work.steps_a_round} | {memory} | ≤ 64 MB |",
     )
 
 

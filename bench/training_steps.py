@@ -1,4 +1,4 @@
-"""One training loop for bench/training.py. Runs as many steps as each input line says, and answers in seconds."""
+"""A loop for bench/training.py. Runs as many steps as each input line says, and answers in seconds."""
 
 from __future__ import annotations
 

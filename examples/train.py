@@ -14,7 +14,9 @@ class Distance(nn.Module):
 class Siamese(nn.Module):
     def __init__(self):
         super().__init__()
-        self.encoder = nn.Sequential(nn.Linear(10, 32), nn.GELU(), nn.Linear(32, 16), nn.GELU(), nn.Linear(16, 4))
+        self.encoder = nn.Sequential(
+            nn.Linear(10, 32), nn.GELU(), nn.Linear(32, 16), nn.GELU(), nn.Linear(16, 4)
+        )
         self.head = Distance()
 
     def forward(self, left, right):

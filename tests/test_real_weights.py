@@ -58,7 +58,8 @@ HEALTHY = {
     from transformers import pipeline
     generate = pipeline("text-generation", "openai-community/gpt2")
     print(generate("The cause of the", max_new_tokens=6, do_sample=True, top_k=20, top_p=0.9))
-    print(generate("The cause of the", max_new_tokens=4, num_beams=2, do_sample=False, no_repeat_ngram_size=2))
+    print(generate("The cause of the", max_new_tokens=4, num_beams=2, do_sample=False,
+                   no_repeat_ngram_size=2))
     """,
     "resnet18": """
     import timm

@@ -28,7 +28,9 @@ def test_the_demo_report():
 
 
 def test_a_healthy_run_prints_one_line_and_keeps_arguments_input_and_status():
-    path = script("import sys; print(torch.zeros(1).log().exp().item(), sys.argv[1:], input()); sys.exit(7)", "a é.py")
+    path = script(
+        "import sys; print(torch.zeros(1).log().exp().item(), sys.argv[1:], input()); sys.exit(7)", "a é.py"
+    )
     outcome = run("--level", "full", path, "--json", "-h", input="typed\n")
     assert (outcome.status, outcome.stdout) == (7, "0.0 ['--json', '-h'] typed\n")
     assert re.fullmatch(r"(whynan: building.*\n)?whynan: healthy .*\n", outcome.stderr)

@@ -98,7 +98,9 @@ FAULTS = {
         w = nn.Parameter(torch.ones(2))
         rate = float(np.sqrt(-1.0))  # born
         w.sum().backward()
-        torch.optim.SGD([w], lr=rate).step()
+        optimizer = torch.optim.SGD([w])
+        optimizer.param_groups[0]["lr"] = rate
+        optimizer.step()
         """,
         {"op": "sqrt", "phase": "input", "harm": "the weights became NaN at step 0"},
     ),
@@ -224,7 +226,8 @@ TRAINING = """
     for step in range(4):
         with torch.autocast("cpu", torch.float16, enabled=step == 0):
             y = encoder(body(torch.randn(16, 8, 512)), mask)
-        loss = y.float().square().mean() + y[0, 0].float().log().nan_to_num(0, 0, 0).detach().sum() + y[1, 1, 1]
+        harmless = y[0, 0].float().log().nan_to_num(0, 0, 0).detach().sum()
+        loss = y.float().square().mean() + harmless + y[1, 1, 1]
         opt.zero_grad()
         scaler.scale(loss).backward()
         scaler.step(opt)

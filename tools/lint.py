@@ -27,7 +27,9 @@ def passes(*command: str | Path) -> bool:
 
 def cpp_files() -> list[Path]:
     folders = ("src", "adapters", "python/bindings", "bench", "tests")
-    return sorted(path for name in folders for path in (ROOT / name).rglob("*") if path.suffix in (".cc", ".h"))
+    return sorted(
+        path for name in folders for path in (ROOT / name).rglob("*") if path.suffix in (".cc", ".h")
+    )
 
 
 def includes_are_in_order() -> bool:
@@ -62,7 +64,10 @@ def is_tidy(source: str, flags: list[str]) -> bool:
 def built_units() -> list[tuple[str, list[str]]]:
     own = {str(path) for path in cpp_files()}
     return [
-        (entry["file"], [*shlex.split(entry["command"].partition(" -o ")[0])[1:], "-Wno-unknown-warning-option"])
+        (
+            entry["file"],
+            [*shlex.split(entry["command"].partition(" -o ")[0])[1:], "-Wno-unknown-warning-option"],
+        )
         for entry in json.loads((BUILD / "compile_commands.json").read_text())
         if entry["file"] in own
     ]

@@ -159,7 +159,7 @@ void bind_hooks(nb::module_& module) {
       .value("OVERFLOW", BirthKind::kOverflow)
       .value("POLE", BirthKind::kPole)
       .value("DOMAIN", BirthKind::kDomain);
-  nb::class_<Recorder::Mark>(module, "Mark");
+  const nb::class_<Recorder::Mark> mark(module, "Mark");
   nb::class_<Report>(module, "Report")
       .def_prop_ro("is_fault", [](const Report& report) { return report.verdict == Verdict::kFault; })
       .def("json", to_json)
@@ -204,7 +204,7 @@ void bind_hooks(nb::module_& module) {
 }  // namespace
 
 void bind_capture(nb::module_& module) {
-  nb::exception<Error>(module, "Error", PyExc_ValueError);  // NOLINT(bugprone-unused-raii)
+  const nb::exception<Error> error(module, "Error", PyExc_ValueError);
   module.def("create_run_folder", create_run_folder);
   module.attr("api") = nb::capsule(whynan_api());
   bind_operands(module);

@@ -64,4 +64,6 @@ def attach(patches: Patches) -> None:
     patches.callback(_stop_listening)
     # There is one handler: a program that sets its own gets it.
     patches.precede(numpy, "seterrcall", _stop_listening)
-    patches.precede(numpy.errstate, "__init__", lambda _, **state: _stop_listening() if "call" in state else None)
+    patches.precede(
+        numpy.errstate, "__init__", lambda _, **state: _stop_listening() if "call" in state else None
+    )

@@ -30,7 +30,7 @@ class Session:
         self.thread_hooks: list[Callable[[], None]] = []
         self.settle_hooks: list[Callable[[], None]] = []
         self._sinks_judged = 0
-        self._start = lambda: recorder.start(folder, spill, level == "full", _rank())
+        self._start: Callable[[], None] = lambda: recorder.start(folder, spill, level == "full", _rank())
 
     def begin(self) -> None:
         global current

@@ -31,7 +31,11 @@ class Runtime(Protocol):
 @cache
 def is_library(file: str) -> bool:
     parts = file.split(os.sep)
-    return "site-packages" in parts or "dist-packages" in parts or file.startswith((_STANDARD_LIBRARY, "<frozen"))
+    return (
+        "site-packages" in parts
+        or "dist-packages" in parts
+        or file.startswith((_STANDARD_LIBRARY, "<frozen"))
+    )
 
 
 def outside_frames() -> list[FrameType]:
@@ -73,7 +77,9 @@ class Stacks:
         shown = [frame for frame in frames if not (runtime and runtime.is_plumbing(frame.f_code))]
         own = [frame for frame in shown if not is_library(frame.f_code.co_filename)]
         if len(shown) > _MOST_FRAMES:
-            shown = (shown[: _MOST_FRAMES // 2] + [f for f in shown[_MOST_FRAMES // 2 :] if f in own])[:_MOST_FRAMES]
+            shown = (shown[: _MOST_FRAMES // 2] + [f for f in shown[_MOST_FRAMES // 2 :] if f in own])[
+                :_MOST_FRAMES
+            ]
         following = [_line(own[0], offset + 1) for offset in range(_LINES_THAT_FOLLOW)] if own else []
         described = [
             (
@@ -96,7 +102,9 @@ def _path(frame: FrameType) -> str:
 
 
 def _line(frame: FrameType, offset: int = 0) -> str:
-    text = linecache.getline(frame.f_code.co_filename, (frame.f_lineno or 0) + offset, frame.f_globals).strip()
+    text = linecache.getline(
+        frame.f_code.co_filename, (frame.f_lineno or 0) + offset, frame.f_globals
+    ).strip()
     # The end of a long line is kept too: a `whynan: ignore` would be there.
     half = _LONGEST_LINE // 2
     return printable(text if len(text) <= _LONGEST_LINE else f"{text[:half]} … {text[-half:]}")

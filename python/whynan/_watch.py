@@ -88,7 +88,9 @@ def watch(
     if level not in ("ops", "full"):
         raise ValueError(f"level must be 'ops' or 'full', not {level!r}")
     outer = _session.current
-    session = outer or _session.Session(_core.create_run_folder(Path(out) if out else "").absolute(), "", level)
+    session = outer or _session.Session(
+        _core.create_run_folder(Path(out) if out else "").absolute(), "", level
+    )
     if outer is None:
         session.begin()
     run = Run(recorder.mark())

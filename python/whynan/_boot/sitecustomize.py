@@ -25,7 +25,8 @@ def _note_failure(error: Exception) -> None:
 
     for name in [name for name in sys.modules if name.partition(".")[0] == "whynan"]:
         del sys.modules[name]
-    note = f"{sys.executable}, which could not load whynan ({str(error).splitlines()[0]}); install whynan there\n"
+    reason = str(error).partition("\n")[0]
+    note = f"{sys.executable}, which could not load whynan ({reason}); install whynan there\n"
 
     def write() -> None:
         if any(name in sys.modules for name in _FRAMEWORKS):
@@ -44,7 +45,7 @@ if "WHYNAN_TRACE" in os.environ:
 
 _this = sys.modules.pop("sitecustomize")
 try:
-    import sitecustomize  # noqa: F401
+    import sitecustomize  # type: ignore[import-not-found]  # noqa: F401
 except ImportError as missing:
     if missing.name != "sitecustomize":
         raise

@@ -41,4 +41,6 @@ def attach(session: Session) -> None:
 def _count_compiled_calls(session: Session) -> None:
     graph = getattr(sys.modules["torch._inductor.output_code"], "CompiledFxGraph", None)
     if graph is not None and recorder.is_recording():
-        session.patches.precede(graph, "__call__", lambda *_: recorder.unwatched("ops inside torch.compile", False))
+        session.patches.precede(
+            graph, "__call__", lambda *_: recorder.unwatched("ops inside torch.compile", False)
+        )

@@ -34,7 +34,11 @@ def is_readable(tensor: torch.Tensor) -> bool:
     return (
         keys.has(torch._C.DispatchKey.CPU)
         and not keys.has(torch._C.DispatchKey.Python)
-        and not (tensor.is_nested or tensor._is_zerotensor() or torch._C._functorch.is_functorch_wrapped_tensor(tensor))
+        and not (
+            tensor.is_nested
+            or tensor._is_zerotensor()
+            or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        )
         and dtype_of(tensor.dtype) != 0
         and (tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0)
     )

@@ -1,4 +1,4 @@
-"""What torch's own frames say about a stack: the running module, and whether an optimizer or a loader runs."""
+"""What torch's own frames say: the running module, and whether an optimizer or a loader runs."""
 
 from __future__ import annotations
 
@@ -17,7 +17,15 @@ _ENGINE = torch.autograd.graph._engine_run_backward.__code__
 _FORMATTERS = (torch.Tensor.__format__.__code__, torch.Tensor.__array__.__code__)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _UPDATE_FILES = tuple(_TORCH + path for path in ("optim/", "nn/utils/clip_grad.py", "amp/grad_scaler.py"))
-_LOADERS = {"load", "load_file", "load_model", "load_state_dict", "from_pretrained", "load_checkpoint", "_materialize_copy"}
+_LOADERS = {
+    "load",
+    "load_file",
+    "load_model",
+    "load_state_dict",
+    "from_pretrained",
+    "load_checkpoint",
+    "_materialize_copy",
+}
 
 
 class TorchFrames:
@@ -36,7 +44,11 @@ class TorchFrames:
     def is_plumbing(self, code: CodeType) -> bool:
         if code in _FORMATTERS:
             return True
-        return code.co_filename == MODULE_CALL.co_filename and code.co_name in ("_wrapped_call_impl", "_call_impl", "inner")
+        return code.co_filename == MODULE_CALL.co_filename and code.co_name in (
+            "_wrapped_call_impl",
+            "_call_impl",
+            "inner",
+        )
 
     def name_of(self, frames: list[FrameType]) -> str:
         modules = [module for frame in frames if (module := self.module_in(frame)) is not None]
@@ -73,7 +85,9 @@ class TorchFrames:
             for variable, value in list(scope.items())
             if issubclass(type(value), torch.nn.Module) and any(part is outermost for part in value.modules())
         ]
-        _, label, root = max(holders, key=lambda holder: holder[0], default=(0, type(outermost).__name__, outermost))
+        _, label, root = max(
+            holders, key=lambda holder: holder[0], default=(0, type(outermost).__name__, outermost)
+        )
         self._roots[id(root)] = root
         for path, module in root.named_modules():
             self._names[id(module)] = (weakref.ref(module), path or label)

@@ -45,7 +45,13 @@ def compile_flags() -> list[str]:
 
 
 def _cache_key() -> str:
-    identity = [torch.__version__, torch.version.git_version, sys.version, os.uname().machine, os.environ.get("CXX")]
+    identity = [
+        torch.__version__,
+        torch.version.git_version,
+        sys.version,
+        os.uname().machine,
+        os.environ.get("CXX"),
+    ]
     digest = hashlib.sha256(repr(identity).encode())
     for source in sorted([*_SOURCES.iterdir(), *(_NATIVE / "include").rglob("*.h"), Path(__file__)]):
         digest.update(source.read_bytes())
@@ -64,7 +70,9 @@ def _compile(library: Path) -> None:
         raise BuildError(f"no C++ compiler ({compiler[0]}) to build the PyTorch adapter with")
     log = library.with_suffix(".log")
     if not log.exists():  # or else each process of each run would fail again, slowly
-        print(f"whynan: building the adapter for torch {torch.__version__} (once, about 40 s)", file=sys.stderr)
+        print(
+            f"whynan: building the adapter for torch {torch.__version__} (once, about 40 s)", file=sys.stderr
+        )
         # One unit, so that torch's headers are read once.
         unit = "".join(f'#include "{source.name}"\n' for source in sorted(_SOURCES.glob("*.cc")))
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:

@@ -79,7 +79,9 @@ class PythonCapture:
             raise
         written = [self._operand(t, "") for t in _outputs(func, arguments, result) if not t._is_zerotensor()]
         can_rerun = plan.can_rerun and all(inputs) and all(written)
-        call.after([output for output in written if output], partial(_rerun, func, arguments) if can_rerun else None)
+        call.after(
+            [output for output in written if output], partial(_rerun, func, arguments) if can_rerun else None
+        )
         return result
 
     def _operand(self, value: Any, role: str) -> _core.Operand | None:
@@ -94,7 +96,7 @@ class PythonCapture:
 
     def _nodes(self) -> tuple[int, int, int, bool]:
         # Autograd is above this mode: it has made the op's node already. Python cannot see a node's thread.
-        first, end = self._thread.next_node, torch.autograd._get_sequence_nr()
+        first, end = self._thread.next_node, torch._C._autograd._get_sequence_nr()
         self._thread.next_node = end
         node = torch._C._current_autograd_node()
         return first + 1, end + 1, 0 if node is None else node._sequence_nr() % 2**40 + 1, end != first
@@ -113,7 +115,11 @@ class _Mode(TorchDispatchMode):
         kwargs = kwargs or {}
         if not recorder.is_recording() or _is_view(func):
             return func(*args, **kwargs)
-        if _is_made_of_ops(func) and all(is_readable(t) for t in _tensors(args)) and any(True for _ in _tensors(args)):
+        if (
+            _is_made_of_ops(func)
+            and all(is_readable(t) for t in _tensors(args))
+            and any(True for _ in _tensors(args))
+        ):
             with self:
                 return func.redispatch(_CPU, *args, **kwargs)
         with torch._C.DisableTorchFunction():
@@ -124,7 +130,9 @@ class _Mode(TorchDispatchMode):
 def _is_view(func: Any) -> bool:
     if schema.neutral_name(func._schema.name) == "input" or _is_made_of_ops(func):
         return False
-    return bool(func.is_view or torch.Tag.inplace_view in func.tags or func._schema.name == "aten::_unsafe_view")
+    return bool(
+        func.is_view or torch.Tag.inplace_view in func.tags or func._schema.name == "aten::_unsafe_view"
+    )
 
 
 @cache
@@ -142,7 +150,11 @@ def _count_unreadable(tensor: torch.Tensor) -> None:
     elif not tensor.is_cpu:
         recorder.unwatched(f"tensors on {tensor.device.type}", True)
     else:
-        kinds = {"nested": tensor.is_nested, "quantized": tensor.is_quantized, "sparse": "sparse" in str(tensor.layout)}
+        kinds = {
+            "nested": tensor.is_nested,
+            "quantized": tensor.is_quantized,
+            "sparse": "sparse" in str(tensor.layout),
+        }
         kind = next((f"{name} tensors" for name, fits in kinds.items() if fits), None)
         recorder.unwatched(kind or "tensors of an unknown type or layout", False)
 
@@ -150,7 +162,9 @@ def _count_unreadable(tensor: torch.Tensor) -> None:
 def _bind(func: Any, plan: schema.Plan, args: Any, kwargs: Any) -> Arguments:
     entries = func._schema.arguments
     values = [*args, *(kwargs.get(entry.name, entry.default_value) for entry in entries[len(args) :])]
-    statistics = schema.WRITTEN if plan.training_argument >= 0 and values[plan.training_argument] else schema.READ
+    statistics = (
+        schema.WRITTEN if plan.training_argument >= 0 and values[plan.training_argument] else schema.READ
+    )
     roles = plan.roles.replace(schema.STATISTICS, statistics)
     # Python has turned torch's wrapped numbers back into plain ones.
     return [
@@ -178,7 +192,9 @@ def _outputs(func: Any, arguments: Arguments, result: Any) -> list[torch.Tensor]
     returns = func._schema.returns
     results = zip(returns, result if len(returns) > 1 else [result], strict=False)
     fresh = [value for entry, value in results if entry.alias_info is None or not entry.alias_info.is_write]
-    return list(_tensors(fresh + [value for _, role, value in arguments if role in (schema.WRITTEN, schema.OUT)]))
+    return list(
+        _tensors(fresh + [value for _, role, value in arguments if role in (schema.WRITTEN, schema.OUT)])
+    )
 
 
 def _map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -191,13 +207,17 @@ def _doubles(address: int, count: int) -> torch.Tensor:
     return torch.frombuffer((ctypes.c_double * count).from_address(address), dtype=torch.float64)
 
 
-def _rerun(func: Any, arguments: Arguments, stand_ins: list[int], output: int, result: int, count: int) -> bool:
+def _rerun(
+    func: Any, arguments: Arguments, stand_ins: list[int], output: int, result: int, count: int
+) -> bool:
     addresses = iter(stand_ins)
 
     def stand_in(role: str, tensor: torch.Tensor) -> torch.Tensor:
         if role in (schema.READ, schema.WRITTEN) and (address := next(addresses)):
             return _doubles(address, tensor.numel()).view(tensor.shape)
-        return tensor.to(torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=role != schema.READ)
+        return tensor.to(
+            torch.float64 if tensor.is_floating_point() else tensor.dtype, copy=role != schema.READ
+        )
 
     try:
         changed = []
@@ -205,7 +225,13 @@ def _rerun(func: Any, arguments: Arguments, stand_ins: list[int], output: int, r
             for _ in _scalars(value, role):
                 next(addresses)
             is_float_type = isinstance(value, torch.dtype) and value.is_floating_point
-            changed.append((entry, role, torch.float64 if is_float_type else _map_tensors(value, partial(stand_in, role))))
+            changed.append(
+                (
+                    entry,
+                    role,
+                    torch.float64 if is_float_type else _map_tensors(value, partial(stand_in, role)),
+                )
+            )
         positional = [value for entry, _, value in changed if not entry.kwarg_only]
         returned = func(*positional, **{entry.name: value for entry, _, value in changed if entry.kwarg_only})
         _doubles(result, count).copy_(_outputs(func, changed, returned)[output].reshape(count))

@@ -1,10 +1,10 @@
-"""Tells the recorder what only Python knows: which tensor is a loss, a weight or a result, and when a step ends."""
+"""What only Python knows: which tensor is a loss, a weight or a result, and when a step ends."""
 
 from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
@@ -31,7 +31,9 @@ class Sinks:
     def install(self) -> None:
         patches = self._session.patches
         patches.precede(torch.autograd, "_engine_run_backward", self._before_backward)
-        patches.precede(torch.optim.Optimizer, "add_param_group", lambda *_, **__: recorder.expect_optimizer())
+        patches.precede(
+            torch.optim.Optimizer, "add_param_group", lambda *_, **__: recorder.expect_optimizer()
+        )
         patches.callback(register_optimizer_step_pre_hook(guest(self._before_step)).remove)
         patches.callback(register_optimizer_step_post_hook(guest(self._after_step)).remove)
         patches.precede(torch.amp.GradScaler, "scale", self._note_scaler)
@@ -65,7 +67,7 @@ class Sinks:
         return text
 
     def _watch_handoffs(self) -> None:
-        reduce = torch.multiprocessing.reductions.reduce_tensor
+        reduce: Callable[[torch.Tensor], Any] = torch.multiprocessing.reductions.reduce_tensor
         judge = guest(self._judge)
 
         def hand_off(tensor: torch.Tensor) -> Any:
@@ -91,7 +93,11 @@ class Sinks:
         if recorder.suspects_state():
             weights = _named_weights(optimizer)
             self._judge(Sink.WEIGHT, "step", weights)
-            states = [(f"{name}.{key}", value) for name, w in weights for key, value in optimizer.state.get(w, {}).items()]
+            states = [
+                (f"{name}.{key}", value)
+                for name, w in weights
+                for key, value in optimizer.state.get(w, {}).items()
+            ]
             self._judge(Sink.OPTIMIZER_STATE, "step", states)
             self._judge_modules()
         self._count_step(optimizer)
@@ -112,7 +118,9 @@ class Sinks:
 
     def _judge_gradients(self, optimizer: torch.optim.Optimizer) -> None:
         if recorder.suspects_state():
-            self._judge(Sink.GRADIENT, "step", [(name, weight.grad) for name, weight in _named_weights(optimizer)])
+            self._judge(
+                Sink.GRADIENT, "step", [(name, weight.grad) for name, weight in _named_weights(optimizer)]
+            )
 
     def _note_scaler(self, scaler: torch.amp.GradScaler, *_: Any, **__: Any) -> None:
         if not self._scaler_noted and scaler.is_enabled():

@@ -30,7 +30,7 @@ std::string underflow_of(const Case& found, size_t operand) {
   if (operand >= found.birth.operands.size()) return "";
   const uint32_t producer = found.birth.operands[operand].producer;
   const std::string& op = found.journal.site(producer).op;
-  if (!op_traits(op).is(OpTraits::kUnderflows)) return "";
+  if (!op_traits(op).is(op_flag::kUnderflows)) return "";
   return format("; it underflowed in {} at {}", op, place(found.journal.stack_of(producer)));
 }
 
@@ -62,7 +62,7 @@ Cause from_outside(const Case& found) {
 
 Cause from_masks(const Case& found) {
   const OpTraits op = op_traits(found.site().op);
-  if (op.is(OpTraits::kNormalisesRow)) {
+  if (op.is(op_flag::kNormalisesRow)) {
     const Shape& index = found.birth.index;
     return {"fully-masked-row",
             format("every score in the row of element {} is -inf, so it is normalised by 0/0; the -inf comes "
@@ -122,7 +122,7 @@ Cause from_overflow(const Case& found) {
   if (found.growth)
     return {"divergence", why,
             "lower the learning rate, warm it up, clip the gradients, or normalise the inputs"};
-  if (op_traits(found.site().op).is(OpTraits::kExponential)) {
+  if (op_traits(found.site().op).is(op_flag::kExponential)) {
     return {"exp-overflow",
             format("{} is {}{}, and exp passes {} above {}", found.element("the input"), number(largest),
                    found.share(), limit, number(std::log(info(birth.dtype).largest))),
@@ -202,7 +202,7 @@ Cause from_singularity(const Case& found) {
             format("{}, where {} is {}", exact, op, is_nan ? "not defined" : "infinite"),
             "clamp the input to just inside the domain, after checking that it is normalised"};
   }
-  if (const OpTraits traits = op_traits(op); traits.is(OpTraits::kDivides))
+  if (const OpTraits traits = op_traits(op); traits.is(op_flag::kDivides))
     return from_division(found, traits);
   if (op == "ctc_loss") {
     return {"impossible-alignment",

@@ -102,10 +102,10 @@ Judgement Judge::weigh_guarded(const Birth& birth) const {
 bool Judge::is_doubtful_infinity(const Sink& sink, const Birth& birth) const {
   if (birth.kind == BirthKind::kOverflow) {
     return element_count(birth.shape) == 1 &&
-           op_traits(journal_.site(birth.site).op).is(OpTraits::kExponential);
+           op_traits(journal_.site(birth.site).op).is(op_flag::kExponential);
   }
   const auto underflowed = [&](const Evidence& operand) {
-    return operand.value == 0.0 && op_traits(journal_.site(operand.producer).op).is(OpTraits::kUnderflows);
+    return operand.value == 0.0 && op_traits(journal_.site(operand.producer).op).is(op_flag::kUnderflows);
   };
   return sink.elements > 1 || std::none_of(birth.operands.begin(), birth.operands.end(), underflowed);
 }

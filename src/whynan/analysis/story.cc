@@ -104,7 +104,7 @@ std::string harm_done(const Case& found, const Sink& sink) {
     case kGradient:
       return "the gradients became " + value;
     case kDecision:
-      return noun + (op_traits(found.journal.site(sink.site).op).is(OpTraits::kCasts)
+      return noun + (op_traits(found.journal.site(sink.site).op).is(op_flag::kCasts)
                          ? " was cast to an integer"
                          : " decided an index or a sample");
     case kWrongZero:
@@ -155,6 +155,7 @@ std::vector<Stop> path_of(const Case& found, const Sink& sink) {
 }  // namespace
 
 int gravity(SinkKind kind) {
+  if (kind == kWrongZero) return -1;
   constexpr std::array kGravest = {kWeight, kBuffer, kLoss, kCrash};
   return static_cast<int>(kGravest.end() - std::find(kGravest.begin(), kGravest.end(), kind));
 }

@@ -115,7 +115,9 @@ std::optional<Culprit> sender_of(const Trace& trace, const Culprit& culprit) {
 }
 
 Finding finding_for(Trace& trace, const Culprit& culprit, bool is_root) {
-  const Case found{*culprit.journal, *culprit.birth, *culprit.first, culprit.judgement.circumstance,
+  // An overflow that also arrived somewhere as it is was not absorbed.
+  const Sink& sink = culprit.first->kind == SinkKind::kWrongZero ? *culprit.worst : *culprit.first;
+  const Case found{*culprit.journal, *culprit.birth, sink, culprit.judgement.circumstance,
                    is_root ? growth_before(trace, culprit) : std::nullopt};
   Finding finding = tell(found, *culprit.worst, culprit.judgement.severity);
   const std::optional<Culprit> sender = sender_of(trace, culprit);

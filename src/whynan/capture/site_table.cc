@@ -19,7 +19,7 @@ uint32_t tag_of(uint64_t node) { return static_cast<uint32_t>(node >> kNodeBits)
 
 const Op& SiteTable::define_op(const std::string& name, bool elementwise) {
   OpTraits traits = op_traits(name);
-  if (elementwise) traits.flags |= OpTraits::kElementwise;
+  if (elementwise) traits.flags |= op_flag::kElementwise;
   return ops_.try_emplace({name, elementwise}, Op{name, traits}).first->second;
 }
 

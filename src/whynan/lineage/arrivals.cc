@@ -13,7 +13,7 @@ constexpr size_t kMostErrors = 64;
 // An x86 processor sets the sign of each NaN that it makes, while a parsed or written NaN has none.
 bool could_have_made(const OpTraits& op, double nan) {
 #if defined(__x86_64__)
-  return std::signbit(nan) || !op.is(OpTraits::kArithmetic | OpTraits::kDivides);
+  return std::signbit(nan) || !op.is(op_flag::kArithmetic | op_flag::kDivides);
 #else
   return true;
 #endif
@@ -43,7 +43,7 @@ const OutsideError* Arrivals::cause_of(double value, const Moment& arrival) cons
   const auto cause = last(errors_.rbegin(), std::isnan(value));
   if (cause == errors_.rend()) return nullptr;
   // Plain arithmetic makes NaN only from an infinity, and a computed infinity keeps the blame.
-  if (std::isnan(value) && cause->op.is(OpTraits::kArithmetic)) {
+  if (std::isnan(value) && cause->op.is(op_flag::kArithmetic)) {
     const auto infinity = last(cause, false);
     if (infinity != errors_.rend() && infinity->moment.step == cause->moment.step) return &*infinity;
   }
@@ -85,7 +85,7 @@ OriginPtr Arrivals::adopt_scalar(const OpCall& call, double value) {
   const bool is_spelled_out = is_nan ? hints.names_nan : hints.names_infinity;
   const TensorView& output = call.outputs[0].view;
   LiveBirth birth{.record = {.kind = BirthKind::kLiteral, .value = value, .dtype = output.dtype}};
-  if (!is_suspect || is_spelled_out || call.op.is(OpTraits::kMoves)) {
+  if (!is_suspect || is_spelled_out || call.op.is(op_flag::kMoves)) {
     birth.record.shape.assign(output.shape.begin(), output.shape.end());
     return ledger_.give_birth(std::move(birth), call.moment);
   }

@@ -8,7 +8,7 @@
 namespace whynan {
 namespace {
 
-using enum OpTraits::Flag;
+using namespace op_flag;
 
 // For each output element, 1 + the index of the source that it comes from, or 0 for a birth.
 using Picks = std::vector<uint8_t>;

@@ -8,7 +8,7 @@
 namespace whynan {
 namespace {
 
-using enum OpTraits::Flag;
+using namespace op_flag;
 
 constexpr size_t kMostEvidence = 6;
 

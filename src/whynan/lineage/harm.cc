@@ -9,7 +9,7 @@
 namespace whynan {
 namespace {
 
-using enum OpTraits::Flag;
+using namespace op_flag;
 
 // How many ops may lie between a test for NaN and the exception that it raises.
 constexpr uint64_t kOpsFromTestToCrash = 16;

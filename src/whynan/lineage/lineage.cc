@@ -9,7 +9,7 @@
 namespace whynan {
 namespace {
 
-using enum OpTraits::Flag;
+using namespace op_flag;
 
 // A larger tensor from outside may be a mapped data set, so only the parts that ops read are scanned.
 constexpr int64_t kMostBytesScannedOnArrival = int64_t{256} << 20U;

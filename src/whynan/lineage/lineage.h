@@ -15,7 +15,7 @@ class Lineage {
   explicit Lineage(Ledger& ledger) : ledger_(ledger), arrivals_(ledger), harm_(ledger) {}
 
   // Whether an op's outputs need no check before `after`.
-  static bool skips_check(const OpTraits& op) { return op.is(OpTraits::kAllocates | OpTraits::kIntroduces); }
+  static bool skips_check(const OpTraits& op) { return op.is(op_flag::kAllocates | op_flag::kIntroduces); }
 
   // An op that writes in place is announced before it runs, while its operands are intact.
   SavedInputs before(OpCall& call);

@@ -6,7 +6,7 @@
 namespace whynan {
 namespace {
 
-using enum OpTraits::Flag;
+using namespace op_flag;
 
 struct Family {
   uint32_t flags;
