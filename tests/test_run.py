@@ -146,9 +146,8 @@ def test_with_no_compiler_the_python_mode_says_that_it_is_slower():
 
 
 def test_two_first_uses_at_once_build_once():
-    run(script("torch.ones(1)"))
-    cache = Path(os.environ.get("WHYNAN_CACHE") or Path.home() / ".cache/whynan")
-    built = max(cache.glob("torch-*.so"), key=os.path.getmtime)
+    maps = run(script("print(open('/proc/self/maps').read())")).stdout
+    built = re.search(r"/.*/torch-\w+\.so", maps)[0]
     # A slow stand-in for the compiler, which hands over what the real one made.
     Path("cxx").write_text(f'#!/bin/sh\necho built >>builds; sleep 3; cp "{built}" "$5"\n')
     Path("cxx").chmod(0o755)

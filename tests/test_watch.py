@@ -73,3 +73,14 @@ def test_bad_arguments():
         pass
     with pytest.raises(ValueError, match="trace: already holds a trace"), whynan.watch(out="trace"):
         pass
+
+
+@pytest.mark.filterwarnings("ignore:invalid value")
+def test_a_numpy_error_of_an_earlier_block_is_not_blamed():
+    import numpy as np
+
+    with whynan.watch():
+        np.log(-np.ones(1))
+    with whynan.watch() as run:
+        torch.from_numpy(np.genfromtxt(["1,"], delimiter=",")).sum().item()
+    assert run.findings[0].cause == "nan-in-input"

@@ -73,6 +73,7 @@ void Recorder::start(RecordingOptions options) {
   steps_ = {};
   sampling_ = false;
   lineage_.forget();
+  lineage_.forget_outside_errors();
   recording_ = true;
   keeper();
 }

@@ -79,7 +79,7 @@ OriginPtr Arrivals::adopt_scalar(const OpCall& call, double value) {
   const SiteHints hints = ledger_.hints(call.moment.site);
   const bool is_nan = std::isnan(value);
   const OutsideError* error = cause_of(value, call.moment);
-  if (error != nullptr && !is_nan && (value < 0 || error->moment.step != call.moment.step)) error = nullptr;
+  if (error != nullptr && (value < 0 || error->moment.step != call.moment.step)) error = nullptr;
   // Masks are added and multiplied in, but nobody means to compute with a NaN, or to update by an infinity.
   const bool is_suspect = is_nan || error != nullptr || call.moment.phase == Phase::kOptimizer;
   const bool is_spelled_out = is_nan ? hints.names_nan : hints.names_infinity;

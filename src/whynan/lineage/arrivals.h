@@ -20,6 +20,7 @@ class Arrivals {
   explicit Arrivals(Ledger& ledger) : ledger_(ledger) {}
 
   void note(const OutsideError& error);
+  void forget_errors() { errors_.clear(); }
   // Scans the operand, and adopts what it finds.
   void scan(const Operand& operand, const Moment& now);
   // The origin of a non-finite scalar argument.

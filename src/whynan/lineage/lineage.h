@@ -36,6 +36,8 @@ class Lineage {
   [[nodiscard]] bool suspects_state() const { return suspicion_ && !harm_.weights_are_ruined(); }
   // Starts afresh for a new verdict.
   void forget() { harm_.forget(); }
+  // For a new recording, whose values no earlier error can be known to have made.
+  void forget_outside_errors() { arrivals_.forget_errors(); }
 
  private:
   void find_sources(OpCall& call, bool in_place);
