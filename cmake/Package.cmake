@@ -2,8 +2,14 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-set(public_layers whynan_tensor whynan_health)
-set(public_headers tensor/dtype.h tensor/tensor_view.h health/health.h health/scan.h)
+set(public_layers whynan_debug_ops whynan_formats whynan_health whynan_tensor whynan_base)
+set(public_headers base/error.h tensor/dtype.h tensor/tensor_view.h
+  health/distribution.h health/health.h health/scan.h
+  formats/tensorflow/event.h formats/tensorflow/tensor.h formats/tensorboard/event_file.h formats/tensorboard/summary.h
+  formats/tfdbg/v1_dump.h formats/tfdbg/v2_reader.h formats/tfdbg/v2_records.h formats/tfdbg/v2_writer.h
+  debug_ops/op_spec.h debug_ops/ops.h debug_ops/sinks.h
+  # Internal, but included by those.
+  base/file.h base/framing.h base/record_file.h)
 
 add_library(whynan INTERFACE)
 add_library(whynan::whynan ALIAS whynan)

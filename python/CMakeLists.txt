@@ -3,9 +3,10 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
-nanobind_add_module(_core NOSTRIP NB_DOMAIN whynan NB_SUPPRESS_WARNINGS bindings/module.cc bindings/capture.cc bindings/health.cc)
+nanobind_add_module(_core NOSTRIP NB_DOMAIN whynan NB_SUPPRESS_WARNINGS
+  bindings/capture.cc bindings/debug_ops.cc bindings/dump_files.cc bindings/health.cc bindings/module.cc)
 target_compile_definitions(_core PRIVATE WHYNAN_VERSION="${PROJECT_VERSION}")
-target_link_libraries(_core PRIVATE whynan_capture whynan_report)
+target_link_libraries(_core PRIVATE whynan_capture whynan_debug_ops whynan_report)
 install(TARGETS _core LIBRARY DESTINATION whynan COMPONENT python)
 
 # An adapter is built on first use, against the user's own framework.

@@ -15,6 +15,7 @@ from pathlib import Path
 import whynan
 
 TESTS = Path(__file__).parent
+REFERENCE = TESTS / "reference"
 WHYNAN = Path(sys.executable).with_name("whynan")
 PRELUDE = "import math, numpy as np, torch; from torch import nn; torch.manual_seed(0)\n"
 TIMEOUT = 500

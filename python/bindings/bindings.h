@@ -6,5 +6,7 @@ namespace whynan::python {
 
 void bind_health(nanobind::module_& module);
 void bind_capture(nanobind::module_& module);
+void bind_debug_ops(nanobind::module_& module);
+void bind_dump_files(nanobind::module_& module);
 
 }  // namespace whynan::python

@@ -205,6 +205,8 @@ void bind_hooks(nb::module_& module) {
 
 void bind_capture(nb::module_& module) {
   const nb::exception<Error> error(module, "Error", PyExc_ValueError);
+  const nb::exception<WriteError> write_error(module, "WriteError",
+                                              nb::make_tuple(error, nb::handle(PyExc_OSError)));
   module.def("create_run_folder", create_run_folder);
   module.attr("api") = nb::capsule(whynan_api());
   bind_operands(module);

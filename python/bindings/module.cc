@@ -6,4 +6,6 @@ NB_MODULE(_core, module) {
   module.attr("version") = WHYNAN_VERSION;
   whynan::python::bind_health(module);
   whynan::python::bind_capture(module);
+  whynan::python::bind_debug_ops(module);
+  whynan::python::bind_dump_files(module);
 }

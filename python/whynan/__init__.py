@@ -1,5 +1,8 @@
 """whynan finds where a tensor program's harmful NaN or infinity was born."""
 
+import importlib
+from types import ModuleType
+
 from whynan import _core
 from whynan._health import Health, health
 from whynan._session import StoppedOnFault
@@ -7,3 +10,10 @@ from whynan._watch import Finding, Frame, Run, watch
 
 __version__: str = _core.version
 __all__ = ["Finding", "Frame", "Health", "Run", "StoppedOnFault", "health", "watch"]
+
+
+def __getattr__(name: str) -> ModuleType:
+    # These two import NumPy, which a watched program may not have loaded yet, or at all.
+    if name in ("summary", "tfdbg"):
+        return importlib.import_module(f"whynan.{name}")
+    raise AttributeError(f"module 'whynan' has no attribute {name!r}")

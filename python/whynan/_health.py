@@ -61,7 +61,7 @@ def health(x: Any, threads: int | None = None) -> Health:
     `x` is anything with DLPack or the buffer protocol, or an `ml_dtypes` array. `threads` is the most threads
     to use; by default, one for each core. Raises ValueError for anything that cannot be read.
     """
-    raw, dtype = _summarize(x, _thread_limit(threads))
+    raw, dtype = _summarize(x, thread_limit(threads))
     integers = raw.count > 0 and dtype.startswith(("int", "uint", "bool"))
     return Health(
         count=raw.count,
@@ -79,7 +79,7 @@ def health(x: Any, threads: int | None = None) -> Health:
     )
 
 
-def _thread_limit(threads: int | None) -> int:
+def thread_limit(threads: int | None) -> int:
     if threads is None:
         return 0
     if isinstance(threads, bool) or not hasattr(threads, "__index__") or threads < 1:
@@ -89,10 +89,10 @@ def _thread_limit(threads: int | None) -> int:
 
 def _summarize(x: Any, threads: int) -> tuple[_core.RawHealth, str]:
     # torch negates and conjugates lazily: the memory holds the values as they were before.
-    if _is_torch(x) and x.is_conj():
+    if is_torch(x) and x.is_conj():
         real, dtype = _summarize(x.real, threads)
         return real.merge(_summarize(x.imag, threads)[0]), dtype
-    if _is_torch(x) and x.is_neg():
+    if is_torch(x) and x.is_neg():
         stored, dtype = _summarize(x._neg_view(), threads)
         return stored.negate(), dtype
     array, dtype = borrow(x)
@@ -102,7 +102,7 @@ def _summarize(x: Any, threads: int) -> tuple[_core.RawHealth, str]:
 def borrow(x: Any) -> tuple[_core.HostArray, str]:
     """The memory of `x`, and the name of its dtype."""
     try:
-        if _is_torch(x):
+        if is_torch(x):
             return _borrow_torch(x)
         if _is_ml_dtypes(x):
             return _borrow_ml_dtypes(x)
@@ -117,7 +117,7 @@ def borrow(x: Any) -> tuple[_core.HostArray, str]:
         raise ValueError(f"cannot read this {type(x).__name__} as an array: {error}") from error
 
 
-def _is_torch(x: Any) -> bool:
+def is_torch(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 

@@ -35,7 +35,7 @@ std::string underflow_of(const Case& found, size_t operand) {
 }
 
 Cause from_outside(const Case& found) {
-  const std::string value = number(found.birth.value);
+  const std::string value = found.value();
   const std::string where = format("{}{}", found.element("element"), found.share());
   if (found.birth.kind == BirthKind::kUninitialised) {
     return {"uninitialised-memory",
@@ -65,9 +65,8 @@ Cause from_masks(const Case& found) {
   if (op.is(op_flag::kNormalisesRow)) {
     const Shape& index = found.birth.index;
     return {"fully-masked-row",
-            format("every score in the row of element {} is -inf, so it is normalised by 0/0; the -inf comes "
-                   "from {}",
-                   subscript(index), mask_places(found)),
+            format("every score in {} is -inf, so it is normalised by 0/0; the -inf comes from {}",
+                   index.empty() ? "a row" : "the row of element " + subscript(index), mask_places(found)),
             "leave each row one visible entry, or mask with the type's most negative finite number and drop "
             "those rows"};
   }
@@ -93,10 +92,15 @@ Cause from_overflow(const Case& found) {
   for (const Evidence& operand : birth.operands) {
     largest = std::max(largest, operand.value ? std::abs(*operand.value) : operand.health.largest);
   }
-  const std::string limit = format("{}'s limit of {}", type_name(found), number(info(birth.dtype).largest));
+  const bool knows_type = birth.dtype != DType::kUnknown;
+  const std::string limit =
+      knows_type ? format("{}'s limit of {}", type_name(found), number(info(birth.dtype).largest))
+                 : "its type's limit";
   const bool knows_result = birth.true_value && std::isfinite(*birth.true_value);
   std::string why =
       format("{} of values up to {} passes {}{}", found.site().op, number(largest), limit, found.share());
+  // A dump may hold only counts.
+  if (largest == 0) why = format("the result of {} passes {}{}", found.site().op, limit, found.share());
   if (knows_result && std::abs(*birth.true_value) > info(birth.dtype).largest) {
     why = format("element {} of the result would be {}, past {}{}", subscript(birth.index),
                  number(*birth.true_value), limit, found.share());
@@ -106,7 +110,7 @@ Cause from_overflow(const Case& found) {
     why = format("the result would be {}, but on values up to {} a step inside {} passes {}",
                  number(*birth.true_value), number(largest), found.site().op, limit);
   }
-  const bool is_narrow = info(birth.dtype).largest < 1e6;
+  const bool is_narrow = knows_type && info(birth.dtype).largest < 1e6;
   const std::string widen =
       is_narrow ? "compute this part in float32 or bfloat16" : "scale the inputs down, or compute in float64";
   if (found.sink.kind == SinkKind::kWrongZero) {
@@ -124,8 +128,10 @@ Cause from_overflow(const Case& found) {
             "lower the learning rate, warm it up, clip the gradients, or normalise the inputs"};
   if (op_traits(found.site().op).is(op_flag::kExponential)) {
     return {"exp-overflow",
-            format("{} is {}{}, and exp passes {} above {}", found.element("the input"), number(largest),
-                   found.share(), limit, number(std::log(info(birth.dtype).largest))),
+            largest == 0
+                ? why
+                : format("{} is {}{}, and exp passes {} above {}", found.element("the input"),
+                         number(largest), found.share(), limit, number(std::log(info(birth.dtype).largest))),
             "subtract the maximum first, use logsumexp, softplus or sigmoid, or clamp the input"};
   }
   return {found.op_is({"cast", "copy"}) ? "cast-overflow" : "overflow", why, widen};
@@ -141,21 +147,20 @@ Cause from_division(const Case& found, const OpTraits& op) {
                    found.share()),
             "keep the weights in float32 and use autocast, or use bfloat16, or raise eps to 1e-4"};
   }
-  const bool is_scalar =
-      divisor < found.birth.operands.size() && found.birth.operands[divisor].dtype == DType::kUnknown;
+  const bool is_scalar = found.birth.dtype != DType::kUnknown && divisor < found.birth.operands.size() &&
+                         found.birth.operands[divisor].dtype == DType::kUnknown;
   const std::string zero = is_scalar ? "the divisor, a plain number, is 0"
                                      : format("{} is 0{}", found.element("the divisor"), found.share());
   const std::string fix =
-      is_scalar
-          ? "leave out the case in which that number is 0"
-          : format("keep the divisor away from 0, as in {}.clamp_min({}), or leave the empty cases out first",
-                   found.variable("divisor"), is_half ? "1e-4" : "1e-12");
-  if (std::isnan(found.birth.value) && !found.op_is({"remainder", "fmod"})) {
+      is_scalar ? "leave out the case in which that number is 0"
+                : format("keep the divisor away from 0, as in {}, or leave the empty cases out first",
+                         found.at_least(found.variable("divisor"), is_half ? "1e-4" : "1e-12"));
+  if (found.is_nan() && !found.op_is({"remainder", "fmod"})) {
     return {"zero-over-zero",
             format("{} and so is the dividend, and 0/0 is NaN{}", zero, underflow_of(found, divisor)), fix};
   }
   return {"division-by-zero",
-          format("{}, which gives {}{}", zero, number(found.birth.value), underflow_of(found, divisor)), fix};
+          format("{}, which gives {}{}", zero, found.value(), underflow_of(found, divisor)), fix};
 }
 
 Cause from_singularity(const Case& found) {
@@ -173,22 +178,24 @@ Cause from_singularity(const Case& found) {
             "add a small multiple of the identity to the matrix, or use slogdet if its sign may vary"};
   }
   if (found.op_is({"log", "log2", "log10", "log1p", "xlogy"})) {
+    if (found.birth.detail == BirthDetail::kFlag) {
+      return {"log-of-zero", format("{}, where {} is not finite", input_is("0 or negative"), op),
+              "check the sign of the input, and use " + found.at_least(x, "1e-12")};
+    }
     if (is_nan) {
       return {"log-of-negative", format("{}, which is outside the domain of {}", input_is("negative"), op),
               "check the sign and the units of the input; if rounding alone made it negative, clamp it"};
     }
     const std::string underflow = underflow_of(found, op == "xlogy" ? 1 : 0);
-    const std::string clamp = format("use {}.clamp_min({})", x, op == "log1p" ? "-1 + 1e-6" : "1e-12");
+    const std::string clamp = "use " + found.at_least(x, op == "log1p" ? "-1 + 1e-6" : "1e-12");
     return {"log-of-zero", format("{}, where {} is infinite{}", input_is("0"), op, underflow),
             underflow.empty() ? clamp + ", or leave those entries out"
                               : "stay in log space with log_softmax, logsigmoid or logsumexp, or " + clamp};
   }
   if (is_nan && found.op_is({"sqrt", "rsqrt"})) {
-    return {
-        "sqrt-of-negative", format("{}, which has no real square root", input_is("negative")),
-        format(
-            "check the sign of the input; if rounding alone made it negative, take {}({}.clamp_min(1e-12))",
-            op, x)};
+    return {"sqrt-of-negative", format("{}, which has no real square root", input_is("negative")),
+            format("check the sign of the input; if rounding alone made it negative, take {}({})", op,
+                   found.at_least(x, "1e-12"))};
   }
   if (is_nan && op == "pow") {
     return {"pow-of-negative", format("{}, which has no real fractional power", input_is("negative")),
@@ -230,7 +237,7 @@ Cause from_singularity(const Case& found) {
   }
   const std::string at = value ? format(" at the value {}", number(*value)) : "";
   return {is_nan ? "domain-error" : "pole",
-          format("{} gave {}{} from finite inputs{}", op, number(found.birth.value), found.share(), at),
+          format("{} gave {}{} from finite inputs{}", op, found.value(), found.share(), at),
           format("check that the inputs are ones for which {} is defined, and keep them away from its "
                  "singular points",
                  op)};
@@ -245,6 +252,16 @@ Cause from_host_library(const Case& found) {
                  found.site().op, number(found.birth.value), found.birth.index.empty() ? "" : " at element ",
                  subscript(found.birth.index), found.share()),
           format("guard the input of {} on this line, or drop the values that fail it", found.site().op)};
+}
+
+Cause from_unrecorded_op(const Case& found) {
+  const Stack& stack = found.stack();
+  return {"birth-not-recorded",
+          format("the birth is lost: {} first shows in the output of {}{}, and what led to it was not "
+                 "recorded. A circular "
+                 "buffer had dropped it, or it was not watched",
+                 found.value(), stack.name, stack.frames.empty() ? "" : " at " + place(stack)),
+          "record again, with circular_buffer_size=-1 and every op watched"};
 }
 
 Cause cause_of_birth(const Case& found) {
@@ -267,8 +284,21 @@ std::optional<double> Case::operand(size_t index) const {
   return index < birth.operands.size() ? birth.operands[index].value : std::nullopt;
 }
 
+std::string Case::value() const {
+  return birth.detail == BirthDetail::kFlag ? "NaN or an infinity" : number(birth.value);
+}
+
+std::string Case::at_least(std::string_view x, std::string_view least) const {
+  if (journal.process.runtime == Runtime::kTensorFlow) return format("tf.maximum({}, {})", x, least);
+  return format("{}.clamp_min({})", x, least);
+}
+
 std::string Case::element(std::string_view otherwise) const {
   const std::string name = variable("");
+  if (birth.detail != BirthDetail::kElement) {
+    if (name.empty() && otherwise == "element") return "a value";
+    return format("a value of {}", name.empty() ? otherwise : name);
+  }
   // A broadcast operand has indices of its own.
   const auto is_broadcast = [&](const Evidence& operand) {
     return operand.health.knows(Health::kCount) && operand.health.count != element_count(birth.shape);
@@ -295,6 +325,7 @@ std::string Case::share() const {
 }
 
 Cause cause_of(const Case& found) {
+  if (found.birth.kind == BirthKind::kUnrecorded) return from_unrecorded_op(found);
   Cause cause = cause_of_birth(found);
   if (found.circumstance == Circumstance::kScaleCollapse) {
     return {"loss-scale-collapse", cause.explanation + "; it recurs however low the loss scale goes",

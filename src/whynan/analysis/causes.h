@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cmath>
+
 #include "whynan/analysis/severity.h"
 
 namespace whynan {
@@ -16,6 +18,11 @@ struct Case {
   [[nodiscard]] const Stack& stack() const { return journal.stack_of(birth.site); }
   [[nodiscard]] bool op_is(std::initializer_list<std::string_view> names) const;
   [[nodiscard]] std::optional<double> operand(size_t index) const;
+  [[nodiscard]] bool is_nan() const { return std::isnan(birth.value) && birth.detail != BirthDetail::kFlag; }
+  // "NaN" or "-inf", say.
+  [[nodiscard]] std::string value() const;
+  // How the runtime spells `x` raised to at least `least`.
+  [[nodiscard]] std::string at_least(std::string_view x, std::string_view least) const;
   // "squared[5]", or `otherwise` with the index where the source names no variable.
   [[nodiscard]] std::string element(std::string_view otherwise) const;
   // The variable's name, for use in a fix.

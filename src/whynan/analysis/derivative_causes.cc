@@ -33,7 +33,7 @@ Cause cause_in_derivative(const Case& found) {
             format("the base is 0 or negative{}, where a power below 1, or one with a trained exponent, has "
                    "no finite slope",
                    found.share()),
-            "add a small number to the base, or use base.clamp_min(1e-6)"};
+            "add a small number to the base, or use " + found.at_least("base", "1e-6")};
   }
   if (found.op_is({"acos", "asin", "acosh", "atanh"})) {
     return {"acos-gradient-at-one", slope("the input", "1 or -1"),
@@ -58,10 +58,10 @@ Cause cause_in_derivative(const Case& found) {
                found.element(op == "div" ? "the divisor" : "the input"), found.share(), op),
         std::string(kGuardTheInput)};
   }
-  return {"singular-gradient",
-          format("the derivative of {} is {}{}, though its inputs are finite", op, number(found.birth.value),
-                 found.share()),
-          format("keep the inputs of {} away from the points where it has no derivative", op)};
+  return {
+      "singular-gradient",
+      format("the derivative of {} is {}{}, though its inputs are finite", op, found.value(), found.share()),
+      format("keep the inputs of {} away from the points where it has no derivative", op)};
 }
 
 Cause cause_through_derivative(const Case& found, Cause birth) {

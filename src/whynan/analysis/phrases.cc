@@ -36,7 +36,9 @@ std::string place(std::string_view file, int64_t line) {
 
 std::string place(const Stack& stack) {
   const Frame* frame = stack.user_frame();
-  return frame != nullptr ? place(frame->file, frame->line) : "an unknown line";
+  return frame != nullptr     ? place(frame->file, frame->line)
+         : stack.name.empty() ? "an unknown line"
+                              : stack.name;
 }
 
 }  // namespace whynan

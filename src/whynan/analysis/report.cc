@@ -20,7 +20,8 @@ std::string_view name_of(Verdict verdict) {
 std::string_view name_of(Severity severity) { return pick(severity, "none", "warning", "fault"); }
 std::string_view name_of(Phase phase) { return pick(phase, "forward", "backward", "optimizer", "input"); }
 std::string_view name_of(BirthKind kind) {
-  return pick(kind, "unknown", "literal", "external", "uninitialised", "overflow", "pole", "domain");
+  return pick(kind, "unknown", "literal", "external", "uninitialised", "overflow", "pole", "domain",
+              "unrecorded");
 }
 
 }  // namespace whynan

@@ -24,6 +24,7 @@ Stop stop_at(const Stack& stack, std::string text) {
 // The function that the user's line called, where a library ran the op; else the op.
 std::string called(const Journal& journal, uint32_t site) {
   const Stack& stack = journal.stack_of(site);
+  if (journal.process.runtime == Runtime::kTensorFlow) return stack.name.empty() ? "a result" : stack.name;
   const Frame* own = stack.user_frame();
   const auto is_forward = [](const Frame& frame) { return frame.function == "forward"; };
   if (std::any_of(stack.frames.data(), own, is_forward)) return journal.site(site).op;
@@ -78,8 +79,11 @@ std::string destination(const Journal& journal, const Sink& sink) {
 }
 
 std::string harm_done(const Case& found, const Sink& sink) {
-  const std::string value = std::isnan(sink.value) ? "NaN" : "infinite";
-  const std::string noun = std::isnan(sink.value) ? "a NaN" : "an infinity";
+  const bool is_flag = found.birth.detail == BirthDetail::kFlag;
+  const std::string value = is_flag ? "NaN or infinite" : std::isnan(sink.value) ? "NaN" : "infinite";
+  const std::string noun = is_flag                  ? "a NaN or an infinity"
+                           : std::isnan(sink.value) ? "a NaN"
+                                                    : "an infinity";
   switch (found.circumstance) {
     case Circumstance::kScaleCollapse:
       return "the loss scaler kept skipping updates, beginning";
@@ -125,7 +129,7 @@ std::string harm_done(const Case& found, const Sink& sink) {
 
 std::vector<Stop> path_of(const Case& found, const Sink& sink) {
   const Journal& journal = found.journal;
-  std::vector<Stop> path{{number(found.birth.value)}};
+  std::vector<Stop> path{{found.value()}};
   const Stop end = stop_at(journal.stack_of(sink.site), destination(journal, sink));
   Stop previous = stop_at(found.stack(), "");
   bool was_nan = std::isnan(found.birth.value);
@@ -184,6 +188,12 @@ Finding tell(const Case& found, const Sink& worst, Severity severity) {
   if (found.birth.kind == BirthKind::kExternal && found.birth.operands.empty()) {
     finding.op = found.stack().role == Role::kLoading ? "load" : "input";
     finding.phase = Phase::kInput;
+  }
+  if (found.birth.kind == BirthKind::kUnrecorded) {
+    // The op where the value was first seen is innocent. With no graph, its node is all there is to go by.
+    finding.stack = {.name = site.op == kUnknownOp ? finding.stack.name : ""};
+    finding.op = kUnknownOp;
+    finding.step.reset();
   }
   // Work on a gradient that never leads to an update, such as a saliency map, is no optimizer.
   if (finding.phase == Phase::kOptimizer && progress.steps == 0 && found.stack().role != Role::kOptimizer) {

@@ -87,6 +87,8 @@ void try_sinks(const std::string& process, const Journal& journal, const Analysi
 std::optional<Growth> growth_before(Trace& trace, const Culprit& culprit) {
   const Birth& birth = *culprit.birth;
   if (birth.kind != BirthKind::kOverflow || birth.step.value_or(0) == 0) return std::nullopt;
+  // An import numbers its sites anew each time that it is read.
+  if (trace.replay) return std::nullopt;
   GrowthTracker tracker;
   read_events(trace, *culprit.process, [&](const Record& record) {
     const auto* event = std::get_if<Event>(&record);
@@ -155,6 +157,7 @@ void add_coverage(const Trace& trace, Report& report) {
     report.ops += progress.ops;
     report.steps = std::max(report.steps, progress.steps);
     report.has_ranks = report.has_ranks || journal.process.rank != 0;
+    report.names_nodes = report.names_nodes || journal.process.runtime == Runtime::kTensorFlow;
     for (const Gap& gap : progress.gaps) add_gap(report.unwatched, gap);
     if (progress.lost_events > 0)
       add_gap(report.unwatched, {"events that were checked but not stored", progress.lost_events});
@@ -164,7 +167,7 @@ void add_coverage(const Trace& trace, Report& report) {
     }
   }
   for (const Gap& gap : trace.damage) add_gap(report.unwatched, gap);
-  if (report.ops == 0)
+  if (report.ops == 0 && !trace.replay)
     report.unwatched.push_back({"the whole program: no op of a supported framework was seen", 1, true});
   if (!trace.run) return;
   report.program_status = trace.run->exit_status;

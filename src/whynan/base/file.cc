@@ -27,6 +27,29 @@ std::error_code map_descriptor(int descriptor, std::string_view& bytes) {
   return {};
 }
 
+std::error_code write_parts(const std::filesystem::path& path, int flags,
+                            std::initializer_list<std::string_view> parts) {
+  const int descriptor = open(path.c_str(), O_WRONLY | O_CREAT | O_CLOEXEC | flags, 0666);
+  if (descriptor < 0) return last_error();
+  std::error_code error;
+  for (std::string_view bytes : parts) {
+    while (!bytes.empty() && !error) {
+      const ssize_t written = write(descriptor, bytes.data(), bytes.size());
+      if (written >= 0) {
+        bytes.remove_prefix(static_cast<size_t>(written));
+      } else if (errno != EINTR) {
+        error = last_error();
+      }
+    }
+  }
+  if (close(descriptor) != 0 && !error) error = last_error();
+  return error;
+}
+
+void throw_if_failed(const std::filesystem::path& path, std::error_code error) {
+  if (error) throw WriteError(fmt::format("{}: cannot be written: {}", path.string(), error.message()));
+}
+
 }  // namespace
 
 MappedFile::MappedFile(const std::filesystem::path& path) {
@@ -40,20 +63,30 @@ MappedFile::~MappedFile() {
   if (!bytes_.empty()) munmap(const_cast<char*>(bytes_.data()), bytes_.size());
 }
 
+void MappedFile::release_before(size_t offset) const {
+  const auto page = static_cast<size_t>(getpagesize());
+  madvise(const_cast<char*>(bytes_.data()), offset / page * page, MADV_DONTNEED);
+}
+
 std::error_code append_to_file(const std::filesystem::path& path, std::string_view bytes) {
-  const int descriptor = open(path.c_str(), O_WRONLY | O_APPEND | O_CREAT | O_CLOEXEC, 0666);
-  if (descriptor < 0) return last_error();
+  return write_parts(path, O_APPEND, {bytes});
+}
+
+void make_folders(const std::filesystem::path& path) {
   std::error_code error;
-  while (!bytes.empty() && !error) {
-    const ssize_t written = write(descriptor, bytes.data(), bytes.size());
-    if (written >= 0) {
-      bytes.remove_prefix(static_cast<size_t>(written));
-    } else if (errno != EINTR) {
-      error = last_error();
-    }
-  }
-  if (close(descriptor) != 0 && !error) error = last_error();
-  return error;
+  std::filesystem::create_directories(path, error);
+  throw_if_failed(path, error);
+}
+
+void append_or_throw(const std::filesystem::path& path, std::string_view bytes) {
+  throw_if_failed(path, append_to_file(path, bytes));
+}
+
+bool write_new_file(const std::filesystem::path& path, std::initializer_list<std::string_view> parts) {
+  const std::error_code error = write_parts(path, O_EXCL, parts);
+  if (error == std::errc::file_exists) return false;
+  throw_if_failed(path, error);
+  return true;
 }
 
 }  // namespace whynan

@@ -1,5 +1,4 @@
 whynan_layer(capture
-  SOURCES c_api.cc content_hash.cc journal_keeper.cc recorder.cc site_table.cc source_hints.cc
-  TESTS source_hints_test.cc
+  SOURCES c_api.cc content_hash.cc journal_keeper.cc recorder.cc site_table.cc
   USES whynan_lineage whynan_analysis)
 install(FILES c_api.h DESTINATION whynan/_native/include/whynan/capture COMPONENT python)

@@ -6,7 +6,7 @@
 #include <array>
 #include <cstring>
 
-#include "whynan/lineage/elements.h"
+#include "whynan/tensor/walk.h"
 
 namespace whynan {
 

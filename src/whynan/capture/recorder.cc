@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "whynan/analysis/source_text.h"
@@ -201,6 +202,15 @@ void Recorder::measure(Operand& output, std::optional<uint64_t>& hash) const {
   if (is_full) hash = content_hash(output.view);
 }
 
+bool Recorder::wants_histogram(const OpCall& call) {
+  // Often at first, so that a short run has some too.
+  const auto step = static_cast<uint64_t>(call.moment.step);
+  const bool is_early = step == 0 || (step < kSamplePeriod && std::has_single_bit(step));
+  if (!is_early && step % kSamplePeriod != 1 && options_.level != Level::kFull) return false;
+  return !call.outputs.empty() && is_inexact(call.outputs[0].view.dtype) &&
+         sites_.take_sample(call.moment.site, call.moment.step, recording_number_);
+}
+
 bool Recorder::has_clean_inputs(const WhynanCall& call) {
   const std::lock_guard lock(mutex_);
   return std::all_of(call.inputs, call.inputs + call.input_count, [&](const WhynanOperand& input) {
@@ -246,6 +256,10 @@ bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
     }
     lineage_.after(call, saved);
 
+    // A module's later outputs are mostly workspaces.
+    std::optional<Histogram> histogram;
+    if (writes_values && wants_histogram(call))
+      histogram = sampled_histogram_of(op.outputs[0].view, kHistogramSample);
     input_ids_.clear();
     output_views_.clear();
     for (const Operand& input : op.inputs) {
@@ -255,7 +269,8 @@ bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
       const Operand& output = op.outputs[index];
       if (writes_values) ++output.storage->id.version;
       output_views_.push_back({output.storage->id, output.view.dtype, output.view.shape, &output.health,
-                               hashes.empty() ? no_hash : hashes[index]});
+                               hashes.empty() ? no_hash : hashes[index],
+                               index == 0 && histogram ? &*histogram : nullptr});
     }
     keeper().add_event({sequence_, call.moment.site, call.moment.step, input_ids_, output_views_});
     holds_origins = std::any_of(op.inputs.begin(), op.inputs.end(), has_origins) ||

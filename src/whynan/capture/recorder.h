@@ -85,6 +85,7 @@ class Recorder final : private Ledger {
   [[nodiscard]] Phase phase_of(const CapturedOp& op) const;
   OpCall prepare(const CapturedOp& op);
   void follow_training(const CapturedOp& op, const Moment& moment);
+  bool wants_histogram(const OpCall& call);
   void measure(Operand& output, std::optional<uint64_t>& hash) const;
   [[nodiscard]] Moment now(uint32_t site, Phase phase) const {
     const bool is_update = phase == Phase::kBackward || phase == Phase::kOptimizer;

@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "whynan/capture/source_hints.h"
+#include "whynan/lineage/source_hints.h"
 #include "whynan/trace/codec.h"
 
 namespace whynan {
@@ -48,6 +48,12 @@ Site SiteTable::site(uint32_t id) const {
   Site site{id, entry.stack, entry.op->name, entry.phase};
   if (entry.forward != 0) site.inner_op = std::exchange(site.op, this->site(entry.forward).op);
   return site;
+}
+
+bool SiteTable::take_sample(uint32_t site, int64_t step, uint32_t recording) {
+  SiteEntry& entry = sites_[site];
+  const std::pair now(recording, step);
+  return facts(entry.stack).in_module && std::exchange(entry.sampled, now) != now;
 }
 
 uint32_t SiteTable::find_or_add(uint32_t stack, const Op& op, uint32_t forward, Phase phase) {

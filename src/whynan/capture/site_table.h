@@ -33,6 +33,9 @@ class SiteTable {
   // The site of an op that is part of the derivative of `forward`.
   uint32_t derivative_site(uint32_t forward, const Op& op);
 
+  // True once in each step for a site that is inside a module.
+  bool take_sample(uint32_t site, int64_t step, uint32_t recording);
+
   void remember_nodes(uint64_t first, uint64_t end, uint32_t site);
   // 0 if the node is unknown, or was made too long ago.
   [[nodiscard]] uint32_t site_of_node(uint64_t node) const;
@@ -55,6 +58,7 @@ class SiteTable {
     uint32_t forward = 0;
     uint32_t previous = 0;  // on the same stack, which runs few ops: a search beats a hash
     Phase phase = Phase::kForward;
+    std::pair<uint32_t, int64_t> sampled{};  // the recording and the step
   };
   struct Node {
     uint32_t tag = 0;

@@ -1,5 +1,5 @@
-add_executable(whynan_cli child.cc explain.cc main.cc output.cc run.cc)
+add_executable(whynan_cli child.cc explain.cc export.cc main.cc output.cc run.cc)
 set_target_properties(whynan_cli PROPERTIES OUTPUT_NAME whynan)
 target_compile_definitions(whynan_cli PRIVATE WHYNAN_VERSION="${PROJECT_VERSION}")
-target_link_libraries(whynan_cli PRIVATE whynan_report CLI11::CLI11)
+target_link_libraries(whynan_cli PRIVATE whynan_report whynan_conversions CLI11::CLI11)
 install(TARGETS whynan_cli RUNTIME DESTINATION whynan/_native COMPONENT python)

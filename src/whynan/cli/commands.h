@@ -24,4 +24,11 @@ struct ExplainOptions {
 };
 int explain(const ExplainOptions& options);
 
+struct ExportOptions {
+  std::string path;
+  std::string format;
+  std::string out;
+};
+int export_trace(const ExportOptions& options);
+
 }  // namespace whynan::cli

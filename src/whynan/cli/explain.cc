@@ -1,11 +1,11 @@
 #include "whynan/analysis/verdict.h"
 #include "whynan/cli/commands.h"
-#include "whynan/trace/run_folder.h"
+#include "whynan/formats/import/import.h"
 
 namespace whynan::cli {
 
 int explain(const ExplainOptions& options) {
-  Trace trace = read_trace(latest_run(options.path));
+  Trace trace = open_trace(options.path);
   return deliver(analyse(trace), options.output, stdout);
 }
 

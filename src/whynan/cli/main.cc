@@ -30,11 +30,25 @@ CLI::App& add_run(CLI::App& app, RunOptions& options) {
 }
 
 void add_explain(CLI::App& app, ExplainOptions& options) {
-  CLI::App& command = *app.add_subcommand("explain", "Give the verdict for a stored trace");
+  CLI::App& command = *app.add_subcommand("explain", "Give the verdict for a stored trace or a tfdbg dump");
   options.path = kRunsFolder;
-  command.add_option("path", options.path, "A trace folder (default: the latest in whynan-runs/)");
+  command.add_option("path", options.path, "A trace or dump folder (default: the latest in whynan-runs/)");
   add_output_options(command, options.output);
   command.footer("Example:\n  whynan explain whynan-runs/0007 --show-ignored");
+}
+
+CLI::App& add_export(CLI::App& app, ExportOptions& options) {
+  CLI::App& command = *app.add_subcommand("export", "Hand a trace or a tfdbg dump to TensorBoard");
+  options.path = kRunsFolder;
+  command.add_option("path", options.path, "A trace or dump folder (default: the latest in whynan-runs/)");
+  command
+      .add_option("--to", options.format,
+                  "tensorboard: each module's health; tfdbg2: every op, for Debugger V2")
+      ->required()
+      ->check(CLI::IsMember({"tensorboard", "tfdbg2"}));
+  command.add_option("-o,--out", options.out, "Folder to write to")->required()->type_name("DIR");
+  command.footer("Example:\n  whynan export whynan-runs/0007 --to tfdbg2 -o logs");
+  return command;
 }
 
 // Moves the watched program's words from `words` to `options`, so that its flags are never taken for ours.
@@ -59,6 +73,8 @@ int dispatch(std::vector<std::string> words) {
   ExplainOptions explain_options;
   const CLI::App& run_command = add_run(app, run_options);
   add_explain(app, explain_options);
+  ExportOptions export_options;
+  const CLI::App& export_command = add_export(app, export_options);
 
   if (!words.empty() && words[0] == "run") split_off_command(run_command, words, run_options);
   std::reverse(words.begin(), words.end());
@@ -69,6 +85,7 @@ int dispatch(std::vector<std::string> words) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageStatus;
   }
+  if (export_command.parsed()) return export_trace(export_options);
   return run_command.parsed() ? run(std::move(run_options)) : explain(explain_options);
 }
 

@@ -65,17 +65,7 @@ void Harm::report(const Origin& origin, const Moment& now, Sink sink) {
   // An escape is judged by what escapes, so an infinite one does not speak for a later NaN.
   if ((birth.reported_sinks & bit) != 0) return;
   if (sink.kind != SinkKind::kEscape || origin.value_class == kNan) birth.reported_sinks |= bit;
-  sink.birth = birth.record.id;
-  sink.site = now.site;
-  sink.sequence = now.sequence;
-  sink.step = now.step;
-  sink.value = value_of(origin.value_class);
-  sink.path = origin.path;
-  sink.through_derivative = origin.through_derivative;
-  sink.spread = origin.spread;
-  sink.tested = birth.tested;
-  sink.entered_layers = birth.entered_layers;
-  ledger_.add_sink(birth.record, std::move(sink));
+  ledger_.add_sink(birth.record, sink_for(origin, now, std::move(sink)));
 }
 
 void Harm::inspect_arrival(const Operand& tensor, OriginPtr origin, const Moment& now, Sink sink) {

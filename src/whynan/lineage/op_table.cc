@@ -71,6 +71,7 @@ constexpr std::array kMixingFamilies = {
            "argmax argmin max min topk sort kthvalue median mode multinomial bernoulli poisson searchsorted "
            "bucketize sign"},
     Family{kSortsNanLast, "sort"},
+    Family{kKeepsMasks, "add sub neg log_softmax"},
 };
 
 }  // namespace

@@ -31,6 +31,7 @@ enum Flag : uint32_t {
   kExponential = 1U << 20,
   kUnderflows = 1U << 21,  // a zero that it gives is usually a tiny number
   kContracts = 1U << 22,   // a matrix product or a convolution: what a layer is made of
+  kKeepsMasks = 1U << 23,  // a mask that it meets is, as a rule, still one afterwards
 };
 }  // namespace op_flag
 

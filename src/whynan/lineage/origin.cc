@@ -41,6 +41,21 @@ OriginPtr pass_through(const OriginPtr& from, const Moment& moment, ValueClass r
   return next;
 }
 
+Sink sink_for(const Origin& origin, const Moment& now, Sink sink) {
+  const LiveBirth& birth = *origin.birth;
+  sink.birth = birth.record.id;
+  sink.site = now.site;
+  sink.sequence = now.sequence;
+  sink.step = now.step;
+  sink.value = value_of(origin.value_class);
+  sink.path = origin.path;
+  sink.through_derivative = origin.through_derivative;
+  sink.spread = origin.spread;
+  sink.tested = birth.tested;
+  sink.entered_layers = birth.entered_layers;
+  return sink;
+}
+
 bool blamed_before(const Origin& a, const Origin& b) {
   const auto rank = [](const Origin& origin) {
     return std::tuple(origin.value_class != kNan, origin.is_deliberate_infinity(), origin.birth->record.id,

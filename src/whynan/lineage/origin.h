@@ -76,6 +76,9 @@ OriginPtr first_origin(LiveBirth birth, Phase phase);
 OriginPtr pass_through(const OriginPtr& from, const Moment& moment, ValueClass result, bool mixes,
                        std::vector<double> operands = {});
 
+// Completes `sink` with all that the origin knows.
+Sink sink_for(const Origin& origin, const Moment& now, Sink sink);
+
 // Which of two values that meet takes the blame: NaN before infinity, computed before deliberate, then the
 // older.
 bool blamed_before(const Origin& a, const Origin& b);

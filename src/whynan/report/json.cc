@@ -32,11 +32,12 @@ Json of_frame(const Frame& frame) {
 Json of_stop(const Stop& stop) { return {{"text", stop.text}, {"file", stop.file}, {"line", stop.line}}; }
 
 Json of_birth(const Birth& birth) {
+  const bool is_located = birth.detail == BirthDetail::kElement;
   return {{"kind", name_of(birth.kind)},
-          {"value", strict(birth.value)},
+          {"value", birth.detail != BirthDetail::kFlag ? strict(birth.value) : Json()},
           {"dtype", info(birth.dtype).name},
-          {"shape", birth.shape},
-          {"index", birth.index},
+          {"shape", is_located ? Json(birth.shape) : Json()},
+          {"index", is_located ? Json(birth.index) : Json()},
           {"count", birth.count},
           {"operands",
            list(birth.operands, [](const Evidence& operand) { return or_null(operand.value, strict); })},

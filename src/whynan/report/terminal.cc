@@ -19,30 +19,14 @@ constexpr std::string_view kGreen = "32";
 constexpr std::string_view kBold = "1";
 constexpr std::string_view kDim = "2";
 
-std::string inert(std::string_view text) {
-  std::string shown;
-  for (size_t at = 0; at < text.size(); ++at) {
-    const auto byte = static_cast<unsigned char>(text[at]);
-    // U+0080 to U+009F are controls too.
-    const bool is_c1 =
-        byte == 0xC2 && at + 1 < text.size() && static_cast<unsigned char>(text[at + 1]) < 0xA0;
-    if (is_c1) {
-      shown += format("\\x{:02x}", static_cast<unsigned char>(text[++at]));
-    } else if (byte < 0x20 || byte == 0x7F) {
-      shown += byte == '\t' ? " " : format("\\x{:02x}", byte);
-    } else {
-      shown += text[at];
-    }
-  }
-  return shown;
-}
-
-std::string what_ran(const std::string& op, Phase phase, const Stack& stack) {
+std::string what_ran(const std::string& op, Phase phase, const Stack& stack, bool in_graph) {
   std::string text = phase == Phase::kBackward && op != "input" && op != "load" ? "backward of " + op : op;
   if (phase == Phase::kOptimizer) text += ", in the update";
-  if (!stack.name.empty()) text += ", in module " + stack.name;
+  if (!stack.name.empty()) text += (in_graph ? ", node " : ", in module ") + stack.name;
   return text;
 }
+
+std::string place_if_known(const Stack& stack) { return stack.frames.empty() ? "" : place(stack) + "  "; }
 
 std::string gap_text(const Gap& gap) {
   return gap.count > 1 ? format("{} ({})", gap.what, grouped(gap.count)) : gap.what;
@@ -99,8 +83,9 @@ class Page {
       if (&finding == report_.findings.data()) {
         add_root_cause(finding);
       } else {
-        row("also", format("{}  {}: {}", place(finding.stack),
-                           what_ran(finding.op, finding.phase, finding.stack), finding.harm));
+        row("also",
+            format("{}{}: {}", place_if_known(finding.stack),
+                   what_ran(finding.op, finding.phase, finding.stack, report_.names_nodes), finding.harm));
       }
     }
   }
@@ -109,13 +94,19 @@ class Page {
     const bool is_fault = finding.severity == Severity::kFault;
     text_ += format("whynan: {}  {}\n", styled(is_fault ? kRed : kYellow, is_fault ? "FAULT" : "WARNING"),
                     inert(finding.harm));
-    std::string ran = what_ran(finding.op, finding.phase, finding.stack);
+    std::string ran = what_ran(finding.op, finding.phase, finding.stack, report_.names_nodes);
     if (finding.step && !finding.harm.ends_with(format(" {}", *finding.step)))
       ran += format(", at step {}", *finding.step);
     if (report_.has_ranks) ran += format(", on rank {}", finding.rank);
     const Frame* frame = finding.stack.user_frame();
-    styled_row("born", format("{}  {}    {}", inert(place(finding.stack)),
-                              styled(kBold, frame != nullptr ? frame->source : ""), inert(ran)));
+    if (finding.birth.kind == BirthKind::kUnrecorded) {
+      row("born", "in an op that was not recorded");
+    } else if (frame == nullptr) {
+      row("born", ran);
+    } else {
+      styled_row("born", format("{}  {}    {}", inert(place(finding.stack)), styled(kBold, frame->source),
+                                inert(ran)));
+    }
     if (frame != nullptr && frame != finding.stack.frames.data()) {
       const Frame& inner = finding.stack.frames.front();
       row("inside", format("{}  {}", place(inner.file, inner.line), inner.source));
@@ -131,9 +122,9 @@ class Page {
   }
 
   void add_ignored(const Ignored& source) {
-    row("ignored", format("{}  {} from {}, {}: {}", place(source.stack), number(source.value),
-                          what_ran(source.op, source.phase, source.stack), counted(source.count, "time"),
-                          source.reason));
+    row("ignored", format("{}{} from {}, {}: {}", place_if_known(source.stack), number(source.value),
+                          what_ran(source.op, source.phase, source.stack, report_.names_nodes),
+                          counted(source.count, "time"), source.reason));
   }
 
   const Report& report_;
@@ -142,6 +133,24 @@ class Page {
 };
 
 }  // namespace
+
+std::string inert(std::string_view text) {
+  std::string shown;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const auto byte = static_cast<unsigned char>(text[at]);
+    // U+0080 to U+009F are controls too.
+    const bool is_c1 =
+        byte == 0xC2 && at + 1 < text.size() && static_cast<unsigned char>(text[at + 1]) < 0xA0;
+    if (is_c1) {
+      shown += format("\\x{:02x}", static_cast<unsigned char>(text[++at]));
+    } else if (byte < 0x20 || byte == 0x7F) {
+      shown += byte == '\t' ? " " : format("\\x{:02x}", byte);
+    } else {
+      shown += text[at];
+    }
+  }
+  return shown;
+}
 
 bool wants_colour(int descriptor) {
   const auto variable = [](const char* name) {

@@ -216,7 +216,9 @@ bool append_short_event(std::string& block, const EventView& event) {
   if (event.inputs.size() + event.outputs.size() > ShortMessage::kMostOperands) return false;
   for (const OutputView& output : event.outputs) {
     const bool only_checked = (output.health->known & ~Health::kChecked) == 0;
-    if (!only_checked || output.hash || output.shape.size() > ShortMessage::kMostRank) return false;
+    if (!only_checked || output.hash || output.histogram != nullptr ||
+        output.shape.size() > ShortMessage::kMostRank)
+      return false;
   }
   constexpr uint32_t kEventIndex = 4;
   static_assert(std::is_same_v<std::variant_alternative_t<kEventIndex, Record>, Event>);
@@ -267,6 +269,7 @@ void append_event(std::string& block, const EventView& event) {
   for (const OutputView& output : event.outputs) {
     owned.outputs.push_back({output.value, output.dtype, Shape(output.shape.begin(), output.shape.end()),
                              *output.health, output.hash});
+    if (output.histogram != nullptr) owned.outputs.back().histogram = *output.histogram;
   }
   append_record(block, std::move(owned));
 }

@@ -17,6 +17,7 @@ struct OutputView {
   std::span<const int64_t> shape;
   const Health* health = nullptr;
   std::optional<uint64_t> hash;
+  const Histogram* histogram = nullptr;
 };
 struct EventView {
   uint64_t sequence = 0;

@@ -57,9 +57,10 @@ Trace read_trace(const fs::path& folder, const fs::path& spill) {
   if (!spill.empty()) files.push_back(spill);
   if (files.empty()) {
     std::error_code error;
-    throw Error(fmt::format(
-        "{}: {}", folder.string(),
-        fs::exists(folder, error) ? "not a trace folder: it holds no .journal file" : "no such folder"));
+    throw Error(fmt::format("{}: {}", folder.string(),
+                            fs::exists(folder, error)
+                                ? "not a trace folder: it holds no .journal file, and no tfdbg dump"
+                                : "no such folder"));
   }
   const RecordHandler add = [&](std::string_view process, Record&& record) {
     if (auto* run = std::get_if<Run>(&record)) {
@@ -84,6 +85,17 @@ void read_events(Trace& trace, const std::string& process, const std::function<b
     } catch (const Error& error) {
       trace.damage.push_back({error.what(), 1});  // the verdict rests on the journals alone
     }
+  }
+}
+
+void read_all_events(Trace& trace, const EventHandler& handle) {
+  if (trace.replay) return trace.replay(handle);
+  bool goes_on = true;
+  for (auto entry = trace.journals.begin(); entry != trace.journals.end() && goes_on; ++entry) {
+    read_events(trace, entry->first, [&](const Record& record) {
+      const auto* event = std::get_if<Event>(&record);
+      return goes_on = event == nullptr || handle(entry->second, *event);
+    });
   }
 }
 

@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "whynan/health/distribution.h"
 #include "whynan/health/health.h"
 #include "whynan/tensor/tensor_view.h"
 
@@ -15,6 +16,7 @@ namespace whynan {
 inline constexpr uint32_t kTraceVersion = 1;
 
 enum class Level : uint8_t { kUnknown = 0, kOps = 1, kFull = 2 };
+enum class Runtime : uint8_t { kTorch = 0, kTensorFlow = 1 };
 enum class Phase : uint8_t { kForward = 0, kBackward = 1, kOptimizer = 2, kInput = 3 };
 
 // The launcher's account of the whole run, written at its start and again at its end.
@@ -29,6 +31,7 @@ struct Process {
   int64_t rank = 0;
   Level level = Level::kUnknown;
   bool forked = false;
+  Runtime runtime = Runtime::kTorch;
 };
 
 struct Frame {
@@ -53,6 +56,9 @@ struct Stack {
   [[nodiscard]] const Frame* user_frame() const;
 };
 
+// The op of a site whose record does not say.
+inline constexpr std::string_view kUnknownOp = "unknown";
+
 struct Site {
   uint32_t id = 0;
   uint32_t stack = 0;
@@ -67,12 +73,17 @@ struct ValueId {
   bool operator==(const ValueId&) const = default;
 };
 
+// A stored histogram counts at most about this many of a tensor's values.
+inline constexpr int64_t kHistogramSample = 16384;
+
 struct Output {
   ValueId value;
   DType dtype = DType::kUnknown;
   std::optional<Shape> shape;
   Health health;
   std::optional<uint64_t> hash;
+  std::optional<Histogram> histogram;
+  bool flagged = false;  // some value is not finite, and nothing says how
 };
 
 struct Event {
@@ -98,7 +109,12 @@ enum class BirthKind : uint8_t {
   kOverflow = 4,
   kPole = 5,
   kDomain = 6,
+  kUnrecorded = 7,  // the site is where the value was first seen
 };
+
+// How much of a birth's tensor was recorded. Without an element, its shape is just the number of elements;
+// with only a flag, its value is a guess.
+enum class BirthDetail : uint8_t { kElement = 0, kCounts = 1, kFlag = 2 };
 
 // One input of the op that gave birth.
 struct Evidence {
@@ -123,6 +139,7 @@ struct Birth {
   std::optional<double> true_value;  // the same op in float64
   bool inferred = false;             // the kind was not observed at the bad index
   std::vector<uint32_t> masks;       // sites of the infinities that this op made harmful
+  BirthDetail detail = BirthDetail::kElement;
 };
 
 struct Hop {

@@ -27,14 +27,14 @@ int64_t highest_number(const fs::path& runs) {
 
 fs::path numbered(const fs::path& runs, int64_t number) { return runs / fmt::format("{:04}", number); }
 
+}  // namespace
+
 bool holds_trace(const fs::path& folder) {
   std::error_code error;
   const fs::directory_iterator entries(folder, error);
   return std::any_of(begin(entries), end(entries),
                      [](const fs::directory_entry& entry) { return entry.path().extension() == ".journal"; });
 }
-
-}  // namespace
 
 fs::path create_run_folder(const fs::path& out) {
   std::error_code error;

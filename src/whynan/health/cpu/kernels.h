@@ -100,8 +100,32 @@ struct TypeKernels {
   [[nodiscard]] BlockKernel sum_by(Method method) const { return sum[static_cast<size_t>(method)]; }
 };
 
+// Finds a finite double's histogram bucket by one lookup. A cell is a 16th of a binade, so it holds at most
+// one limit. Its entry has the number of smaller limits in the high bits, and in the low ones what carries
+// into them from that limit on.
+struct BucketGrid {
+  static constexpr int kLowBits = 48;
+  static constexpr int64_t kLeast = std::bit_cast<int64_t>(0x1p-40);
+  static constexpr int64_t kMost = std::bit_cast<int64_t>(0x1p67) - 1;
+  static constexpr int64_t kFirstPositive = 776;  // the bucket of 0
+
+  std::array<int64_t, ((kMost - kLeast) >> kLowBits) + 1> cells;
+};
+
+struct BucketSums {
+  double min, max, sum, squares;
+};
+
+struct BoundCounts {
+  int64_t below, above;
+};
+
 struct Kernels {
   std::string_view name;
+  // Both take one finite value or more.
+  BucketSums (*find_buckets)(const double* values, int64_t count, const BucketGrid& grid, int64_t* buckets);
+  // A value at or below `lower` does not count again as at or above `upper`.
+  BoundCounts (*count_beyond)(const double* values, int64_t count, double lower, double upper);
   std::array<TypeKernels, kDTypeCount> by_type;
 
   [[nodiscard]] const TypeKernels& of(DType dtype) const {

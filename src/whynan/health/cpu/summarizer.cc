@@ -3,29 +3,13 @@
 #include <algorithm>
 #include <array>
 #include <bit>
-#include <cfenv>
 #include <cmath>
 
+#include "whynan/health/cpu/float_environment.h"
 #include "whynan/tensor/float_format.h"
 
 namespace whynan::cpu {
 namespace {
-
-// The host may flush denormals, round another way or trap; and it may read the exception flags, as NumPy
-// does.
-class DefaultFloatEnvironment {
- public:
-  DefaultFloatEnvironment() {
-    std::fegetenv(&host_);
-    std::fesetenv(FE_DFL_ENV);
-  }
-  ~DefaultFloatEnvironment() { std::fesetenv(&host_); }
-  DefaultFloatEnvironment(const DefaultFloatEnvironment&) = delete;
-  DefaultFloatEnvironment& operator=(const DefaultFloatEnvironment&) = delete;
-
- private:
-  std::fenv_t host_;
-};
 
 void absorb(Tally& total, const Tally& part) {
   total.nan += part.nan;

@@ -1,4 +1,4 @@
-#include "whynan/capture/source_hints.h"
+#include "whynan/lineage/source_hints.h"
 
 #include <gtest/gtest.h>
 

@@ -1,0 +1,138 @@
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "host_array.h"
+#include "whynan/debug_ops/op_spec.h"
+#include "whynan/debug_ops/ops.h"
+#include "whynan/formats/tensorboard/summary.h"
+
+namespace whynan::python {
+namespace {
+
+using tf::Tensor;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+std::vector<std::string> strings_of(const std::vector<nb::bytes>& items) {
+  std::vector<std::string> strings;
+  strings.reserve(items.size());
+  for (const nb::bytes& item : items) strings.emplace_back(item.c_str(), item.size());
+  return strings;
+}
+
+nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
+
+DType known_dtype(std::string_view name) { return dtype_named(name).value_or(DType::kUnknown); }
+
+void bind_tensor(nb::module_& module) {
+  nb::class_<Tensor>(module, "Tensor")
+      .def(nb::init())
+      .def_static(
+          "borrow",
+          [](const HostArray& array, std::string_view dtype) { return Tensor::borrow(array.view(dtype)); },
+          nb::keep_alive<0, 1>())
+      .def_static("of_strings",
+                  [](Shape shape, const std::vector<nb::bytes>& items) {
+                    return Tensor::of_strings(std::move(shape), strings_of(items));
+                  })
+      .def_static("uninitialized",
+                  [](std::string_view dtype, Shape shape) {
+                    return Tensor::uninitialized(
+                        dtype == "string" ? tf::kString : tf::data_type_of(known_dtype(dtype)),
+                        std::move(shape));
+                  })
+      .def_ro("shape", &Tensor::shape)
+      .def_ro("initialized", &Tensor::initialized)
+      .def_prop_ro("dtype",
+                   [](const Tensor& tensor) {
+                     return tensor.type == tf::kString ? "string" : info(tf::dtype_of(tensor.type)).name;
+                   })
+      .def("strings",
+           [](const Tensor& tensor) {
+             nb::list items;
+             for (const std::string& item : tensor.strings) items.append(bytes_of(item));
+             return items;
+           })
+      .def("numbers", [](const Tensor& tensor) {
+        std::string scratch;
+        const std::string_view numbers = tf::dense_bytes(tensor.view(), scratch);
+        return nb::bytearray(numbers.data(), numbers.size());
+      });
+}
+
+void bind_summaries(nb::module_& module) {
+  module.def("scalar_summary", [](const Tensor& tags, const Tensor& values) {
+    return bytes_of(summary::scalar(tags, values.view()));
+  });
+  module.def("histogram_summary", [](const nb::bytes& tag, const HostArray& array, std::string_view dtype) {
+    std::string summary;
+    {
+      const std::string_view name(tag.c_str(), tag.size());
+      const nb::gil_scoped_release unlocked;
+      summary = summary::histogram(name, array.view(dtype));
+    }
+    return bytes_of(summary);
+  });
+  module.def("merge_summary", [](const std::vector<nb::bytes>& inputs) {
+    return bytes_of(summary::merge(strings_of(inputs)));
+  });
+}
+
+}  // namespace
+
+void bind_debug_ops(nb::module_& module) {
+  using namespace tfdbg;
+  bind_tensor(module);
+  bind_summaries(module);
+
+  nb::class_<Watch>(module, "Watch")
+      .def("__init__", [](Watch* self, std::string tensor_name, std::string device,
+                          const std::vector<std::string>& urls, bool gated) {
+        Watch watch{std::move(tensor_name), std::move(device), {}, gated};
+        for (const std::string& url : urls) watch.sinks.push_back(sink_for(url));
+        new (self) Watch(std::move(watch));
+      });
+  module.attr("DEFAULT_DEVICE") = kDefaultDevice;
+
+  module.def("identity", identity, Unlocked(), nb::keep_alive<0, 1>());
+  module.def(
+      "nan_count",
+      [](const Tensor& input, const Watch& watch, int threads) { return nan_count(input, watch, {threads}); },
+      Unlocked());
+  module.def(
+      "numeric_summary",
+      [](const Tensor& input, double lower, double upper, bool mute, const Watch& watch, int threads) {
+        return numeric_summary(input, {static_cast<float>(lower), static_cast<float>(upper), mute}, watch,
+                               {threads});
+      },
+      Unlocked());
+  module.def(
+      "numeric_summary_v2",
+      [](const Tensor& input, int32_t mode, int64_t id, std::string_view dtype, int threads) {
+        return numeric_summary_v2(input, Mode{mode}, id, known_dtype(dtype), {threads});
+      },
+      Unlocked());
+  module.def(
+      "identity_v2",
+      [](const Tensor& input, std::string context_id, std::string op_name, int64_t slot, int32_t mode,
+         std::vector<std::string> urls, int64_t buffer_size, std::string run_id, std::string device) {
+        identity_v2(input, {std::move(context_id), std::move(op_name), slot, Mode{mode}, std::move(urls),
+                            buffer_size, std::move(run_id), std::move(device)});
+      },
+      Unlocked());
+  module.def("copy_is_needed",
+             [](const Tensor& input, std::string_view tensor_name, const std::vector<std::string>& specs) {
+               return copy_is_needed(input, tensor_name, specs);
+             });
+
+  nb::class_<OpSpec>(module, "OpSpec")
+      .def_ro("name", &OpSpec::name)
+      .def_ro("attributes", &OpSpec::attributes)
+      .def("text", &OpSpec::text);
+  module.def("parse_op_spec", parse_op_spec);
+}
+
+}  // namespace whynan::python

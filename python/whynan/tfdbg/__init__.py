@@ -1,0 +1,33 @@
+"""TensorFlow's debug ops and dump formats, without TensorFlow. See docs/tfdbg.md."""
+
+from whynan._tensors import Uninitialized
+from whynan.tfdbg._ops import (
+    OpSpec,
+    copy,
+    identity,
+    identity_v2,
+    nan_count,
+    numeric_summary,
+    numeric_summary_v2,
+    parse_op_spec,
+)
+from whynan.tfdbg._v1 import CoreMetadata, DumpedTensor, V1Dump, dump_core_metadata, dump_graph, read_v1
+from whynan.tfdbg._v2 import (
+    Device,
+    Execution,
+    FileSet,
+    Graph,
+    GraphOp,
+    GraphTrace,
+    SourceFile,
+    StackFrame,
+    V2Writer,
+    read_v2,
+)
+
+__all__ = [
+    "CoreMetadata", "Device", "DumpedTensor", "Execution", "FileSet", "Graph", "GraphOp", "GraphTrace", "OpSpec",
+    "SourceFile", "StackFrame", "Uninitialized", "V1Dump", "V2Writer", "copy", "dump_core_metadata", "dump_graph",
+    "identity", "identity_v2", "nan_count", "numeric_summary", "numeric_summary_v2", "parse_op_spec", "read_v1",
+    "read_v2",
+]

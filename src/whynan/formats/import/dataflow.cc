@@ -1,0 +1,312 @@
+#include "whynan/formats/import/dataflow.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+#include <unordered_set>
+#include <utility>
+
+#include "whynan/base/error.h"
+
+namespace whynan::tfdbg {
+namespace {
+
+constexpr size_t kMostSlots = 1 << 16;
+constexpr size_t kMostNodesToForwardOp = 64;
+
+bool is(const Node& node, TfOp::Kind kind) { return node.op != nullptr && node.op->kind == kind; }
+bool passes_on(const Node& node) {
+  return is(node, TfOp::kForwards) || is(node, TfOp::kBranches) || is(node, TfOp::kEntersLoop);
+}
+
+// Calls visit(user) for each user of the output, and for the users of those for which it returns true.
+template <class Visit>
+void walk_users(Edge output, Visit visit) {
+  std::vector<Edge> pending = output.node->output(output.slot).users;
+  std::unordered_set<const Node*> passed;
+  while (!pending.empty()) {
+    const Edge user = pending.back();
+    pending.pop_back();
+    if (!visit(user) || !passed.insert(user.node).second) continue;
+    for (const Node::Slot& slot : user.node->outputs)
+      pending.insert(pending.end(), slot.users.begin(), slot.users.end());
+  }
+}
+
+// Whether an op that computes with the value, or filters by it, has run since it was made.
+bool was_used(Edge output) {
+  const Node::Slot& slot = output.node->output(output.slot);
+  bool used = false;
+  walk_users(output, [&](Edge user) {
+    const Node& node = *user.node;
+    if (is(node, TfOp::kDescribes)) {
+      used = used || (node.op->traits.is(op_flag::kCompares) && slot.value.health.count > 1);
+      return false;
+    }
+    used = used || (node.last_run > slot.sequence && !passes_on(node));
+    return !used;
+  });
+  return used;
+}
+
+}  // namespace
+
+Node::Slot& Node::output(size_t slot) {
+  if (slot >= kMostSlots)
+    throw Error(fmt::format("{} has the absurd output slot {}", name, static_cast<int64_t>(slot)));
+  if (slot >= outputs.size()) outputs.resize(slot + 1);
+  return outputs[slot];
+}
+
+Node& Dataflow::node(DumpedFunction& graph, std::string_view name) {
+  if (const auto known = graph.nodes.find(name); known != graph.nodes.end()) return *known->second;
+  Node& node = nodes_.emplace_back(Node{.name = std::string(name), .graph = &graph});
+  return *(graph.nodes[node.name] = &node);
+}
+
+void Dataflow::connect(Node& from, size_t slot, Node& to) {
+  from.output(slot).users.push_back({&to, to.inputs.size()});
+  to.inputs.push_back({&from, slot});
+}
+
+// A gradient op reads the inputs or the output of the op that it is the derivative of, if not at first hand.
+Node* Dataflow::forward_op_of(Node& gradient, const std::string& op) {
+  if (const auto named = gradient.graph->nodes.find(differentiated_node(gradient.name));
+      named != gradient.graph->nodes.end()) {
+    return named->second;
+  }
+  const auto fits = [&](const Node& node) {
+    return node.op != nullptr && node.op->name == op && !is_gradient_name(node.name);
+  };
+  std::vector<Edge> nearest = gradient.inputs;
+  for (size_t index = 0; index < std::min(nearest.size(), kMostNodesToForwardOp); ++index) {
+    Node& source = *nearest[index].node;
+    if (is_gradient_name(source.name)) {
+      nearest.insert(nearest.end(), source.inputs.begin(), source.inputs.end());
+      continue;
+    }
+    if (fits(source)) return &source;
+    for (const Edge user : source.output(nearest[index].slot).users) {
+      if (fits(*user.node)) return user.node;
+    }
+  }
+  return nullptr;
+}
+
+uint32_t Dataflow::stack_of(Node& node) {
+  if (node.stack != 0) return node.stack;
+  Stack stack = frames_.stack(node.frames);
+  stack.name = node.name;
+  return node.stack = journal_.add_stack(std::move(stack));
+}
+
+uint32_t Dataflow::site_of(Node& node) {
+  if (node.site != 0) return node.site;
+  Site site{.stack = stack_of(node), .op = node.op != nullptr ? node.op->name : std::string(kUnknownOp)};
+  const Stack& stack = journal_.journal().stacks.at(site.stack);
+  if (stack.role == Role::kOptimizer || is(node, TfOp::kUpdates)) site.phase = Phase::kOptimizer;
+  if (is_gradient_name(node.name) || stack.role == Role::kEngine) {
+    site.phase = Phase::kBackward;
+    Node* forward = forward_op_of(node, journal_.op(differentiated_type(stack)).name);
+    if (forward != nullptr && forward->op != nullptr) {
+      site.inner_op = std::exchange(site.op, forward->op->name);
+      site.stack = stack_of(*forward);
+    }
+  }
+  return node.site = journal_.add_site(std::move(site));
+}
+
+Origins Dataflow::from_other_graphs() const {
+  Origins origins = handed_over_;
+  for (const ValueClass kind : kBadClasses) {
+    if (!origins[kind]) origins[kind] = recent_[kind];
+  }
+  return origins;
+}
+
+// What reaches a node's output by other ways than its inputs.
+Inflow Dataflow::own_inflow(Node& node) {
+  Inflow inflow;
+  if (node.op == nullptr) return {.possible = recent_, .doubt = Inflow::kUnrecorded};
+  if (is(node, TfOp::kReadsVariable)) {
+    inflow = {.possible = journal_.in_variables,
+              .doubt = journal_.lost_records ? Inflow::kUnrecorded : Inflow::kFromOutside};
+  } else if (is(node, TfOp::kFeeds)) {
+    const bool is_argument =
+        node.inputs.empty() && node.graph->outer != nullptr && node.graph->outer->outer != nullptr;
+    inflow = {.doubt = is_argument ? Inflow::kFromCaller : Inflow::kFromOutside};
+    if (node.graph->outer != nullptr || !node.inputs.empty()) inflow.possible = from_other_graphs();
+  } else if (is(node, TfOp::kCalls) || is(node, TfOp::kStores)) {
+    inflow.possible = from_other_graphs();
+  } else if (is(node, TfOp::kConstant)) {
+    inflow.doubt = Inflow::kFromOutside;
+  }
+  if (inflow.doubt != Inflow::kNone) inflow.entry = site_of(node);
+  return inflow;
+}
+
+// Walks up from an input to the nearest records.
+Inflow Dataflow::inflow_of(Node& user, size_t input, uint64_t previous_run) {
+  struct Way {
+    Edge edge;
+    bool of_floats;  // a missing record of integers is no loss
+    bool unchanged;  // only passed on from there
+    bool same_pass;  // no loop lies between
+  };
+  Inflow inflow;
+  std::vector<Way> ways = {{user.inputs[input], user.op->takes_floats_at(input), true, !passes_on(user)}};
+  std::set<const Node*> seen;
+  while (!ways.empty()) {
+    const Way way = ways.back();
+    ways.pop_back();
+    Node& node = *way.edge.node;
+    const Node::Slot& slot = node.output(way.edge.slot);
+    // After a loss of records, one that is older than the user's last may be of an earlier call.
+    const bool is_stale =
+        slot.sequence <=
+        (way.same_pass && journal_.lost_records ? std::max(previous_run, run_start_) : run_start_);
+    const bool knows = slot.value.flagged || slot.value.health.knows(Health::kFlags);
+    if (!is_stale && knows && !is(node, TfOp::kEntersLoop)) {
+      absorb(inflow.origins, slot.value.origins);
+      if (way.unchanged && (inflow.value == nullptr || slot.value.is_bad())) {
+        inflow.value = &slot.value;
+        inflow.producer = site_of(node);
+      }
+      continue;
+    }
+    if (slot.mutes_healthy || is(node, TfOp::kDescribes) || !seen.insert(&node).second) continue;
+    const Inflow own = own_inflow(node);
+    absorb(inflow.possible, own.possible);
+    const bool could_give_birth =
+        node.op != nullptr && !node.op->traits.is(op_flag::kMoves | op_flag::kCasts);
+    // These are recorded whenever they are of floats, unless they were filtered out or dropped.
+    const bool is_missing =
+        could_give_birth || (journal_.lost_records && !passes_on(node) && is(node, TfOp::kComputes));
+    const Inflow::Doubt doubt = is_missing ? Inflow::kUnrecorded : own.doubt;
+    if (way.of_floats && doubt > inflow.doubt)
+      std::tie(inflow.doubt, inflow.entry) = std::pair(doubt, own.entry);
+    if (is(node, TfOp::kReadsVariable)) continue;
+    for (size_t index = 0; index < node.inputs.size(); ++index) {
+      const bool of_floats = node.op->takes_floats_at(index) && !node.op->traits.is(op_flag::kCasts);
+      ways.push_back({node.inputs[index], way.of_floats && (of_floats || passes_on(node)),
+                      way.unchanged && passes_on(node),
+                      way.same_pass && !is(node, TfOp::kEntersLoop) && !is(node, TfOp::kBranches)});
+    }
+  }
+  return inflow;
+}
+
+void Dataflow::follow(Node& node, Node::Slot& output, const Observation& observation, uint64_t previous_run) {
+  std::vector<Inflow> inputs;
+  const bool is_source = is(node, TfOp::kReadsVariable) || is(node, TfOp::kFeeds);
+  for (size_t index = 0; index < node.inputs.size() && !is_source; ++index)
+    inputs.push_back(inflow_of(node, index, previous_run));
+  Inflow own = own_inflow(node);
+  // The ops inside a call left no record of the value, as under XLA.
+  if (is(node, TfOp::kCalls) && !any(own.possible)) own.doubt = Inflow::kUnrecorded;
+  if (!is(node, TfOp::kConstant) && (own.doubt != Inflow::kNone || any(own.possible)))
+    inputs.push_back(std::move(own));
+  journal_.lineage.follow({.traits = node.op != nullptr ? node.op->traits : OpTraits{},
+                           .moment = journal_.now(site_of(node)),
+                           .inputs = inputs,
+                           .is_constant = is(node, TfOp::kConstant),
+                           .elements = observation.elements ? &*observation.elements : nullptr},
+                          output.value);
+  absorb(recent_, output.value.origins);
+}
+
+// An op with no float output leaves no record, so it is judged as its input is made.
+void Dataflow::judge_users(Node& node, size_t slot) {
+  const SummarisedValue& value = node.output(slot).value;
+  walk_users({&node, slot}, [&](Edge edge) {
+    Node& user = *edge.node;
+    const bool is_result = is(user, TfOp::kForwards) && user.graph->outer != nullptr && user.outputs.empty();
+    if (is_result || is(user, TfOp::kCalls) || is(user, TfOp::kStores)) absorb(handed_over_, value.origins);
+    const bool writes = is(user, TfOp::kAssigns) || is(user, TfOp::kUpdates);
+    const bool may_be_sink =
+        writes ? edge.slot > 0
+               : is(user, TfOp::kAsserts) || user.op->traits.is(op_flag::kDecides | op_flag::kTests);
+    // In a function, a variable is only a numbered argument.
+    const bool is_named = writes && user.graph->outer == nullptr;
+    if (may_be_sink)
+      journal_.judge_use(*user.op, journal_.now(site_of(user)), value,
+                         is_named ? user.inputs[0].node->name : "");
+    return is(user, TfOp::kForwards) || is(user, TfOp::kEntersLoop);
+  });
+}
+
+// No record says which tensor is the loss: it is the number that is left over as the gradients begin.
+void Dataflow::judge_loss(Node& node) {
+  if (!is_gradient_name(node.name)) return;
+  const Edge loss = *std::exchange(loss_candidate_, std::nullopt);
+  if (was_used(loss)) return;
+  journal_.lineage.judge(SinkKind::kLoss, journal_.now(site_of(*loss.node)),
+                         loss.node->output(loss.slot).value);
+}
+
+void Dataflow::retire(Edge output) {
+  Node& node = *output.node;
+  const Node::Slot& slot = node.output(output.slot);
+  if (!any(slot.value.origins) || slot.sequence <= run_start_ || node.graph->outer != nullptr) return;
+  // Later outputs are mostly workspaces, and a branch passes on much that it does not use.
+  const bool may_be_result = output.slot == 0 && !is(node, TfOp::kBranches) && !is(node, TfOp::kEntersLoop);
+  if (!slot.fetched && (!may_be_result || was_used(output))) return;
+  Moment moment = journal_.now(site_of(node));
+  moment.sequence = slot.sequence;
+  journal_.lineage.judge(SinkKind::kEscape, moment, slot.value);
+}
+
+void Dataflow::record(Node& node, size_t slot, const Observation& observation) {
+  Node::Slot& output = node.output(slot);
+  if (loss_candidate_) judge_loss(node);
+  if (any(output.value.origins)) {
+    if (!output.fetched) retire({&node, slot});
+    output.value.origins = {};
+  }
+  const uint64_t previous_run = output.sequence;
+  output.sequence = node.last_run = journal_.next_sequence();
+  if (output.value.id.storage == 0) output.value.id.storage = journal_.new_storage();
+  ++output.value.id.version;
+  observation.store_in(output.value);
+  journal_.count(output.value);
+  has_session_ = has_session_ || node.graph->outer == nullptr;
+
+  if (journal_.follows(output.value)) {
+    follow(node, output, observation, previous_run);
+    judge_users(node, slot);
+    const bool may_be_loss = output.value.health.count <= 1 && slot == 0 && !is_gradient_name(node.name);
+    if (may_be_loss) loss_candidate_ = {&node, slot};
+    if (node.graph->outer == nullptr) bad_outputs_.insert({&node, slot});
+  }
+  if (!journal_.wants_events()) return;
+  std::vector<ValueId> inputs;
+  for (Edge edge : node.inputs) {
+    // Bounded, since a damaged graph may hold a cycle.
+    for (int hops = 0; hops < 8 && edge.node->output(edge.slot).sequence == 0 && passes_on(*edge.node) &&
+                       !edge.node->inputs.empty();
+         ++hops) {
+      edge = edge.node->inputs[0];
+    }
+    if (const ValueId id = edge.node->output(edge.slot).value.id; id.storage != 0) inputs.push_back(id);
+  }
+  journal_.add_event(site_of(node), std::move(inputs), {DumpJournal::output_of(output.value, observation)});
+}
+
+Origins Dataflow::end_call() {
+  Origins results = from_other_graphs();
+  handed_over_ = recent_ = {};
+  loss_candidate_.reset();
+  return results;
+}
+
+void Dataflow::end_run(bool inside_call) {
+  // In a session, its own graph shows what became of them.
+  if (inside_call && !has_session_)
+    journal_.lineage.judge(SinkKind::kEscape, journal_.now(0), {.origins = handed_over_});
+  for (const Edge output : std::exchange(bad_outputs_, {})) retire(output);
+  end_call();
+  run_start_ = journal_.sequence();
+}
+
+}  // namespace whynan::tfdbg

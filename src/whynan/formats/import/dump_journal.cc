@@ -1,0 +1,130 @@
+#include "whynan/formats/import/dump_journal.h"
+
+#include <algorithm>
+
+#include "whynan/health/scan.h"
+#include "whynan/lineage/source_hints.h"
+
+namespace whynan::tfdbg {
+namespace {
+
+constexpr int64_t kMostBytesKept = 2048;
+constexpr int64_t kMostRepeats = 128;
+
+}  // namespace
+
+Observation Observation::of_tensor(const tf::Tensor& tensor) {
+  Observation observation{{tf::dtype_of(tensor.type), tensor.shape}};
+  if (tensor.type == 0) observation.reading.shape.reset();
+  if (!tensor.has_numbers()) return observation;
+  observation.elements = tensor.view();
+  observation.reading.health = summarize(tensor.view(), {.threads = 1});
+  return observation;
+}
+
+Observation Observation::of_record(Mode mode, const tf::Tensor& tensor) {
+  if (mode == Mode::kFullTensor) return of_tensor(tensor);
+  return tensor.type == 0 ? Observation{} : Observation{read_v2_summary(mode, tensor)};
+}
+
+void Observation::store_in(SummarisedValue& value) const {
+  value.dtype = reading.dtype;
+  value.shape = reading.shape;
+  value.health = reading.health;
+  value.flagged = reading.flagged;
+  value.elements.clear();
+  if (elements && element_count(elements->shape) <= kMostBytesKept / info(elements->dtype).size) {
+    std::string scratch;
+    value.elements = tf::dense_bytes(*elements, scratch);
+  }
+}
+
+DumpJournal::DumpJournal(Journal& journal, const EventHandler* events) : journal_(journal), events_(events) {
+  journal_.process.runtime = Runtime::kTensorFlow;
+}
+
+const TfOp& DumpJournal::op(std::string_view type) {
+  const auto known = ops_.find(type);
+  return known != ops_.end() ? known->second : ops_.emplace(type, tf_op(type)).first->second;
+}
+
+uint32_t DumpJournal::add_stack(Stack stack) {
+  const uint32_t id = stack.id = static_cast<uint32_t>(hints_.size());
+  hints_.push_back(hints_from(stack));
+  journal_.add(std::move(stack));
+  return id;
+}
+
+uint32_t DumpJournal::add_site(Site site) {
+  const uint32_t id = site.id = static_cast<uint32_t>(journal_.sites.size() + 1);
+  journal_.add(std::move(site));
+  return id;
+}
+
+void DumpJournal::add_gap(const std::string& what, int64_t count, bool whole) {
+  std::vector<Gap>& gaps = journal_.progress.gaps;
+  const auto same = std::find_if(gaps.begin(), gaps.end(), [&](const Gap& gap) { return gap.what == what; });
+  (same != gaps.end() ? *same : gaps.emplace_back(Gap{what, 0, whole})).count += count;
+}
+
+void DumpJournal::count(const SummarisedValue& output) {
+  if (output.flagged || output.health.knows(Health::kFlags)) ++journal_.progress.ops;
+}
+
+Output DumpJournal::output_of(const SummarisedValue& value, const Observation& observation) {
+  Output output{value.id, value.dtype, value.shape, value.health};
+  output.flagged = value.flagged;
+  if (observation.elements && is_inexact(value.dtype)) {
+    output.histogram = sampled_histogram_of(*observation.elements, kHistogramSample);
+  }
+  return output;
+}
+
+void DumpJournal::add_event(uint32_t site, std::vector<ValueId> inputs, std::vector<Output> outputs) {
+  stopped_ =
+      stopped_ || !(*events_)(journal_, Event{sequence_, site, step, std::move(inputs), std::move(outputs)});
+}
+
+void DumpJournal::judge_use(const TfOp& user, const Moment& now, const SummarisedValue& value,
+                            std::string variable) {
+  if (user.kind == TfOp::kAssigns || user.kind == TfOp::kUpdates) {
+    absorb(in_variables, value.origins);
+    lineage.judge(user.kind == TfOp::kUpdates ? SinkKind::kWeight : SinkKind::kBuffer, now, value,
+                  std::move(variable));
+  } else if (user.kind == TfOp::kAsserts) {
+    lineage.judge(SinkKind::kCrash, now, value);
+  } else if (user.traits.is(op_flag::kDecides) && !user.traits.is(op_flag::kElementwise) && !value.flagged) {
+    lineage.judge(SinkKind::kDecision, now, value);
+  } else if (user.traits.is(op_flag::kTests)) {
+    for (const OriginPtr& origin : value.origins) {
+      if (origin) origin->birth->tested = true;
+    }
+  }
+}
+
+void DumpJournal::add_birth(Birth& birth) {
+  birth.id = ++births_;
+  if (birth_counts_[birth.site]++ == 0) journal_.add(birth);
+}
+
+void DumpJournal::add_sink(const Birth& birth, Sink sink) {
+  if (++sink_counts_[{birth.site, sink.kind}] > kMostRepeats) return;
+  journal_.add(birth);
+  journal_.add(std::move(sink));
+}
+
+void DumpJournal::finish() {
+  // A graph's ops run in any order that suits them, so the first harm may not be that of the first birth.
+  const auto order = [&](const Sink& sink) {
+    return std::pair(journal_.births.at(sink.birth).sequence, sink.sequence);
+  };
+  std::stable_sort(journal_.sinks.begin(), journal_.sinks.end(),
+                   [&](const Sink& a, const Sink& b) { return order(a) < order(b); });
+  Progress& progress = journal_.progress;
+  for (const auto& [site, count] : birth_counts_) progress.births.push_back({site, count});
+  progress.finished = true;
+  if (progress.ops == 0)
+    add_gap("the dump holds no values or summaries that could show a NaN or an infinity", 1, true);
+}
+
+}  // namespace whynan::tfdbg

@@ -1,0 +1,227 @@
+#include "whynan/formats/import/eager_flow.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace whynan::tfdbg {
+namespace {
+
+constexpr size_t kLatestTensors = 1 << 15;
+constexpr size_t kMostBadTensors = 1 << 13;
+
+size_t place_of(int64_t id) { return static_cast<uint64_t>(id) % kLatestTensors; }
+
+}  // namespace
+
+const EagerFlow::Tensor* EagerFlow::find(int64_t id) const {
+  if (const auto bad = bad_.find(id); bad != bad_.end()) return &bad->second;
+  return !latest_.empty() && latest_[place_of(id)].id == id ? &latest_[place_of(id)] : nullptr;
+}
+
+Origins EagerFlow::origins_of_inputs(const Execution& execution) const {
+  Origins origins;
+  for (const int64_t id : execution.input_ids) {
+    if (const auto bad = bad_.find(id); bad != bad_.end()) absorb(origins, bad->second.value.origins);
+  }
+  return origins;
+}
+
+uint32_t EagerFlow::site_of(const Execution& execution, const TfOp& op) {
+  const std::hash<std::string_view> hash;
+  uint64_t key = hash(execution.type);
+  for (const std::string_view id : execution.frame_ids) key = key * 0x9E3779B97F4A7C15 + hash(id);
+  uint32_t& site = sites_[key];
+  if (site != 0) return site;
+  Stack stack = frames_.stack(frames_.find(execution.frame_ids));
+  stack.name = execution.type;
+  const Phase phase = stack.role == Role::kEngine                                   ? Phase::kBackward
+                      : stack.role == Role::kOptimizer || op.kind == TfOp::kUpdates ? Phase::kOptimizer
+                                                                                    : Phase::kForward;
+  return site = journal_.add_site(
+             {.stack = journal_.add_stack(std::move(stack)), .op = op.name, .phase = phase});
+}
+
+// The forward op is the latest of the right type that made or read what this gradient op, or one just before
+// it, reads.
+uint32_t EagerFlow::derivative_site(const Execution& execution, uint32_t site) {
+  const Journal& journal = journal_.journal();
+  const std::string op = journal_.op(differentiated_type(journal.stack_of(site))).name;
+  std::vector<int64_t> read = execution.input_ids;
+  for (size_t index = 0; index < read.size() && read.size() < 16; ++index) {
+    const Tensor* tensor = find(read[index]);
+    if (tensor != nullptr && tensor->made.phase == Phase::kBackward)
+      read.insert(read.end(), tensor->made_from.begin(), tensor->made_from.end());
+  }
+  const auto made_or_read = [](const Tensor& tensor, int64_t id) {
+    return id >= 0 && (tensor.id == id || tensor.made_from[0] == id || tensor.made_from[1] == id);
+  };
+  const Tensor* forward = nullptr;
+  for (auto id = read.begin(); id != read.end() && forward == nullptr; ++id) {
+    // The op that reads a tensor has a later id, and is seldom far behind.
+    for (int64_t later = *id; *id >= 0 && later - *id < 64 && later < INT64_MAX && forward == nullptr;
+         ++later) {
+      const Tensor* tensor = find(later);
+      if (tensor == nullptr || tensor->made.phase != Phase::kForward || !made_or_read(*tensor, *id)) continue;
+      if (journal.site(tensor->made.site).op == op) forward = tensor;
+    }
+  }
+  if (forward == nullptr) return site;
+  uint32_t& derivative = derivative_sites_[{forward->made.site, site}];
+  if (derivative != 0) return derivative;
+  return derivative = journal_.add_site({.stack = journal.site(forward->made.site).stack,
+                                         .op = op,
+                                         .phase = Phase::kBackward,
+                                         .inner_op = journal.site(site).op});
+}
+
+// An update may take many ops; it is over once a forward op follows.
+void EagerFlow::count_step(const Execution& execution, const TfOp& op, Phase phase) {
+  if (op.kind == TfOp::kUpdates && !execution.input_ids.empty()) {
+    if (first_weight_ < 0) first_weight_ = execution.input_ids[0];
+    updating_ = updating_ || execution.input_ids[0] == first_weight_;
+  } else if (phase == Phase::kForward && std::exchange(updating_, false) && journal_.step) {
+    ++*journal_.step;
+  }
+}
+
+void EagerFlow::judge_inputs(const Execution& execution, const TfOp& op, const Moment& now) {
+  // No record says which tensor is the loss: it is the number that is left over as the gradients begin.
+  if (now.phase == Phase::kBackward) {
+    const auto loss = bad_.find(std::exchange(loss_candidate_, -1));
+    if (loss != bad_.end() && loss->second.may_be_result) {
+      journal_.lineage.judge(SinkKind::kLoss, journal_.now(loss->second.made.site), loss->second.value);
+    }
+  }
+  for (const int64_t id : execution.input_ids) {
+    const auto bad = bad_.find(id);
+    if (bad == bad_.end()) continue;
+    Tensor& tensor = bad->second;
+    tensor.last_use = now.sequence;
+    journal_.judge_use(op, now, tensor.value);
+    const bool filters = op.traits.is(op_flag::kCompares) && tensor.value.health.count > 1;
+    if (op.kind != TfOp::kDescribes || filters) tensor.may_be_result = false;
+  }
+}
+
+std::vector<Inflow> EagerFlow::inflows_of(const Execution& execution, const TfOp& op) {
+  if (op.kind == TfOp::kReadsVariable) {
+    return {
+        {.possible = journal_.in_variables,
+         .doubt = first_kept_id > 0 || journal_.lost_records ? Inflow::kUnrecorded : Inflow::kFromOutside}};
+  }
+  std::vector<Inflow> inflows;
+  for (const int64_t id : execution.input_ids) {
+    const bool of_floats = op.takes_floats_at(inflows.size());
+    Inflow& inflow = inflows.emplace_back();
+    const Tensor* tensor = find(id);
+    if (tensor != nullptr && (tensor->value.flagged || tensor->value.health.knows(Health::kFlags))) {
+      inflow = {.value = &tensor->value, .producer = tensor->made.site, .origins = tensor->value.origins};
+    } else if (tensor != nullptr) {
+      // Its op was filtered out, or it is of integers.
+      if (of_floats && !op.traits.is(op_flag::kCasts)) inflow.doubt = Inflow::kUnrecorded;
+    } else if (of_floats) {
+      inflow.doubt = id < first_kept_id ? Inflow::kUnrecorded : Inflow::kFromOutside;
+      // Identity leaves no record, so this may be the last bad tensor under a new id.
+      const auto last = bad_.find(last_bad_id_);
+      if (last != bad_.end() && last->first < id && last->second.may_be_result)
+        inflow.possible = last->second.value.origins;
+    }
+  }
+  return inflows;
+}
+
+void EagerFlow::record(const Execution& execution, const Inflow& inside) {
+  std::vector<Observation> observations;
+  for (const tf::Tensor& tensor : execution.tensors)
+    observations.push_back(Observation::of_record(execution.mode, tensor));
+  // An output that was filtered out has no entry, and then nothing says whose the others are.
+  const bool is_aligned = observations.size() == execution.output_ids.size();
+  if (!is_aligned) observations.resize(std::max(observations.size(), execution.output_ids.size()));
+
+  latest_.resize(kLatestTensors);
+  const TfOp& op = journal_.op(execution.type);
+  uint32_t site = site_of(execution, op);
+  const Phase phase = journal_.journal().site(site).phase;
+  count_step(execution, op, phase);
+  journal_.next_sequence();
+  const auto is_bad = [](const Observation& seen) {
+    return seen.reading.flagged || seen.reading.health.has_non_finite();
+  };
+  const bool follows =
+      !journal_.lineage.weights_are_ruined() && std::any_of(observations.begin(), observations.end(), is_bad);
+  if (phase == Phase::kBackward && (follows || journal_.wants_events()))
+    site = derivative_site(execution, site);
+  const Moment now = journal_.now(site);
+
+  std::vector<Inflow> inflows;
+  if (follows && op.kind != TfOp::kCalls && op.kind != TfOp::kFeeds) inflows = inflows_of(execution, op);
+  if (follows && (op.kind == TfOp::kCalls || op.kind == TfOp::kFeeds || op.kind == TfOp::kStores))
+    inflows.push_back(inside);
+  if (!bad_.empty()) judge_inputs(execution, op, now);
+
+  std::vector<Tensor> outputs(execution.output_ids.size());
+  std::vector<Output> described;
+  for (size_t slot = 0; slot < outputs.size(); ++slot) {
+    Tensor& tensor = outputs[slot];
+    const Observation& seen = observations[slot];
+    tensor.id = execution.output_ids[slot];
+    tensor.value.id = {journal_.new_storage(), 1};
+    tensor.made = now;
+    tensor.last_use = now.sequence;
+    std::copy_n(execution.input_ids.begin(), std::min<size_t>(execution.input_ids.size(), 2),
+                tensor.made_from.begin());
+    seen.store_in(tensor.value);
+    journal_.count(tensor.value);
+    if (journal_.wants_events()) described.push_back(DumpJournal::output_of(tensor.value, seen));
+    if (!follows || !tensor.value.is_bad()) continue;
+    journal_.lineage.follow({op.traits, now, inflows, false, seen.elements ? &*seen.elements : nullptr},
+                            tensor.value);
+    // An op's later outputs are mostly workspaces, as are those that a function keeps for its gradient.
+    tensor.may_be_result = slot == 0 || (op.kind == TfOp::kCalls && !execution.type.starts_with("__forward"));
+  }
+  if (journal_.wants_events()) {
+    std::vector<ValueId> inputs;
+    for (const int64_t id : execution.input_ids) {
+      if (const Tensor* input = find(id)) inputs.push_back(input->value.id);
+    }
+    journal_.add_event(site, std::move(inputs), std::move(described));
+  }
+
+  const auto came_by_identity = [](const Inflow& inflow) {
+    return inflow.value == nullptr && any(inflow.possible);
+  };
+  if (op.kind == TfOp::kComputes && std::any_of(inflows.begin(), inflows.end(), came_by_identity))
+    bad_[last_bad_id_].may_be_result = false;
+  for (Tensor& tensor : outputs) {
+    const int64_t id = tensor.id;
+    if (!any(tensor.value.origins)) {
+      latest_[place_of(id)] = std::move(tensor);
+      continue;
+    }
+    if (tensor.may_be_result && phase == Phase::kForward && tensor.value.health.count <= 1)
+      loss_candidate_ = id;
+    bad_[last_bad_id_ = id] = std::move(tensor);
+  }
+  if (bad_.size() > kMostBadTensors) forget_old_tensors();
+}
+
+void EagerFlow::retire(const Tensor& tensor) {
+  // A program that trains shows a harmful gradient in its weights; the rest are ones that it had no use for.
+  if (!tensor.may_be_result || (tensor.made.phase == Phase::kBackward && first_weight_ >= 0)) return;
+  journal_.lineage.judge(SinkKind::kEscape, tensor.made, tensor.value);
+}
+
+void EagerFlow::forget_old_tensors() {
+  std::vector<std::pair<uint64_t, int64_t>> by_age;
+  for (const auto& [id, tensor] : bad_) by_age.emplace_back(tensor.last_use, id);
+  std::sort(by_age.begin(), by_age.end());
+  by_age.resize(bad_.size() > kMostBadTensors ? bad_.size() / 2 : bad_.size());
+  for (const auto& [last_use, id] : by_age) retire(bad_.extract(id).mapped());
+}
+
+void EagerFlow::finish() {
+  while (!bad_.empty()) forget_old_tensors();
+  if (updating_ && journal_.step) ++*journal_.step;
+}
+
+}  // namespace whynan::tfdbg

@@ -1,0 +1,53 @@
+#pragma once
+
+#include "whynan/formats/import/dump_journal.h"
+#include "whynan/formats/import/frames.h"
+
+namespace whynan::tfdbg {
+
+// Follows values through a dump's eager executions, by their tensor ids, in bounded memory.
+class EagerFlow {
+ public:
+  EagerFlow(DumpJournal& journal, Frames& frames) : journal_(journal), frames_(frames) {}
+
+  [[nodiscard]] Origins origins_of_inputs(const Execution& execution) const;
+  // For a call of a function, `inside` is what its ops may have returned. Throws Error for a bad summary.
+  void record(const Execution& execution, const Inflow& inside);
+  // What no op went on to use was a result.
+  void finish();
+
+  // Ids below this one, if unknown, are of tensors whose records were dropped.
+  int64_t first_kept_id = 0;
+
+ private:
+  struct Tensor {
+    int64_t id = -1;
+    SummarisedValue value;
+    Moment made;
+    uint64_t last_use = 0;
+    bool may_be_result = false;  // and not yet used
+    std::array<int64_t, 2> made_from{-1, -1};
+  };
+
+  [[nodiscard]] const Tensor* find(int64_t id) const;
+  uint32_t site_of(const Execution& execution, const TfOp& op);
+  uint32_t derivative_site(const Execution& execution, uint32_t site);
+  void count_step(const Execution& execution, const TfOp& op, Phase phase);
+  void judge_inputs(const Execution& execution, const TfOp& op, const Moment& now);
+  std::vector<Inflow> inflows_of(const Execution& execution, const TfOp& op);
+  void retire(const Tensor& tensor);
+  void forget_old_tensors();
+
+  DumpJournal& journal_;
+  Frames& frames_;
+  std::unordered_map<uint64_t, uint32_t> sites_;  // by a hash of the op and its frames
+  std::map<std::pair<uint32_t, uint32_t>, uint32_t> derivative_sites_;
+  std::vector<Tensor> latest_;               // by the low bits of the id
+  std::unordered_map<int64_t, Tensor> bad_;  // these are kept for longer
+  int64_t last_bad_id_ = -1;
+  int64_t loss_candidate_ = -1;
+  int64_t first_weight_ = -1;
+  bool updating_ = false;
+};
+
+}  // namespace whynan::tfdbg

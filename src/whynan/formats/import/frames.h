@@ -1,0 +1,36 @@
+#pragma once
+
+#include <unordered_map>
+
+#include "whynan/formats/tfdbg/v2_reader.h"
+#include "whynan/trace/records.h"
+
+// What TensorFlow's stacks and names say about an op.
+namespace whynan::tfdbg {
+
+using FrameList = std::vector<uint32_t>;  // indices of a set's stack frames, outermost first
+
+class Frames {
+ public:
+  Frames() = default;  // a v1 dump has none
+  explicit Frames(const V2Reader& reader);
+
+  // Leaves out ids that the set does not define.
+  FrameList find(const std::vector<std::string_view>& ids);
+  [[nodiscard]] Stack stack(const FrameList& frames) const;
+  // Whether a frame from before `time` belongs to no record that `find` has seen, which was then dropped.
+  [[nodiscard]] bool has_orphan_before(double time) const;
+
+ private:
+  const V2Reader* reader_ = nullptr;
+  std::unordered_map<std::string_view, uint32_t> by_id_;
+  std::vector<bool> found_;
+};
+
+bool is_gradient_name(std::string_view node);
+// "a/b" for "gradients/a/b_grad/mul"; empty if the name does not say.
+std::string_view differentiated_node(std::string_view node);
+// "Sqrt" for a stack that runs through _SqrtGrad; empty if it does not say.
+std::string differentiated_type(const Stack& stack);
+
+}  // namespace whynan::tfdbg

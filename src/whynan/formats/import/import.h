@@ -1,0 +1,18 @@
+#pragma once
+
+#include "whynan/trace/reader.h"
+
+namespace whynan {
+
+// Reads a whynan trace, the latest of a folder of them, or a tfdbg v1 or v2 dump. Throws Error for anything
+// else.
+Trace open_trace(const std::filesystem::path& path);
+
+namespace tfdbg {
+
+// With `events`, each op is handed over too.
+Trace import_v1(const std::filesystem::path& root, const EventHandler* events);
+Trace import_v2(const std::filesystem::path& path, const EventHandler* events);
+
+}  // namespace tfdbg
+}  // namespace whynan

@@ -1,0 +1,158 @@
+#include "whynan/formats/import/tf_ops.h"
+
+#include <array>
+#include <cctype>
+#include <map>
+
+namespace whynan::tfdbg {
+namespace {
+
+using namespace op_flag;
+
+// RealDiv is real_div, and Conv2D is conv2d. A version, as in AddV2, is dropped.
+std::string snake_case(std::string_view type) {
+  const auto is = [&](size_t at, int (*test)(int)) {
+    return at < type.size() && test(static_cast<unsigned char>(type[at])) != 0;
+  };
+  if (type.size() > 2 && type[type.size() - 2] == 'V' && is(type.size() - 1, std::isdigit))
+    type.remove_suffix(2);
+  while (type.starts_with('_')) type.remove_prefix(1);
+  std::string name;
+  for (size_t at = 0; at < type.size(); ++at) {
+    const bool starts_word =
+        at > 0 && is(at, std::isupper) && (is(at - 1, std::islower) || is(at + 1, std::islower));
+    if (starts_word) name += '_';
+    name += static_cast<char>(std::tolower(static_cast<unsigned char>(type[at])));
+  }
+  return name;
+}
+
+bool is_among(std::string_view name, std::string_view names) {
+  return (" " + std::string(names) + " ").find(" " + std::string(name) + " ") != std::string::npos;
+}
+
+// The neutral name, and TensorFlow's names for it.
+constexpr std::array<std::pair<std::string_view, std::string_view>, 33> kSynonyms = {{
+    {"add", "add_n bias_add accumulate_n"},
+    {"div", "real_div xdivy truncate_div"},
+    {"reciprocal", "inv"},
+    {"floor_divide", "floor_div"},
+    {"remainder", "floor_mod mod truncate_mod"},
+    {"matmul", "mat_mul batch_mat_mul fused_mat_mul"},
+    {"convolution", "conv conv2d conv3d depthwise_conv2d_native fused_conv2d"},
+    {"convolution_backward",
+     "conv2d_backprop_input conv2d_backprop_filter conv3d_backprop_input conv3d_backprop_filter"},
+    {"where", "select"},
+    {"nonzero", "where"},
+    {"full", "fill"},
+    {"cat", "concat"},
+    {"stack", "pack"},
+    {"gather", "gather_nd"},
+    {"clamp", "clip_by_value"},
+    {"amax", "max"},
+    {"amin", "min"},
+    {"argmax", "arg_max"},
+    {"argmin", "arg_min"},
+    {"topk", "top_k"},
+    {"isnan", "is_nan"},
+    {"isinf", "is_inf"},
+    {"isfinite", "is_finite"},
+    {"eq", "equal"},
+    {"ne", "not_equal"},
+    {"lt", "less"},
+    {"le", "less_equal"},
+    {"gt", "greater"},
+    {"ge", "greater_equal"},
+    {"special_xlog1py", "xlog1py"},
+    {"special_ndtri", "ndtri"},
+    {"cross_entropy", "softmax_cross_entropy_with_logits sparse_softmax_cross_entropy_with_logits"},
+    {"linalg_slogdet", "log_matrix_determinant"},
+}};
+
+constexpr std::array<std::pair<TfOp::Kind, std::string_view>, 11> kKinds = {{
+    {TfOp::kForwards,
+     "identity identity_n stop_gradient prevent_gradient snapshot ensure_shape copy copy_host exit ref_exit "
+     "ref_identity print send recv host_send host_recv retval eager_const"},
+    {TfOp::kBranches, "switch merge ref_switch ref_merge switch_n"},
+    {TfOp::kEntersLoop, "enter ref_enter next_iteration ref_next_iteration"},
+    {TfOp::kConstant, "const host_const"},
+    {TfOp::kFeeds,
+     "placeholder placeholder_with_default arg iterator_get_next iterator_get_next_sync optional_get_value "
+     "multi_device_iterator_get_next_from_shard restore py_func py_func_stateless eager_py_func "
+     "queue_dequeue queue_dequeue_many parse_example parse_tensor decode_raw decode_csv string_to_number"},
+    {TfOp::kReadsVariable, "read_variable_op variable resource_gather resource_gather_nd"},
+    {TfOp::kAssigns,
+     "assign assign_add assign_variable_op assign_add_variable_op scatter_update resource_scatter_update "
+     "resource_scatter_nd_update resource_strided_slice_assign"},
+    {TfOp::kUpdates,
+     "assign_sub assign_sub_variable_op scatter_add scatter_sub resource_scatter_add resource_scatter_sub"},
+    {TfOp::kCalls,
+     "if stateless_if while stateless_while case stateless_case partitioned_call stateful_partitioned_call"},
+    {TfOp::kDescribes,
+     "shape shape_n size rank zeros_like ones_like broadcast_gradient_args nonzero range all any no_op "
+     "assert "
+     "var_handle_op tensor_list_length tensor_list_element_shape tensor_list_reserve debug_identity "
+     "debug_nan_count debug_numeric_summary"},
+    {TfOp::kAsserts, "check_numerics"},
+}};
+
+// Ops that the neutral table has no name for.
+constexpr std::array<std::pair<uint32_t, std::string_view>, 6> kTraits = {{
+    {kMoves,
+     "reshape transpose squeeze expand_dims tile broadcast_to slice strided_slice strided_slice_grad split "
+     "split_v "
+     "unpack pad mirror_pad reverse reverse_sequence matrix_band_part matrix_diag matrix_diag_part "
+     "matrix_set_diag "
+     "diag diag_part one_hot tensor_scatter_update dynamic_partition dynamic_stitch max_pool max_pool3d "
+     "max_pool_grad relu6 relu_grad relu6_grad depth_to_space space_to_depth space_to_batch_nd "
+     "batch_to_space_nd "
+     "segment_max unsorted_segment_max random_shuffle"},
+    {kElementwise | kArithmetic, "squared_difference leaky_relu tanh_grad sigmoid_grad mul_no_nan"},
+    {kElementwise | kHasPoles, "sqrt_grad rsqrt_grad reciprocal_grad"},
+    {kArithmetic,
+     "l2_loss bias_add_grad avg_pool segment_sum unsorted_segment_sum scatter_nd tensor_scatter_add"},
+    {kArithmetic | kContracts, "einsum"},
+    {kLoss | kNormalisesRow, "cross_entropy"},
+}};
+
+TfOp::Kind kind_of(const std::string& name, const OpTraits& traits) {
+  for (const auto& [kind, names] : kKinds) {
+    if (is_among(name, names)) return kind;
+  }
+  const auto starts = [&](std::string_view prefix) { return name.starts_with(prefix); };
+  if (starts("apply_") || starts("sparse_apply_") || starts("resource_apply_") ||
+      starts("resource_sparse_apply_")) {
+    return TfOp::kUpdates;
+  }
+  if (starts("tensor_list_") || starts("tensor_array_") || starts("stack_p") || starts("optional_"))
+    return TfOp::kStores;
+  return traits.is(kCompares | kTests) || starts("logical_") ? TfOp::kDescribes : TfOp::kComputes;
+}
+
+}  // namespace
+
+bool TfOp::takes_floats_at(size_t input) const {
+  if (traits.is(kSelects) || name == "full" || name == "split") return input > 0;
+  if (name == "cat" || name == "stack" || kind == kBranches) return true;
+  return !traits.is(kDecides) && (input == 0 || traits.is(kElementwise | kContracts)) &&
+         !name.starts_with("random_") && !name.starts_with("stateless_random") && name != "one_hot";
+}
+
+TfOp tf_op(std::string_view type) {
+  if (type.starts_with("__")) return {"call", {kMoves}, TfOp::kCalls};
+  TfOp op{snake_case(type)};
+  for (const auto& [neutral, names] : kSynonyms) {
+    if (!is_among(op.name, names)) continue;
+    op.name = neutral;
+    break;
+  }
+  op.traits = op_traits(op.name);
+  for (const auto& [flags, names] : kTraits) op.traits.flags |= is_among(op.name, names) ? flags : 0;
+  op.kind = kind_of(op.name, op.traits);
+  const bool computes =
+      op.kind == TfOp::kComputes || op.kind == TfOp::kDescribes || op.kind == TfOp::kUpdates;
+  if (!computes) op.traits = {kMoves};
+  return op;
+}
+
+}  // namespace whynan::tfdbg

@@ -1,0 +1,211 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "whynan/formats/import/dataflow.h"
+#include "whynan/formats/import/eager_flow.h"
+#include "whynan/formats/import/import.h"
+#include "whynan/formats/tensorflow/graph_def.h"
+
+namespace whynan::tfdbg {
+namespace {
+
+struct Function : DumpedFunction {
+  bool updates_weights = false;  // by an op of its own
+  bool trains = false;           // or by a function inside it
+  const Node* first_traced = nullptr;
+};
+
+// "train_step" for "__inference_train_step_80".
+std::string_view function_called(std::string_view op_type) {
+  const size_t start = op_type.find('_', 2) + 1;
+  return op_type.substr(start, op_type.rfind('_') - start);
+}
+
+class V2Import {
+ public:
+  // The first set of a run defines the graphs of all.
+  V2Import(const FileSet& first, const FileSet& set, Journal& journal, const EventHandler* events)
+      : is_first_(&first == &set),
+        definitions_(first),
+        records_(set),
+        journal_(journal, events),
+        progress_(journal.progress) {}
+
+  void run(std::vector<Gap>& damage) {
+    add_graphs();
+    bool has_execution = is_first_ && records_.next(execution_);
+    journal_.step = 0;
+    if (has_execution) look_for_dropped_executions();
+    for (bool has_trace = records_.next(trace_); (has_trace || has_execution) && !journal_.is_stopped();) {
+      // An execution is written after the traces of the function that it calls.
+      if (has_execution) flow_.begin_call(eager_.origins_of_inputs(execution_));
+      for (; has_trace && (!has_execution || trace_.wall_time <= execution_.wall_time) &&
+             !journal_.is_stopped();
+           has_trace = records_.next(trace_)) {
+        add_trace();
+      }
+      if (!has_execution) break;
+      add_execution();
+      has_execution = records_.next(execution_);
+    }
+    finish(damage);
+  }
+
+ private:
+  Function& function(std::string_view id) {
+    if (last_function_ == nullptr || id != last_function_id_) {
+      const auto entry = functions_.try_emplace(std::string(id)).first;
+      last_function_id_ = entry->first;
+      last_function_ = &entry->second;
+    }
+    return *last_function_;
+  }
+
+  void add_graphs() {
+    for (const DebuggedGraph& graph : definitions_.graphs) {
+      // An outer graph is always defined first, which rules out cycles.
+      const bool is_new = !functions_.contains(graph.id);
+      const auto outer = functions_.find(graph.outer_id);
+      if (!is_new) continue;
+      Function& defined = function(graph.id);
+      defined.name = graph.name;
+      defined.outer = outer != functions_.end() ? &outer->second : nullptr;
+    }
+    for (GraphOp op; definitions_.next(op);) {
+      try {
+        add_op(op);
+      } catch (const std::exception& error) {
+        definitions_.reject(SetFile::kGraphs, error.what());
+      }
+    }
+  }
+
+  void add_op(const GraphOp& op) {
+    Function& graph = function(op.graph_id);
+    Node& node = flow_.node(graph, op.name);
+    node.op = &journal_.op(op.type);
+    node.frames = frames_.find(op.frame_ids);
+    for (const std::string_view input : op.inputs) {
+      const tf::TensorName source = tf::parse_tensor_name(input);
+      flow_.connect(flow_.node(graph, source.node), static_cast<size_t>(source.slot), node);
+    }
+    if (node.op->kind != TfOp::kUpdates || std::exchange(graph.updates_weights, true)) return;
+    for (Function* caller = &graph; caller->outer != nullptr;
+         caller = static_cast<Function*>(caller->outer)) {
+      caller->trains = true;
+      training_functions_.insert(caller->name);
+    }
+  }
+
+  // A frame is written once, for the first record that has it.
+  void look_for_dropped_executions() {
+    frames_.find(execution_.frame_ids);
+    if (!frames_.has_orphan_before(execution_.wall_time) || definitions_.damage(SetFile::kGraphs)) return;
+    journal_.add_gap("the eager ops and calls that the circular buffer dropped");
+    journal_.step.reset();
+    journal_.lost_records = true;
+    eager_.first_kept_id = execution_.output_ids.empty() ? 1 : execution_.output_ids[0];
+  }
+
+  void add_trace() try {
+    const Observation seen = Observation::of_record(trace_.mode, trace_.tensor);
+    Function& graph = function(trace_.graph_id);
+    Node& node = flow_.node(graph, trace_.op_name);
+    if (graph.updates_weights && graph.outer != nullptr && trace_.slot == 0) {
+      if (graph.first_traced == nullptr) graph.first_traced = &node;
+      // One call may hold many steps.
+      if (graph.first_traced == &node && std::exchange(stepping_, &graph) == &graph) next_step();
+    }
+    has_traces_ = true;
+    flow_.record(node, static_cast<size_t>(trace_.slot), seen);
+  } catch (const Error& error) {
+    records_.reject(SetFile::kTraces, error.what());
+  }
+
+  void add_execution() try {
+    const TfOp& op = journal_.op(execution_.type);
+    if (op.kind != TfOp::kCalls) {
+      // A data set's own functions run whenever it suits them.
+      const bool reads_data = op.kind == TfOp::kFeeds;
+      return eager_.record(execution_, {.possible = reads_data ? flow_.end_call() : Origins{},
+                                        .doubt = reads_data ? Inflow::kFromOutside : Inflow::kNone});
+    }
+    const bool has_values = std::any_of(execution_.tensors.begin(), execution_.tensors.end(),
+                                        [](const tf::Tensor& tensor) { return tensor.type != 0; });
+    const bool is_dropped = !std::exchange(has_traces_, false) && has_values;
+    if (is_dropped) {
+      journal_.add_gap(
+          "ops inside calls that left no trace: a circular buffer dropped them, or XLA ran them");
+      journal_.lost_records = true;
+    }
+    const Origins results = flow_.end_call();
+    eager_.record(execution_, {.possible = results,
+                               .doubt = journal_.lost_records ? Inflow::kUnrecorded : Inflow::kFromOutside});
+    stepping_ = nullptr;
+    if (training_functions_.contains(function_called(execution_.type))) next_step();
+  } catch (const Error& error) {
+    records_.reject(SetFile::kExecution, error.what());
+  }
+
+  void next_step() {
+    if (journal_.step) ++*journal_.step;
+  }
+
+  void finish(std::vector<Gap>& damage) {
+    flow_.end_run(has_traces_);
+    eager_.finish();
+    progress_.steps = journal_.step.value_or(0);
+    progress_.trains = progress_.steps > 0;
+    journal_.finish();
+    for (size_t index = 0; index < kSuffixes.size(); ++index) {
+      const auto file = static_cast<SetFile>(index);
+      const std::optional<Damage>& found = (file == SetFile::kGraphs ? definitions_ : records_).damage(file);
+      // Only these two hold values, and behind all but a torn record there may be any number of faults.
+      const bool holds_values = file == SetFile::kTraces || (file == SetFile::kExecution && is_first_);
+      if (found && (is_first_ || holds_values))
+        damage.push_back({found->message, 1, holds_values && !found->torn});
+    }
+  }
+
+  bool is_first_;
+  V2Reader definitions_;
+  V2Reader records_;
+  DumpJournal journal_;
+  Progress& progress_;
+  Frames frames_{definitions_};
+  Dataflow flow_{journal_, frames_};
+  EagerFlow eager_{journal_, frames_};
+  std::map<std::string, Function> functions_;
+  std::set<std::string, std::less<>> training_functions_;
+  std::string_view last_function_id_;
+  Function* last_function_ = nullptr;
+  const Function* stepping_ = nullptr;
+  bool has_traces_ = false;  // since the last call's record
+  Execution execution_;
+  GraphTrace trace_;
+};
+
+}  // namespace
+
+Trace import_v2(const std::filesystem::path& path, const EventHandler* events) {
+  Trace trace{path};
+  std::vector<FileSet> sets = find_file_sets(path);
+  if (sets.empty()) throw Error(fmt::format("{}: not a tfdbg v2 dump", path.string()));
+  const std::string run_id = sets.back().metadata.run_id;
+  if (const auto others =
+          std::erase_if(sets, [&](const FileSet& set) { return set.metadata.run_id != run_id; })) {
+    trace.damage.push_back({"file sets of earlier runs in this folder; name a file of one to read it",
+                            static_cast<int64_t>(others)});
+  }
+  for (const FileSet& set : sets) {
+    const int64_t host = &set - sets.data();
+    Journal& journal = trace.journals[fmt::format("tfdbg{:04}", host)];
+    journal.process.rank = host;
+    V2Import(sets[0], set, journal, events).run(trace.damage);
+  }
+  return trace;
+}
+
+}  // namespace whynan::tfdbg

@@ -1,0 +1,191 @@
+#include "whynan/formats/tfdbg/summary_vectors.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <tuple>
+
+#include "whynan/base/error.h"
+
+namespace whynan::tfdbg {
+namespace {
+
+using Limits = std::numeric_limits<double>;
+
+constexpr size_t kV1Slots = 14;
+constexpr size_t kShapeSlots = 6;
+
+template <class... Numbers>
+std::vector<double> slots_of(Numbers... numbers) {
+  return {static_cast<double>(numbers)...};
+}
+
+tf::Tensor vector_of(const std::vector<double>& slots, DType dtype) {
+  const Shape shape = {std::ssize(slots)};
+  if (dtype == DType::kFloat64) return tf::Tensor::copy({slots.data(), dtype, shape});
+  const std::vector<float> narrow(slots.begin(), slots.end());
+  return tf::Tensor::copy({narrow.data(), dtype, shape});
+}
+
+class Slots {
+ public:
+  Slots(const tf::Tensor& vector, size_t least, size_t most) : view_(vector.view()) {
+    if (!vector.has_numbers() || vector.shape.size() != 1 || size() < least || size() > most) {
+      throw Error(fmt::format("a summary is not a vector of {} numbers", least));
+    }
+    stride_ = vector.strides.empty() ? info(view_.dtype).size : vector.strides[0];
+  }
+
+  [[nodiscard]] size_t size() const { return static_cast<size_t>(view_.shape[0]); }
+
+  double operator[](size_t index) const {
+    const char* element = static_cast<const char*>(view_.data) + static_cast<int64_t>(index) * stride_;
+    if (view_.dtype != DType::kFloat64) return load_element(view_.dtype, element);
+    double value = 0;
+    std::memcpy(&value, element, sizeof value);
+    return value;
+  }
+
+  [[nodiscard]] int64_t count(size_t index) const {
+    const double value = (*this)[index];
+    if (!(value >= 0 && value <= 0x1p53))
+      throw Error(fmt::format("a summary has the absurd count {}", value));
+    return static_cast<int64_t>(value);
+  }
+
+  [[nodiscard]] DType dtype(size_t index) const {
+    return tf::dtype_of(static_cast<tf::DataType>(count(index)));
+  }
+
+  [[nodiscard]] Shape shape(size_t first, size_t rank) const {
+    Shape shape;
+    double bound = 1;
+    for (size_t axis = 0; axis < rank; ++axis)
+      bound *= std::max<double>(shape.emplace_back(count(first + axis)), 1);
+    if (bound > 0x1p53) throw Error("a summary has an absurd shape");
+    return shape;
+  }
+
+ private:
+  TensorView view_;
+  int64_t stride_ = 0;
+};
+
+Health counted(int64_t count, int64_t neg_inf, int64_t pos_inf, int64_t nan) {
+  return {.known = Health::kCount | Health::kFlags | Health::kNonFiniteCounts,
+          .has_nan = nan > 0,
+          .has_pos_inf = pos_inf > 0,
+          .has_neg_inf = neg_inf > 0,
+          .count = count,
+          .nan = nan,
+          .neg_inf = neg_inf,
+          .pos_inf = pos_inf};
+}
+
+void read_signs(const Slots& slots, size_t first, Health& health) {
+  health.known |= Health::kSignCounts;
+  health.negative = slots.count(first);
+  health.zero = slots.count(first + 1);
+  health.positive = slots.count(first + 2);
+}
+
+}  // namespace
+
+tf::Tensor v1_summary_vector(const tf::Tensor& input, const Health& h, double variance) {
+  std::vector<double> slots =
+      slots_of(input.initialized, h.count, h.nan, h.neg_inf, h.negative, h.zero, h.positive, h.pos_inf, h.min,
+               h.max, h.mean, variance, input.type, input.shape.size());
+  slots.insert(slots.end(), input.shape.begin(), input.shape.end());
+  return vector_of(slots, DType::kFloat64);
+}
+
+tf::Tensor v2_summary_vector(Mode mode, int64_t id, tf::DataType type, const Shape& shape, const Health& h,
+                             DType output_dtype) {
+  std::vector<double> slots;
+  switch (mode) {
+    case Mode::kCurtHealth:
+      slots = slots_of(id, h.has_non_finite());
+      break;
+    case Mode::kConciseHealth:
+      slots = slots_of(id, h.count, h.neg_inf, h.pos_inf, h.nan);
+      break;
+    case Mode::kFullHealth:
+      slots = slots_of(id, -1, type, shape.size(), h.count, h.neg_inf, h.pos_inf, h.nan, h.negative, h.zero,
+                       h.positive);
+      break;
+    case Mode::kShape:
+      slots = slots_of(id, type, shape.size(), h.count);
+      slots.insert(slots.end(), shape.end() - static_cast<ptrdiff_t>(std::min(shape.size(), kShapeSlots)),
+                   shape.end());
+      slots.resize(4 + kShapeSlots);
+      break;
+    case Mode::kReduceInfNanThreeSlots:
+      slots = {h.has_neg_inf ? -Limits::infinity() : 0, h.has_pos_inf ? Limits::infinity() : 0,
+               h.has_nan ? Limits::quiet_NaN() : 0};
+      break;
+    default:
+      throw std::invalid_argument(
+          fmt::format("Unimplemented tensor debug mode: {}", static_cast<int32_t>(mode)));
+  }
+  return vector_of(slots, output_dtype);
+}
+
+Reading read_v1_summary(const tf::Tensor& vector) {
+  const Slots slots(vector, kV1Slots, kV1Slots + 254);
+  Reading reading{slots.dtype(12), slots.shape(kV1Slots, slots.size() - kV1Slots)};
+  if (slots[0] == 0) return reading;
+  Health& health = reading.health = counted(slots.count(1), slots.count(3), slots.count(7), slots.count(2));
+  read_signs(slots, 4, health);
+  health.known |= Health::kRange | Health::kMoments | Health::kLargest;
+  std::tie(health.min, health.max, health.mean) = std::tuple(slots[8], slots[9], slots[10]);
+  if (health.min > health.max) return reading;
+  health.largest = std::max(-health.min, health.max);
+  health.m2 = static_cast<long double>(slots[11]) * health.finite();
+  return reading;
+}
+
+Reading read_nan_count(const tf::Tensor& vector) {
+  const int64_t count = Slots(vector, 1, 1).count(0);
+  // With no NaN there may still be infinities, so the flags are unknown.
+  return {.health = {.known = count > 0 ? Health::kFlags : 0U, .has_nan = count > 0, .nan = count}};
+}
+
+Reading read_v2_summary(Mode mode, const tf::Tensor& vector) {
+  switch (mode) {
+    case Mode::kCurtHealth: {
+      const bool flagged = Slots(vector, 2, 2)[1] != 0;
+      return {.health = {.known = flagged ? 0U : Health::kFlags}, .flagged = flagged};
+    }
+    case Mode::kConciseHealth: {
+      const Slots slots(vector, 5, 5);
+      return {.health = counted(slots.count(1), slots.count(2), slots.count(3), slots.count(4))};
+    }
+    case Mode::kFullHealth: {
+      const Slots slots(vector, 11, 11);
+      Reading reading{.dtype = slots.dtype(2),
+                      .health = counted(slots.count(4), slots.count(5), slots.count(6), slots.count(7))};
+      read_signs(slots, 8, reading.health);
+      return reading;
+    }
+    case Mode::kShape: {
+      const Slots slots(vector, 4 + kShapeSlots, 4 + kShapeSlots);
+      Reading reading{.dtype = slots.dtype(1), .health = {.known = Health::kCount, .count = slots.count(3)}};
+      if (slots[2] <= kShapeSlots) reading.shape = slots.shape(4, slots.count(2));
+      return reading;
+    }
+    case Mode::kReduceInfNanThreeSlots: {
+      const Slots slots(vector, 3, 3);
+      return {.health = {.known = Health::kFlags,
+                         .has_nan = slots[2] != 0,
+                         .has_pos_inf = slots[1] != 0,
+                         .has_neg_inf = slots[0] != 0}};
+    }
+    default:
+      return {};
+  }
+}
+
+}  // namespace whynan::tfdbg

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <optional>
+
+#include "whynan/formats/tfdbg/v2_records.h"
+#include "whynan/health/health.h"
+
+// tfdbg's positional vectors, to and from Health. Internal.
+namespace whynan::tfdbg {
+
+// DebugNumericSummary's. The variance comes apart, since bounds change the counts that Health derives it
+// from.
+tf::Tensor v1_summary_vector(const tf::Tensor& input, const Health& health, double variance);
+// DebugNumericSummaryV2's. Throws std::invalid_argument for a mode that has none.
+tf::Tensor v2_summary_vector(Mode mode, int64_t tensor_id, tf::DataType type, const Shape& shape,
+                             const Health& health, DType output_dtype = DType::kFloat64);
+
+// What a vector says of its tensor.
+struct Reading {
+  DType dtype = DType::kUnknown;
+  std::optional<Shape> shape;
+  Health health;
+  bool flagged = false;  // some value is NaN or infinite, and the vector does not say which
+};
+
+// These throw Error for a vector of the wrong length.
+Reading read_v1_summary(const tf::Tensor& vector);
+Reading read_nan_count(const tf::Tensor& vector);
+Reading read_v2_summary(Mode mode, const tf::Tensor& vector);
+
+}  // namespace whynan::tfdbg

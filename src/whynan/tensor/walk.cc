@@ -1,0 +1,23 @@
+#include "whynan/tensor/walk.h"
+
+#include <algorithm>
+
+namespace whynan {
+
+bool broadcasts_to(ShapeView from, ShapeView to) {
+  return from.size() <= to.size() && std::equal(from.rbegin(), from.rend(), to.rbegin(),
+                                                [](int64_t a, int64_t b) { return a == b || a == 1; });
+}
+
+Shape strides_for(const TensorView& view, ShapeView shape) {
+  Shape strides(shape.size());
+  const size_t added = shape.size() - view.shape.size();
+  int64_t dense = info(view.dtype).size;
+  for (size_t axis = view.shape.size(); axis-- > 0;) {
+    if (view.shape[axis] != 1) strides[added + axis] = view.strides.empty() ? dense : view.strides[axis];
+    dense *= view.shape[axis];
+  }
+  return strides;
+}
+
+}  // namespace whynan
