@@ -3,9 +3,13 @@
 `python tf_programs.py FOLDER [NAME…]` writes FOLDER/NAME-HOW. The labels are model-labelled.
 """
 
+import contextlib
 import inspect
+import itertools
 import sys
 from dataclasses import dataclass
+
+import numpy as np
 
 HOWS = ["graph-FULL_HEALTH", "graph-CURT_HEALTH", "graph-FULL_TENSOR", "eager-CONCISE_HEALTH", "eager-FULL_TENSOR"]
 GRAPHS = HOWS[:3]
@@ -88,12 +92,9 @@ def sqrt_at_zero(wrap):
     train(wrap, loss, batches(at=1, row=0))
 
 
-@program("fault", op="input", phase="input", cause="nan-in-input", step=1)
+@program("fault", op="input", phase="input", cause="nan-in-input", step=1, hows=[HOWS[0], HOWS[2]])
 def nan_in_a_batch(wrap):
     train(wrap, lambda w, x: tf.reduce_mean(((x / 255.0) @ w) ** 2), batches(at=1, row=np.nan))
-
-
-PROGRAMS["nan_in_a_batch"].hows = ["graph-FULL_HEALTH", "graph-FULL_TENSOR"]
 
 
 @program("fault", op="input", phase="input", step=1)
@@ -148,7 +149,7 @@ def inference_only(wrap):
     spread(tf.constant(batches()[0]))
 
 
-@program("fault", op="div")
+@program("fault", op="div", hows=[HOWS[0], *HOWS[2:]])
 def nan_picks_a_class(wrap):
     @wrap
     def classify(x):
@@ -176,6 +177,50 @@ def across_functions(wrap):
     first = wrap(lambda x: tf.math.log(x - 1) + 1)  # born
     second = wrap(lambda x: tf.reduce_sum(tf.sqrt(x * x)))
     second(tf.identity(first(tf.constant(batches()[0]))))
+
+
+@program("warning", hows=["graph-CURT_HEALTH"])
+def a_flag_picks_a_class(wrap):
+    nan_picks_a_class.function(wrap)
+
+
+@program("fault", op="input")
+def data_with_nan_is_summed(wrap):
+    total = wrap(lambda x: tf.reduce_sum(x * 2))
+    for batch in tf.data.Dataset.from_tensor_slices(batches(at=1, row=np.nan)):
+        total(batch)
+
+
+@program("fault", cause="birth-not-recorded", hows=GRAPHS)
+def tape_around_a_function(wrap):
+    @wrap
+    def norm(y):
+        return tf.sqrt(tf.reduce_sum(y * y, -1))
+
+    train(lambda step: step, lambda w, x: tf.reduce_mean(norm(x @ w)), batches(at=1, row=0))
+
+
+@program("fault", op="log", hows=GRAPHS)
+def caught_by_check_numerics(wrap):
+    checked = wrap(lambda x: tf.debugging.check_numerics(tf.math.log(x) * 2, "log"))  # born
+    with contextlib.suppress(tf.errors.InvalidArgumentError):
+        checked(tf.constant(batches(at=0, row=0)[0]))
+
+
+@program("fault", hows=[HOWS[0], HOWS[3]], phase="forward")
+def divergence(wrap):
+    train(wrap, lambda w, x: tf.reduce_mean((x @ w) ** 2), batches(30), rate=100)  # born
+
+
+@program("healthy", hows=GRAPHS[:2])
+def keras_attention_and_recurrence(_):
+    layers = tf.keras.layers
+    tokens = tf.keras.Input((4,), dtype="int32")
+    x = layers.Embedding(9, 4, mask_zero=True)(tokens)
+    x = layers.LayerNormalization()(layers.MultiHeadAttention(2, 2, dropout=0.1)(x, x, use_causal_mask=True))
+    model = tf.keras.Model(tokens, layers.Dense(3, "softmax")(layers.BatchNormalization()(layers.GRU(4)(x))))
+    model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"], jit_compile=False)
+    model.fit(np.array([[1, 2, 0, 0], [3, 4, 5, 6]] * 2), np.array([0, 2, 1, 1]), batch_size=2, verbose=0)
 
 
 @program("fault", op="log", hows=GRAPHS)
@@ -213,9 +258,9 @@ def keras_loss_scaling(_):
     fit("mse", "mixed_float16", optimizers.LossScaleOptimizer(optimizers.SGD(), 2.0**18), scale=3)
 
 
-def dump_v2(name, how, folder):
+def dump_v2(name, how, root, ring=-1):
     style, mode = how.split("-")
-    writer = tf.debugging.experimental.enable_dump_debug_info(folder, mode, circular_buffer_size=-1)
+    writer = tf.debugging.experimental.enable_dump_debug_info(root, mode, circular_buffer_size=ring)
     PROGRAMS[name].function(tf.function(autograph=False) if style == "graph" else lambda function: function)
     writer.FlushNonExecutionFiles()
     writer.FlushExecutionFiles()
@@ -224,13 +269,8 @@ def dump_v2(name, how, folder):
 
 def dump_rings(folder):
     for name in "causal_mask", "log_of_zero_after_masks":
-        for style, size in [(style, size) for style in ("graph", "eager") for size in range(1, 140, 9)]:
-            root = f"{folder}/ring-{name}-{style}-{size}"
-            writer = tf.debugging.experimental.enable_dump_debug_info(root, "FULL_HEALTH", circular_buffer_size=size)
-            PROGRAMS[name].function(tf.function(autograph=False) if style == "graph" else lambda function: function)
-            writer.FlushNonExecutionFiles()
-            writer.FlushExecutionFiles()
-            tf.debugging.experimental.disable_dump_debug_info()
+        for style, size in itertools.product(("graph", "eager"), range(1, 140, 9)):
+            dump_v2(name, f"{style}-FULL_HEALTH", f"{folder}/ring-{name}-{style}-{size}", size)
 
 
 # Each is the debug op, the nodes to watch, and the row of step 1's batch.
@@ -266,7 +306,6 @@ def dump_sessions(folder):
 
 
 if __name__ == "__main__":
-    import numpy as np
     import tensorflow as tf
 
     folder, *names = sys.argv[1:]

@@ -16,11 +16,18 @@ namespace {
 using tf::Tensor;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
-std::vector<std::string> strings_of(const std::vector<nb::bytes>& items) {
-  std::vector<std::string> strings;
-  strings.reserve(items.size());
-  for (const nb::bytes& item : items) strings.emplace_back(item.c_str(), item.size());
-  return strings;
+// The views borrow from the list's items.
+std::vector<std::string_view> views_of(const nb::list& items) {
+  std::vector<std::string_view> views(items.size());
+  for (size_t index = 0; index < views.size(); ++index) {
+    const nb::object item = items[index];
+    if (nb::isinstance<nb::bytes>(item)) {
+      views[index] = {nb::borrow<nb::bytes>(item).c_str(), nb::borrow<nb::bytes>(item).size()};
+    } else if (!nb::try_cast(item, views[index])) {
+      throw std::invalid_argument(std::string("expected a string, not ") + nb::inst_name(item).c_str());
+    }
+  }
+  return views;
 }
 
 nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
@@ -35,8 +42,9 @@ void bind_tensor(nb::module_& module) {
           [](const HostArray& array, std::string_view dtype) { return Tensor::borrow(array.view(dtype)); },
           nb::keep_alive<0, 1>())
       .def_static("of_strings",
-                  [](Shape shape, const std::vector<nb::bytes>& items) {
-                    return Tensor::of_strings(std::move(shape), strings_of(items));
+                  [](Shape shape, const nb::list& items) {
+                    const std::vector<std::string_view> views = views_of(items);
+                    return Tensor::of_strings(std::move(shape), {views.begin(), views.end()});
                   })
       .def_static("uninitialized",
                   [](std::string_view dtype, Shape shape) {
@@ -67,18 +75,17 @@ void bind_summaries(nb::module_& module) {
   module.def("scalar_summary", [](const Tensor& tags, const Tensor& values) {
     return bytes_of(summary::scalar(tags, values.view()));
   });
-  module.def("histogram_summary", [](const nb::bytes& tag, const HostArray& array, std::string_view dtype) {
+  module.def("histogram_summary", [](const nb::list& tag, const HostArray& array, std::string_view dtype) {
     std::string summary;
     {
-      const std::string_view name(tag.c_str(), tag.size());
+      const std::string_view name = views_of(tag).at(0);
       const nb::gil_scoped_release unlocked;
       summary = summary::histogram(name, array.view(dtype));
     }
     return bytes_of(summary);
   });
-  module.def("merge_summary", [](const std::vector<nb::bytes>& inputs) {
-    return bytes_of(summary::merge(strings_of(inputs)));
-  });
+  module.def("merge_summary",
+             [](const nb::list& inputs) { return bytes_of(summary::merge(views_of(inputs))); });
 }
 
 }  // namespace

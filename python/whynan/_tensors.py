@@ -51,11 +51,9 @@ def as_array(x: Any) -> Any:
     return x.numpy() if getattr(getattr(x, "dtype", None), "name", "") == "string" else x
 
 
-def as_strings(x: Any) -> tuple[tuple[int, ...], list[bytes]]:
-    array = np.asarray(as_array(x), object)
-    if not all(isinstance(item, str | bytes) for item in array.flat):
-        raise ValueError(f"expected strings, not {x!r:.80}")
-    return array.shape, [item.encode() if isinstance(item, str) else bytes(item) for item in array.flat]
+def as_strings(x: Any) -> tuple[tuple[int, ...], list[Any]]:
+    array = np.asarray(x if isinstance(x, list) else as_array(x), object)
+    return array.shape, array.ravel().tolist()
 
 
 def to_tensor(x: Any) -> _core.Tensor:

@@ -27,7 +27,7 @@ def histogram(tag: str | bytes, values: Any) -> bytes:
     shape, tags = as_strings(tag)
     if shape != ():
         raise ValueError("tags must be scalar")
-    return _core.histogram_summary(tags[0], *borrow(as_array(values)))
+    return _core.histogram_summary(tags, *borrow(as_array(values)))
 
 
 @checked
@@ -36,7 +36,9 @@ def merge(summaries: Any) -> bytes:
     return _core.merge_summary(_flattened(summaries))
 
 
-def _flattened(summaries: Any) -> list[bytes]:
+def _flattened(summaries: Any) -> list[Any]:
+    if isinstance(summaries, list) and set(map(type, summaries)) <= {bytes}:
+        return summaries
     if isinstance(summaries, str | bytes) or hasattr(summaries, "shape"):
         return as_strings(summaries)[1]
     return [summary for part in summaries for summary in _flattened(part)]

@@ -256,12 +256,13 @@ Cause from_host_library(const Case& found) {
 
 Cause from_unrecorded_op(const Case& found) {
   const Stack& stack = found.stack();
-  return {"birth-not-recorded",
-          format("the birth is lost: {} first shows in the output of {}{}, and what led to it was not "
-                 "recorded. A circular "
-                 "buffer had dropped it, or it was not watched",
-                 found.value(), stack.name, stack.frames.empty() ? "" : " at " + place(stack)),
-          "record again, with circular_buffer_size=-1 and every op watched"};
+  return {
+      "birth-not-recorded",
+      format("the birth is lost: {} first shows in the output of {}{}, and what led to it was not "
+             "recorded. A circular "
+             "buffer had dropped it, or it was not watched",
+             found.value(), stack.name, stack.frames.empty() ? "" : " at " + place(stack)),
+      "record again with circular_buffer_size=-1, every op watched, and each tape inside its tf.function"};
 }
 
 Cause cause_of_birth(const Case& found) {

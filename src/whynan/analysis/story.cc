@@ -24,7 +24,10 @@ Stop stop_at(const Stack& stack, std::string text) {
 // The function that the user's line called, where a library ran the op; else the op.
 std::string called(const Journal& journal, uint32_t site) {
   const Stack& stack = journal.stack_of(site);
-  if (journal.process.runtime == Runtime::kTensorFlow) return stack.name.empty() ? "a result" : stack.name;
+  if (journal.process.runtime == Runtime::kTensorFlow) {
+    if (stack.name.empty()) return "a result";
+    return journal.site(site).inner_op.empty() ? stack.name : "backward of " + stack.name;
+  }
   const Frame* own = stack.user_frame();
   const auto is_forward = [](const Frame& frame) { return frame.function == "forward"; };
   if (std::any_of(stack.frames.data(), own, is_forward)) return journal.site(site).op;
@@ -57,6 +60,10 @@ std::string tensors_hit(const Sink& sink, std::string_view noun) {
   return sink.name.empty() ? format("a {}", noun) : format("{} {}", noun, sink.name);
 }
 
+std::string_view buffer_noun(const Journal& journal) {
+  return journal.process.runtime == Runtime::kTensorFlow ? "variable" : "buffer";
+}
+
 std::string destination(const Journal& journal, const Sink& sink) {
   switch (sink.kind) {
     case kLoss:
@@ -66,7 +73,7 @@ std::string destination(const Journal& journal, const Sink& sink) {
     case kOptimizerState:
       return tensors_hit(sink, "state tensor");
     case kBuffer:
-      return tensors_hit(sink, "buffer");
+      return tensors_hit(sink, buffer_noun(journal));
     case kGradient:
       return tensors_hit(sink, "gradient");
     case kWrongZero:
@@ -104,7 +111,7 @@ std::string harm_done(const Case& found, const Sink& sink) {
     case kOptimizerState:
       return "the optimizer's state became " + value;
     case kBuffer:
-      return "a buffer became " + value;
+      return format("a {} became {}", buffer_noun(found.journal), value);
     case kGradient:
       return "the gradients became " + value;
     case kDecision:

@@ -78,8 +78,8 @@ void make_folders(const std::filesystem::path& path) {
   throw_if_failed(path, error);
 }
 
-void append_or_throw(const std::filesystem::path& path, std::string_view bytes) {
-  throw_if_failed(path, append_to_file(path, bytes));
+void append_or_throw(const std::filesystem::path& path, std::initializer_list<std::string_view> parts) {
+  throw_if_failed(path, write_parts(path, O_APPEND, parts));
 }
 
 bool write_new_file(const std::filesystem::path& path, std::initializer_list<std::string_view> parts) {

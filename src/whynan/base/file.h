@@ -27,7 +27,7 @@ std::error_code append_to_file(const std::filesystem::path& path, std::string_vi
 
 // These throw WriteError.
 void make_folders(const std::filesystem::path& path);
-void append_or_throw(const std::filesystem::path& path, std::string_view bytes);
+void append_or_throw(const std::filesystem::path& path, std::initializer_list<std::string_view> parts);
 // Returns false, and writes nothing, if the path is taken.
 bool write_new_file(const std::filesystem::path& path, std::initializer_list<std::string_view> parts);
 

@@ -14,15 +14,18 @@ static_assert(std::endian::native == std::endian::little, "frames are copied as 
 
 constexpr size_t kHeaderSize = sizeof(uint64_t) + sizeof(uint32_t);
 
-uint32_t masked_crc(std::string_view bytes) {
-  uint32_t crc = ~0U;
+uint32_t extend_crc(uint32_t crc, std::string_view bytes) {
   while (!bytes.empty()) {
     const size_t part = std::min<size_t>(bytes.size(), 1U << 30U);  // ISA-L takes an int
     crc = crc32_iscsi(reinterpret_cast<unsigned char*>(const_cast<char*>(bytes.data())),
                       static_cast<int>(part), crc);
     bytes.remove_prefix(part);
   }
-  return std::rotr(~crc, 15) + 0xa282ead8U;
+  return crc;
+}
+
+uint32_t masked_crc(std::string_view head, std::string_view tail = {}) {
+  return std::rotr(~extend_crc(extend_crc(~0U, head), tail), 15) + 0xa282ead8U;
 }
 
 template <class Word>
@@ -39,12 +42,15 @@ Word word_at(std::string_view bytes, size_t offset) {
 
 }  // namespace
 
+std::pair<std::string, std::string> frame_ends(std::string_view head, std::string_view tail) {
+  const uint64_t length = head.size() + tail.size();
+  return {std::string(bytes_of(length)).append(bytes_of(masked_crc(bytes_of(length)))),
+          std::string(bytes_of(masked_crc(head, tail)))};
+}
+
 void append_frame(std::string& out, std::string_view payload) {
-  const uint64_t length = payload.size();
-  out += bytes_of(length);
-  out += bytes_of(masked_crc(bytes_of(length)));
-  out += payload;
-  out += bytes_of(masked_crc(payload));
+  const auto [before, after] = frame_ends(payload, {});
+  out.append(before).append(payload).append(after);
 }
 
 std::optional<std::string_view> FrameReader::next() {

@@ -10,6 +10,9 @@ namespace whynan {
 
 void append_frame(std::string& out, std::string_view payload);
 
+// What goes before and after a payload in two parts, so that a large one need not be copied.
+std::pair<std::string, std::string> frame_ends(std::string_view head, std::string_view tail);
+
 class FrameReader {
  public:
   enum class Damage { kNone, kTorn, kBadChecksum };

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 
 #include "whynan/formats/tensorflow/graph_def.h"
 #include "whynan/formats/tfdbg/summary_vectors.h"
@@ -110,7 +111,12 @@ tf::Tensor numeric_summary(const tf::Tensor& input, const SummaryOptions& option
   const Shape empty = {0};
   const TensorView view = input.initialized ? input.view() : TensorView{nullptr, DType::kFloat64, empty};
   Health health = summarize(view, scan);
-  const double variance = health.variance();
+  double variance = health.variance();
+  if (health.count <= kSummedInOrder) {
+    const Moments plain = moments_in_order(view);
+    if (std::isfinite(plain.mean) && std::isfinite(plain.variance))
+      std::tie(health.mean, variance) = std::pair(plain.mean, plain.variance);
+  }
   count_as_infinite(health, view, options);
   tf::Tensor output = v1_summary_vector(input, health, variance);
   if (!options.mute_if_healthy || health.nan + health.neg_inf + health.pos_inf > 0) publisher.publish(output);

@@ -2,6 +2,7 @@ whynan_layer(formats
   SOURCES tensorflow/event.cc tensorflow/graph_def.cc tensorflow/tensor.cc
     tensorboard/event_file.cc tensorboard/summary.cc
     tfdbg/summary_vectors.cc tfdbg/v1_dump.cc tfdbg/v2_reader.cc tfdbg/v2_records.cc tfdbg/v2_writer.cc
+  TESTS tensorflow/tensor_test.cc
   USES whynan_base whynan_health)
 target_link_libraries(whynan_formats PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
@@ -9,4 +10,8 @@ target_link_libraries(whynan_formats PRIVATE $<BUILD_INTERFACE:nlohmann_json::nl
 whynan_layer(conversions
   SOURCES import/dataflow.cc import/dump_journal.cc import/eager_flow.cc import/frames.cc import/import.cc
     import/tf_ops.cc import/v1_import.cc import/v2_import.cc export/to_tensorboard.cc export/to_tfdbg2.cc
+  TESTS import/import_test.cc
   USES whynan_formats whynan_lineage nlohmann_json::nlohmann_json)
+if(WHYNAN_TESTS)
+  target_compile_definitions(conversions_test PRIVATE WHYNAN_REFERENCE="${PROJECT_SOURCE_DIR}/tests/reference")
+endif()

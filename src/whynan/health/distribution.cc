@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <numeric>
 #include <stdexcept>
 
 #include "whynan/health/cpu/float_environment.h"
@@ -16,8 +17,6 @@ using cpu::BucketGrid;
 
 constexpr int64_t kChunk = 512;
 constexpr int64_t kBuckets = 2 * BucketGrid::kFirstPositive - 1;
-// Up to this many values are summed one by one, which gives TensorFlow's very bits.
-constexpr int64_t kSummedInOrder = 65536;
 
 const BucketGrid& grid() {
   static const BucketGrid kGrid = [] {
@@ -81,20 +80,27 @@ int64_t visit_finite(const Layout& layout, int64_t begin, int64_t end, const Use
 
 class Counts {
  public:
-  explicit Counts(bool in_order) : in_order_(in_order) {}
+  Counts(int64_t values, bool in_order) : in_order_(in_order), lanes_(values > 4 * kBuckets ? kLanes : 1) {}
 
   void add(const Layout& layout, int64_t begin, int64_t end) {
     total_.left_out += visit_finite(layout, begin, end, [&](std::span<const double> values) { add(values); });
   }
 
   Histogram times(int64_t repeats) {
-    for (int64_t bucket = 0; bucket < kBuckets; ++bucket) {
-      int64_t count = 0;
-      for (const auto& lane : lanes_) count += lane[bucket];
-      if (count == 0) continue;
-      total_.buckets.push_back(bucket);
-      total_.counts.push_back(count * repeats);
+    auto& counts = lanes_[0];
+    for (size_t lane = 1; lane < lanes_.size(); ++lane) {
+      std::transform(counts.begin(), counts.end(), lanes_[lane].begin(), counts.begin(), std::plus());
     }
+    total_.buckets.resize(kBuckets + 1);
+    size_t filled = 0;
+    for (int64_t bucket = 0; bucket < kBuckets;
+         ++bucket) {  // with no branch, since empty ones come at random
+      total_.buckets[filled] = bucket;
+      filled += counts[bucket] != 0 ? 1 : 0;
+    }
+    total_.buckets.resize(filled);
+    total_.counts.resize(filled);
+    for (size_t i = 0; i < filled; ++i) total_.counts[i] = counts[total_.buckets[i]] * repeats;
     total_.sum *= static_cast<double>(repeats);
     total_.squares *= static_cast<double>(repeats);
     total_.left_out *= repeats;
@@ -107,7 +113,7 @@ class Counts {
     const size_t count = values.size();
     const cpu::BucketSums sums = find_buckets_(values.data(), std::ssize(values), grid_, buckets.data());
     size_t i = 0;
-    for (; i + kLanes <= count; i += kLanes) {
+    for (; lanes_.size() == kLanes && i + kLanes <= count; i += kLanes) {
       for (size_t lane = 0; lane < kLanes; ++lane) ++lanes_[lane][buckets[i + lane]];
     }
     for (; i < count; ++i) ++lanes_[0][buckets[i]];
@@ -128,7 +134,7 @@ class Counts {
   bool in_order_;
   const BucketGrid& grid_ = grid();
   decltype(cpu::Kernels::find_buckets) find_buckets_ = cpu::active_kernels().find_buckets;
-  std::vector<std::array<int64_t, kBuckets>> lanes_{kLanes};
+  std::vector<std::array<int64_t, kBuckets>> lanes_;
   Histogram total_{.min = std::numeric_limits<double>::max(), .max = std::numeric_limits<double>::lowest()};
 };
 
@@ -150,7 +156,7 @@ std::span<const double> bucket_limits() {
 Histogram histogram_of(const TensorView& tensor) {
   const Layout layout = layout_of(tensor);
   const cpu::DefaultFloatEnvironment environment;
-  Counts counts(layout.count() <= kSummedInOrder);
+  Counts counts(layout.count(), layout.count() <= kSummedInOrder);
   counts.add(layout, 0, layout.count());
   return counts.times(layout.repeats());
 }
@@ -159,7 +165,7 @@ Histogram sampled_histogram_of(const TensorView& tensor, int64_t most) {
   constexpr int64_t kRun = 64;
   const Layout layout = layout_of(tensor);
   const cpu::DefaultFloatEnvironment environment;
-  Counts counts(false);
+  Counts counts(std::min(layout.count(), most), false);
   const int64_t runs = std::max<int64_t>(most / kRun, 1);
   if (layout.count() <= runs * kRun) {
     counts.add(layout, 0, layout.count());
@@ -191,6 +197,21 @@ Histogram merge(const Histogram& a, const Histogram& b) {
     merged.counts.push_back(count);
   }
   return merged;
+}
+
+Moments moments_in_order(const TensorView& tensor) {
+  const Layout layout = layout_of(tensor);
+  const cpu::DefaultFloatEnvironment environment;
+  const auto average = [&](auto term) {
+    double sum = 0;
+    const int64_t left_out = visit_finite(layout, 0, layout.count(), [&](std::span<const double> values) {
+      sum = std::accumulate(values.begin(), values.end(), sum,
+                            [&](double total, double value) { return total + term(value); });
+    });
+    return sum / static_cast<double>(layout.count() - left_out);
+  };
+  const double mean = average([](double value) { return value; });
+  return {mean, average([mean](double value) { return (value - mean) * (value - mean); })};
 }
 
 Beyond count_beyond(const TensorView& tensor, double lower, double upper) {

@@ -27,6 +27,16 @@ Histogram histogram_of(const TensorView& tensor);
 Histogram sampled_histogram_of(const TensorView& tensor, int64_t most);
 Histogram merge(const Histogram& a, const Histogram& b);
 
+// Up to this many values are summed one by one, in the order of memory, which gives TensorFlow's very bits.
+inline constexpr int64_t kSummedInOrder = 65536;
+
+struct Moments {
+  double mean = 0;
+  double variance = 0;
+};
+// By two plain passes in double, which may overflow.
+Moments moments_in_order(const TensorView& tensor);
+
 struct Beyond {
   int64_t below = 0;  // at or below the lower bound
   int64_t above = 0;  // of the rest, at or above the upper one

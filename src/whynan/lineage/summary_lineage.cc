@@ -120,8 +120,13 @@ std::vector<uint32_t> masks_among(const SummarisedOp& op) {
 
 void absorb(Origins& origins, const Origins& more) {
   for (const ValueClass kind : kBadClasses) {
-    if (more[kind] && (!origins[kind] || blamed_before(*more[kind], *origins[kind])))
-      origins[kind] = more[kind];
+    OriginPtr& kept = origins[kind];
+    const OriginPtr& other = more[kind];
+    if (!other) continue;
+    // Of one birth's values, the one that was computed with is no longer a mere placeholder.
+    if (!kept || blamed_before(*other, *kept) ||
+        (other->birth == kept->birth && other->spread && !kept->spread))
+      kept = other;
   }
 }
 
@@ -216,8 +221,10 @@ void SummaryLineage::judge(SinkKind kind, const Moment& now, const SummarisedVal
     if (is_harmless || is_skipped || birth.silenced || (birth.reported_sinks & bit) != 0) continue;
     if (origin->value_class == kNan) birth.reported_sinks |= bit;
     weights_are_ruined_ = weights_are_ruined_ || (kind == SinkKind::kWeight && origin->value_class == kNan);
-    ledger_.add_sink(birth.record,
-                     sink_for(*origin, now, {.kind = kind, .elements = value.health.count, .name = name}));
+    Sink sink = sink_for(*origin, now, {.kind = kind, .elements = value.health.count, .name = name});
+    // A flag may stand for a log-probability of -inf, so that decision is only doubtful.
+    if (kind == SinkKind::kDecision && value.flagged) sink.value = value_of(kNegInf);
+    ledger_.add_sink(birth.record, std::move(sink));
   }
 }
 

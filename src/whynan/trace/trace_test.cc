@@ -170,7 +170,10 @@ TEST(Codec, BorrowedEventsDecodeLikeOwnedOnes) {
       h.known = Health::kAll;
       if (round % 8 != 0) h = {Health::kChecked, h.has_nan, h.has_pos_inf, h.has_neg_inf, h.count, h.largest};
       if (round % 8 != 1) output.hash.reset();
-      outputs.push_back({output.value, output.dtype, shape, &h, output.hash});
+      if (round % 8 != 2) output.histogram.reset();
+      output.flagged = false;  // only imports have these
+      outputs.push_back({output.value, output.dtype, shape, &h, output.hash,
+                         output.histogram ? &*output.histogram : nullptr});
     }
     std::string block = begin_block("p");
     append_event(block, {event.sequence, event.site, round % 3, event.inputs, outputs});
@@ -275,13 +278,25 @@ bool count_from_zero(std::initializer_list<Enum> values) {
                      [&](Enum one) { return static_cast<int>(one) == number++; });
 }
 
+TEST(Format, FieldNumbersForDumpsAndHistograms) {
+  expect_stored_as(Process{.runtime = Runtime::kTensorFlow}, message(4, {whole(5, 1)}));
+  expect_stored_as(Birth{.detail = BirthDetail::kFlag}, message(9, {whole(15, 2)}));
+  const Output output{.histogram = Histogram{{7}, {8}, 1, 2, 3, 4, 5}, .flagged = true};
+  const std::string histogram = message(
+      6, {text(1, "\7"), text(2, "\10"), real(3, 1), real(4, 2), real(5, 3), real(6, 4), whole(7, 5)});
+  expect_stored_as(Event{.outputs = {output}},
+                   message(7, {message(5, {text(1, ""), text(4, ""), histogram, whole(7, 1)})}));
+}
+
 TEST(Format, EnumNumbers) {
   EXPECT_TRUE(count_from_zero({Level::kUnknown, Level::kOps, Level::kFull}));
   EXPECT_TRUE(count_from_zero({Phase::kForward, Phase::kBackward, Phase::kOptimizer, Phase::kInput}));
   EXPECT_TRUE(count_from_zero({Role::kPlain, Role::kEngine, Role::kOptimizer, Role::kLoading}));
   using B = BirthKind;
-  EXPECT_TRUE(count_from_zero(
-      {B::kUnknown, B::kLiteral, B::kExternal, B::kUninitialised, B::kOverflow, B::kPole, B::kDomain}));
+  EXPECT_TRUE(count_from_zero({B::kUnknown, B::kLiteral, B::kExternal, B::kUninitialised, B::kOverflow,
+                               B::kPole, B::kDomain, B::kUnrecorded}));
+  EXPECT_TRUE(count_from_zero({BirthDetail::kElement, BirthDetail::kCounts, BirthDetail::kFlag}));
+  EXPECT_TRUE(count_from_zero({Runtime::kTorch, Runtime::kTensorFlow}));
   using S = SinkKind;
   EXPECT_TRUE(count_from_zero({S::kUnknown, S::kLoss, S::kWeight, S::kOptimizerState, S::kBuffer,
                                S::kGradient, S::kDecision, S::kEscape, S::kWrongZero, S::kErased,

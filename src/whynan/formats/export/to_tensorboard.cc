@@ -38,9 +38,7 @@ struct Series {
   [[nodiscard]] std::string summary(const std::string& tag) const {
     std::string summary;
     const auto add_scalar = [&](std::string_view name, auto value) {
-      if (value)
-        summary += tf::summary_of(
-            {.tag = fmt::format("{}/{}", tag, name), .simple_value = static_cast<float>(*value)});
+      if (value) tf::append_scalar(summary, fmt::format("{}/{}", tag, name), static_cast<float>(*value));
     };
     add_scalar("largest", largest);
     add_scalar("nan", nan);

@@ -120,7 +120,7 @@ uint32_t Dataflow::site_of(Node& node) {
 Origins Dataflow::from_other_graphs() const {
   Origins origins = handed_over_;
   for (const ValueClass kind : kBadClasses) {
-    if (!origins[kind]) origins[kind] = recent_[kind];
+    if (!origins[kind]) origins[kind] = recent_[kind] ? recent_[kind] : arguments_[kind];
   }
   return origins;
 }
@@ -136,9 +136,14 @@ Inflow Dataflow::own_inflow(Node& node) {
     const bool is_argument =
         node.inputs.empty() && node.graph->outer != nullptr && node.graph->outer->outer != nullptr;
     inflow = {.doubt = is_argument ? Inflow::kFromCaller : Inflow::kFromOutside};
-    if (node.graph->outer != nullptr || !node.inputs.empty()) inflow.possible = from_other_graphs();
+    // An iterator has an input, and an argument has none.
+    if (node.graph->prepares_data || !node.inputs.empty()) {
+      inflow.possible = journal_.in_data_sets;
+    } else if (node.graph->outer != nullptr) {
+      inflow.possible = is_argument ? from_other_graphs() : arguments_;
+    }
   } else if (is(node, TfOp::kCalls) || is(node, TfOp::kStores)) {
-    inflow.possible = from_other_graphs();
+    inflow.possible = node.graph->prepares_data ? journal_.in_data_sets : from_other_graphs();
   } else if (is(node, TfOp::kConstant)) {
     inflow.doubt = Inflow::kFromOutside;
   }
@@ -213,7 +218,7 @@ void Dataflow::follow(Node& node, Node::Slot& output, const Observation& observa
                            .is_constant = is(node, TfOp::kConstant),
                            .elements = observation.elements ? &*observation.elements : nullptr},
                           output.value);
-  absorb(recent_, output.value.origins);
+  if (!node.graph->prepares_data) absorb(recent_, output.value.origins);
 }
 
 // An op with no float output leaves no record, so it is judged as its input is made.
@@ -222,7 +227,9 @@ void Dataflow::judge_users(Node& node, size_t slot) {
   walk_users({&node, slot}, [&](Edge edge) {
     Node& user = *edge.node;
     const bool is_result = is(user, TfOp::kForwards) && user.graph->outer != nullptr && user.outputs.empty();
-    if (is_result || is(user, TfOp::kCalls) || is(user, TfOp::kStores)) absorb(handed_over_, value.origins);
+    if (is_result || is(user, TfOp::kCalls) || is(user, TfOp::kStores)) {
+      absorb(node.graph->prepares_data ? journal_.in_data_sets : handed_over_, value.origins);
+    }
     const bool writes = is(user, TfOp::kAssigns) || is(user, TfOp::kUpdates);
     const bool may_be_sink =
         writes ? edge.slot > 0
@@ -275,7 +282,8 @@ void Dataflow::record(Node& node, size_t slot, const Observation& observation) {
   if (journal_.follows(output.value)) {
     follow(node, output, observation, previous_run);
     judge_users(node, slot);
-    const bool may_be_loss = output.value.health.count <= 1 && slot == 0 && !is_gradient_name(node.name);
+    const bool may_be_loss = output.value.health.count <= 1 && slot == 0 && !is_gradient_name(node.name) &&
+                             !node.graph->prepares_data;
     if (may_be_loss) loss_candidate_ = {&node, slot};
     if (node.graph->outer == nullptr) bad_outputs_.insert({&node, slot});
   }
@@ -295,7 +303,7 @@ void Dataflow::record(Node& node, size_t slot, const Observation& observation) {
 
 Origins Dataflow::end_call() {
   Origins results = from_other_graphs();
-  handed_over_ = recent_ = {};
+  arguments_ = handed_over_ = recent_ = {};
   loss_candidate_.reset();
   return results;
 }

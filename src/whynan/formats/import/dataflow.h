@@ -14,6 +14,7 @@ struct Node;
 struct DumpedFunction {
   std::string name;
   DumpedFunction* outer = nullptr;  // null for the graph that a session runs
+  bool prepares_data = false;       // it belongs to a data set, and runs whenever that suits it
   std::unordered_map<std::string_view, Node*> nodes;
 };
 
@@ -61,7 +62,7 @@ class Dataflow {
   void record(Node& node, size_t slot, const Observation& observation);
 
   // A call from eager code begins, with arguments of these origins.
-  void begin_call(const Origins& arguments) { absorb(handed_over_, arguments); }
+  void begin_call(const Origins& arguments) { arguments_ = arguments; }
   // The origins that its results may have.
   Origins end_call();
   // A session's run, or the dump, is over: what no op went on to use was a result. So was what a call
@@ -85,6 +86,7 @@ class Dataflow {
   std::deque<Node> nodes_;
   uint64_t run_start_ = 0;
   bool has_session_ = false;
+  Origins arguments_;
   Origins handed_over_;  // to or from a call, a loop or a list
   Origins recent_;  // anywhere in the current call, since a gradient's graph may take any value of another
   std::optional<Edge> loss_candidate_;

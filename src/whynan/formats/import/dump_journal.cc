@@ -22,9 +22,10 @@ Observation Observation::of_tensor(const tf::Tensor& tensor) {
   return observation;
 }
 
-Observation Observation::of_record(Mode mode, const tf::Tensor& tensor) {
-  if (mode == Mode::kFullTensor) return of_tensor(tensor);
-  return tensor.type == 0 ? Observation{} : Observation{read_v2_summary(mode, tensor)};
+void Observation::read(Mode mode, const tf::Tensor& tensor) {
+  if (mode == Mode::kFullTensor) return void(*this = of_tensor(tensor));
+  elements.reset();
+  read_v2_summary(mode, tensor, reading);
 }
 
 void Observation::store_in(SummarisedValue& value) const {
@@ -93,7 +94,7 @@ void DumpJournal::judge_use(const TfOp& user, const Moment& now, const Summarise
                   std::move(variable));
   } else if (user.kind == TfOp::kAsserts) {
     lineage.judge(SinkKind::kCrash, now, value);
-  } else if (user.traits.is(op_flag::kDecides) && !user.traits.is(op_flag::kElementwise) && !value.flagged) {
+  } else if (user.traits.is(op_flag::kDecides) && !user.traits.is(op_flag::kElementwise)) {
     lineage.judge(SinkKind::kDecision, now, value);
   } else if (user.traits.is(op_flag::kTests)) {
     for (const OriginPtr& origin : value.origins) {

@@ -16,7 +16,7 @@ struct Observation {
 
   static Observation of_tensor(const tf::Tensor& tensor);
   // Throws Error for a vector that is not of this mode.
-  static Observation of_record(Mode mode, const tf::Tensor& tensor);
+  void read(Mode mode, const tf::Tensor& tensor);
 
   // Reuses the memory of `value`, and leaves its origins alone.
   void store_in(SummarisedValue& value) const;
@@ -60,6 +60,7 @@ class DumpJournal final : private Ledger {
   SummaryLineage lineage{*this};
   std::optional<int64_t> step;
   Origins in_variables;       // what was written to any variable
+  Origins in_data_sets;       // what their own functions returned
   bool lost_records = false;  // a circular buffer is known to have dropped some
 
  private:

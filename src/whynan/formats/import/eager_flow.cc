@@ -132,11 +132,9 @@ std::vector<Inflow> EagerFlow::inflows_of(const Execution& execution, const TfOp
 
 void EagerFlow::record(const Execution& execution, const Inflow& inside) {
   std::vector<Observation> observations;
-  for (const tf::Tensor& tensor : execution.tensors)
-    observations.push_back(Observation::of_record(execution.mode, tensor));
-  // An output that was filtered out has no entry, and then nothing says whose the others are.
-  const bool is_aligned = observations.size() == execution.output_ids.size();
-  if (!is_aligned) observations.resize(std::max(observations.size(), execution.output_ids.size()));
+  for (const tf::Tensor& tensor : execution.tensors) observations.emplace_back().read(execution.mode, tensor);
+  // An output that was filtered out has no entry. Nothing says which it was, so it is taken to be the last.
+  observations.resize(execution.output_ids.size());
 
   latest_.resize(kLatestTensors);
   const TfOp& op = journal_.op(execution.type);

@@ -63,7 +63,7 @@ Stack Frames::stack(const FrameList& frames) const {
     if (stack.role == Role::kPlain) stack.role = role_of(frame);
     // The frames that record the op, or only pass it on, tell nobody anything.
     const bool is_plumbing =
-        frame.library && holds(frame.file, "/tensorflow/python/") && !is_gradient_function(frame);
+        frame.library && holds(frame.file, "-packages/tensorflow/") && !is_gradient_function(frame);
     if (is_plumbing || (frame.library && stack.frames.size() >= kMostLibraryFrames)) continue;
     frame.source = line_of(file, stored.line);
     if (!frame.library && !std::exchange(met_user, true)) {

@@ -72,6 +72,8 @@ class V2Import {
       Function& defined = function(graph.id);
       defined.name = graph.name;
       defined.outer = outer != functions_.end() ? &outer->second : nullptr;
+      defined.prepares_data =
+          graph.name.starts_with("Dataset_") || (defined.outer != nullptr && defined.outer->prepares_data);
     }
     for (GraphOp op; definitions_.next(op);) {
       try {
@@ -110,7 +112,7 @@ class V2Import {
   }
 
   void add_trace() try {
-    const Observation seen = Observation::of_record(trace_.mode, trace_.tensor);
+    seen_.read(trace_.mode, trace_.tensor);
     Function& graph = function(trace_.graph_id);
     Node& node = flow_.node(graph, trace_.op_name);
     if (graph.updates_weights && graph.outer != nullptr && trace_.slot == 0) {
@@ -118,8 +120,8 @@ class V2Import {
       // One call may hold many steps.
       if (graph.first_traced == &node && std::exchange(stepping_, &graph) == &graph) next_step();
     }
-    has_traces_ = true;
-    flow_.record(node, static_cast<size_t>(trace_.slot), seen);
+    has_traces_ = has_traces_ || !graph.prepares_data;
+    flow_.record(node, static_cast<size_t>(trace_.slot), seen_);
   } catch (const Error& error) {
     records_.reject(SetFile::kTraces, error.what());
   }
@@ -127,22 +129,24 @@ class V2Import {
   void add_execution() try {
     const TfOp& op = journal_.op(execution_.type);
     if (op.kind != TfOp::kCalls) {
-      // A data set's own functions run whenever it suits them.
       const bool reads_data = op.kind == TfOp::kFeeds;
-      return eager_.record(execution_, {.possible = reads_data ? flow_.end_call() : Origins{},
+      return eager_.record(execution_, {.possible = reads_data ? journal_.in_data_sets : Origins{},
                                         .doubt = reads_data ? Inflow::kFromOutside : Inflow::kNone});
     }
     const bool has_values = std::any_of(execution_.tensors.begin(), execution_.tensors.end(),
                                         [](const tf::Tensor& tensor) { return tensor.type != 0; });
     const bool is_dropped = !std::exchange(has_traces_, false) && has_values;
-    if (is_dropped) {
+    if (is_dropped && function_called(execution_.type).starts_with("__backward")) {
+      journal_.add_gap("ops inside the gradient of a tf.function, which TensorFlow does not trace");
+    } else if (is_dropped) {
       journal_.add_gap(
           "ops inside calls that left no trace: a circular buffer dropped them, or XLA ran them");
       journal_.lost_records = true;
     }
     const Origins results = flow_.end_call();
     eager_.record(execution_, {.possible = results,
-                               .doubt = journal_.lost_records ? Inflow::kUnrecorded : Inflow::kFromOutside});
+                               .doubt = is_dropped || journal_.lost_records ? Inflow::kUnrecorded
+                                                                            : Inflow::kFromOutside});
     stepping_ = nullptr;
     if (training_functions_.contains(function_called(execution_.type))) next_step();
   } catch (const Error& error) {
@@ -185,6 +189,7 @@ class V2Import {
   bool has_traces_ = false;  // since the last call's record
   Execution execution_;
   GraphTrace trace_;
+  Observation seen_;
 };
 
 }  // namespace

@@ -28,7 +28,7 @@ void EventWriter::add(const tf::Event& event) {
 }
 
 void EventWriter::flush() {
-  if (!buffer_.empty()) append_or_throw(path_, std::exchange(buffer_, {}));
+  if (!buffer_.empty()) append_or_throw(path_, {std::exchange(buffer_, {})});
 }
 
 std::optional<Damage> read_events(const std::filesystem::path& file, const EventHandler& handle) {

@@ -33,8 +33,7 @@ std::string scalar(const tf::Tensor& tags, const TensorView& values) {
   }
   std::string summary;
   walk(values, values.shape, [&](size_t position, int64_t offset) {
-    summary += tf::summary_of(
-        {.tag = tags.strings[position], .simple_value = static_cast<float>(load_at(values, offset))});
+    tf::append_scalar(summary, tags.strings[position], static_cast<float>(load_at(values, offset)));
     return true;
   });
   return summary;
@@ -71,19 +70,25 @@ std::string histogram(std::string_view tag, const Histogram& counted) {
     add(bucket, counted.counts[index]);
   }
   if (next < std::ssize(limits)) add(std::ssize(limits) - 1, 0);
-  return tf::summary_of({.tag = std::string(tag), .histogram = std::move(value)});
+  std::string summary;
+  tf::append_value(summary, {.tag = std::string(tag), .histogram = std::move(value)});
+  return summary;
 }
 
-std::string merge(std::span<const std::string> summaries) try {
-  std::string merged;
-  std::unordered_set<std::string> tags;
-  for (const std::string& summary : summaries) {
-    for (const tf::SummaryValue& value : tf::decode_summary(summary)) {
-      if (value.tag.empty() || tags.insert(value.tag).second) continue;
-      throw std::invalid_argument(fmt::format("Duplicate tag {} found in summary inputs", value.tag));
+std::string merge(std::span<const std::string_view> summaries) try {
+  std::unordered_set<std::string_view> tags(summaries.size());
+  size_t size = 0;
+  for (const std::string_view summary : summaries) {
+    size += summary.size();
+    for (const std::string_view tag : tf::tags_of(summary)) {
+      if (tag.empty() || tags.insert(tag).second) continue;
+      throw std::invalid_argument(fmt::format("Duplicate tag {} found in summary inputs", tag));
     }
-    merged += summary;
   }
+  // In protobuf, messages that are joined are merged.
+  std::string merged;
+  merged.reserve(size);
+  for (const std::string_view summary : summaries) merged += summary;
   return merged;
 } catch (const Error& error) {
   throw std::invalid_argument(fmt::format("Could not parse one of the summary inputs: {}", error.what()));

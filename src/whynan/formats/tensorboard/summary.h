@@ -13,6 +13,6 @@ namespace whynan::summary {
 std::string scalar(const tf::Tensor& tags, const TensorView& values);
 std::string histogram(std::string_view tag, const TensorView& values);
 std::string histogram(std::string_view tag, const Histogram& counted);
-std::string merge(std::span<const std::string> summaries);
+std::string merge(std::span<const std::string_view> summaries);
 
 }  // namespace whynan::summary

@@ -81,11 +81,6 @@ std::string all_but_tensor(const SummaryValue& value) {
   return proto;
 }
 
-// Makes `message` the last field of one that starts with `before`.
-void nest(EncodedTensor& message, std::string before, uint32_t field) {
-  message.head = before.append(wire::field_header(field, message.size())).append(message.head);
-}
-
 }  // namespace
 
 std::string encode(const Event& event) {
@@ -117,12 +112,38 @@ Event decode_event(std::string_view proto) {
   return event;
 }
 
-std::string summary_of(const SummaryValue& value) {
+void append_value(std::string& summary, const SummaryValue& value) {
   std::string scratch;
-  EncodedTensor message{all_but_tensor(value)};
-  if (value.tensor) nest(message = encode(*value.tensor, scratch), all_but_tensor(value), 8);
-  nest(message, "", 1);
-  return message.joined();
+  EncodedTensor message;
+  if (value.tensor) {
+    message = encode(*value.tensor, scratch);
+    message.nest(all_but_tensor(value), 8);
+  } else {
+    message.head = all_but_tensor(value);
+  }
+  Writer(summary).add_bytes_vectored(1, message.head, message.content);
+}
+
+void append_scalar(std::string& summary, std::string_view tag, float value) {
+  Writer outer(summary);
+  Writer out(outer, 1);
+  wire::put(out, 1, tag);
+  out.add_float(2, value);
+}
+
+std::vector<std::string_view> tags_of(std::string_view summary) {
+  std::vector<std::string_view> tags;
+  wire::read(summary, [&](uint32_t outer, Reader& values) {
+    if (outer != bytes(1)) return;
+    std::string_view& tag = tags.emplace_back();
+    wire::read(wire::view(values), [&](uint32_t label, Reader& in) {
+      if (label == bytes(1)) tag = wire::view(in);
+      const bool is_message =
+          label >= bytes(4) && label <= bytes(9) && label != bytes(7) && label == bytes(in.tag());
+      if (is_message) wire::read(wire::view(in), [](uint32_t, Reader&) {});
+    });
+  });
+  return tags;
 }
 
 std::vector<SummaryValue> decode_summary(std::string_view proto) {
@@ -136,9 +157,9 @@ std::vector<SummaryValue> decode_summary(std::string_view proto) {
 EncodedTensor encode_tensor_event(double wall_time, const SummaryValue& value, const Tensor& tensor,
                                   std::string& scratch) {
   EncodedTensor message = encode(tensor, scratch);
-  nest(message, all_but_tensor(value), 8);
-  nest(message, "", 1);
-  nest(message, encode(Event{wall_time}), 5);
+  message.nest(all_but_tensor(value), 8);
+  message.nest("", 1);
+  message.nest(encode(Event{wall_time}), 5);
   return message;
 }
 

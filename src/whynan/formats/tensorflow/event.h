@@ -37,8 +37,11 @@ struct Event {
 std::string encode(const Event& event);
 Event decode_event(std::string_view proto);
 
-// A serialized Summary of this one value. Such strings, joined, are a Summary of them all.
-std::string summary_of(const SummaryValue& value);
+// These add one value to a serialized Summary, which may be empty.
+void append_value(std::string& summary, const SummaryValue& value);
+void append_scalar(std::string& summary, std::string_view tag, float value);
+
+std::vector<std::string_view> tags_of(std::string_view summary);
 std::vector<SummaryValue> decode_summary(std::string_view proto);
 
 // An Event whose summary is `value`, up to the content of its tensor.

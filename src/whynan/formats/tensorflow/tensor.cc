@@ -168,6 +168,10 @@ std::string_view dense_bytes(const TensorView& view, std::string& scratch) {
   return scratch;
 }
 
+void EncodedTensor::nest(std::string before, uint32_t field) {
+  head = std::move(before.append(wire::field_header(field, size())).append(head));
+}
+
 EncodedTensor encode(const Tensor& tensor, std::string& scratch) {
   EncodedTensor encoded;
   if (tensor.type == 0) return encoded;

@@ -49,6 +49,8 @@ struct EncodedTensor {
 
   [[nodiscard]] size_t size() const { return head.size() + content.size(); }
   [[nodiscard]] std::string joined() const { return std::string(head).append(content); }
+  // Makes this the last field of a message that starts with `before`.
+  void nest(std::string before, uint32_t field);
 };
 EncodedTensor encode(const Tensor& tensor, std::string& scratch);
 

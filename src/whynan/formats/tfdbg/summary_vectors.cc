@@ -30,6 +30,10 @@ tf::Tensor vector_of(const std::vector<double>& slots, DType dtype) {
   return tf::Tensor::copy({narrow.data(), dtype, shape});
 }
 
+[[noreturn, gnu::noinline]] void refuse_count(double value) {
+  throw Error(fmt::format("a summary has the absurd count {}", value));
+}
+
 class Slots {
  public:
   Slots(const tf::Tensor& vector, size_t least, size_t most) : view_(vector.view()) {
@@ -51,8 +55,7 @@ class Slots {
 
   [[nodiscard]] int64_t count(size_t index) const {
     const double value = (*this)[index];
-    if (!(value >= 0 && value <= 0x1p53))
-      throw Error(fmt::format("a summary has the absurd count {}", value));
+    if (!(value >= 0 && value <= 0x1p53)) refuse_count(value);
     return static_cast<int64_t>(value);
   }
 
@@ -74,15 +77,11 @@ class Slots {
   int64_t stride_ = 0;
 };
 
-Health counted(int64_t count, int64_t neg_inf, int64_t pos_inf, int64_t nan) {
-  return {.known = Health::kCount | Health::kFlags | Health::kNonFiniteCounts,
-          .has_nan = nan > 0,
-          .has_pos_inf = pos_inf > 0,
-          .has_neg_inf = neg_inf > 0,
-          .count = count,
-          .nan = nan,
-          .neg_inf = neg_inf,
-          .pos_inf = pos_inf};
+void set_counts(Health& health, int64_t count, int64_t neg_inf, int64_t pos_inf, int64_t nan) {
+  health.known = Health::kCount | Health::kFlags | Health::kNonFiniteCounts;
+  std::tie(health.count, health.neg_inf, health.pos_inf, health.nan) = std::tie(count, neg_inf, pos_inf, nan);
+  std::tie(health.has_neg_inf, health.has_pos_inf, health.has_nan) =
+      std::tuple(neg_inf > 0, pos_inf > 0, nan > 0);
 }
 
 void read_signs(const Slots& slots, size_t first, Health& health) {
@@ -137,7 +136,8 @@ Reading read_v1_summary(const tf::Tensor& vector) {
   const Slots slots(vector, kV1Slots, kV1Slots + 254);
   Reading reading{slots.dtype(12), slots.shape(kV1Slots, slots.size() - kV1Slots)};
   if (slots[0] == 0) return reading;
-  Health& health = reading.health = counted(slots.count(1), slots.count(3), slots.count(7), slots.count(2));
+  Health& health = reading.health;
+  set_counts(health, slots.count(1), slots.count(3), slots.count(7), slots.count(2));
   read_signs(slots, 4, health);
   health.known |= Health::kRange | Health::kMoments | Health::kLargest;
   std::tie(health.min, health.max, health.mean) = std::tuple(slots[8], slots[9], slots[10]);
@@ -153,38 +153,37 @@ Reading read_nan_count(const tf::Tensor& vector) {
   return {.health = {.known = count > 0 ? Health::kFlags : 0U, .has_nan = count > 0, .nan = count}};
 }
 
-Reading read_v2_summary(Mode mode, const tf::Tensor& vector) {
-  switch (mode) {
-    case Mode::kCurtHealth: {
-      const bool flagged = Slots(vector, 2, 2)[1] != 0;
-      return {.health = {.known = flagged ? 0U : Health::kFlags}, .flagged = flagged};
-    }
-    case Mode::kConciseHealth: {
-      const Slots slots(vector, 5, 5);
-      return {.health = counted(slots.count(1), slots.count(2), slots.count(3), slots.count(4))};
-    }
-    case Mode::kFullHealth: {
-      const Slots slots(vector, 11, 11);
-      Reading reading{.dtype = slots.dtype(2),
-                      .health = counted(slots.count(4), slots.count(5), slots.count(6), slots.count(7))};
-      read_signs(slots, 8, reading.health);
-      return reading;
-    }
-    case Mode::kShape: {
-      const Slots slots(vector, 4 + kShapeSlots, 4 + kShapeSlots);
-      Reading reading{.dtype = slots.dtype(1), .health = {.known = Health::kCount, .count = slots.count(3)}};
-      if (slots[2] <= kShapeSlots) reading.shape = slots.shape(4, slots.count(2));
-      return reading;
-    }
-    case Mode::kReduceInfNanThreeSlots: {
-      const Slots slots(vector, 3, 3);
-      return {.health = {.known = Health::kFlags,
-                         .has_nan = slots[2] != 0,
-                         .has_pos_inf = slots[1] != 0,
-                         .has_neg_inf = slots[0] != 0}};
-    }
-    default:
-      return {};
+void read_v2_summary(Mode mode, const tf::Tensor& vector, Reading& reading) {
+  Health& health = reading.health;
+  reading.dtype = DType::kUnknown;
+  reading.shape.reset();
+  reading.flagged = false;
+  health.known = 0;
+  health.count = health.nan = health.neg_inf = health.pos_inf = 0;
+  health.has_nan = health.has_neg_inf = health.has_pos_inf = false;
+  if (vector.type == 0) return;
+  if (mode == Mode::kCurtHealth) {
+    reading.flagged = Slots(vector, 2, 2)[1] != 0;
+    if (!reading.flagged) health.known = Health::kFlags;
+  } else if (mode == Mode::kConciseHealth) {
+    const Slots slots(vector, 5, 5);
+    set_counts(health, slots.count(1), slots.count(2), slots.count(3), slots.count(4));
+  } else if (mode == Mode::kFullHealth) {
+    const Slots slots(vector, 11, 11);
+    reading.dtype = slots.dtype(2);
+    set_counts(health, slots.count(4), slots.count(5), slots.count(6), slots.count(7));
+    read_signs(slots, 8, health);
+  } else if (mode == Mode::kShape) {
+    const Slots slots(vector, 4 + kShapeSlots, 4 + kShapeSlots);
+    reading.dtype = slots.dtype(1);
+    health.known = Health::kCount;
+    health.count = slots.count(3);
+    if (slots[2] <= kShapeSlots) reading.shape = slots.shape(4, slots.count(2));
+  } else if (mode == Mode::kReduceInfNanThreeSlots) {
+    const Slots slots(vector, 3, 3);
+    health.known = Health::kFlags;
+    std::tie(health.has_neg_inf, health.has_pos_inf, health.has_nan) =
+        std::tuple(slots[0] != 0, slots[1] != 0, slots[2] != 0);
   }
 }
 

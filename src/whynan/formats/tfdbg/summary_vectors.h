@@ -26,6 +26,7 @@ struct Reading {
 // These throw Error for a vector of the wrong length.
 Reading read_v1_summary(const tf::Tensor& vector);
 Reading read_nan_count(const tf::Tensor& vector);
-Reading read_v2_summary(Mode mode, const tf::Tensor& vector);
+// In place, since making a Reading for each of millions of records would take a third of the time.
+void read_v2_summary(Mode mode, const tf::Tensor& vector, Reading& reading);
 
 }  // namespace whynan::tfdbg

@@ -236,14 +236,21 @@ bool decode(std::string_view event, Execution& record) {
 }
 
 EncodedRecord encode(const GraphTrace& record) {
-  return event_of(SetFile::kTraces, record.wall_time, kTrace, [&](Writer& out) {
-    put(out, 1, record.graph_id);
-    put(out, 2, record.op_name);
-    put_int(out, 3, record.slot);
-    put_int(out, 4, static_cast<int32_t>(record.mode));
-    put_tensor(out, 5, record.tensor);
-    put(out, 6, record.device);
-  });
+  std::string trace;
+  Writer out(trace);
+  put(out, 1, record.graph_id);
+  put(out, 2, record.op_name);
+  put_int(out, 3, record.slot);
+  put_int(out, 4, static_cast<int32_t>(record.mode));
+  put(out, 6, record.device);
+  std::string time;
+  Writer(time).add_double(1, record.wall_time);
+  std::string scratch;
+  tf::EncodedTensor message = tf::encode(record.tensor, scratch);
+  message.nest(std::move(trace), 5);
+  message.nest(std::move(time), kTrace);
+  if (!scratch.empty()) return {SetFile::kTraces, message.joined()};
+  return {SetFile::kTraces, std::move(message.head), message.content};
 }
 
 bool decode(std::string_view event, GraphTrace& record) {

@@ -102,6 +102,7 @@ inline constexpr std::array<std::string_view, 6> kSuffixes = {
 struct EncodedRecord {
   SetFile file;
   std::string bytes;
+  std::string_view borrowed_end;  // a trace's numbers, which may be many
 };
 EncodedRecord encode(const Metadata& record);
 EncodedRecord encode(const SourceFile& record);

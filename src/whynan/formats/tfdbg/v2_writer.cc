@@ -42,7 +42,7 @@ V2Writer::V2Writer(const fs::path& root, std::string run_id, int64_t circular_bu
   do {
     prefix_ = fs::absolute(root) / fmt::format("tfdbg_events.{:010}.{}", second++, tf::host_name());
   } while (!write_new_file(prefix_ + std::string(kSuffixes[0]), {first}));
-  for (const std::string_view suffix : kSuffixes) append_or_throw(prefix_ + std::string(suffix), "");
+  for (const std::string_view suffix : kSuffixes) append_or_throw(prefix_ + std::string(suffix), {});
 }
 
 std::shared_ptr<V2Writer> V2Writer::shared(const fs::path& root, std::string run_id,
@@ -76,9 +76,15 @@ void V2Writer::add(EncodedRecord record) {
   const auto file = static_cast<size_t>(record.file);
   if (circular_buffer_size_ > 0 && record.file >= SetFile::kExecution) {
     if (std::ssize(rings_[file]) == circular_buffer_size_) rings_[file].pop_front();
-    return rings_[file].push_back(std::move(record.bytes));
+    return rings_[file].push_back(std::move(record.bytes.append(record.borrowed_end)));
   }
-  append_frame(buffers_[file], record.bytes);
+  if (record.borrowed_end.size() > kMostBuffered) {
+    write_buffers();
+    const auto [before, after] = frame_ends(record.bytes, record.borrowed_end);
+    return append_or_throw(prefix_ + std::string(kSuffixes[file]),
+                           {before, record.bytes, record.borrowed_end, after});
+  }
+  append_frame(buffers_[file], record.bytes.append(record.borrowed_end));
   if (buffers_[file].size() > kMostBuffered) write_buffers();
 }
 
@@ -95,7 +101,7 @@ void V2Writer::flush() {
 void V2Writer::write_buffers() {
   for (size_t file = 0; file < buffers_.size(); ++file) {
     if (!buffers_[file].empty())
-      append_or_throw(prefix_ + std::string(kSuffixes[file]), std::exchange(buffers_[file], {}));
+      append_or_throw(prefix_ + std::string(kSuffixes[file]), {std::exchange(buffers_[file], {})});
   }
 }
 
