@@ -32,17 +32,42 @@ def pairs(scratch: Path) -> Iterator[tuple[str, float, Work, Work]]:
     x = np.random.default_rng(0).standard_normal(BYTES // 4, np.float32)
     tensor, ops = tf.constant(x), tf.raw_ops
     named = {"input": tensor, "tensor_name": "x:0"}
-    yield "DebugNumericSummary", 25, partial(tfdbg.numeric_summary, x, threads=1), partial(ops.DebugNumericSummary, **named)
+    yield (
+        "DebugNumericSummary",
+        25,
+        partial(tfdbg.numeric_summary, x, threads=1),
+        partial(ops.DebugNumericSummary, **named),
+    )
     bounds = {"lower_bound": -1.0, "upper_bound": 1.0}
-    yield "DebugNumericSummary, with bounds", 1, partial(tfdbg.numeric_summary, x, threads=1, **bounds), partial(ops.DebugNumericSummary, **named, **bounds)
+    yield (
+        "DebugNumericSummary, with bounds",
+        1,
+        partial(tfdbg.numeric_summary, x, threads=1, **bounds),
+        partial(ops.DebugNumericSummary, **named, **bounds),
+    )
     yield "DebugNanCount", 1, partial(tfdbg.nan_count, x, threads=1), partial(ops.DebugNanCount, **named)
     for mode, name in MODES.items():
         theirs = partial(ops.DebugNumericSummaryV2, input=tensor, tensor_debug_mode=mode)
-        yield f"DebugNumericSummaryV2, {name}", 20 if mode == 4 else 1, partial(tfdbg.numeric_summary_v2, x, mode, threads=1), theirs
-    yield "HistogramSummary", 20, partial(summary.histogram, "x", x), partial(ops.HistogramSummary, tag="x", values=tensor)
+        yield (
+            f"DebugNumericSummaryV2, {name}",
+            20 if mode == 4 else 1,
+            partial(tfdbg.numeric_summary_v2, x, mode, threads=1),
+            theirs,
+        )
+    yield (
+        "HistogramSummary",
+        20,
+        partial(summary.histogram, "x", x),
+        partial(ops.HistogramSummary, tag="x", values=tensor),
+    )
 
     urls = [f"file://{scratch / 'v1'}"]
-    yield "DebugIdentity, to a file", 1, partial(tfdbg.identity, x, "x:0", urls), partial(ops.DebugIdentity, **named, debug_urls=urls)
+    yield (
+        "DebugIdentity, to a file",
+        1,
+        partial(tfdbg.identity, x, "x:0", urls),
+        partial(ops.DebugIdentity, **named, debug_urls=urls),
+    )
     shutil.rmtree(scratch / "v1")
     trace: Any = {"op_name": "x", "tensor_debug_mode": 7, "circular_buffer_size": -1}
     yield (
@@ -55,9 +80,19 @@ def pairs(scratch: Path) -> Iterator[tuple[str, float, Work, Work]]:
     yield "Copy", 1, partial(tfdbg.copy, x, "x:0", specs), partial(ops.Copy, **named, debug_ops_spec=specs)
 
     tags = np.array([f"layer{index}/loss".encode() for index in range(1000)], object)
-    yield "ScalarSummary, 1,000 values", 1, partial(summary.scalar, tags, x[:1000]), partial(ops.ScalarSummary, tags=tf.constant(tags), values=tensor[:1000])
+    yield (
+        "ScalarSummary, 1,000 values",
+        1,
+        partial(summary.scalar, tags, x[:1000]),
+        partial(ops.ScalarSummary, tags=tf.constant(tags), values=tensor[:1000]),
+    )
     parts = [summary.histogram(tag, x[:1000]) for tag in tags]
-    yield "MergeSummary, 1,000 histograms", 1, partial(summary.merge, parts), partial(ops.MergeSummary, inputs=[tf.constant(parts)])
+    yield (
+        "MergeSummary, 1,000 histograms",
+        1,
+        partial(summary.merge, parts),
+        partial(ops.MergeSummary, inputs=[tf.constant(parts)]),
+    )
 
 
 def row(work: str, target: float, ours: list[float], theirs: list[float]) -> str:
@@ -68,7 +103,9 @@ def row(work: str, target: float, ours: list[float], theirs: list[float]) -> str
 
 def record_steps(folder: Path) -> None:
     """One step of masked attention, so that lineage has infinities to follow."""
-    writer = tf.debugging.experimental.enable_dump_debug_info(str(folder), "FULL_HEALTH", circular_buffer_size=-1)
+    writer = tf.debugging.experimental.enable_dump_debug_info(
+        str(folder), "FULL_HEALTH", circular_buffer_size=-1
+    )
     weights = [tf.Variable(tf.random.normal((8, 8), seed=seed) / 3) for seed in range(4)]
 
     @tf.function
@@ -92,7 +129,14 @@ def write_long_dump(scratch: Path, size: int) -> Path:
     [dump] = tfdbg.read_v2(scratch / "step")
     step_size = next((scratch / "step").glob("*traces")).stat().st_size
     with tfdbg.V2Writer(scratch / "long") as writer:
-        definitions: Any = dump.source_files, dump.stack_frames, dump.devices, dump.graphs, dump.graph_ops, dump.executions[:-1]
+        definitions: Any = (
+            dump.source_files,
+            dump.stack_frames,
+            dump.devices,
+            dump.graphs,
+            dump.graph_ops,
+            dump.executions[:-1],
+        )
         for records in [*definitions, *[dump.traces, dump.executions[-1:]] * (size // step_size)]:
             for record in records:
                 writer.add(record)
@@ -105,7 +149,9 @@ def explain(dump: Path) -> tuple[float, dict[str, Any], float]:
     start = time.perf_counter()
     process = subprocess.Popen([WHYNAN, "explain", dump, "--json", report], stdout=subprocess.DEVNULL)
     peak = 0.0
-    while process.poll() is None:  # getrusage would count the pages of this process, which the child had at first
+    while (
+        process.poll() is None
+    ):  # getrusage would count the pages of this process, which the child had at first
         lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
         peak = next((int(line.split()[1]) / 1024 for line in lines if line.startswith("VmHWM")), peak)
         time.sleep(0.005)
@@ -121,7 +167,14 @@ def read_dump(scratch: Path, size: int) -> None:
         reader.update()
         theirs = time.perf_counter() - start
         assert report["verdict"] == "healthy" and report["ops"] >= reader.num_graph_execution_traces()
-    print(row(f"`explain`, {size / 1e9:g} GB, {report['ops']:,} records, {peak:.0f} MB at most", 20, [ours], [theirs]))
+    print(
+        row(
+            f"`explain`, {size / 1e9:g} GB, {report['ops']:,} records, {peak:.0f} MB at most",
+            20,
+            [ours],
+            [theirs],
+        )
+    )
 
 
 def main() -> None:
@@ -130,7 +183,8 @@ def main() -> None:
     options = parser.parse_args()
     tf.config.threading.set_intra_op_parallelism_threads(1)
     tf.config.threading.set_inter_op_parallelism_threads(1)
-    print(f"| Against TensorFlow {tf.__version__} | ms | TensorFlow's ms | Ratio | Target | Result |\n|---|---|---|---|---|---|")
+    print(f"| Against TensorFlow {tf.__version__} | ms | TensorFlow's ms | Ratio | Target | Result |")
+    print("|---|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         for work, target, *sides in pairs(Path(scratch)):
             print(row(work, target, *race(sides, ROUNDS)), flush=True)

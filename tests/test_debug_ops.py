@@ -32,7 +32,9 @@ CORRECTED = {
 
 def array(stored):
     if "values_hex" in stored:
-        return np.array([bytes.fromhex(item) for item in stored["values_hex"]], object).reshape(stored["shape"])
+        return np.array([bytes.fromhex(item) for item in stored["values_hex"]], object).reshape(
+            stored["shape"]
+        )
     if "fill" in stored:
         return np.full(stored["shape"], float(stored["fill"]), stored["dtype"])
     return np.frombuffer(bytes.fromhex(stored["hex"]), stored["dtype"]).reshape(stored["shape"])
@@ -78,9 +80,13 @@ def test_reference(name):
 
 def test_bounds():
     floats = np.float32([nan, nan, 0, 0, 0, -1, -3, 3, 7, -inf, -inf, *[inf] * 5, nan, nan])
-    assert tfdbg.numeric_summary(floats, -1.2)[:12] == pytest.approx([1, 18, 4, 3, 1, 3, 2, 5, -3, 7, 0.85714285714, 8.97959183673])
+    assert tfdbg.numeric_summary(floats, -1.2)[:12] == pytest.approx(
+        [1, 18, 4, 3, 1, 3, 2, 5, -3, 7, 0.85714285714, 8.97959183673]
+    )
     integers = np.int32([0, 0, -1, 3, 3, 7])
-    assert tfdbg.numeric_summary(integers, -0.5, 3.6)[:12] == pytest.approx([1, 6, 0, 1, 0, 2, 2, 1, -1, 7, 2, 7.33333333333])
+    assert tfdbg.numeric_summary(integers, -0.5, 3.6)[:12] == pytest.approx(
+        [1, 6, 0, 1, 0, 2, 2, 1, -1, 7, 2, 7.33333333333]
+    )
 
 
 @settings(derandomize=True, deadline=None, database=None)
@@ -103,7 +109,16 @@ def test_uninitialised():
 
 def test_only_an_unhealthy_summary_is_published_when_muted():
     for name, values, bound in ("fine", [1.0], inf), ("bad", [inf], inf), ("beyond", [1.0], 0.5):
-        assert tfdbg.numeric_summary(values, upper_bound=bound, mute_if_healthy=True, tensor_name=name, debug_urls=["file://a", "file://b"])[1] == 1
+        assert (
+            tfdbg.numeric_summary(
+                values,
+                upper_bound=bound,
+                mute_if_healthy=True,
+                tensor_name=name,
+                debug_urls=["file://a", "file://b"],
+            )[1]
+            == 1
+        )
     for folder in "ab":
         assert [tensor.node_name for tensor in tfdbg.read_v1(folder).tensors] == ["bad", "beyond"]
 
@@ -166,13 +181,21 @@ def test_bad_arguments(call):
 
 
 def test_op_specs():
-    spec = tfdbg.parse_op_spec(" DebugNumericSummary ( lower_bound = -1.2;; mute_if_healthy=T ; tensor_name=1; )\r\n")
+    spec = tfdbg.parse_op_spec(
+        " DebugNumericSummary ( lower_bound = -1.2;; mute_if_healthy=T ; tensor_name=1; )\r\n"
+    )
     assert spec.attributes == {"lower_bound": np.float32(-1.2), "mute_if_healthy": True, "tensor_name": "1"}
     assert spec.text == "DebugNumericSummary(lower_bound=-1.2;mute_if_healthy=true;tensor_name=1)"
-    assert tfdbg.parse_op_spec("DebugIdentity()").text == tfdbg.parse_op_spec("DebugIdentity").text == "DebugIdentity"
+    assert (
+        tfdbg.parse_op_spec("DebugIdentity()").text
+        == tfdbg.parse_op_spec("DebugIdentity").text
+        == "DebugIdentity"
+    )
     assert tfdbg.parse_op_spec("DebugNumericSummaryV2(tensor_id=+7)").attributes == {"tensor_id": 7}
     for word in "true", "TRUE", "t", "1", "False", "F", "0":
-        assert tfdbg.parse_op_spec(f"DebugIdentity(gated_grpc={word})").attributes["gated_grpc"] is (word[0] in "tT1")
+        assert tfdbg.parse_op_spec(f"DebugIdentity(gated_grpc={word})").attributes["gated_grpc"] is (
+            word[0] in "tT1"
+        )
 
 
 @pytest.mark.parametrize(

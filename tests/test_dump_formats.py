@@ -43,12 +43,19 @@ def test_reading_v1(folder):
 def test_reading_v2(folder):
     [found], expected = tfdbg.read_v2(REFERENCE / folder), expected_in(folder)
     assert (found.run_id, found.problems) == (expected["tfdbg_run_id"], [])
-    assert [(file.path, len(file.lines)) for file in found.source_files] == [(file["path"], file["num_lines"]) for file in expected["source_files"]]
-    assert (len(found.stack_frames), len(found.graph_ops)) == (expected["record_counts"]["stack_frames"], expected["num_graph_ops"])
+    assert [(file.path, len(file.lines)) for file in found.source_files] == [
+        (file["path"], file["num_lines"]) for file in expected["source_files"]
+    ]
+    assert (len(found.stack_frames), len(found.graph_ops)) == (
+        expected["record_counts"]["stack_frames"],
+        expected["num_graph_ops"],
+    )
     assert {str(device.id): device.name for device in found.devices} == expected["devices"]
     for execution, stored in zip(found.executions, expected["executions"], strict=True):
         assert (execution.op_type, execution.graph_id) == (stored["op_type"], stored["graph_id"])
-        for value, tensor in zip(execution.values, stored.get("tensors") or stored["debug_tensor_values"] or [], strict=True):
+        for value, tensor in zip(
+            execution.values, stored.get("tensors") or stored["debug_tensor_values"] or [], strict=True
+        ):
             assert_same(value, tensor if "tensors" in stored else vector(tensor))
     for trace, stored in zip(found.traces, expected["graph_execution_traces"], strict=True):
         assert (trace.op_name, trace.output_slot) == (stored["op_name"], stored["output_slot"])
@@ -65,10 +72,15 @@ def test_reading_event_files():
     files = dict.fromkeys(event["file"] for event in expected)
     events = [event for file in files for event in summary.read_events(REFERENCE / "events" / file).events]
     for event, stored in zip(events, expected, strict=True):
-        assert (event.wall_time, event.step, event.file_version) == (stored["wall_time"], stored["step"], stored.get("file_version", ""))
+        assert (event.wall_time, event.step, event.file_version) == (
+            stored["wall_time"],
+            stored["step"],
+            stored.get("file_version", ""),
+        )
         assert bool(event.graph_def) == (stored["what"] == "graph_def")
         for value, wanted in zip(event.values, stored.get("values", []), strict=True):
-            assert (value.tag, value.plugin, value.simple_value) == (wanted["tag"], wanted["plugin"], float(wanted["simple_value"]) if "simple_value" in wanted else None)
+            assert (value.tag, value.plugin) == (wanted["tag"], wanted["plugin"])
+            assert str(value.simple_value) == str(wanted.get("simple_value"))
             assert (value.histogram and vars(value.histogram)) == wanted.get("histo")
             if "tensor" in wanted:
                 assert_same(value.tensor, wanted["tensor"])
@@ -99,11 +111,16 @@ def test_tensorflow_reads_a_rewritten_v1_dump(folder):
         assert list((REFERENCE / folder).rglob(f"{stem}_*"))  # the same hash
     for tensor in dump.tensors:
         if tensor.debug_op == "DebugIdentity":
-            for op in [tfdbg.identity, *[tfdbg.numeric_summary] * (getattr(tensor.value, "dtype", "") != "O")]:
+            for op in [
+                tfdbg.identity,
+                *[tfdbg.numeric_summary] * (getattr(tensor.value, "dtype", "") != "O"),
+            ]:
                 name = f"{tensor.node_name}:{tensor.output_slot}"
                 op(tensor.value, tensor_name=name, debug_urls=["file://dump"], device_name=tensor.device)
 
-    ours, theirs = (debug_data.DebugDumpDir(str(root), validate=False) for root in (Path("dump"), REFERENCE / folder))
+    ours, theirs = (
+        debug_data.DebugDumpDir(str(root), validate=False) for root in (Path("dump"), REFERENCE / folder)
+    )
     assert (ours.core_metadata, sorted(ours.nodes())) == (theirs.core_metadata, sorted(theirs.nodes()))
     for datum in theirs.dumped_tensor_data:
         key = datum.node_name, datum.output_slot, datum.debug_op, datum.device_name
@@ -138,20 +155,45 @@ def test_tensorflow_reads_a_rewritten_v2_dump(folder):
 
     [dump] = tfdbg.read_v2(REFERENCE / folder)
     with tfdbg.V2Writer("dump", dump.run_id) as writer:
-        for record in dump.source_files + dump.stack_frames + dump.devices + dump.graphs + dump.graph_ops + dump.executions:
+        for record in (
+            dump.source_files
+            + dump.stack_frames
+            + dump.devices
+            + dump.graphs
+            + dump.graph_ops
+            + dump.executions
+        ):
             writer.add(record)
         for trace in dump.traces:
-            tfdbg.identity_v2(trace.value, trace.graph_id, trace.op_name, trace.output_slot, trace.tensor_debug_mode, ["file://dump"])
+            tfdbg.identity_v2(
+                trace.value,
+                trace.graph_id,
+                trace.op_name,
+                trace.output_slot,
+                trace.tensor_debug_mode,
+                ["file://dump"],
+            )
 
     def as_read(root):
         with debug_events_reader.DebugDataReader(str(root)) as reader:
             reader.update()
-            records = [record.to_json() for record in reader.executions() + reader.graph_execution_traces() + reader.graph_op_digests()]
+            records = [
+                record.to_json()
+                for record in reader.executions()
+                + reader.graph_execution_traces()
+                + reader.graph_op_digests()
+            ]
             return (
                 reader.tfdbg_run_id(),
-                [{key: value for key, value in record.items() if key not in ("wall_time", "host_name")} for record in records],
+                [
+                    {key: value for key, value in record.items() if key not in ("wall_time", "host_name")}
+                    for record in records
+                ],
                 [reader.read_execution_stack_trace(execution) for execution in reader.executions()],
-                [str(reader.graph_execution_trace_to_tensor_value(trace)) for trace in reader.graph_execution_traces()],
+                [
+                    str(reader.graph_execution_trace_to_tensor_value(trace))
+                    for trace in reader.graph_execution_traces()
+                ],
             )
 
     assert as_read("dump") == as_read(REFERENCE / folder)
@@ -176,7 +218,11 @@ def test_large_and_strided_traces():
 def test_mode_8_traces_are_explained():
     with tfdbg.V2Writer("dump") as writer:
         writer.add(tfdbg.Graph("g"))
-        for op, inputs, value in ("Const", [], 0.0), ("Log", ["Const:0"], -np.inf), ("Sqrt", ["Log:0"], np.nan):
+        for op, inputs, value in (
+            ("Const", [], 0.0),
+            ("Log", ["Const:0"], -np.inf),
+            ("Sqrt", ["Log:0"], np.nan),
+        ):
             writer.add(tfdbg.GraphOp("g", op, op, inputs, [1]))
             writer.add(tfdbg.GraphTrace("g", op, 0, 8, tfdbg.numeric_summary_v2(value, 8)))
     assert reporting("explain", "dump").report["findings"][0]["name"] == "Log"
@@ -187,21 +233,52 @@ def test_summaries_match_tensorflow_on_many_values(dtype):
     import tensorflow as tf
 
     random = np.random.default_rng(0)
-    x = (random.normal(size=100_003) * 10.0 ** random.integers(-3, 3, 100_003)).astype("f" if dtype[0] == "f" else "q").astype(dtype)
+    x = (
+        (random.normal(size=100_003) * 10.0 ** random.integers(-3, 3, 100_003))
+        .astype("f" if dtype[0] == "f" else "q")
+        .astype(dtype)
+    )
     for part in x[:65536], x:
         serialized = summary.histogram("h", part), tf.raw_ops.HistogramSummary(tag="h", values=part).numpy()
         ours, theirs = (tf.compat.v1.Summary.FromString(item).value[0].histo for item in serialized)
-        assert (ours.bucket_limit, ours.bucket, ours.min, ours.max) == (theirs.bucket_limit, theirs.bucket, theirs.min, theirs.max)
-        assert (ours.sum, ours.sum_squares) == pytest.approx((theirs.sum, theirs.sum_squares), rel=1e-10 * (part is x), abs=0)
-    np.testing.assert_array_equal(tfdbg.numeric_summary_v2(tf.constant(x), 4), tf.raw_ops.DebugNumericSummaryV2(input=x, tensor_debug_mode=4))
+        assert (ours.bucket_limit, ours.bucket, ours.min, ours.max) == (
+            theirs.bucket_limit,
+            theirs.bucket,
+            theirs.min,
+            theirs.max,
+        )
+        assert (ours.sum, ours.sum_squares) == pytest.approx(
+            (theirs.sum, theirs.sum_squares), rel=1e-10 * (part is x), abs=0
+        )
+    np.testing.assert_array_equal(
+        tfdbg.numeric_summary_v2(tf.constant(x), 4),
+        tf.raw_ops.DebugNumericSummaryV2(input=x, tensor_debug_mode=4),
+    )
+
+
+def test_tensorflows_own_objects_are_taken():
+    import tensorflow as tf
+
+    assert tfdbg.nan_count(tf.Variable([np.nan], dtype="bfloat16")) == [1]
+    assert tfdbg.numeric_summary(tfdbg.Uninitialized(tf.int32, (2,)))[12] == 3
+    writer = summary.EventWriter("logs")
+    writer.add_summary(tf.raw_ops.ScalarSummary(tags="a", values=2.0), tf.Variable(5))
+    event = summary.read_events(writer.path).events[1]
+    assert (event.step, event.values[0].simple_value) == (5, 2)
 
 
 def test_tensorflow_reads_our_event_file():
     import tensorflow as tf
 
     writer = summary.EventWriter("logs")
-    merged = summary.merge([summary.scalar(tf.constant(["a", "é"]), [1, 0]), summary.histogram("h", [1.0, 2.0])])
+    merged = summary.merge(
+        [summary.scalar(tf.constant(["a", "é"]), [1, 0]), summary.histogram("h", [1.0, 2.0])]
+    )
     writer.add_summary(merged, step=7, wall_time=5.5)
     first, event = tf.compat.v1.train.summary_iterator(str(writer.path))
     assert (first.file_version, event.step, event.wall_time) == ("brain.Event:2", 7, 5.5)
-    assert [(value.tag, value.simple_value, value.histo.sum) for value in event.summary.value] == [("a", 1, 0), ("é", 0, 0), ("h", 0, 3)]
+    assert [(value.tag, value.simple_value, value.histo.sum) for value in event.summary.value] == [
+        ("a", 1, 0),
+        ("é", 0, 0),
+        ("h", 0, 3),
+    ]

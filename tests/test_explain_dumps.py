@@ -61,16 +61,21 @@ def test_reference_ring_blames_no_op():
 
 def test_reference_v1():
     assert_found(explained(REFERENCE / "dump_v1"), name="loop/quotient", op="div", step=7)
-    assert_found(explained(REFERENCE / "dump_v1_two_devices"), name="root", cause="sqrt-of-negative", step=None)
+    assert_found(
+        explained(REFERENCE / "dump_v1_two_devices"), name="root", cause="sqrt-of-negative", step=None
+    )
 
 
-@pytest.mark.parametrize(("name", "how"), [(name, how) for name, label in PROGRAMS.items() for how in label.hows])
+@pytest.mark.parametrize(
+    ("name", "how"), [(name, how) for name, label in PROGRAMS.items() for how in label.hows]
+)
 def test_programs(dumps, name, how):
     label, report = PROGRAMS[name], explained(dumps / f"{name}-{how}")
     assert report["verdict"] == label.verdict, report
     if label.verdict == "fault":
         finding = assert_found(report, **label.fields)
         assert label.line in (None, line_in(finding, SCRIPT))
+        assert all(other["op"] != "input" for other in report["findings"][1:])
 
 
 def test_loss_scaling_really_overflowed(dumps):
@@ -94,7 +99,10 @@ def test_sessions(dumps):
     bounded = explained(dumps / "session-bounded")
     assert bounded["verdict"] == "healthy" and "bounds" in gaps_of(bounded)
     for name in "gradient", "muted":
-        assert_found(explained(dumps / f"session-{name}"), name="distance", cause="sqrt-gradient-at-zero", step=1)
+        assert_found(
+            explained(dumps / f"session-{name}"), name="distance", cause="sqrt-gradient-at-zero", step=1
+        )
+    assert_found(explained(dumps / "session-fed"), name="x", cause="nan-in-input", phase="input", step=1)
     assert_found(explained(dumps / "session-counted"), op="input", step=1)
     assert_found(explained(dumps / "session-subset"), cause="birth-not-recorded", name="")
 

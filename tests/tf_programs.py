@@ -11,7 +11,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-HOWS = ["graph-FULL_HEALTH", "graph-CURT_HEALTH", "graph-FULL_TENSOR", "eager-CONCISE_HEALTH", "eager-FULL_TENSOR"]
+HOWS = [
+    "graph-FULL_HEALTH",
+    "graph-CURT_HEALTH",
+    "graph-FULL_TENSOR",
+    "eager-CONCISE_HEALTH",
+    "eager-FULL_TENSOR",
+]
 GRAPHS = HOWS[:3]
 PROGRAMS = {}
 
@@ -212,6 +218,50 @@ def divergence(wrap):
     train(wrap, lambda w, x: tf.reduce_mean((x @ w) ** 2), batches(30), rate=100)  # born
 
 
+@program("fault", op="log", phase="forward", cause="log-of-zero", step=1)
+def a_loss_for_each_row(wrap):
+    train(wrap, lambda w, x: -tf.math.log((x @ w) ** 2), batches(at=1, row=0))  # born
+
+
+@program("fault", op="log", phase="forward", cause="log-of-zero", step=1, hows=GRAPHS)
+def many_steps_in_one_call(wrap):
+    w = tf.Variable(batches()[0])
+
+    @tf.function
+    def run(data):
+        for x in data:
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(tf.math.log(x @ w))  # born
+            w.assign_sub(0.01 * tape.gradient(loss, w))
+
+    run(tf.data.Dataset.from_tensor_slices(batches(at=1, row=0)))
+
+
+@program("fault", op="div", hows=[HOWS[0], *HOWS[2:]])
+def nan_is_cast_to_bytes(wrap):
+    quantise = wrap(lambda x: tf.cast(x / tf.reduce_max(x, -1, keepdims=True) * 255, "uint8"))  # born
+    quantise(tf.constant(batches(at=0, row=0)[0]))
+
+
+@program("fault", op="sqrt")
+def nan_is_scattered_into_a_variable(wrap):
+    table = tf.Variable(tf.ones(4))
+
+    @wrap
+    def add(x):
+        table.scatter_nd_add([[0]], tf.sqrt(x - 2))  # born
+
+    add(tf.ones(1))
+
+
+@program("fault", op="sqrt", hows=HOWS[3:])
+def keras_adam_by_hand(_):
+    w, optimizer = tf.Variable(batches()[0]), tf.keras.optimizers.Adam()
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_mean(tf.sqrt(w - 1))  # born
+    optimizer.apply_gradients([(tape.gradient(loss, w), w)])
+
+
 @program("healthy", hows=GRAPHS[:2])
 def keras_attention_and_recurrence(_):
     layers = tf.keras.layers
@@ -279,6 +329,7 @@ SESSIONS = {
     "bounded": ("DebugNumericSummary(lower_bound=-0.1;upper_bound=0.1)", None, 1),
     "gradient": ("DebugNumericSummary", None, 0),
     "muted": ("DebugNumericSummary(mute_if_healthy=true)", None, 0),
+    "fed": ("DebugIdentity", None, np.nan),
     "counted": ("DebugNanCount", None, np.nan),
     "subset": ("DebugIdentity", "^(distance|loss)$", np.nan),
 }
@@ -299,8 +350,14 @@ def dump_sessions(folder):
             for step, batch in enumerate(batches(at=1, row=row)):
                 options = v1.RunOptions()
                 debug_utils.watch_graph(
-                    options, graph, debug_op, f"file://{folder}/session-{name}", node_name_regex_allowlist=nodes,
-                    tensor_dtype_regex_allowlist="float", tolerate_debug_op_creation_failures=True, global_step=step,
+                    options,
+                    graph,
+                    debug_op,
+                    f"file://{folder}/session-{name}",
+                    node_name_regex_allowlist=nodes,
+                    tensor_dtype_regex_allowlist="float",
+                    tolerate_debug_op_creation_failures=True,
+                    global_step=step,
                 )
                 session.run([update, loss], {x: batch}, options)
 

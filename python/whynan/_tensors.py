@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
@@ -19,9 +20,9 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Uninitialized:
-    """A tensor that has a type and a shape but no values yet, as a variable has before its initialiser runs."""
+    """A tensor that has a type and a shape but no values yet, like a variable before its initialiser."""
 
-    dtype: str
+    dtype: Any
     shape: tuple[int, ...] = ()
 
 
@@ -43,12 +44,35 @@ def as_array(x: Any) -> Any:
     if isinstance(x, str | bytes):
         return np.array(x, object)
     if isinstance(x, list | tuple | int | float):
-        array = np.asarray(x)
+        array = np.asarray(_detached(x))
         # NumPy's own string types would drop trailing NULs.
         return np.array(x, object) if array.dtype.kind in "SU" else array
     if is_torch(x):
         return x.resolve_conj().resolve_neg()
-    return x.numpy() if getattr(getattr(x, "dtype", None), "name", "") == "string" else x
+    # TensorFlow's tensors and variables share their memory with NumPy, where they can.
+    return (
+        np.asarray(x.numpy(), x.dtype.as_numpy_dtype)
+        if hasattr(getattr(x, "dtype", None), "as_numpy_dtype")
+        else x
+    )
+
+
+def _detached(x: Any) -> Any:
+    if isinstance(x, list | tuple):
+        return [_detached(item) for item in x]
+    return x.detach() if is_torch(x) else x
+
+
+def dtype_name(dtype: Any) -> str:
+    name = getattr(dtype, "name", dtype)
+    return name if isinstance(name, str) else np.dtype(name).name
+
+
+def integer(name: str, value: Any) -> int:
+    try:
+        return operator.index(value.numpy() if hasattr(value, "numpy") else value)
+    except TypeError:
+        raise ValueError(f"{name} must be an integer, not {value!r:.80}") from None
 
 
 def as_strings(x: Any) -> tuple[tuple[int, ...], list[Any]]:
@@ -60,9 +84,9 @@ def to_tensor(x: Any) -> _core.Tensor:
     if isinstance(x, Uninitialized):
         if min(x.shape, default=0) < 0:
             raise ValueError(f"{x.shape} is not a shape")
-        return _core.Tensor.uninitialized(x.dtype, x.shape)
+        return _core.Tensor.uninitialized(dtype_name(x.dtype), x.shape)
     x = as_array(x)
-    if isinstance(x, bytes) or getattr(getattr(x, "dtype", None), "kind", "f") in "SUOT":
+    if getattr(getattr(x, "dtype", None), "kind", "f") in "SUOT":
         return _core.Tensor.of_strings(*as_strings(x))
     return _core.Tensor.borrow(*borrow(x))
 

@@ -10,9 +10,19 @@ from typing import Any
 
 from whynan import _core
 from whynan._health import borrow
-from whynan._tensors import as_array, as_strings, checked, to_array, to_tensor
+from whynan._tensors import as_array, as_strings, checked, integer, to_array, to_tensor
 
-__all__ = ["Event", "EventFile", "EventWriter", "Histogram", "Value", "histogram", "merge", "read_events", "scalar"]
+__all__ = [
+    "Event",
+    "EventFile",
+    "EventWriter",
+    "Histogram",
+    "Value",
+    "histogram",
+    "merge",
+    "read_events",
+    "scalar",
+]
 
 
 @checked
@@ -32,7 +42,7 @@ def histogram(tag: str | bytes, values: Any) -> bytes:
 
 @checked
 def merge(summaries: Any) -> bytes:
-    """MergeSummary, of a summary or any nesting of them. A repeated tag is a ValueError, unless it is empty."""
+    """MergeSummary, of any nesting of summaries. A repeated tag is a ValueError, unless it is empty."""
     return _core.merge_summary(_flattened(summaries))
 
 
@@ -45,7 +55,7 @@ def _flattened(summaries: Any) -> list[Any]:
 
 
 class EventWriter:
-    """Writes a new event file in `folder`. Each call writes at once, so there is nothing to flush or close."""
+    """Writes a new event file in `folder`. Each call writes at once: there is nothing to flush or close."""
 
     @checked
     def __init__(self, folder: str | os.PathLike[str]) -> None:
@@ -54,7 +64,8 @@ class EventWriter:
 
     @checked
     def add_summary(self, summary: bytes, step: int = 0, wall_time: float | None = None) -> None:
-        self._writer.add(time.time() if wall_time is None else wall_time, step, summary, b"")
+        when = time.time() if wall_time is None else wall_time
+        self._writer.add(when, integer("step", step), b"".join(_flattened(summary)), b"")
 
     @checked
     def add_graph(self, graph_def: bytes) -> None:
@@ -102,11 +113,14 @@ class EventFile:
 def read_events(path: str | os.PathLike[str]) -> EventFile:
     """The events of one file, up to any damage, which is named in `problems`."""
     if not os.path.isfile(path):
-        raise ValueError(f"{path}: no such file")
+        raise ValueError(f"{path}: not a file; give one event file")
     events, problems = _core.read_events(path, to_array)
     return EventFile([_event(*event) for event in events], problems)
 
 
 def _event(wall_time: float, step: int, file_version: str, graph_def: bytes, values: list[Any]) -> Event:
-    decoded = [Value(tag, plugin, simple, tensor, counts and Histogram(*counts)) for tag, plugin, simple, tensor, counts in values]
+    decoded = [
+        Value(tag, plugin, simple, tensor, counts and Histogram(*counts))
+        for tag, plugin, simple, tensor, counts in values
+    ]
     return Event(wall_time, step, file_version, graph_def, decoded)

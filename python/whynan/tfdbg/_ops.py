@@ -9,7 +9,7 @@ import numpy as np
 
 from whynan import _core
 from whynan._health import is_torch, thread_limit
-from whynan._tensors import as_array, checked, to_array, to_tensor
+from whynan._tensors import as_array, checked, dtype_name, integer, to_array, to_tensor
 
 _UNNAMED = "tensor:0"
 
@@ -29,7 +29,9 @@ def identity(
 ) -> Any:
     """DebugIdentity: publishes `x` and returns it."""
     tensor = to_tensor(x)
-    result = _core.identity(tensor, _core.Watch(tensor_name, device_name, _listed(debug_urls), bool(gated_grpc)))
+    result = _core.identity(
+        tensor, _core.Watch(tensor_name, device_name, _listed(debug_urls), bool(gated_grpc))
+    )
     return x if result.shape == tensor.shape else to_array(result)
 
 
@@ -64,7 +66,9 @@ def numeric_summary(
     """DebugNumericSummary: float64, of shape [14 + rank]."""
     watch = _core.Watch(tensor_name, device_name, _listed(debug_urls), bool(gated_grpc))
     bounds = float(lower_bound), float(upper_bound)
-    return to_array(_core.numeric_summary(to_tensor(x), *bounds, bool(mute_if_healthy), watch, thread_limit(threads)))
+    return to_array(
+        _core.numeric_summary(to_tensor(x), *bounds, bool(mute_if_healthy), watch, thread_limit(threads))
+    )
 
 
 @checked
@@ -72,8 +76,8 @@ def numeric_summary_v2(
     x: Any, mode: int, tensor_id: int = -1, output_dtype: Any = "float32", *, threads: int | None = None
 ) -> Any:
     """DebugNumericSummaryV2, in mode 2, 3, 4, 5 or 8."""
-    dtype = np.dtype(getattr(output_dtype, "name", output_dtype)).name
-    return to_array(_core.numeric_summary_v2(to_tensor(x), mode, tensor_id, dtype, thread_limit(threads)))
+    options = integer("mode", mode), integer("tensor_id", tensor_id), dtype_name(output_dtype)
+    return to_array(_core.numeric_summary_v2(to_tensor(x), *options, thread_limit(threads)))
 
 
 @checked
@@ -91,13 +95,18 @@ def identity_v2(
 ) -> Any:
     """DebugIdentityV2: adds `x` as a graph trace to the V2Writer of each file:// URL, and returns it."""
     place = tfdbg_context_id, op_name, output_slot, tensor_debug_mode
-    _core.identity_v2(to_tensor(x), *place, _listed(debug_urls), circular_buffer_size, tfdbg_run_id, device_name)
+    _core.identity_v2(
+        to_tensor(x), *place, _listed(debug_urls), circular_buffer_size, tfdbg_run_id, device_name
+    )
     return x
 
 
 @checked
 def copy(x: Any, tensor_name: str = _UNNAMED, debug_ops_spec: Sequence[str] = ()) -> Any:
-    """Copy: a snapshot of `x` if one of the debug ops, each "DebugOp;URL;0 or 1 if gated", is enabled; else `x`."""
+    """Copy: a snapshot of `x` if one of its debug ops is enabled, or else `x`.
+
+    Each of `debug_ops_spec` is "DebugOp;URL;1" for a gated op, or ends in 0.
+    """
     if not _core.copy_is_needed(to_tensor(x), tensor_name, _listed(debug_ops_spec)):
         return x
     # Each library's own allocator knows its devices and its huge pages.

@@ -50,7 +50,9 @@ def read_v1(root: str | os.PathLike[str]) -> V1Dump:
 
 
 @checked
-def dump_graph(root: str | os.PathLike[str], graph_def: bytes, device_name: str = _core.DEFAULT_DEVICE) -> Path:
+def dump_graph(
+    root: str | os.PathLike[str], graph_def: bytes, device_name: str = _core.DEFAULT_DEVICE
+) -> Path:
     return _core.dump_graph(root, device_name, graph_def)
 
 

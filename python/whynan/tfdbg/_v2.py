@@ -104,7 +104,9 @@ def read_v2(path: str | os.PathLike[str]) -> list[FileSet]:
     """Reads the file sets in a folder into memory, the oldest first. Each file is read up to any damage."""
     sets = []
     for run_id, *lists, problems in _core.read_v2(path, to_array):
-        records: Any = [[kind(*fields) for fields in found] for kind, found in zip(_ADDERS, lists, strict=True)]
+        records: Any = [
+            [kind(*fields) for fields in found] for kind, found in zip(_ADDERS, lists, strict=True)
+        ]
         sets.append(FileSet(*(run_id, *records, problems)))
     if not sets:
         raise ValueError(f"{path}: holds no tfdbg_events file")
@@ -112,9 +114,10 @@ def read_v2(path: str | os.PathLike[str]) -> list[FileSet]:
 
 
 class V2Writer:
-    """The process's one writer for a folder, which `identity_v2` writes to as well. The first user's settings hold.
+    """The process's one writer for a folder, which `identity_v2` writes to as well.
 
-    With a positive `circular_buffer_size`, only that many executions, and as many traces, are kept between flushes.
+    The first user's settings hold. With a positive `circular_buffer_size`, only that many executions, and as
+    many traces, are kept between flushes.
     """
 
     @checked
@@ -123,13 +126,19 @@ class V2Writer:
         self._writer: _core.V2Writer | None = _core.V2Writer.shared(root, run_id, circular_buffer_size)
 
     @checked
-    def add(self, record: SourceFile | StackFrame | Device | Graph | GraphOp | Execution | GraphTrace) -> None:
+    def add(
+        self, record: SourceFile | StackFrame | Device | Graph | GraphOp | Execution | GraphTrace
+    ) -> None:
         """TensorFlow's reader needs each record after those that it refers to."""
         if self._writer is None or type(record) not in _ADDERS:
-            raise ValueError("the writer is closed" if self._writer is None else f"{record!r:.80} is not a record")
+            raise ValueError(
+                "the writer is closed" if self._writer is None else f"{record!r:.80} is not a record"
+            )
         fields = dict(vars(record))
         if isinstance(record, Execution):
-            fields["values"] = [_core.Tensor() if value is None else to_tensor(value) for value in record.values]
+            fields["values"] = [
+                _core.Tensor() if value is None else to_tensor(value) for value in record.values
+            ]
         if isinstance(record, GraphTrace):
             fields["value"] = to_tensor(record.value)
         getattr(self._writer, _ADDERS[type(record)])(*fields.values())

@@ -202,7 +202,9 @@ OriginPtr SummaryLineage::give_birth(const SummarisedOp& op, const SummarisedVal
   return ledger_.give_birth({std::move(birth)}, moment);
 }
 
-void SummaryLineage::judge(SinkKind kind, const Moment& now, const SummarisedValue& value, std::string name) {
+void SummaryLineage::judge(SinkKind kind, const Moment& now, const SummarisedValue& value,
+                           const std::string& name) {
+  const bool is_all_bad = value.health.count > 0 && value.health.neg_inf == value.health.count;
   for (const OriginPtr& origin : value.origins) {
     if (!origin) continue;
     LiveBirth& birth = *origin->birth;
@@ -211,9 +213,9 @@ void SummaryLineage::judge(SinkKind kind, const Moment& now, const SummarisedVal
     const bool is_state = kind == SinkKind::kWeight || kind == SinkKind::kBuffer;
     const bool is_harmless = kind == SinkKind::kDecision ? origin->value_class != kNan
                              : kind == SinkKind::kCrash  ? false
-                             : is_state
-                                 ? is_placed || (origin->value_class == kNegInf && Harm::may_be_kept(*origin))
-                                 : origin->is_deliberate_infinity() || origin->is_marker();
+                             : is_state                  ? is_placed || (origin->value_class == kNegInf &&
+                                                        Harm::may_be_kept(*origin) && !is_all_bad)
+                                        : origin->is_deliberate_infinity() || origin->is_marker();
     // This is how a loss scaler finds its scale.
     const bool is_skipped = kind == SinkKind::kEscape && birth.tested && origin->through_derivative &&
                             origin->kind() == BirthKind::kOverflow;

@@ -55,7 +55,7 @@ class SummaryLineage {
   // Gives an origin to each class of non-finite value in `output`.
   void follow(const SummarisedOp& op, SummarisedValue& output);
   // The program uses `value` as `kind`.
-  void judge(SinkKind kind, const Moment& now, const SummarisedValue& value, std::string name = "");
+  void judge(SinkKind kind, const Moment& now, const SummarisedValue& value, const std::string& name = "");
 
   [[nodiscard]] bool weights_are_ruined() const { return weights_are_ruined_; }
 

@@ -1,4 +1,4 @@
 whynan_layer(trace
   SOURCES codec.cc journal.cc reader.cc run_folder.cc writer.cc
-  TESTS trace_test.cc
+  TESTS files_test.cc trace_test.cc
   USES whynan_base whynan_health)

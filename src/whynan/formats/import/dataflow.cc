@@ -20,6 +20,27 @@ bool passes_on(const Node& node) {
   return is(node, TfOp::kForwards) || is(node, TfOp::kBranches) || is(node, TfOp::kEntersLoop);
 }
 
+bool is_computed(const Origins& origins) {
+  return std::any_of(origins.begin(), origins.end(),
+                     [](const OriginPtr& origin) { return origin && !origin->is_deliberate_infinity(); });
+}
+
+// The name that the user gave, where the runtime has put a node of its own in that one's place.
+std::string own_name(const Node& node) {
+  if (node.name.starts_with("__copy_") && !node.inputs.empty()) return node.inputs[0].node->name;
+  if (!node.name.starts_with("_arg_")) return node.name;
+  const size_t end = node.name.rfind('_', node.name.rfind('_') - 1);
+  return end > 5 && end != std::string::npos ? node.name.substr(5, end - 5) : node.name;
+}
+
+Node* update_of(const Node& read) {
+  if (read.inputs.empty()) return nullptr;
+  for (const Edge user : read.inputs[0].node->output(read.inputs[0].slot).users) {
+    if (is(*user.node, TfOp::kUpdates)) return user.node;
+  }
+  return nullptr;
+}
+
 // Calls visit(user) for each user of the output, and for the users of those for which it returns true.
 template <class Visit>
 void walk_users(Edge output, Visit visit) {
@@ -35,16 +56,19 @@ void walk_users(Edge output, Visit visit) {
 }
 
 // Whether an op that computes with the value, or filters by it, has run since it was made.
-bool was_used(Edge output) {
+bool was_used(Edge output, bool in_forward_pass) {
   const Node::Slot& slot = output.node->output(output.slot);
   bool used = false;
   walk_users(output, [&](Edge user) {
     const Node& node = *user.node;
+    if (in_forward_pass && node.is_gradient) return false;
     if (is(node, TfOp::kDescribes)) {
       used = used || (node.op->traits.is(op_flag::kCompares) && slot.value.health.count > 1);
       return false;
     }
-    used = used || (node.last_run > slot.sequence && !passes_on(node));
+    const bool has_run =
+        node.last_run > slot.sequence || (!node.outputs.empty() && node.outputs[0].mutes_healthy);
+    used = used || (has_run && !passes_on(node));
     return !used;
   });
   return used;
@@ -61,7 +85,8 @@ Node::Slot& Node::output(size_t slot) {
 
 Node& Dataflow::node(DumpedFunction& graph, std::string_view name) {
   if (const auto known = graph.nodes.find(name); known != graph.nodes.end()) return *known->second;
-  Node& node = nodes_.emplace_back(Node{.name = std::string(name), .graph = &graph});
+  Node& node = nodes_.emplace_back(
+      Node{.name = std::string(name), .graph = &graph, .is_gradient = is_gradient_name(name)});
   return *(graph.nodes[node.name] = &node);
 }
 
@@ -77,12 +102,12 @@ Node* Dataflow::forward_op_of(Node& gradient, const std::string& op) {
     return named->second;
   }
   const auto fits = [&](const Node& node) {
-    return node.op != nullptr && node.op->name == op && !is_gradient_name(node.name);
+    return node.op != nullptr && node.op->name == op && !node.is_gradient;
   };
   std::vector<Edge> nearest = gradient.inputs;
   for (size_t index = 0; index < std::min(nearest.size(), kMostNodesToForwardOp); ++index) {
     Node& source = *nearest[index].node;
-    if (is_gradient_name(source.name)) {
+    if (source.is_gradient) {
       nearest.insert(nearest.end(), source.inputs.begin(), source.inputs.end());
       continue;
     }
@@ -97,7 +122,7 @@ Node* Dataflow::forward_op_of(Node& gradient, const std::string& op) {
 uint32_t Dataflow::stack_of(Node& node) {
   if (node.stack != 0) return node.stack;
   Stack stack = frames_.stack(node.frames);
-  stack.name = node.name;
+  stack.name = own_name(node);
   return node.stack = journal_.add_stack(std::move(stack));
 }
 
@@ -106,7 +131,7 @@ uint32_t Dataflow::site_of(Node& node) {
   Site site{.stack = stack_of(node), .op = node.op != nullptr ? node.op->name : std::string(kUnknownOp)};
   const Stack& stack = journal_.journal().stacks.at(site.stack);
   if (stack.role == Role::kOptimizer || is(node, TfOp::kUpdates)) site.phase = Phase::kOptimizer;
-  if (is_gradient_name(node.name) || stack.role == Role::kEngine) {
+  if (node.is_gradient || stack.role == Role::kEngine) {
     site.phase = Phase::kBackward;
     Node* forward = forward_op_of(node, journal_.op(differentiated_type(stack)).name);
     if (forward != nullptr && forward->op != nullptr) {
@@ -212,8 +237,16 @@ void Dataflow::follow(Node& node, Node::Slot& output, const Observation& observa
   if (is(node, TfOp::kCalls) && !any(own.possible)) own.doubt = Inflow::kUnrecorded;
   if (!is(node, TfOp::kConstant) && (own.doubt != Inflow::kNone || any(own.possible)))
     inputs.push_back(std::move(own));
-  journal_.lineage.follow({.traits = node.op != nullptr ? node.op->traits : OpTraits{},
-                           .moment = journal_.now(site_of(node)),
+  // A variable that went bad though nothing bad was written to it overflowed in its update.
+  Node* update = is(node, TfOp::kReadsVariable) && previous_run != 0 && !any(journal_.in_variables) &&
+                         !journal_.lost_records
+                     ? update_of(node)
+                     : nullptr;
+  if (update != nullptr) inputs.clear();
+  journal_.lineage.follow({.traits = update != nullptr    ? OpTraits{op_flag::kArithmetic}
+                                     : node.op != nullptr ? node.op->traits
+                                                          : OpTraits{},
+                           .moment = journal_.now(site_of(update != nullptr ? *update : node)),
                            .inputs = inputs,
                            .is_constant = is(node, TfOp::kConstant),
                            .elements = observation.elements ? &*observation.elements : nullptr},
@@ -238,39 +271,50 @@ void Dataflow::judge_users(Node& node, size_t slot) {
     const bool is_named = writes && user.graph->outer == nullptr;
     if (may_be_sink)
       journal_.judge_use(*user.op, journal_.now(site_of(user)), value,
-                         is_named ? user.inputs[0].node->name : "");
+                         is_named ? own_name(*user.inputs[0].node) : "");
     return is(user, TfOp::kForwards) || is(user, TfOp::kEntersLoop);
   });
 }
 
-// No record says which tensor is the loss: it is the number that is left over as the gradients begin.
-void Dataflow::judge_loss(Node& node) {
-  if (!is_gradient_name(node.name)) return;
-  const Edge loss = *std::exchange(loss_candidate_, std::nullopt);
-  if (was_used(loss)) return;
-  journal_.lineage.judge(SinkKind::kLoss, journal_.now(site_of(*loss.node)),
-                         loss.node->output(loss.slot).value);
-}
-
+// The value's last chance to be used is over.
 void Dataflow::retire(Edge output) {
   Node& node = *output.node;
   const Node::Slot& slot = node.output(output.slot);
-  if (!any(slot.value.origins) || slot.sequence <= run_start_ || node.graph->outer != nullptr) return;
+  if (!is_computed(slot.value.origins) || slot.retired || node.graph->prepares_data) return;
+  Moment made = journal_.now(site_of(node));
+  made.sequence = slot.sequence;
+  for (const Edge user : slot.users) {
+    const Node& cast = *user.node;
+    if (!cast.op->traits.is(op_flag::kCasts)) continue;
+    const bool gave_integers =
+        cast.last_run > slot.sequence
+            ? is_integer(cast.outputs[0].value.dtype)
+            : cast.last_run == 0 && node.graph->traces_all_floats && !journal_.lost_records;
+    if (gave_integers)
+      journal_.lineage.judge(SinkKind::kDecision, journal_.now(site_of(*user.node)), slot.value);
+  }
   // Later outputs are mostly workspaces, and a branch passes on much that it does not use.
   const bool may_be_result = output.slot == 0 && !is(node, TfOp::kBranches) && !is(node, TfOp::kEntersLoop);
-  if (!slot.fetched && (!may_be_result || was_used(output))) return;
-  Moment moment = journal_.now(site_of(node));
-  moment.sequence = slot.sequence;
-  journal_.lineage.judge(SinkKind::kEscape, moment, slot.value);
+  if (may_be_result && made.phase == Phase::kForward && !was_used(output, true)) {
+    // No record says which tensor is the loss, but a single number that gradients follow hardly is anything
+    // else.
+    if (slot.value.health.count <= 1 && ran_gradients_)
+      journal_.lineage.judge(SinkKind::kLoss, made, slot.value);
+    journal_.add_dead_end(made, slot.value);
+  }
+  if (node.graph->outer == nullptr && (slot.fetched || (may_be_result && !was_used(output, false)))) {
+    journal_.lineage.judge(SinkKind::kEscape, made, slot.value);
+  }
 }
 
 void Dataflow::record(Node& node, size_t slot, const Observation& observation) {
   Node::Slot& output = node.output(slot);
-  if (loss_candidate_) judge_loss(node);
   if (any(output.value.origins)) {
-    if (!output.fetched) retire({&node, slot});
+    retire({&node, slot});
     output.value.origins = {};
   }
+  output.retired = false;
+  ran_gradients_ = ran_gradients_ || node.is_gradient;
   const uint64_t previous_run = output.sequence;
   output.sequence = node.last_run = journal_.next_sequence();
   if (output.value.id.storage == 0) output.value.id.storage = journal_.new_storage();
@@ -282,10 +326,7 @@ void Dataflow::record(Node& node, size_t slot, const Observation& observation) {
   if (journal_.follows(output.value)) {
     follow(node, output, observation, previous_run);
     judge_users(node, slot);
-    const bool may_be_loss = output.value.health.count <= 1 && slot == 0 && !is_gradient_name(node.name) &&
-                             !node.graph->prepares_data;
-    if (may_be_loss) loss_candidate_ = {&node, slot};
-    if (node.graph->outer == nullptr) bad_outputs_.insert({&node, slot});
+    if (is_computed(output.value.origins) && !node.graph->prepares_data) bad_outputs_.insert({&node, slot});
   }
   if (!journal_.wants_events()) return;
   std::vector<ValueId> inputs;
@@ -302,9 +343,12 @@ void Dataflow::record(Node& node, size_t slot, const Observation& observation) {
 }
 
 Origins Dataflow::end_call() {
+  for (const Edge output : bad_outputs_) retire(output);
+  for (const Edge output : std::exchange(bad_outputs_, {})) output.node->output(output.slot).retired = true;
+  journal_.end_call();
+  ran_gradients_ = false;
   Origins results = from_other_graphs();
   arguments_ = handed_over_ = recent_ = {};
-  loss_candidate_.reset();
   return results;
 }
 
@@ -312,7 +356,6 @@ void Dataflow::end_run(bool inside_call) {
   // In a session, its own graph shows what became of them.
   if (inside_call && !has_session_)
     journal_.lineage.judge(SinkKind::kEscape, journal_.now(0), {.origins = handed_over_});
-  for (const Edge output : std::exchange(bad_outputs_, {})) retire(output);
   end_call();
   run_start_ = journal_.sequence();
 }

@@ -14,6 +14,7 @@ struct Node;
 struct DumpedFunction {
   std::string name;
   DumpedFunction* outer = nullptr;  // null for the graph that a session runs
+  bool traces_all_floats = false;   // as a rule: it may have a filter
   bool prepares_data = false;       // it belongs to a data set, and runs whenever that suits it
   std::unordered_map<std::string_view, Node*> nodes;
 };
@@ -22,7 +23,10 @@ struct Edge {
   Node* node = nullptr;
   size_t slot = 0;
 
-  auto operator<=>(const Edge&) const = default;
+  bool operator==(const Edge&) const = default;
+  bool operator<(const Edge& other) const {
+    return std::pair(node, slot) < std::pair(other.node, other.slot);
+  }
 };
 
 struct Node {
@@ -31,12 +35,14 @@ struct Node {
     uint64_t sequence = 0;       // of its record; 0 for none
     bool mutes_healthy = false;  // no record means that it was finite
     bool fetched = false;
+    bool retired = false;
     std::vector<Edge> users;  // each with the index of its input
   };
 
   std::string name;
   const TfOp* op = nullptr;  // null if the dump lacks the graph
   DumpedFunction* graph = nullptr;
+  bool is_gradient = false;
   FrameList frames;
   std::vector<Edge> inputs;
   std::vector<Slot> outputs;
@@ -77,7 +83,6 @@ class Dataflow {
   Inflow own_inflow(Node& node);
   void follow(Node& node, Node::Slot& output, const Observation& observation, uint64_t previous_run);
   void judge_users(Node& node, size_t slot);
-  void judge_loss(Node& node);
   void retire(Edge output);
   [[nodiscard]] Origins from_other_graphs() const;
 
@@ -86,11 +91,11 @@ class Dataflow {
   std::deque<Node> nodes_;
   uint64_t run_start_ = 0;
   bool has_session_ = false;
+  bool ran_gradients_ = false;  // in the current call
   Origins arguments_;
   Origins handed_over_;  // to or from a call, a loop or a list
   Origins recent_;  // anywhere in the current call, since a gradient's graph may take any value of another
-  std::optional<Edge> loss_candidate_;
-  std::set<Edge> bad_outputs_;  // in a session's graph
+  std::set<Edge> bad_outputs_;  // and not only masks
 };
 
 }  // namespace whynan::tfdbg

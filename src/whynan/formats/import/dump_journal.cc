@@ -10,6 +10,7 @@ namespace {
 
 constexpr int64_t kMostBytesKept = 2048;
 constexpr int64_t kMostRepeats = 128;
+constexpr size_t kMostDeadEnds = 256;
 
 }  // namespace
 
@@ -87,11 +88,16 @@ void DumpJournal::add_event(uint32_t site, std::vector<ValueId> inputs, std::vec
 }
 
 void DumpJournal::judge_use(const TfOp& user, const Moment& now, const SummarisedValue& value,
-                            std::string variable) {
+                            const std::string& variable) {
   if (user.kind == TfOp::kAssigns || user.kind == TfOp::kUpdates) {
     absorb(in_variables, value.origins);
-    lineage.judge(user.kind == TfOp::kUpdates ? SinkKind::kWeight : SinkKind::kBuffer, now, value,
-                  std::move(variable));
+    // An update may leave a value of another class than it was given.
+    for (const OriginPtr& origin : user.kind == TfOp::kUpdates ? value.origins : Origins{}) {
+      for (const ValueClass kind : kBadClasses) {
+        if (origin && !in_variables[kind]) in_variables[kind] = pass_through(origin, now, kind, false);
+      }
+    }
+    lineage.judge(user.kind == TfOp::kUpdates ? SinkKind::kWeight : SinkKind::kBuffer, now, value, variable);
   } else if (user.kind == TfOp::kAsserts) {
     lineage.judge(SinkKind::kCrash, now, value);
   } else if (user.traits.is(op_flag::kDecides) && !user.traits.is(op_flag::kElementwise)) {
@@ -114,7 +120,37 @@ void DumpJournal::add_sink(const Birth& birth, Sink sink) {
   journal_.add(std::move(sink));
 }
 
+void DumpJournal::add_dead_end(const Moment& made, const SummarisedValue& value) {
+  for (const OriginPtr& origin : value.origins) {
+    if (!origin || origin->is_deliberate_infinity() || origin->through_derivative || origin->birth->silenced)
+      continue;
+    if (dead_ends_.size() == kMostDeadEnds) dead_ends_.pop_front();
+    dead_ends_.emplace_back(
+        origin->birth->record,
+        sink_for(*origin, made, {.kind = SinkKind::kLoss, .elements = value.health.count}));
+  }
+}
+
+void DumpJournal::find_losses() {
+  const std::vector<Sink> harms = journal_.sinks;
+  for (auto& [birth, loss] : dead_ends_) {
+    for (const Sink& harm : harms) {
+      const Birth& harmful = journal_.births.at(harm.birth);
+      const bool is_its_derivative =
+          journal_.site(harmful.site).stack == journal_.site(birth.site).stack && harmful.step == birth.step;
+      if (!harm.through_derivative || (harmful.id != birth.id && !is_its_derivative)) continue;
+      // The gradients may have run first.
+      loss.sequence = birth.sequence =
+          std::min(birth.sequence, harmful.sequence - (harmful.id != birth.id ? 1 : 0));
+      journal_.add(birth);
+      journal_.add(loss);
+      break;
+    }
+  }
+}
+
 void DumpJournal::finish() {
+  find_losses();
   // A graph's ops run in any order that suits them, so the first harm may not be that of the first birth.
   const auto order = [&](const Sink& sink) {
     return std::pair(journal_.births.at(sink.birth).sequence, sink.sequence);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <deque>
 #include <map>
 
 #include "whynan/formats/import/tf_ops.h"
@@ -8,6 +9,10 @@
 #include "whynan/trace/reader.h"
 
 namespace whynan::tfdbg {
+
+inline bool is_integer(DType dtype) {
+  return info(dtype).kind == DTypeKind::kSigned || info(dtype).kind == DTypeKind::kUnsigned;
+}
 
 // One recorded output.
 struct Observation {
@@ -49,12 +54,16 @@ class DumpJournal final : private Ledger {
   static Output output_of(const SummarisedValue& value, const Observation& observation);
 
   // Whether a value still needs its origin.
-  [[nodiscard]] bool follows(const SummarisedValue& value) const {
-    return value.is_bad() && !lineage.weights_are_ruined();
-  }
+  [[nodiscard]] bool follows(const SummarisedValue& value) const { return value.is_bad() && !ruined_; }
   // An op that reads `value` may be one of its sinks. `variable` names what it writes to.
   void judge_use(const TfOp& user, const Moment& now, const SummarisedValue& value,
-                 std::string variable = "");
+                 const std::string& variable = "");
+  // A forward value that no forward op went on with. It was the loss, if its birth or the derivative of that
+  // birth's op turns out to harm a variable.
+  void add_dead_end(const Moment& made, const SummarisedValue& value);
+  // Once the weights are ruined nearly every value is NaN, but the call in which that happens is followed
+  // whole.
+  void end_call() { ruined_ = lineage.weights_are_ruined(); }
   void finish();
 
   SummaryLineage lineage{*this};
@@ -65,6 +74,7 @@ class DumpJournal final : private Ledger {
 
  private:
   [[nodiscard]] SiteHints hints(uint32_t site) const override { return hints_[journal_.site(site).stack]; }
+  void find_losses();
   void add_birth(Birth& birth) override;
   void add_sink(const Birth& birth, Sink sink) override;
 
@@ -78,6 +88,8 @@ class DumpJournal final : private Ledger {
   uint64_t storages_ = 0;
   uint64_t births_ = 0;
   bool stopped_ = false;
+  bool ruined_ = false;
+  std::deque<std::pair<Birth, Sink>> dead_ends_;
 };
 
 }  // namespace whynan::tfdbg

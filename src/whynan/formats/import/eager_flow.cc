@@ -18,10 +18,18 @@ const EagerFlow::Tensor* EagerFlow::find(int64_t id) const {
   return !latest_.empty() && latest_[place_of(id)].id == id ? &latest_[place_of(id)] : nullptr;
 }
 
+// Identity leaves no record, so an unknown tensor may be the last bad one under a new id.
+Origins EagerFlow::passed_by_identity(int64_t id, bool in_update) const {
+  const auto last = bad_.find(last_bad_id_);
+  const bool fits = last != bad_.end() && (in_update || (last->first < id && last->second.may_be_result));
+  return fits ? last->second.value.origins : Origins{};
+}
+
 Origins EagerFlow::origins_of_inputs(const Execution& execution) const {
   Origins origins;
   for (const int64_t id : execution.input_ids) {
     if (const auto bad = bad_.find(id); bad != bad_.end()) absorb(origins, bad->second.value.origins);
+    if (find(id) == nullptr) absorb(origins, passed_by_identity(id, false));
   }
   return origins;
 }
@@ -85,7 +93,7 @@ void EagerFlow::count_step(const Execution& execution, const TfOp& op, Phase pha
 }
 
 void EagerFlow::judge_inputs(const Execution& execution, const TfOp& op, const Moment& now) {
-  // No record says which tensor is the loss: it is the number that is left over as the gradients begin.
+  // No record says which tensor is the loss: it is the one that is left over as the gradients begin.
   if (now.phase == Phase::kBackward) {
     const auto loss = bad_.find(std::exchange(loss_candidate_, -1));
     if (loss != bad_.end() && loss->second.may_be_result) {
@@ -98,12 +106,18 @@ void EagerFlow::judge_inputs(const Execution& execution, const TfOp& op, const M
     Tensor& tensor = bad->second;
     tensor.last_use = now.sequence;
     journal_.judge_use(op, now, tensor.value);
+    // In the health modes, an output that is not of floats has an empty entry.
+    const bool gives_integers =
+        execution.tensors.size() == 1 &&
+        (execution.tensors[0].type == 0 || is_integer(tf::dtype_of(execution.tensors[0].type)));
+    if (op.traits.is(op_flag::kCasts) && gives_integers)
+      journal_.lineage.judge(SinkKind::kDecision, now, tensor.value);
     const bool filters = op.traits.is(op_flag::kCompares) && tensor.value.health.count > 1;
     if (op.kind != TfOp::kDescribes || filters) tensor.may_be_result = false;
   }
 }
 
-std::vector<Inflow> EagerFlow::inflows_of(const Execution& execution, const TfOp& op) {
+std::vector<Inflow> EagerFlow::inflows_of(const Execution& execution, const TfOp& op, bool in_update) {
   if (op.kind == TfOp::kReadsVariable) {
     return {
         {.possible = journal_.in_variables,
@@ -118,16 +132,24 @@ std::vector<Inflow> EagerFlow::inflows_of(const Execution& execution, const TfOp
       inflow = {.value = &tensor->value, .producer = tensor->made.site, .origins = tensor->value.origins};
     } else if (tensor != nullptr) {
       // Its op was filtered out, or it is of integers.
-      if (of_floats && !op.traits.is(op_flag::kCasts)) inflow.doubt = Inflow::kUnrecorded;
+      if (of_floats) inflow.doubt = Inflow::kUnrecorded;
     } else if (of_floats) {
       inflow.doubt = id < first_kept_id ? Inflow::kUnrecorded : Inflow::kFromOutside;
-      // Identity leaves no record, so this may be the last bad tensor under a new id.
-      const auto last = bad_.find(last_bad_id_);
-      if (last != bad_.end() && last->first < id && last->second.may_be_result)
-        inflow.possible = last->second.value.origins;
+      inflow.possible = passed_by_identity(id, in_update);
     }
   }
   return inflows;
+}
+
+// An unknown input that was taken for the last bad tensor stays that tensor for later ops.
+void EagerFlow::note_aliases(const Execution& execution, std::span<const Inflow> inflows) {
+  for (size_t index = 0; index < inflows.size(); ++index) {
+    if (!any(inflows[index].possible)) continue;
+    Tensor& last = bad_[last_bad_id_];
+    last.may_be_result = false;
+    bad_.try_emplace(execution.input_ids[index], last);
+    return;
+  }
 }
 
 void EagerFlow::record(const Execution& execution, const Inflow& inside) {
@@ -152,7 +174,8 @@ void EagerFlow::record(const Execution& execution, const Inflow& inside) {
   const Moment now = journal_.now(site);
 
   std::vector<Inflow> inflows;
-  if (follows && op.kind != TfOp::kCalls && op.kind != TfOp::kFeeds) inflows = inflows_of(execution, op);
+  if (follows && op.kind != TfOp::kCalls && op.kind != TfOp::kFeeds)
+    inflows = inflows_of(execution, op, phase == Phase::kOptimizer);
   if (follows && (op.kind == TfOp::kCalls || op.kind == TfOp::kFeeds || op.kind == TfOp::kStores))
     inflows.push_back(inside);
   if (!bad_.empty()) judge_inputs(execution, op, now);
@@ -185,19 +208,14 @@ void EagerFlow::record(const Execution& execution, const Inflow& inside) {
     journal_.add_event(site, std::move(inputs), std::move(described));
   }
 
-  const auto came_by_identity = [](const Inflow& inflow) {
-    return inflow.value == nullptr && any(inflow.possible);
-  };
-  if (op.kind == TfOp::kComputes && std::any_of(inflows.begin(), inflows.end(), came_by_identity))
-    bad_[last_bad_id_].may_be_result = false;
+  if (op.kind == TfOp::kComputes) note_aliases(execution, inflows);
   for (Tensor& tensor : outputs) {
     const int64_t id = tensor.id;
     if (!any(tensor.value.origins)) {
       latest_[place_of(id)] = std::move(tensor);
       continue;
     }
-    if (tensor.may_be_result && phase == Phase::kForward && tensor.value.health.count <= 1)
-      loss_candidate_ = id;
+    if (tensor.may_be_result && phase == Phase::kForward) loss_candidate_ = id;
     bad_[last_bad_id_ = id] = std::move(tensor);
   }
   if (bad_.size() > kMostBadTensors) forget_old_tensors();

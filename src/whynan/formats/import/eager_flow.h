@@ -30,11 +30,13 @@ class EagerFlow {
   };
 
   [[nodiscard]] const Tensor* find(int64_t id) const;
+  [[nodiscard]] Origins passed_by_identity(int64_t id, bool in_update) const;
   uint32_t site_of(const Execution& execution, const TfOp& op);
   uint32_t derivative_site(const Execution& execution, uint32_t site);
   void count_step(const Execution& execution, const TfOp& op, Phase phase);
   void judge_inputs(const Execution& execution, const TfOp& op, const Moment& now);
-  std::vector<Inflow> inflows_of(const Execution& execution, const TfOp& op);
+  std::vector<Inflow> inflows_of(const Execution& execution, const TfOp& op, bool in_update);
+  void note_aliases(const Execution& execution, std::span<const Inflow> inflows);
   void retire(const Tensor& tensor);
   void forget_old_tensors();
 

@@ -82,8 +82,8 @@ constexpr std::array<std::pair<TfOp::Kind, std::string_view>, 11> kKinds = {{
      "queue_dequeue queue_dequeue_many parse_example parse_tensor decode_raw decode_csv string_to_number"},
     {TfOp::kReadsVariable, "read_variable_op variable resource_gather resource_gather_nd"},
     {TfOp::kAssigns,
-     "assign assign_add assign_variable_op assign_add_variable_op scatter_update resource_scatter_update "
-     "resource_scatter_nd_update resource_strided_slice_assign"},
+     "assign assign_add assign_variable_op assign_add_variable_op strided_slice_assign "
+     "resource_strided_slice_assign"},
     {TfOp::kUpdates,
      "assign_sub assign_sub_variable_op scatter_add scatter_sub resource_scatter_add resource_scatter_sub"},
     {TfOp::kCalls,
@@ -124,6 +124,7 @@ TfOp::Kind kind_of(const std::string& name, const OpTraits& traits) {
       starts("resource_sparse_apply_")) {
     return TfOp::kUpdates;
   }
+  if (starts("resource_scatter_") || (starts("scatter_") && name != "scatter_nd")) return TfOp::kAssigns;
   if (starts("tensor_list_") || starts("tensor_array_") || starts("stack_p") || starts("optional_"))
     return TfOp::kStores;
   return traits.is(kCompares | kTests) || starts("logical_") ? TfOp::kDescribes : TfOp::kComputes;

@@ -71,9 +71,11 @@ class V2Import {
       if (!is_new) continue;
       Function& defined = function(graph.id);
       defined.name = graph.name;
+      defined.traces_all_floats = true;
       defined.outer = outer != functions_.end() ? &outer->second : nullptr;
-      defined.prepares_data =
-          graph.name.starts_with("Dataset_") || (defined.outer != nullptr && defined.outer->prepares_data);
+      // A scan is how AutoGraph writes a loop over a data set.
+      const bool is_stage = graph.name.starts_with("Dataset_") && !graph.name.starts_with("Dataset_scan");
+      defined.prepares_data = is_stage || (defined.outer != nullptr && defined.outer->prepares_data);
     }
     for (GraphOp op; definitions_.next(op);) {
       try {
@@ -82,6 +84,7 @@ class V2Import {
         definitions_.reject(SetFile::kGraphs, error.what());
       }
     }
+    journal_.lost_records = definitions_.damage(SetFile::kGraphs).has_value();
   }
 
   void add_op(const GraphOp& op) {
