@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -97,49 +99,50 @@ def pairs(scratch: Path) -> Iterator[tuple[str, float, Work, Work]]:
 
 def row(work: str, target: float, ours: list[float], theirs: list[float]) -> str:
     ratio = statistics.median(b / a for a, b in zip(ours, theirs, strict=True))
-    times = " | ".join(f"{statistics.median(side) * 1e3:.4g}" for side in (ours, theirs))
+    times = " | ".join(f"{statistics.median(side) * 1e3:.5g}" for side in (ours, theirs))
     return f"| {work} | {times} | {ratio:.1f}× | ≥ {target}× | {'met' if ratio >= target else 'missed'} |"
 
 
-def record_steps(folder: Path) -> None:
+def record_step(folder: Path, mode: str, eager: bool) -> None:
     """One step of masked attention, so that lineage has infinities to follow."""
-    writer = tf.debugging.experimental.enable_dump_debug_info(
-        str(folder), "FULL_HEALTH", circular_buffer_size=-1
-    )
-    weights = [tf.Variable(tf.random.normal((8, 8), seed=seed) / 3) for seed in range(4)]
+    width = 256 if mode == "FULL_TENSOR" else 8
+    weights = [tf.Variable(tf.random.normal((width, width), seed=seed) / width) for seed in range(4)]
+    mask = np.triu(np.full((width, width), -np.inf, "f"), 1)
+    writer = tf.debugging.experimental.enable_dump_debug_info(str(folder), mode, circular_buffer_size=-1)
 
-    @tf.function
     def step(x: Any) -> Any:
         with tf.GradientTape() as tape:
             for weight in weights:
-                x = tf.tanh(tf.nn.softmax(x @ weight + np.triu(np.full((8, 8), -np.inf, "f"), 1)) @ x)
+                x = tf.tanh(tf.nn.softmax(x @ weight + mask) @ x)
             loss = tf.reduce_mean(x**2)
         for weight, gradient in zip(weights, tape.gradient(loss, weights), strict=True):
             weight.assign_sub(0.01 * gradient)
         return loss
 
-    step(tf.ones((8, 8)))
+    (step if eager else tf.function(step))(tf.ones((width, width)))
     writer.FlushNonExecutionFiles()
     writer.FlushExecutionFiles()
     tf.debugging.experimental.disable_dump_debug_info()
 
 
-def write_long_dump(scratch: Path, size: int) -> Path:
-    record_steps(scratch / "step")
+def write_long_dump(scratch: Path, size: int, mode: str, eager: bool) -> Path:
+    """Repeats that step's records, with new tensor ids."""
+    record_step(scratch / "step", mode, eager)
     [dump] = tfdbg.read_v2(scratch / "step")
-    step_size = next((scratch / "step").glob("*traces")).stat().st_size
+    step_size = sum(file.stat().st_size for file in (scratch / "step").glob("*execution*"))
     with tfdbg.V2Writer(scratch / "long") as writer:
-        definitions: Any = (
-            dump.source_files,
-            dump.stack_frames,
-            dump.devices,
-            dump.graphs,
-            dump.graph_ops,
-            dump.executions[:-1],
-        )
-        for records in [*definitions, *[dump.traces, dump.executions[-1:]] * (size // step_size)]:
-            for record in records:
-                writer.add(record)
+        definitions: Any = dump.source_files, dump.stack_frames, dump.devices, dump.graphs, dump.graph_ops
+        for record in itertools.chain(*definitions):
+            writer.add(record)
+        for step in range(size // step_size):
+            for trace in dump.traces:
+                writer.add(trace)
+            for run in dump.executions:
+                inputs, outputs = (
+                    [tensor + 1000 * step for tensor in ids]
+                    for ids in (run.input_tensor_ids, run.output_tensor_ids)
+                )
+                writer.add(replace(run, input_tensor_ids=inputs, output_tensor_ids=outputs))
     return scratch / "long"
 
 
@@ -158,8 +161,8 @@ def explain(dump: Path) -> tuple[float, dict[str, Any], float]:
     return time.perf_counter() - start, json.loads(report.read_text()), peak
 
 
-def read_dump(scratch: Path, size: int) -> None:
-    dump = write_long_dump(scratch, size)
+def read_dump(scratch: Path, size: int, mode: str, eager: bool) -> None:
+    dump = write_long_dump(scratch, size, mode, eager)
     os.sync()
     ours, report, peak = explain(dump)
     start = time.perf_counter()
@@ -167,14 +170,8 @@ def read_dump(scratch: Path, size: int) -> None:
         reader.update()
         theirs = time.perf_counter() - start
         assert report["verdict"] == "healthy" and report["ops"] >= reader.num_graph_execution_traces()
-    print(
-        row(
-            f"`explain`, {size / 1e9:g} GB, {report['ops']:,} records, {peak:.0f} MB at most",
-            20,
-            [ours],
-            [theirs],
-        )
-    )
+    kind = f"{size / 1e9:g} GB of {mode}, {'eager' if eager else 'graph'}"
+    print(row(f"`explain`, {kind}: {report['ops']:,} tensors, {peak:.0f} MB at most", 20, [ours], [theirs]))
 
 
 def main() -> None:
@@ -188,8 +185,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         for work, target, *sides in pairs(Path(scratch)):
             print(row(work, target, *race(sides, ROUNDS)), flush=True)
-    with tempfile.TemporaryDirectory() as scratch:
-        read_dump(Path(scratch), options.dump_bytes)
+    for mode, eager in ("FULL_HEALTH", False), ("FULL_HEALTH", True), ("FULL_TENSOR", False):
+        with tempfile.TemporaryDirectory() as scratch:
+            read_dump(Path(scratch), options.dump_bytes, mode, eager)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,8 @@ DumpJournal::DumpJournal(Journal& journal, const EventHandler* events) : journal
 
 const TfOp& DumpJournal::op(std::string_view type) {
   const auto known = ops_.find(type);
-  return known != ops_.end() ? known->second : ops_.emplace(type, tf_op(type)).first->second;
+  return known != ops_.end() ? known->second
+                             : ops_.emplace(op_types_.emplace_back(type), tf_op(type)).first->second;
 }
 
 uint32_t DumpJournal::add_stack(Stack stack) {

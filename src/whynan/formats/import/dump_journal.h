@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <map>
+#include <unordered_map>
 
 #include "whynan/formats/import/tf_ops.h"
 #include "whynan/formats/tfdbg/summary_vectors.h"
@@ -80,7 +81,8 @@ class DumpJournal final : private Ledger {
 
   Journal& journal_;
   const EventHandler* events_;
-  std::map<std::string, TfOp, std::less<>> ops_;
+  std::deque<std::string> op_types_;
+  std::unordered_map<std::string_view, TfOp> ops_;
   std::vector<SiteHints> hints_{1};
   std::map<uint32_t, int64_t> birth_counts_;
   std::map<std::pair<uint32_t, SinkKind>, int64_t> sink_counts_;

@@ -1,5 +1,8 @@
 #include "whynan/formats/import/eager_flow.h"
 
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -10,6 +13,12 @@ constexpr size_t kLatestTensors = 1 << 15;
 constexpr size_t kMostBadTensors = 1 << 13;
 
 size_t place_of(int64_t id) { return static_cast<uint64_t>(id) % kLatestTensors; }
+
+template <class T>
+void prefetch(const T& object) {
+  for (size_t at = 0; at < sizeof object; at += 64)
+    __builtin_prefetch(reinterpret_cast<const char*>(&object) + at, 1);
+}
 
 }  // namespace
 
@@ -25,7 +34,7 @@ Origins EagerFlow::passed_by_identity(int64_t id, bool in_update) const {
   return fits ? last->second.value.origins : Origins{};
 }
 
-Origins EagerFlow::origins_of_inputs(const Execution& execution) const {
+Origins EagerFlow::origins_of_inputs(const BriefExecution& execution) const {
   Origins origins;
   for (const int64_t id : execution.input_ids) {
     if (const auto bad = bad_.find(id); bad != bad_.end()) absorb(origins, bad->second.value.origins);
@@ -34,13 +43,11 @@ Origins EagerFlow::origins_of_inputs(const Execution& execution) const {
   return origins;
 }
 
-uint32_t EagerFlow::site_of(const Execution& execution, const TfOp& op) {
-  const std::hash<std::string_view> hash;
-  uint64_t key = hash(execution.type);
-  for (const std::string_view id : execution.frame_ids) key = key * 0x9E3779B97F4A7C15 + hash(id);
-  uint32_t& site = sites_[key];
+uint32_t EagerFlow::site_of(const BriefExecution& execution, const TfOp& op) {
+  const uint64_t seed = XXH3_64bits(execution.type.data(), execution.type.size());
+  uint32_t& site = sites_[XXH3_64bits(execution.location.data(), execution.location.size()) ^ seed];
   if (site != 0) return site;
-  Stack stack = frames_.stack(frames_.find(execution.frame_ids));
+  Stack stack = frames_.stack(frames_.find(execution.decode_frame_ids()));
   stack.name = execution.type;
   const Phase phase = stack.role == Role::kEngine                                   ? Phase::kBackward
                       : stack.role == Role::kOptimizer || op.kind == TfOp::kUpdates ? Phase::kOptimizer
@@ -51,7 +58,7 @@ uint32_t EagerFlow::site_of(const Execution& execution, const TfOp& op) {
 
 // The forward op is the latest of the right type that made or read what this gradient op, or one just before
 // it, reads.
-uint32_t EagerFlow::derivative_site(const Execution& execution, uint32_t site) {
+uint32_t EagerFlow::derivative_site(const BriefExecution& execution, uint32_t site) {
   const Journal& journal = journal_.journal();
   const std::string op = journal_.op(differentiated_type(journal.stack_of(site))).name;
   std::vector<int64_t> read = execution.input_ids;
@@ -83,7 +90,7 @@ uint32_t EagerFlow::derivative_site(const Execution& execution, uint32_t site) {
 }
 
 // An update may take many ops; it is over once a forward op follows.
-void EagerFlow::count_step(const Execution& execution, const TfOp& op, Phase phase) {
+void EagerFlow::count_step(const BriefExecution& execution, const TfOp& op, Phase phase) {
   if (op.kind == TfOp::kUpdates && !execution.input_ids.empty()) {
     if (first_weight_ < 0) first_weight_ = execution.input_ids[0];
     updating_ = updating_ || execution.input_ids[0] == first_weight_;
@@ -92,7 +99,7 @@ void EagerFlow::count_step(const Execution& execution, const TfOp& op, Phase pha
   }
 }
 
-void EagerFlow::judge_inputs(const Execution& execution, const TfOp& op, const Moment& now) {
+void EagerFlow::judge_inputs(const BriefExecution& execution, const TfOp& op, const Moment& now) {
   // No record says which tensor is the loss: it is the one that is left over as the gradients begin.
   if (now.phase == Phase::kBackward) {
     const auto loss = bad_.find(std::exchange(loss_candidate_, -1));
@@ -117,7 +124,7 @@ void EagerFlow::judge_inputs(const Execution& execution, const TfOp& op, const M
   }
 }
 
-std::vector<Inflow> EagerFlow::inflows_of(const Execution& execution, const TfOp& op, bool in_update) {
+std::vector<Inflow> EagerFlow::inflows_of(const BriefExecution& execution, const TfOp& op, bool in_update) {
   if (op.kind == TfOp::kReadsVariable) {
     return {
         {.possible = journal_.in_variables,
@@ -142,7 +149,7 @@ std::vector<Inflow> EagerFlow::inflows_of(const Execution& execution, const TfOp
 }
 
 // An unknown input that was taken for the last bad tensor stays that tensor for later ops.
-void EagerFlow::note_aliases(const Execution& execution, std::span<const Inflow> inflows) {
+void EagerFlow::note_aliases(const BriefExecution& execution, std::span<const Inflow> inflows) {
   for (size_t index = 0; index < inflows.size(); ++index) {
     if (!any(inflows[index].possible)) continue;
     Tensor& last = bad_[last_bad_id_];
@@ -152,13 +159,18 @@ void EagerFlow::note_aliases(const Execution& execution, std::span<const Inflow>
   }
 }
 
-void EagerFlow::record(const Execution& execution, const Inflow& inside) {
-  std::vector<Observation> observations;
-  for (const tf::Tensor& tensor : execution.tensors) observations.emplace_back().read(execution.mode, tensor);
-  // An output that was filtered out has no entry. Nothing says which it was, so it is taken to be the last.
-  observations.resize(execution.output_ids.size());
-
+void EagerFlow::record(const BriefExecution& execution, const Inflow& inside) {
   latest_.resize(kLatestTensors);
+  for (const int64_t id : execution.output_ids) prefetch(latest_[place_of(id)]);
+  // An output that was filtered out has no entry. Nothing says which it was, so it is taken to be the last.
+  static const tf::Tensor kNoEntry;
+  const size_t count = execution.output_ids.size();
+  if (observations_.size() < count) observations_.resize(count);
+  for (size_t slot = 0; slot < count; ++slot) {
+    observations_[slot].read(execution.mode,
+                             slot < execution.tensors.size() ? execution.tensors[slot] : kNoEntry);
+  }
+
   const TfOp& op = journal_.op(execution.type);
   uint32_t site = site_of(execution, op);
   const Phase phase = journal_.journal().site(site).phase;
@@ -168,7 +180,8 @@ void EagerFlow::record(const Execution& execution, const Inflow& inside) {
     return seen.reading.flagged || seen.reading.health.has_non_finite();
   };
   const bool follows =
-      !journal_.lineage.weights_are_ruined() && std::any_of(observations.begin(), observations.end(), is_bad);
+      !journal_.lineage.weights_are_ruined() &&
+      std::any_of(observations_.begin(), observations_.begin() + std::ssize(execution.output_ids), is_bad);
   if (phase == Phase::kBackward && (follows || journal_.wants_events()))
     site = derivative_site(execution, site);
   const Moment now = journal_.now(site);
@@ -180,11 +193,15 @@ void EagerFlow::record(const Execution& execution, const Inflow& inside) {
     inflows.push_back(inside);
   if (!bad_.empty()) judge_inputs(execution, op, now);
 
-  std::vector<Tensor> outputs(execution.output_ids.size());
+  if (outputs_.size() < count) outputs_.resize(count);
+  const std::span<Tensor> outputs(outputs_.data(), count);
   std::vector<Output> described;
   for (size_t slot = 0; slot < outputs.size(); ++slot) {
     Tensor& tensor = outputs[slot];
-    const Observation& seen = observations[slot];
+    const Observation& seen = observations_[slot];
+    tensor.value.origins = {};
+    tensor.may_be_result = false;
+    tensor.made_from = {-1, -1};
     tensor.id = execution.output_ids[slot];
     tensor.value.id = {journal_.new_storage(), 1};
     tensor.made = now;

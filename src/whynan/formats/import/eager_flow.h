@@ -10,9 +10,9 @@ class EagerFlow {
  public:
   EagerFlow(DumpJournal& journal, Frames& frames) : journal_(journal), frames_(frames) {}
 
-  [[nodiscard]] Origins origins_of_inputs(const Execution& execution) const;
+  [[nodiscard]] Origins origins_of_inputs(const BriefExecution& execution) const;
   // For a call of a function, `inside` is what its ops may have returned. Throws Error for a bad summary.
-  void record(const Execution& execution, const Inflow& inside);
+  void record(const BriefExecution& execution, const Inflow& inside);
   // What no op went on to use was a result.
   void finish();
 
@@ -31,12 +31,12 @@ class EagerFlow {
 
   [[nodiscard]] const Tensor* find(int64_t id) const;
   [[nodiscard]] Origins passed_by_identity(int64_t id, bool in_update) const;
-  uint32_t site_of(const Execution& execution, const TfOp& op);
-  uint32_t derivative_site(const Execution& execution, uint32_t site);
-  void count_step(const Execution& execution, const TfOp& op, Phase phase);
-  void judge_inputs(const Execution& execution, const TfOp& op, const Moment& now);
-  std::vector<Inflow> inflows_of(const Execution& execution, const TfOp& op, bool in_update);
-  void note_aliases(const Execution& execution, std::span<const Inflow> inflows);
+  uint32_t site_of(const BriefExecution& execution, const TfOp& op);
+  uint32_t derivative_site(const BriefExecution& execution, uint32_t site);
+  void count_step(const BriefExecution& execution, const TfOp& op, Phase phase);
+  void judge_inputs(const BriefExecution& execution, const TfOp& op, const Moment& now);
+  std::vector<Inflow> inflows_of(const BriefExecution& execution, const TfOp& op, bool in_update);
+  void note_aliases(const BriefExecution& execution, std::span<const Inflow> inflows);
   void retire(const Tensor& tensor);
   void forget_old_tensors();
 
@@ -46,6 +46,8 @@ class EagerFlow {
   std::map<std::pair<uint32_t, uint32_t>, uint32_t> derivative_sites_;
   std::vector<Tensor> latest_;               // by the low bits of the id
   std::unordered_map<int64_t, Tensor> bad_;  // these are kept for longer
+  std::vector<Observation> observations_;    // these two only lend their memory to each record
+  std::vector<Tensor> outputs_;
   int64_t last_bad_id_ = -1;
   int64_t loss_candidate_ = -1;
   int64_t first_weight_ = -1;

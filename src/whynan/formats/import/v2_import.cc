@@ -40,7 +40,8 @@ class V2Import {
     if (has_execution) look_for_dropped_executions();
     for (bool has_trace = records_.next(trace_); (has_trace || has_execution) && !journal_.is_stopped();) {
       // An execution is written after the traces of the function that it calls.
-      if (has_execution) flow_.begin_call(eager_.origins_of_inputs(execution_));
+      if (has_execution && execution_.type.starts_with("__"))
+        flow_.begin_call(eager_.origins_of_inputs(execution_));
       for (; has_trace && (!has_execution || trace_.wall_time <= execution_.wall_time) &&
              !journal_.is_stopped();
            has_trace = records_.next(trace_)) {
@@ -105,13 +106,15 @@ class V2Import {
   }
 
   // A frame is written once, for the first record that has it.
-  void look_for_dropped_executions() {
-    frames_.find(execution_.frame_ids);
+  void look_for_dropped_executions() try {
+    frames_.find(execution_.decode_frame_ids());
     if (!frames_.has_orphan_before(execution_.wall_time) || definitions_.damage(SetFile::kGraphs)) return;
     journal_.add_gap("the eager ops and calls that the circular buffer dropped");
     journal_.step.reset();
     journal_.lost_records = true;
     eager_.first_kept_id = execution_.output_ids.empty() ? 1 : execution_.output_ids[0];
+  } catch (const Error& error) {
+    records_.reject(SetFile::kExecution, error.what());
   }
 
   void add_trace() try {
@@ -190,7 +193,7 @@ class V2Import {
   Function* last_function_ = nullptr;
   const Function* stepping_ = nullptr;
   bool has_traces_ = false;  // since the last call's record
-  Execution execution_;
+  BriefExecution execution_;
   GraphTrace trace_;
   Observation seen_;
 };

@@ -31,6 +31,7 @@ class V2Reader {
 
   bool next(GraphOp& record) { return next_in(SetFile::kGraphs, record); }
   bool next(Execution& record) { return next_in(SetFile::kExecution, record); }
+  bool next(BriefExecution& record) { return next_in(SetFile::kExecution, record); }
   bool next(GraphTrace& record) { return next_in(SetFile::kTraces, record); }
 
   // For a reader of the records that finds the last one of `file` unusable.

@@ -70,11 +70,36 @@ void put_location(Writer& out, const auto& record) {
   });
 }
 
-void read_location(Reader& location, auto& record) {
-  wire::read(view(location), [&](uint32_t label, Reader& in) {
+void read_location(std::string_view location, auto& record) {
+  wire::read(location, [&](uint32_t label, Reader& in) {
     if (label == bytes(1)) record.host = view(in);
     if (label == bytes(2)) record.frame_ids.push_back(view(in));
   });
+}
+
+bool read_execution(std::string_view event, Execution& record, std::string_view& location) {
+  location = {};
+  record.type = record.graph_id = record.host = {};
+  record.mode = {};
+  for (auto* ids : {&record.input_ids, &record.output_ids, &record.output_device_ids}) ids->clear();
+  record.frame_ids.clear();
+  size_t tensors = 0;
+  const bool found = read_payload(event, kExecution, record.wall_time, [&](uint32_t label, Reader& in) {
+    if (label == bytes(1)) record.type = view(in);
+    if (label == bytes(3)) record.graph_id = view(in);
+    if (is_integers(label, 4)) wire::read_integers(in, record.input_ids);
+    if (is_integers(label, 5)) wire::read_integers(in, record.output_ids);
+    if (label == varint(6)) record.mode = static_cast<Mode>(in.get_int32());
+    if (label == bytes(8)) location = view(in);
+    if (is_integers(label, 9)) wire::read_integers(in, record.output_device_ids);
+    if (label != bytes(7)) return;
+    constexpr size_t kMostOutputs = size_t{1} << 20U;
+    if (tensors == kMostOutputs) throw Error("an execution has more than a million outputs");
+    if (tensors == record.tensors.size()) record.tensors.emplace_back();
+    tf::decode(view(in), record.tensors[tensors++]);
+  });
+  record.tensors.resize(tensors);
+  return found;
 }
 
 }  // namespace
@@ -192,7 +217,7 @@ bool decode(std::string_view event, GraphOp& record) {
     if (label == bytes(4)) record.graph_id = view(in);
     if (label == bytes(5)) record.device = view(in);
     if (label == bytes(6)) record.inputs.push_back(view(in));
-    if (label == bytes(8)) read_location(in, record);
+    if (label == bytes(8)) read_location(view(in), record);
     if (is_integers(label, 9)) wire::read_integers(in, record.output_ids);
   });
 }
@@ -212,27 +237,20 @@ EncodedRecord encode(const Execution& record) {
 }
 
 bool decode(std::string_view event, Execution& record) {
-  record.type = record.graph_id = record.host = {};
-  record.mode = {};
-  for (auto* ids : {&record.input_ids, &record.output_ids, &record.output_device_ids}) ids->clear();
-  record.frame_ids.clear();
-  size_t tensors = 0;
-  const bool found = read_payload(event, kExecution, record.wall_time, [&](uint32_t label, Reader& in) {
-    if (label == bytes(1)) record.type = view(in);
-    if (label == bytes(3)) record.graph_id = view(in);
-    if (is_integers(label, 4)) wire::read_integers(in, record.input_ids);
-    if (is_integers(label, 5)) wire::read_integers(in, record.output_ids);
-    if (label == varint(6)) record.mode = static_cast<Mode>(in.get_int32());
-    if (label == bytes(8)) read_location(in, record);
-    if (is_integers(label, 9)) wire::read_integers(in, record.output_device_ids);
-    if (label != bytes(7)) return;
-    constexpr size_t kMostOutputs = size_t{1} << 20U;
-    if (tensors == kMostOutputs) throw Error("an execution has more than a million outputs");
-    if (tensors == record.tensors.size()) record.tensors.emplace_back();
-    tf::decode(view(in), record.tensors[tensors++]);
-  });
-  record.tensors.resize(tensors);
+  std::string_view location;
+  const bool found = read_execution(event, record, location);
+  read_location(location, record);
   return found;
+}
+
+bool decode(std::string_view event, BriefExecution& record) {
+  return read_execution(event, record, record.location);
+}
+
+std::vector<std::string_view> BriefExecution::decode_frame_ids() const {
+  Execution whole;
+  read_location(location, whole);
+  return std::move(whole.frame_ids);
 }
 
 EncodedRecord encode(const GraphTrace& record) {

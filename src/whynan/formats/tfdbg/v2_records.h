@@ -83,6 +83,15 @@ struct Execution {
   std::vector<std::string_view> frame_ids;
 };
 
+// An Execution as it is read with its host and frames left in their bytes. Those are most of its size, and
+// they repeat.
+struct BriefExecution : Execution {
+  std::string_view location;
+
+  // Throws Error.
+  [[nodiscard]] std::vector<std::string_view> decode_frame_ids() const;
+};
+
 // One tensor inside a graph.
 struct GraphTrace {
   double wall_time = 0;
@@ -121,6 +130,7 @@ bool decode(std::string_view event, DebuggedDevice& record);
 bool decode(std::string_view event, DebuggedGraph& record);
 bool decode(std::string_view event, GraphOp& record);
 bool decode(std::string_view event, Execution& record);
+bool decode(std::string_view event, BriefExecution& record);
 bool decode(std::string_view event, GraphTrace& record);
 
 }  // namespace whynan::tfdbg
