@@ -308,6 +308,14 @@ def keras_loss_scaling(_):
     fit("mse", "mixed_float16", optimizers.LossScaleOptimizer(optimizers.SGD(), 2.0**18), scale=3)
 
 
+@program("fault", op="log", hows=[HOWS[0], HOWS[2]])
+def argument_of_a_call_op(wrap):
+    x = tf.math.log(tf.constant([0.0, 1.0]))  # born
+    function = wrap(lambda v: v - v).get_concrete_function(tf.TensorSpec([2]))
+    function.add_to_graph()
+    tf.raw_ops.PartitionedCall(args=[x], Tout=[tf.float32], f=function)
+
+
 def dump_v2(name, how, root, ring=-1):
     style, mode = how.split("-")
     writer = tf.debugging.experimental.enable_dump_debug_info(root, mode, circular_buffer_size=ring)

@@ -40,8 +40,7 @@ class V2Import {
     if (has_execution) look_for_dropped_executions();
     for (bool has_trace = records_.next(trace_); (has_trace || has_execution) && !journal_.is_stopped();) {
       // An execution is written after the traces of the function that it calls.
-      if (has_execution && execution_.type.starts_with("__"))
-        flow_.begin_call(eager_.origins_of_inputs(execution_));
+      if (has_execution) flow_.begin_call(eager_.origins_of_inputs(execution_));
       for (; has_trace && (!has_execution || trace_.wall_time <= execution_.wall_time) &&
              !journal_.is_stopped();
            has_trace = records_.next(trace_)) {
