@@ -26,6 +26,11 @@ TEST(TfOps, NeutralNames) {
                                    {"CTCLossV2", "ctc_loss"},
                                    {"Log1p", "log1p"},
                                    {"_Arg", "arg"},
+                                   {"_MklMatMul", "matmul"},
+                                   {"_MklSoftmax", "softmax"},
+                                   {"_MklFusedBatchMatMulV2", "matmul"},
+                                   {"_MklNativeConv2DWithBias", "convolution"},
+                                   {"_MklNativePadWithFusedConv2D", "convolution"},
                                    {"__inference_f_3", "call"}}) {
     EXPECT_EQ(tfdbg::tf_op(type).name, name);
   }

@@ -38,10 +38,13 @@ constexpr std::array<std::pair<std::string_view, std::string_view>, 33> kSynonym
     {"reciprocal", "inv"},
     {"floor_divide", "floor_div"},
     {"remainder", "floor_mod mod truncate_mod"},
-    {"matmul", "mat_mul batch_mat_mul fused_mat_mul"},
-    {"convolution", "conv conv2d conv3d depthwise_conv2d_native fused_conv2d"},
+    {"matmul", "mat_mul batch_mat_mul fused_mat_mul fused_batch_mat_mul"},
+    {"convolution",
+     "conv conv2d conv3d depthwise_conv2d_native fused_conv2d fused_conv3d fused_depthwise_conv2d_native "
+     "conv2d_with_bias pad_with_conv2d pad_with_fused_conv2d"},
     {"convolution_backward",
-     "conv2d_backprop_input conv2d_backprop_filter conv3d_backprop_input conv3d_backprop_filter"},
+     "conv2d_backprop_input conv2d_backprop_filter conv3d_backprop_input conv3d_backprop_filter "
+     "conv2d_backprop_filter_with_bias"},
     {"where", "select"},
     {"nonzero", "where"},
     {"full", "fill"},
@@ -141,6 +144,10 @@ bool TfOp::takes_floats_at(size_t input) const {
 
 TfOp tf_op(std::string_view type) {
   if (type.starts_with("__")) return {"call", {kMoves}, TfOp::kCalls};
+  // With oneDNN, which is on by default on Intel processors, the runtime puts its own twin in an op's place.
+  for (const std::string_view prefix : {"_MklNative", "_Mkl"}) {
+    if (type.starts_with(prefix)) type.remove_prefix(prefix.size());
+  }
   TfOp op{snake_case(type)};
   for (const auto& [neutral, names] : kSynonyms) {
     if (!is_among(op.name, names)) continue;
