@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.22)
 project(whynan VERSION 0.1.0 LANGUAGES CXX)
 
 option(WHYNAN_PYTHON "Build the Python module" ON)
+option(WHYNAN_CUDA "Build the CUDA module, if nvcc is there" ON)
 option(WHYNAN_TESTS "Build the C++ tests" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
@@ -14,9 +15,11 @@ if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 # GCC 12 sees overlaps in std::string that are not there.
-add_compile_options(-Wall -Wextra -Wno-missing-field-initializers $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
+  $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>)
 
 include(cmake/Dependencies.cmake)
+include(cmake/Cuda.cmake)
 include(cmake/Layers.cmake)
 
 # In the order of their includes: a folder uses only those before it.

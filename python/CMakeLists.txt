@@ -7,8 +7,9 @@ nanobind_add_module(_core NOSTRIP NB_DOMAIN whynan NB_SUPPRESS_WARNINGS
   bindings/capture.cc bindings/debug_ops.cc bindings/dump_files.cc bindings/health.cc bindings/module.cc)
 target_compile_definitions(_core PRIVATE WHYNAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_core PRIVATE whynan_capture whynan_debug_ops whynan_report)
+set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)  # where the CUDA module is
 install(TARGETS _core LIBRARY DESTINATION whynan COMPONENT python)
 
 # An adapter is built on first use, against the user's own framework.
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/adapters DESTINATION whynan/_native COMPONENT python)
-add_custom_target(whynan_package DEPENDS _core whynan_cli)
+add_custom_target(whynan_package DEPENDS _core whynan_cli $<TARGET_NAME_IF_EXISTS:whynan_cuda>)

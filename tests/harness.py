@@ -61,11 +61,22 @@ def run(*words, **options):
     return reporting("run", *words, **options)
 
 
+def _imitate_a_gpu():
+    """Results come late and operands are gone by then; and optimizers work on lists of tensors."""
+    import torch
+
+    os.environ.setdefault("WHYNAN_DEFER", "300")
+    module = sys.modules[torch.optim.Optimizer.__module__]
+    module._get_foreach_kernels_supported_devices = lambda: ["cpu"]
+
+
 def _run_forked(path, folder, mode, options):
     os.chdir(folder)
     sys.argv = [str(path)]
     if mode == "python":
         os.environ["CXX"] = "no-such-compiler"
+    if mode == "deferred":
+        _imitate_a_gpu()
     error = None
     watching = whynan.watch(**options) if mode else contextlib.nullcontext()
     with open("stdout.txt", "w") as stdout, contextlib.redirect_stdout(stdout):

@@ -53,3 +53,8 @@ def test_programs(path, label):
 @pytest.mark.parametrize(("path", "label"), labels("zoo") + labels("programs"))
 def test_python_mode_gives_the_same_verdicts(path, label):
     assert_as_labelled(watch(path, "python"), path, label)
+
+
+@pytest.mark.parametrize(("path", "label"), labels("zoo") + labels("programs"))
+def test_late_results_give_the_same_verdicts(path, label):
+    assert_as_labelled(watch(path, "deferred"), path, label)

@@ -28,7 +28,7 @@ def passes(*command: str | Path) -> bool:
 def cpp_files() -> list[Path]:
     folders = ("src", "adapters", "python/bindings", "bench", "tests")
     return sorted(
-        path for name in folders for path in (ROOT / name).rglob("*") if path.suffix in (".cc", ".h")
+        path for name in folders for path in (ROOT / name).rglob("*") if path.suffix in (".cc", ".cu", ".h")
     )
 
 
@@ -62,7 +62,8 @@ def is_tidy(source: str, flags: list[str]) -> bool:
 
 
 def built_units() -> list[tuple[str, list[str]]]:
-    own = {str(path) for path in cpp_files()}
+    # clang-tidy 14 cannot read CUDA. It sees the kernels' shared code through the host backend.
+    own = {str(path) for path in cpp_files() if path.suffix != ".cu"}
     return [
         (
             entry["file"],

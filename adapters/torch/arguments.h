@@ -16,6 +16,7 @@ enum Role : char {
   kOut = 'o',
   kStatistics = 'b',
   kScalar = 's',
+  kScalars = 'l',
   kOption = 'k',
   kDType = 'd',
 };
@@ -25,12 +26,13 @@ inline bool is_scalar_operand(Role role, const c10::IValue& value) {
   return role == kScalar && (value.isDouble() || value.isInt());
 }
 
+// Calls visit(tensor, place), where the place is 0, or counts from 1 in a list.
 template <class Visit>
-void for_each_tensor(const c10::IValue& value, const Visit& visit) {
+void for_each_tensor(const c10::IValue& value, const Visit& visit, uint32_t place = 0) {
   if (value.isTensor()) {
-    if (value.toTensor().defined()) visit(value.toTensor());
+    if (value.toTensor().defined()) visit(value.toTensor(), place);
   } else if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) for_each_tensor(item, visit);
+    for (const c10::IValue& item : value.toListRef()) for_each_tensor(item, visit, ++place);
   }
 }
 
@@ -69,7 +71,7 @@ struct Arguments {
       return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
     };
     bool shares = false;
-    const auto compare = [&](const at::Tensor& input) {
+    const auto compare = [&](const at::Tensor& input, uint32_t) {
       shares = shares || storage(input) == storage(result);
     };
     for (size_t index = 0; index < values.size(); ++index) {

@@ -71,19 +71,31 @@ struct Watching {
   Thread* thread = nullptr;
 };
 
+bool is_composite(const c10::OperatorHandle& op) {
+  return op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
+         !op.hasKernelForDispatchKey(DispatchKey::CPU) &&
+         !op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd);
+}
+
+OpPlan plan_for(const c10::OperatorHandle& op) {
+  OpPlan plan = ask_plan(op.schema().name(), op.schema().overload_name());
+  // On the CPU a foreach op is a loop over plain ones.
+  const bool is_loop = op.schema().name().starts_with("aten::_foreach_") && host_device == 0;
+  plan.is_made_of_ops_on_host =
+      is_loop || (is_composite(op) && op.hasKernelForDispatchKey(DispatchKey::CUDA));
+  return plan;
+}
+
 Watching how_to_watch(const c10::OperatorHandle& op, DispatchKeySet keys) {
   if (!is_active || keys.has_any(kCallsAgain)) return {};
   Thread& thread = this_thread();
-  const c10::FunctionSchema& schema = op.schema();
-  const auto key = reinterpret_cast<uintptr_t>(&schema);
+  const auto key = reinterpret_cast<uintptr_t>(&op.schema());
   const OpPlan** known = thread.plans.find(key);
   const OpPlan* plan =
-      known != nullptr
-          ? *known
-          : thread.plans.insert(
-                key, &thread.owned_plans.emplace_back(ask_plan(schema.name(), schema.overload_name())));
+      known != nullptr ? *known : thread.plans.insert(key, &thread.owned_plans.emplace_back(plan_for(op)));
   if (!plan->gap.empty()) api->unwatched(plan->gap.c_str(), false);
   if (plan->op == nullptr || (thread.inside_in_place_op && !plan->is_clone)) return {};
+  if (plan->is_made_of_ops_on_host && !keys.has_backend(c10::BackendComponent::CUDABit)) return {};
   return {plan, &thread};
 }
 
@@ -163,16 +175,12 @@ bool is_transparent(const c10::OperatorHandle& op) {
   if (schema.name() == "aten::logdet")
     return false;  // its parts would show a NaN of its own as the user's literal
   if (schema.getNamespace() == "profiler" || schema.name() == "aten::_unsafe_view") return true;
-  const bool is_composite = op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
-                            !op.hasKernelForDispatchKey(DispatchKey::CPU) &&
-                            !op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd);
-  // On the CPU a foreach op is a loop over plain ones.
-  const bool is_loop = schema.name().starts_with("aten::_foreach_");
   const bool is_view =
       std::any_of(schema.returns().begin(), schema.returns().end(), [](const c10::Argument& result) {
         return result.alias_info() != nullptr && !result.alias_info()->isWrite();
       });
-  return is_composite || is_loop || is_view || op.hasTag(at::Tag::inplace_view);
+  return (is_composite(op) && !op.hasKernelForDispatchKey(DispatchKey::CUDA)) || is_view ||
+         op.hasTag(at::Tag::inplace_view);
 }
 
 }  // namespace

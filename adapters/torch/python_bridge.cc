@@ -121,8 +121,9 @@ OpPlan ask_plan(const std::string& name, const std::string& overload) {
   const char* gap = nullptr;
   int training_argument = -1;
   int can_rerun = 0;
-  if (!fields ||
-      PyArg_ParseTuple(fields.get(), "Ksips", &op, &roles, &training_argument, &can_rerun, &gap) == 0) {
+  int has_lanes = 0;
+  if (!fields || PyArg_ParseTuple(fields.get(), "Ksipps", &op, &roles, &training_argument, &can_rerun,
+                                  &has_lanes, &gap) == 0) {
     return {.gap = "ops whose schema could not be read"};
   }
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
@@ -130,6 +131,7 @@ OpPlan ask_plan(const std::string& name, const std::string& overload) {
           roles,
           training_argument,
           can_rerun != 0,
+          has_lanes != 0,
           name == "aten::clone",
           name == "aten::set_",
           gap};

@@ -14,9 +14,11 @@ struct OpPlan {
   std::string roles;
   int training_argument = -1;
   bool can_rerun = false;
+  bool has_lanes = false;  // see WhynanOperand
   bool is_clone = false;
-  bool introduces = false;  // its output was filled out of our sight
-  std::string gap;          // what to report as unwatched on each call
+  bool introduces = false;              // its output was filled out of our sight
+  std::string gap;                      // what to report as unwatched on each call
+  bool is_made_of_ops_on_host = false;  // though a GPU has a kernel for the whole
 };
 
 struct PythonCallbacks {

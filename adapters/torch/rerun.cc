@@ -54,7 +54,7 @@ bool rerun_in_float64(void* context, double* const* inputs, size_t output, doubl
   op.callBoxed(&stack);
   at::Tensor wanted;
   size_t index = 0;
-  const auto pick = [&](const at::Tensor& tensor) {
+  const auto pick = [&](const at::Tensor& tensor, uint32_t) {
     if (index++ == output) wanted = tensor;
   };
   stand_ins.for_each_result(op, stack, pick);

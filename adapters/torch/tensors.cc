@@ -25,7 +25,7 @@ bool is_leaf(const c10::TensorImpl& tensor) {
 
 void count_unreadable(const at::TensorBase& tensor) {
   if (tensor.is_meta()) return api->unwatched("meta tensors", false);
-  if (!tensor.is_cpu())
+  if (!tensor.is_cpu() && !tensor.is_cuda())
     return api->unwatched(("tensors on " + c10::DeviceTypeName(tensor.device().type(), true)).c_str(), true);
   const char* what = tensor.is_nested()                             ? "nested tensors"
                      : tensor.is_quantized()                        ? "quantized tensors"
@@ -61,6 +61,7 @@ void prepare_tensors() {
       {Type::ComplexFloat, "complex64"},
       {Type::ComplexDouble, "complex128"}};
   for (const auto& [type, name] : names) dtypes[static_cast<size_t>(type)] = api->dtype_named(name);
+  host_device = api->host_device();
   storages = new StorageTable;
   const auto unlock = [] { storages->mutex.unlock(); };
   pthread_atfork([] { storages->mutex.lock(); }, unlock, unlock);
@@ -78,7 +79,8 @@ void* pinned_storage_of(const c10::TensorImpl& tensor) {
 void pin(const at::TensorBase& tensor) { storages->pin(tensor.unsafeGetTensorImpl()->unsafe_storage()); }
 
 bool describe(const at::TensorBase& tensor, bool is_new, WhynanOperand& operand) {
-  constexpr DispatchKeySet kPlain(DispatchKey::CPU);
+  constexpr DispatchKeySet kOnHost(DispatchKey::CPU);
+  constexpr DispatchKeySet kOnGpu(DispatchKey::CUDA);
   constexpr DispatchKeySet kWrapped({DispatchKey::Python, DispatchKey::FuncTorchBatched, DispatchKey::Batched,
                                      DispatchKey::FuncTorchGradWrapper, DispatchKey::Functionalize});
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
@@ -96,8 +98,9 @@ bool describe(const at::TensorBase& tensor, bool is_new, WhynanOperand& operand)
   }
   if (keys.has_any(kWrapped)) return false;  // the ops on what it wraps are seen
   operand.dtype = dtypes[static_cast<size_t>(tensor.scalar_type())];
+  const bool is_on_host = keys.has_all(kOnHost);
   const bool is_plain =
-      keys.has_all(kPlain) && operand.dtype != 0 && impl.has_storage() && !tensor.is_nested();
+      (is_on_host || keys.has_all(kOnGpu)) && operand.dtype != 0 && impl.has_storage() && !tensor.is_nested();
   const c10::StorageImpl* storage = is_plain ? impl.unsafe_storage().unsafeGetStorageImpl() : nullptr;
   // FSDP frees a storage under its tensors.
   if (storage == nullptr || (storage->nbytes() == 0 && impl.numel() != 0)) {
@@ -105,6 +108,7 @@ bool describe(const at::TensorBase& tensor, bool is_new, WhynanOperand& operand)
     return false;
   }
   operand.storage = storages->record_of(impl.unsafe_storage(), is_new);
+  operand.device = is_on_host ? host_device : static_cast<uint8_t>(1 + storage->device().index());
   operand.offset = impl.storage_offset();
   operand.data =
       static_cast<const char*>(storage->data()) + operand.offset * static_cast<int64_t>(impl.itemsize());

@@ -10,6 +10,7 @@
 namespace whynan::torch_adapter {
 
 inline const WhynanApi* api = nullptr;
+inline uint8_t host_device = 0;  // see WhynanApi
 
 void prepare_tensors();
 

@@ -17,6 +17,15 @@ uint64_t node_number(uint64_t thread, uint64_t sequence) {
   return (thread << 40U) + (sequence & 0xFF'FFFF'FFFFU) + 1;
 }
 
+void pin_item(const at::Tensor& tensor, uint32_t /*place*/) { pin(tensor); }
+
+WhynanOperand scalar_operand(const c10::IValue& value, uint32_t lane = 0) {
+  return {.scalar = value.isDouble() ? value.toDouble()
+                    : value.isInt()  ? static_cast<double>(value.toInt())
+                                     : 1,
+          .lane = lane};
+}
+
 }  // namespace
 
 WatchedCall::WatchedCall(const c10::OperatorHandle& op, const Arguments& arguments, ThreadState& thread)
@@ -59,31 +68,36 @@ void WatchedCall::finish(Results results) {
   if (!api->after(&call_)) return;
   pin_arguments();
   const std::lock_guard lock(storage_mutex());
-  arguments_.for_each_result(op_, results, pin);
+  arguments_.for_each_result(op_, results, pin_item);
 }
 
-bool WatchedCall::add(Operands& operands, const at::Tensor& tensor, bool is_new) {
-  if (describe(tensor, is_new, operands.emplace_back())) return true;
+bool WatchedCall::add(Operands& operands, const at::Tensor& tensor, uint32_t place, bool is_new) {
+  if (describe(tensor, is_new, operands.emplace_back())) {
+    if (arguments_.plan.has_lanes) operands.back().lane = place;
+    return true;
+  }
   operands.pop_back();
   return is_complete_ = false;
 }
 
 void WatchedCall::pin_arguments() const {
   const std::lock_guard lock(storage_mutex());
-  for (const c10::IValue& value : arguments_.values) for_each_tensor(value, pin);
+  for (const c10::IValue& value : arguments_.values) for_each_tensor(value, pin_item);
 }
 
 void WatchedCall::gather_outputs(Results results) {
   const std::lock_guard lock(storage_mutex());
-  const auto add_output = [&](const at::Tensor& tensor, bool is_new) {
-    if (!add(outputs_, tensor, is_new) || outputs_.back().storage != nullptr) return;
+  const auto add_output = [&](const at::Tensor& tensor, uint32_t place, bool is_new) {
+    if (!add(outputs_, tensor, place, is_new) || outputs_.back().storage != nullptr) return;
     outputs_.pop_back();
     is_complete_ = false;
   };
-  arguments_.for_each_result(
-      op_, results, [&](const at::Tensor& tensor) { add_output(tensor, !arguments_.shares_input(tensor)); });
-  arguments_.for_each_written(
-      [&](const at::Tensor& tensor) { add_output(tensor, arguments_.plan.introduces); });
+  arguments_.for_each_result(op_, results, [&](const at::Tensor& tensor, uint32_t place) {
+    add_output(tensor, place, arguments_.plan.has_lanes || !arguments_.shares_input(tensor));
+  });
+  arguments_.for_each_written([&](const at::Tensor& tensor, uint32_t place) {
+    add_output(tensor, place, arguments_.plan.introduces);
+  });
   call_.outputs = outputs_.data();
   call_.output_count = outputs_.size();
 }
@@ -94,11 +108,14 @@ void WatchedCall::gather_inputs() {
     const c10::IValue& value = arguments_.values[index];
     const Role role = arguments_.role(index);
     if (role == kRead || role == kWritten) {
-      for_each_tensor(value, [&](const at::Tensor& tensor) {
-        if (add(inputs_, tensor, false) && role == kWritten) inputs_.back().flags |= kWhynanWritten;
+      for_each_tensor(value, [&](const at::Tensor& tensor, uint32_t place) {
+        if (add(inputs_, tensor, place, false) && role == kWritten) inputs_.back().flags |= kWhynanWritten;
       });
     } else if (is_scalar_operand(role, value)) {
-      inputs_.push_back({.scalar = value.isDouble() ? value.toDouble() : static_cast<double>(value.toInt())});
+      inputs_.push_back(scalar_operand(value));
+    } else if (role == kScalars) {
+      uint32_t lane = 0;
+      for (const c10::IValue& item : value.toListRef()) inputs_.push_back(scalar_operand(item, ++lane));
     } else if (WhynanOperand out; role == kOut && !inputs_.empty() && value.isTensor() &&
                                   describe(value.toTensor(), false, out)) {
       for (WhynanOperand& input : inputs_) input.flags |= input.storage == out.storage ? kWhynanWritten : 0;

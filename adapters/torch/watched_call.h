@@ -30,7 +30,7 @@ class WatchedCall {
  private:
   using Operands = c10::SmallVector<WhynanOperand, 6>;
 
-  bool add(Operands& operands, const at::Tensor& tensor, bool is_new);
+  bool add(Operands& operands, const at::Tensor& tensor, uint32_t place, bool is_new);
   void gather_inputs();
   void gather_outputs(Results results);
   void pin_arguments() const;

@@ -73,6 +73,10 @@ struct OwnedCall {
   }
 };
 
+struct HeldHandle {
+  std::shared_ptr<HeldTensors> tensors;
+};
+
 void bind_operands(nb::module_& module) {
   nb::class_<TrackedStorage>(module, "Storage")
       .def(nb::init<>())
@@ -81,17 +85,20 @@ void bind_operands(nb::module_& module) {
   module.attr("DIFFERENTIABLE") = int{kWhynanDifferentiable};
   module.attr("WEIGHT") = int{kWhynanWeight};
   module.def("dtype_named", [](const char* name) { return whynan_api()->dtype_named(name); });
+  module.def("host_device", whynan_api()->host_device);
   nb::class_<OwnedOperand>(module, "Operand")
+      .def("in_lane", [](OwnedOperand operand, uint32_t lane) { return operand.raw.lane = lane, operand; })
       .def_static("scalar", [](double value) { return OwnedOperand{{.scalar = value}}; })
       .def_static("tensor", [](uintptr_t storage, uintptr_t data, int64_t offset, int64_t storage_bytes,
-                               uint8_t dtype, uint8_t flags, Shape shape, Shape strides) {
+                               uint8_t dtype, uint8_t flags, uint8_t device, Shape shape, Shape strides) {
         return OwnedOperand{{.storage = pointer<void>(storage),
                              .data = pointer<void>(data),
                              .offset = offset,
                              .storage_bytes = storage_bytes,
                              .rank = static_cast<int32_t>(shape.size()),
                              .dtype = dtype,
-                             .flags = flags},
+                             .flags = flags,
+                             .device = device},
                             std::move(shape),
                             std::move(strides)};
       });
@@ -160,6 +167,9 @@ void bind_hooks(nb::module_& module) {
       .value("POLE", BirthKind::kPole)
       .value("DOMAIN", BirthKind::kDomain);
   const nb::class_<Recorder::Mark> mark(module, "Mark");
+  nb::class_<HeldHandle>(module, "Held").def("__bool__", [](const HeldHandle& held) {
+    return !!held.tensors;
+  });
   nb::class_<Report>(module, "Report")
       .def_prop_ro("is_fault", [](const Report& report) { return report.verdict == Verdict::kFault; })
       .def("json", to_json)
@@ -179,7 +189,15 @@ void bind_hooks(nb::module_& module) {
       .def("mark", &Recorder::mark, WithoutGil())
       .def("report", &Recorder::report, WithoutGil())
       .def("is_recording", &Recorder::is_recording)
-      .def("saw_non_finite", &Recorder::saw_non_finite)
+      .def(
+          "use_streams",
+          [](Recorder& recorder, uintptr_t function) {
+            recorder.use_streams(pointer<std::remove_pointer_t<StreamOf>>(function));
+          },
+          WithoutGil())
+      .def("catch_up", &Recorder::catch_up, WithoutGil())
+      .def("defers", &Recorder::defers)
+      .def("may_hold_non_finite", &Recorder::may_hold_non_finite)
       .def("suspects_state", &Recorder::suspects_state)
       .def("sink_count", &Recorder::sink_count)
       .def(
@@ -188,7 +206,13 @@ void bind_hooks(nb::module_& module) {
              const std::vector<OwnedOperand*>& tensors, const std::vector<std::string>& names) {
             const std::vector<WhynanOperand> raw = raw_operands(tensors);
             OperandList operands;
-            recorder.judge(kind, stack, op, operands.assign(raw), names);
+            return HeldHandle{recorder.judge(kind, stack, op, operands.assign(raw), names)};
+          },
+          WithoutGil())
+      .def(
+          "judge_again",
+          [](Recorder& recorder, const HeldHandle& held, uint32_t stack, const std::string& op) {
+            recorder.judge_again(held.tensors, stack, op);
           },
           WithoutGil())
       .def("outside_error", &Recorder::outside_error, WithoutGil())
@@ -196,7 +220,14 @@ void bind_hooks(nb::module_& module) {
       .def("expect_optimizer", &Recorder::expect_optimizer, WithoutGil())
       .def("optimizer_stepped", &Recorder::optimizer_stepped, WithoutGil())
       .def("step", &Recorder::step, WithoutGil())
-      .def("loss_scale", &Recorder::loss_scale, WithoutGil())
+      .def("scaler_found", &Recorder::scaler_found, WithoutGil())
+      .def(
+          "scaler_stepped",
+          [](Recorder& recorder, int64_t step, const std::vector<OwnedOperand*>& tensors) {
+            const std::vector<WhynanOperand> raw = raw_operands(tensors);
+            recorder.scaler_stepped(step, OperandList().assign(raw));
+          },
+          WithoutGil())
       .def("unwatched", &Recorder::unwatched, WithoutGil());
   module.attr("recorder") = nb::cast(&Recorder::instance(), nb::rv_policy::reference);
 }

@@ -5,7 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "host_array.h"
+#include "borrowed_array.h"
 #include "whynan/debug_ops/op_spec.h"
 #include "whynan/debug_ops/ops.h"
 #include "whynan/formats/tensorboard/summary.h"
@@ -39,7 +39,9 @@ void bind_tensor(nb::module_& module) {
       .def(nb::init())
       .def_static(
           "borrow",
-          [](const HostArray& array, std::string_view dtype) { return Tensor::borrow(array.view(dtype)); },
+          [](const BorrowedArray& array, std::string_view dtype) {
+            return Tensor::borrow(array.view(dtype));
+          },
           nb::keep_alive<0, 1>())
       .def_static("of_strings",
                   [](Shape shape, const nb::list& items) {
@@ -75,15 +77,16 @@ void bind_summaries(nb::module_& module) {
   module.def("scalar_summary", [](const Tensor& tags, const Tensor& values) {
     return bytes_of(summary::scalar(tags, values.view()));
   });
-  module.def("histogram_summary", [](const nb::list& tag, const HostArray& array, std::string_view dtype) {
-    std::string summary;
-    {
-      const std::string_view name = views_of(tag).at(0);
-      const nb::gil_scoped_release unlocked;
-      summary = summary::histogram(name, array.view(dtype));
-    }
-    return bytes_of(summary);
-  });
+  module.def("histogram_summary",
+             [](const nb::list& tag, const BorrowedArray& array, std::string_view dtype) {
+               std::string summary;
+               {
+                 const std::string_view name = views_of(tag).at(0);
+                 const nb::gil_scoped_release unlocked;
+                 summary = summary::histogram(name, array.view(dtype));
+               }
+               return bytes_of(summary);
+             });
   module.def("merge_summary",
              [](const nb::list& inputs) { return bytes_of(summary::merge(views_of(inputs))); });
 }
@@ -122,6 +125,12 @@ void bind_debug_ops(nb::module_& module) {
         return numeric_summary_v2(input, Mode{mode}, id, known_dtype(dtype), {threads});
       },
       Unlocked());
+  module.def("numeric_summary_v2_on_gpu", [](const BorrowedArray& array, std::string_view type, int32_t mode,
+                                             int64_t id, std::string_view dtype, int threads) {
+    const TensorView input = array.view(type);
+    const nb::gil_scoped_release unlocked;
+    return numeric_summary_v2(input, Mode{mode}, id, known_dtype(dtype), array.scan_options(threads));
+  });
   module.def(
       "identity_v2",
       [](const Tensor& input, std::string context_id, std::string op_name, int64_t slot, int32_t mode,

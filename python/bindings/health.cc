@@ -3,26 +3,27 @@
 #include <nanobind/stl/string_view.h>
 
 #include "bindings.h"
-#include "host_array.h"
+#include "borrowed_array.h"
 #include "whynan/health/scan.h"
 
 namespace whynan::python {
 namespace {
 
 template <Health (*kScan)(const TensorView&, const ScanOptions&)>
-Health scan(const HostArray& array, std::string_view dtype, int threads) {
+Health scan(const BorrowedArray& array, std::string_view dtype, int threads) {
   const TensorView view = array.view(dtype);
   const nb::gil_scoped_release unlocked;
-  return kScan(view, {.threads = threads});
+  return kScan(view, array.scan_options(threads));
 }
 
 }  // namespace
 
 void bind_health(nb::module_& module) {
-  nb::class_<HostArray>(module, "HostArray")
-      .def_static("from_buffer", &HostArray::from_buffer)
-      .def_static("from_dlpack", &HostArray::from_dlpack, nb::arg().noconvert())
-      .def_prop_ro("dlpack_dtype", &HostArray::dlpack_dtype)
+  nb::class_<BorrowedArray>(module, "BorrowedArray")
+      .def_static("from_buffer", &BorrowedArray::from_buffer)
+      .def_static("from_dlpack", &BorrowedArray::from_dlpack, nb::arg().noconvert())
+      .def_prop_ro("dlpack_dtype", &BorrowedArray::dlpack_dtype)
+      .def_rw("stream", &BorrowedArray::stream)
       .def("check", &scan<check>, nb::arg("dtype"), nb::arg("threads"))
       .def("summarize", &scan<summarize>, nb::arg("dtype"), nb::arg("threads"));
 

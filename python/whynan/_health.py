@@ -19,6 +19,7 @@ _BUFFER_KINDS = {
     **dict.fromkeys(("Zf", "Zd", "F", "D"), "complex"),
 }
 _DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_DLPACK_CUDA_DEVICES = 2, 13  # plain and managed memory
 _DLPACK_BYTE_TYPES = {
     6: "bool",
     7: "float8_e3m4",
@@ -56,7 +57,7 @@ class Health:
 
 
 def health(x: Any, threads: int | None = None) -> Health:
-    """Summarises an array in CPU memory, in one pass and without a copy.
+    """Summarises an array in CPU or CUDA memory, in one pass and without a copy.
 
     `x` is anything with DLPack or the buffer protocol, or an `ml_dtypes` array. `threads` is the most threads
     to use; by default, one for each core. Raises ValueError for anything that cannot be read.
@@ -99,13 +100,15 @@ def _summarize(x: Any, threads: int) -> tuple[_core.RawHealth, str]:
     return array.summarize(dtype, threads), dtype
 
 
-def borrow(x: Any) -> tuple[_core.HostArray, str]:
+def borrow(x: Any) -> tuple[_core.BorrowedArray, str]:
     """The memory of `x`, and the name of its dtype."""
     try:
         if is_torch(x):
             return _borrow_torch(x)
         if _is_ml_dtypes(x):
             return _borrow_ml_dtypes(x)
+        if is_on_cuda(x):
+            return _borrow_dlpack(x)
         try:
             view = memoryview(x)
         except (TypeError, ValueError, BufferError):
@@ -121,44 +124,57 @@ def is_torch(x: Any) -> bool:
     return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_on_cuda(x: Any) -> bool:
+    if is_torch(x):
+        return bool(x.is_cuda)
+    return hasattr(x, "__dlpack_device__") and x.__dlpack_device__()[0] in _DLPACK_CUDA_DEVICES
+
+
 def _is_ml_dtypes(x: Any) -> bool:
     scalar_type = getattr(getattr(x, "dtype", None), "type", None)
     return getattr(scalar_type, "__module__", None) == "ml_dtypes" and hasattr(x, "__array_interface__")
 
 
-def _borrow_torch(x: Any) -> tuple[_core.HostArray, str]:
-    if x.device.type != "cpu":
-        raise ValueError(f"it is on {x.device}, not in CPU memory")
+def _borrow_torch(x: Any) -> tuple[_core.BorrowedArray, str]:
     torch = sys.modules["torch"]
+    if not x.is_cpu and not x.is_cuda:
+        raise ValueError(f"it is on {x.device}, not in CPU or CUDA memory")
     dtype = str(x.dtype).removeprefix("torch.")
     x = x.detach()
     if dtype.startswith("float8"):  # older versions do not export these
         x = x.view(torch.uint8)
-    return _core.HostArray.from_dlpack(torch.utils.dlpack.to_dlpack(x)), dtype
+    array = _core.BorrowedArray.from_dlpack(torch.utils.dlpack.to_dlpack(x))
+    if x.is_cuda:
+        array.stream = torch.cuda.current_stream(x.device).cuda_stream
+    return array, dtype
 
 
-def _borrow_ml_dtypes(x: Any) -> tuple[_core.HostArray, str]:
+def _borrow_ml_dtypes(x: Any) -> tuple[_core.BorrowedArray, str]:
     if not x.dtype.isnative:
         raise ValueError("it is big-endian")
-    return _core.HostArray.from_buffer(sys.modules["numpy"].asarray(x).view(f"u{x.itemsize}")), x.dtype.name
+    return _core.BorrowedArray.from_buffer(
+        sys.modules["numpy"].asarray(x).view(f"u{x.itemsize}")
+    ), x.dtype.name
 
 
-def _borrow_buffer(view: memoryview) -> tuple[_core.HostArray, str]:
+def _borrow_buffer(view: memoryview) -> tuple[_core.BorrowedArray, str]:
     if view.format.startswith((">", "!")) and view.itemsize > 1:
         raise ValueError("it is big-endian")
     letter = view.format.lstrip("@=<>!^")
     if letter != "?" and letter not in _BUFFER_KINDS:
         raise ValueError(f"its format, {view.format!r}, is not a supported number type")
     dtype = "bool" if letter == "?" else f"{_BUFFER_KINDS[letter]}{8 * view.itemsize}"
-    return _core.HostArray.from_buffer(view), dtype
+    return _core.BorrowedArray.from_buffer(view), dtype
 
 
-def _borrow_dlpack(x: Any) -> tuple[_core.HostArray, str]:
+def _borrow_dlpack(x: Any) -> tuple[_core.BorrowedArray, str]:
+    # The exporter makes the stream that we name wait for the array. It is CUDA's default stream.
+    options = {"stream": 1} if is_on_cuda(x) else {}
     try:
-        capsule = x.__dlpack__(max_version=(1, 1))
+        capsule = x.__dlpack__(max_version=(1, 1), **options)
     except TypeError:  # an exporter from before DLPack 1.0
-        capsule = x.__dlpack__()
-    array = _core.HostArray.from_dlpack(capsule)
+        capsule = x.__dlpack__(**options)
+    array = _core.BorrowedArray.from_dlpack(capsule)
     code, bits, lanes = array.dlpack_dtype
     if lanes == 1 and code in _DLPACK_KINDS:
         return array, f"{_DLPACK_KINDS[code]}{bits}"

@@ -54,11 +54,15 @@ class Session:
 
     def settle(self) -> None:
         """Judges what the frameworks still hold, before a verdict."""
+        recorder.catch_up()
         for hook in self.settle_hooks:
             hook()
 
     def stop_if_faulty(self) -> None:
-        if self.stop_since is None or self._sinks_judged == recorder.sink_count():
+        if self.stop_since is None:
+            return
+        recorder.catch_up()
+        if self._sinks_judged == recorder.sink_count():
             return
         self._sinks_judged = recorder.sink_count()
         if recorder.report(self.stop_since, True).is_fault:

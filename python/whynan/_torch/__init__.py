@@ -12,6 +12,7 @@ from whynan._imports import when_imported
 from whynan._torch.capture import Capture
 from whynan._torch.native import BuildError, NativeCapture
 from whynan._torch.sinks import Sinks
+from whynan._torch.streams import share_streams
 
 if TYPE_CHECKING:
     from whynan._session import Session
@@ -30,6 +31,7 @@ def _capture() -> Capture:
 
 def attach(session: Session) -> None:
     capture = _capture()
+    share_streams()
     Sinks(session, capture).install()
     session.patches.enter_context(capture.watching())
     session.thread_hooks.append(capture.watch_new_thread)

@@ -32,7 +32,7 @@ def dtype_of(dtype: torch.dtype) -> int:
 def is_readable(tensor: torch.Tensor) -> bool:
     keys = torch._C._dispatch_keys(tensor)
     return (
-        keys.has(torch._C.DispatchKey.CPU)
+        (keys.has(torch._C.DispatchKey.CPU) or keys.has(torch._C.DispatchKey.CUDA))
         and not keys.has(torch._C.DispatchKey.Python)
         and not (
             tensor.is_nested
@@ -42,6 +42,10 @@ def is_readable(tensor: torch.Tensor) -> bool:
         and dtype_of(tensor.dtype) != 0
         and (tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0)
     )
+
+
+def device_of(tensor: torch.Tensor) -> int:
+    return 1 + tensor.get_device() if tensor.is_cuda else _core.host_device()
 
 
 def operand_of(capture: Capture, tensor: torch.Tensor, flags: int = 0) -> _core.Operand:
@@ -54,6 +58,7 @@ def operand_of(capture: Capture, tensor: torch.Tensor, flags: int = 0) -> _core.
         tensor.untyped_storage().nbytes(),
         dtype_of(tensor.dtype),
         flags,
+        device_of(tensor),
         tensor.shape,
         () if tensor.is_contiguous() else tensor.stride(),
     )

@@ -17,9 +17,10 @@ from whynan import _core
 from whynan._core import recorder
 from whynan._patches import guest
 from whynan._torch import schema
-from whynan._torch.capture import is_readable, operand_of, stacks
+from whynan._torch.capture import device_of, is_readable, operand_of, stacks
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 Arguments = list[tuple[Any, str, Any]]  # the schema's entry, its role and its value
 
@@ -64,11 +65,7 @@ class PythonCapture:
         if not plan.op or self._thread.paused:
             return func(*args, **kwargs)
         arguments = _bind(func, plan, args, kwargs)
-        inputs = [
-            self._operand(value, role)
-            for _, role, given in arguments
-            for value in (_tensors(given) if role in (schema.READ, schema.WRITTEN) else _scalars(given, role))
-        ]
+        inputs = [operand for _, role, given in arguments for operand in self._operands(plan, given, role)]
         call = _core.Call(plan.op, stacks.current(), [i for i in inputs if i], *self._nodes())
         if any(role == schema.WRITTEN for _, role, _ in arguments):
             call.before()
@@ -77,14 +74,28 @@ class PythonCapture:
         except RuntimeError as error:
             call.failed(str(error))
             raise
-        written = [self._operand(t, "") for t in _outputs(func, arguments, result) if not t._is_zerotensor()]
+        written = [
+            o for value in _outputs(func, arguments, result) for o in self._operands(plan, value, None)
+        ]
         can_rerun = plan.can_rerun and all(inputs) and all(written)
         call.after(
             [output for output in written if output], partial(_rerun, func, arguments) if can_rerun else None
         )
         return result
 
-    def _operand(self, value: Any, role: str) -> _core.Operand | None:
+    def _operands(self, plan: schema.Plan, given: Any, role: str | None) -> list[_core.Operand | None]:
+        """Of one argument, or with no role of one output."""
+        values: list[Any]
+        if role is None:
+            values = [tensor for tensor in _tensors(given) if not tensor._is_zerotensor()]
+        else:
+            values = list(_tensors(given)) if role in (schema.READ, schema.WRITTEN) else _scalars(given, role)
+        operands = [self._operand(value, role) for value in values]
+        if plan.has_lanes and isinstance(given, list | tuple):
+            return [operand and operand.in_lane(lane) for lane, operand in enumerate(operands, 1)]
+        return operands
+
+    def _operand(self, value: Any, role: str | None) -> _core.Operand | None:
         if not isinstance(value, torch.Tensor):
             return _core.Operand.scalar(value)
         if value._is_zerotensor():
@@ -115,13 +126,9 @@ class _Mode(TorchDispatchMode):
         kwargs = kwargs or {}
         if not recorder.is_recording() or _is_view(func):
             return func(*args, **kwargs)
-        if (
-            _is_made_of_ops(func)
-            and all(is_readable(t) for t in _tensors(args))
-            and any(True for _ in _tensors(args))
-        ):
+        if _is_made_of_ops(func) and (keys := _keys_to_take_apart(func, list(_tensors(args)))):
             with self:
-                return func.redispatch(_CPU, *args, **kwargs)
+                return func.redispatch(keys, *args, **kwargs)
         with torch._C.DisableTorchFunction():
             return self._capture.call(func, args, kwargs)
 
@@ -143,11 +150,22 @@ def _is_made_of_ops(func: Any) -> bool:
     return "_foreach_" in func.name() or (has_kernel(_COMPOSITE) and not has_kernel(torch._C.DispatchKey.CPU))
 
 
+def _keys_to_take_apart(func: Any, tensors: list[torch.Tensor]) -> torch._C.DispatchKeySet | None:
+    if not tensors or not all(is_readable(tensor) for tensor in tensors):
+        return None
+    if "_foreach_" in func.name():
+        return None if any(device_of(tensor) for tensor in tensors) else _CPU
+    if not any(tensor.is_cuda for tensor in tensors):
+        return _CPU
+    has_own = torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), torch._C.DispatchKey.CUDA)
+    return None if has_own else _CUDA
+
+
 @guest
 def _count_unreadable(tensor: torch.Tensor) -> None:
     if tensor.is_meta:
         recorder.unwatched("meta tensors", False)
-    elif not tensor.is_cpu:
+    elif not tensor.is_cpu and not tensor.is_cuda:
         recorder.unwatched(f"tensors on {tensor.device.type}", True)
     else:
         kinds = {
@@ -182,19 +200,19 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
 
 
 def _scalars(value: Any, role: str) -> list[float]:
+    if role == schema.SCALARS:
+        return [float(item.real) for item in value]
     is_operand = isinstance(value, int | float) and (
         role == schema.SCALAR or (role == schema.OPTION and not math.isfinite(value))
     )
     return [float(value)] if is_operand else []
 
 
-def _outputs(func: Any, arguments: Arguments, result: Any) -> list[torch.Tensor]:
+def _outputs(func: Any, arguments: Arguments, result: Any) -> list[Any]:
     returns = func._schema.returns
     results = zip(returns, result if len(returns) > 1 else [result], strict=False)
     fresh = [value for entry, value in results if entry.alias_info is None or not entry.alias_info.is_write]
-    return list(
-        _tensors(fresh + [value for _, role, value in arguments if role in (schema.WRITTEN, schema.OUT)])
-    )
+    return fresh + [value for _, role, value in arguments if role in (schema.WRITTEN, schema.OUT)]
 
 
 def _map_tensors(value: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
@@ -234,7 +252,9 @@ def _rerun(
             )
         positional = [value for entry, _, value in changed if not entry.kwarg_only]
         returned = func(*positional, **{entry.name: value for entry, _, value in changed if entry.kwarg_only})
-        _doubles(result, count).copy_(_outputs(func, changed, returned)[output].reshape(count))
+        _doubles(result, count).copy_(
+            list(_tensors(_outputs(func, changed, returned)))[output].reshape(count)
+        )
     except Exception:
         return False
     return True

@@ -12,6 +12,7 @@ from whynan import _core
 READ, WRITTEN, OUT, SCALAR, OTHER = "r", "w", "o", "s", "-"
 STATISTICS = "b"  # written while training, though the schema does not say so
 OPTION = "k"  # a number that matters only if it is not finite
+SCALARS = "l"  # one for each lane
 DTYPE = "d"
 
 _NEUTRAL_NAMES = {
@@ -28,12 +29,19 @@ _NEUTRAL_NAMES = {
     "batch_norm_legit_no_training": "batch_norm",
     "batch_norm_with_update": "batch_norm",
     "scaled_dot_product_flash_attention_for_cpu": "scaled_dot_product_attention",
+    "scaled_dot_product_flash_attention": "scaled_dot_product_attention",
+    "scaled_dot_product_efficient_attention": "scaled_dot_product_attention",
+    "scaled_dot_product_cudnn_attention": "scaled_dot_product_attention",
+    "cudnn_batch_norm": "batch_norm",
+    "cudnn_ctc_loss": "ctc_loss",
+    "foreach_norm": "linalg_vector_norm",
     "transformer_encoder_layer_fwd": "transformer_encoder_layer",
     "weight_norm_interface": "weight_norm",
     "linalg_cholesky_ex": "linalg_cholesky",
     "linalg_inv_ex": "linalg_inv",
     "linalg_solve_ex": "linalg_solve",
 }
+_OPS_WITH_LANES = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd")
 
 
 class Plan(NamedTuple):
@@ -41,15 +49,16 @@ class Plan(NamedTuple):
     roles: str = ""
     training_argument: int = -1
     can_rerun: bool = False
+    has_lanes: bool = False  # it does the same to each place in its lists of tensors
     gap: str = ""
 
 
 def neutral_name(name: str) -> str:
-    name = name.partition("::")[2].strip("_").removeprefix("foreach_").removeprefix("native_")
-    return _NEUTRAL_NAMES.get(name, name)
+    name = name.partition("::")[2].strip("_").removeprefix("native_")
+    return _NEUTRAL_NAMES.get(name, name).removeprefix("foreach_")
 
 
-def _role(argument: Any, op: str, has_training_flag: bool) -> str:
+def _role(argument: Any, op: str, has_training_flag: bool, has_lanes: bool) -> str:
     kind = str(argument.real_type).removeprefix("Optional[").rstrip("]")
     if "Tensor" in kind:
         if argument.alias_info is not None and argument.alias_info.is_write:
@@ -60,6 +69,8 @@ def _role(argument: Any, op: str, has_training_flag: bool) -> str:
         return STATISTICS if is_statistic else READ
     if kind in ("number", "Scalar", "float"):
         return OPTION if argument.kwarg_only else SCALAR
+    if has_lanes and kind.startswith("List[number"):
+        return SCALARS
     return DTYPE if kind == "ScalarType" else OTHER
 
 
@@ -75,10 +86,12 @@ def plan_for(name: str, overload: str) -> Plan:
     op = neutral_name(name)
     names = [argument.name for argument in schema.arguments]
     training = names.index("training") if "training" in names and op == "batch_norm" else -1
+    has_lanes = namespace == "aten" and base.startswith(_OPS_WITH_LANES)
     return Plan(
         _core.define_op(op, torch.Tag.pointwise in tags),
-        "".join(_role(argument, op, training >= 0) for argument in schema.arguments),
+        "".join(_role(argument, op, training >= 0, has_lanes) for argument in schema.arguments),
         training,
         # Another library's op may have side effects, and a random one would move the generator.
         namespace == "aten" and torch.Tag.nondeterministic_seeded not in tags,
+        has_lanes,
     )

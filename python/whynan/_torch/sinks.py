@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from whynan._core import Sink, recorder
+from whynan._core import Held, Sink, recorder
 from whynan._patches import guest
 from whynan._torch.capture import Capture, frames, is_readable, operand_of, stacks
 
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 Named = Iterable[tuple[str, Any]]
 
+# Steps for which tensors on a GPU are taken to be the same, unless something is amiss.
+_HOLDING_PERIOD = 128
+
 
 class Sinks:
     def __init__(self, session: Session, capture: Capture) -> None:
@@ -27,6 +30,8 @@ class Sinks:
         self._capture = capture
         self._counted: weakref.ref[torch.optim.Optimizer] | None = None
         self._scaler_noted = False
+        self._updates = 0
+        self._held: weakref.WeakKeyDictionary[object, list[Held]] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
         patches = self._session.patches
@@ -44,14 +49,25 @@ class Sinks:
         self._watch_handoffs()
         self._session.settle_hooks.append(guest(self._judge_modules))
 
-    def _judge(self, kind: Sink, op: str, tensors: Named) -> None:
+    def _judge(self, kind: Sink, op: str, tensors: Named) -> Held:
         with torch._C.DisableTorchFunction():
             readable = [(name, t) for name, t in tensors if isinstance(t, torch.Tensor) and is_readable(t)]
             operands = [operand_of(self._capture, tensor) for _, tensor in readable]
-        recorder.judge(kind, stacks.current(), op, operands, [name for name, _ in readable])
+        return recorder.judge(kind, stacks.current(), op, operands, [name for name, _ in readable])
+
+    def _judge_lasting(self, owner: object, judge: Callable[[], list[Held]]) -> None:
+        """Gathering state is slow, and on a GPU nobody knows yet if it is suspect. So there it is held."""
+        held = self._held.get(owner)
+        if recorder.suspects_state():
+            self._held[owner] = judge()
+        elif held and all(held) and self._updates % _HOLDING_PERIOD > 1:
+            for tensors in held:
+                recorder.judge_again(tensors, stacks.current(), "step")
+        elif recorder.defers():
+            self._held[owner] = judge()
 
     def _escape(self, op: str, tensor: torch.Tensor) -> None:
-        if recorder.saw_non_finite():
+        if recorder.may_hold_non_finite():
             self._judge(Sink.ESCAPE, op, [("", tensor)])
             self._session.stop_if_faulty()
 
@@ -71,7 +87,7 @@ class Sinks:
         judge = guest(self._judge)
 
         def hand_off(tensor: torch.Tensor) -> Any:
-            if recorder.saw_non_finite():
+            if recorder.may_hold_non_finite():
                 judge(Sink.HANDOFF, "send", [("", tensor)])
             return reduce(tensor)
 
@@ -80,7 +96,7 @@ class Sinks:
 
     def _before_backward(self, roots: Any, *_: Any, **__: Any) -> None:
         # A backward pass inside another, as in checkpointing, starts from activations.
-        if recorder.saw_non_finite() and torch._C._current_graph_task_id() == -1:
+        if recorder.may_hold_non_finite() and torch._C._current_graph_task_id() == -1:
             self._judge(Sink.LOSS, "backward", [("", root) for root in roots])
             self._session.stop_if_faulty()
 
@@ -90,19 +106,22 @@ class Sinks:
             self._session.stop_if_faulty()
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if recorder.suspects_state():
-            weights = _named_weights(optimizer)
-            self._judge(Sink.WEIGHT, "step", weights)
-            states = [
-                (f"{name}.{key}", value)
-                for name, w in weights
-                for key, value in optimizer.state.get(w, {}).items()
-            ]
-            self._judge(Sink.OPTIMIZER_STATE, "step", states)
+        if recorder.suspects_state() or recorder.defers():
+            self._judge_lasting(optimizer, lambda: self._judge_update(optimizer))
             self._judge_modules()
+        self._updates += 1
         self._count_step(optimizer)
         if self._session.stop_since is not None:
             self._session.stop_if_faulty()
+
+    def _judge_update(self, optimizer: torch.optim.Optimizer) -> list[Held]:
+        weights = _named_weights(optimizer)
+        states = [
+            (f"{name}.{key}", value)
+            for name, w in weights
+            for key, value in optimizer.state.get(w, {}).items()
+        ]
+        return [self._judge(Sink.WEIGHT, "step", weights), self._judge(Sink.OPTIMIZER_STATE, "step", states)]
 
     def _count_step(self, optimizer: torch.optim.Optimizer) -> None:
         counted = self._counted() if self._counted else None
@@ -112,12 +131,14 @@ class Sinks:
             recorder.optimizer_stepped()
 
     def _judge_modules(self) -> None:
-        if recorder.suspects_state():
-            roots = frames.roots()
-            self._judge(Sink.BUFFER, "step", [named for root in roots for named in root.named_buffers()])
+        def judge() -> list[Held]:
+            buffers = [named for root in frames.roots() for named in root.named_buffers()]
+            return [self._judge(Sink.BUFFER, "step", buffers)]
+
+        self._judge_lasting(self, judge)
 
     def _judge_gradients(self, optimizer: torch.optim.Optimizer) -> None:
-        if recorder.suspects_state():
+        if recorder.suspects_state() or recorder.defers():
             self._judge(
                 Sink.GRADIENT, "step", [(name, weight.grad) for name, weight in _named_weights(optimizer)]
             )
@@ -125,18 +146,15 @@ class Sinks:
     def _note_scaler(self, scaler: torch.amp.GradScaler, *_: Any, **__: Any) -> None:
         if not self._scaler_noted and scaler.is_enabled():
             self._scaler_noted = True
-            recorder.loss_scale(recorder.step(), scaler._init_scale, False)
+            recorder.scaler_found(recorder.step(), scaler._init_scale)
 
     def _scaled_step(self, original: Any) -> Any:
         @guest
-        def note_skip(scaler: Any, optimizer: torch.optim.Optimizer, step: int) -> None:
-            with self._capture.paused():
-                found = scaler._found_inf_per_device(optimizer).values()
-                if not any(flag.item() for flag in found if flag.is_cpu):
-                    return
-                recorder.loss_scale(step, scaler.get_scale(), True)
+        def note_skip(scaler: Any, optimizer: torch.optim.Optimizer, step: int, updates: int) -> None:
+            tensors = scaler._scale, *scaler._found_inf_per_device(optimizer).values()
+            recorder.scaler_stepped(step, [operand_of(self._capture, tensor) for tensor in tensors])
             # A fused optimizer has stepped, and skipped the update by itself.
-            if not getattr(optimizer, "_step_supports_amp_scaling", False):
+            if self._updates == updates:
                 self._judge_modules()
                 self._count_step(optimizer)
             self._session.stop_if_faulty()
@@ -147,9 +165,9 @@ class Sinks:
             if not scaler.is_enabled():
                 return original(scaler, optimizer, *args, **kwargs)
             judge_gradients(optimizer)
-            this_step = recorder.step()
+            before = recorder.step(), self._updates
             result = original(scaler, optimizer, *args, **kwargs)
-            note_skip(scaler, optimizer, this_step)
+            note_skip(scaler, optimizer, *before)
             return result
 
         return step

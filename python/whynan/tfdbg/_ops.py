@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from whynan import _core
-from whynan._health import is_torch, thread_limit
+from whynan._health import borrow, is_on_cuda, is_torch, thread_limit
 from whynan._tensors import as_array, checked, dtype_name, integer, to_array, to_tensor
 
 _UNNAMED = "tensor:0"
@@ -77,6 +77,10 @@ def numeric_summary_v2(
 ) -> Any:
     """DebugNumericSummaryV2, in mode 2, 3, 4, 5 or 8."""
     options = integer("mode", mode), integer("tensor_id", tensor_id), dtype_name(output_dtype)
+    if is_on_cuda(x):
+        return to_array(
+            _core.numeric_summary_v2_on_gpu(*borrow(as_array(x)), *options, thread_limit(threads))
+        )
     return to_array(_core.numeric_summary_v2(to_tensor(x), *options, thread_limit(threads)))
 
 

@@ -116,7 +116,8 @@ Cause from_overflow(const Case& found) {
   if (found.sink.kind == SinkKind::kWrongZero) {
     return {"absorbed-overflow",
             format("{}; {} at {} then gives 0 in place of {}", why, found.journal.site(found.sink.site).op,
-                   place(found.journal.stack_of(found.sink.site)), number(found.sink.true_value.value_or(0))),
+                   place(found.journal.stack_of(found.sink.site)),
+                   found.sink.true_value ? number(*found.sink.true_value) : "a small number"),
             widen};
   }
   if (found.sink.kind == SinkKind::kSaturated) {

@@ -185,7 +185,7 @@ Finding tell(const Case& found, const Sink& worst, Severity severity) {
                   .harm = harm_done(found, worst),
                   .explanation = std::move(cause.explanation),
                   .fix = std::move(cause.fix),
-                  .inferred = found.birth.inferred,
+                  .inferred = found.birth.inferred || found.sink.inferred,
                   .birth = found.birth,
                   .path = path_of(found, found.sink.kind == kLoss ? found.sink : worst),
                   .growth = found.growth};

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "whynan/capture/lanes.h"
 #include "whynan/capture/operand_list.h"
 
 namespace whynan {
@@ -12,6 +13,7 @@ struct ThreadScratch {
   OperandList inputs;
   OperandList outputs;
   SavedInputs saved;
+  std::vector<std::shared_ptr<LateOp>> started;  // the same on a device, for each lane
 
   CapturedOp capture(const WhynanCall& call) {
     return {call, inputs.assign({call.inputs, call.input_count}),
@@ -44,20 +46,51 @@ void guarded(Work work) noexcept {
   }
 }
 
+bool touches_device(const WhynanCall& call) {
+  const auto is_on_device = [](const WhynanOperand& operand) { return operand.device != 0; };
+  return std::any_of(call.inputs, call.inputs + call.input_count, is_on_device) ||
+         std::any_of(call.outputs, call.outputs + call.output_count, is_on_device);
+}
+
+// The probes of all the lanes share their launches.
+template <class Work>
+void on_device(const WhynanCall& call, Work work) noexcept {
+  guarded([&](ThreadScratch& scratch) {
+    for_each_lane(call,
+                  [&](const WhynanCall& lane, size_t index) { work(scratch, scratch.capture(lane), index); });
+  });
+  guarded([](ThreadScratch&) { Recorder::instance().launch(); });
+}
+
+bool writes(const CapturedOp& op) {
+  return std::any_of(op.inputs.begin(), op.inputs.end(), [](const Operand& input) { return input.written; });
+}
+
 void before(const WhynanCall* call) noexcept {
+  if (touches_device(*call)) {
+    return on_device(*call, [](ThreadScratch& scratch, const CapturedOp& op, size_t lane) {
+      scratch.started.resize(lane);
+      scratch.started.push_back(writes(op) ? Recorder::instance().before_remote(op) : nullptr);
+    });
+  }
   if (Recorder::instance().has_clean_inputs(*call)) return;
   guarded(
       [&](ThreadScratch& scratch) { scratch.saved = Recorder::instance().before(scratch.capture(*call)); });
 }
 
 bool after(const WhynanCall* call) noexcept {
+  if (touches_device(*call)) {
+    on_device(*call, [](ThreadScratch& scratch, const CapturedOp& op, size_t lane) {
+      const bool has_started = writes(op) && lane < scratch.started.size();
+      Recorder::instance().after_remote(op, has_started ? std::move(scratch.started[lane]) : nullptr);
+    });
+    return true;  // nobody knows yet
+  }
   bool holds_origins = true;
   guarded([&](ThreadScratch& scratch) {
     const CapturedOp op = scratch.capture(*call);
     std::optional<SavedInputs> saved;
-    if (std::any_of(op.inputs.begin(), op.inputs.end(), [](const Operand& input) { return input.written; })) {
-      saved = std::exchange(scratch.saved, {});
-    }
+    if (writes(op)) saved = std::exchange(scratch.saved, {});
     holds_origins = Recorder::instance().after(op, saved ? &*saved : nullptr);
   });
   return holds_origins;
@@ -76,6 +109,12 @@ void* new_storage() noexcept {
 }
 
 void failed(const WhynanCall* call, const char* message) noexcept {
+  if (touches_device(*call)) {
+    return on_device(*call, [&](ThreadScratch& scratch, const CapturedOp& op, size_t) {
+      scratch.started.clear();
+      Recorder::instance().failed_remote(op, message);
+    });
+  }
   guarded([&](ThreadScratch& scratch) {
     scratch.saved = {};
     Recorder::instance().failed(scratch.capture(*call), message);
@@ -99,6 +138,7 @@ const WhynanApi* whynan_api() {
       .after = whynan::after,
       .failed = whynan::failed,
       .unwatched = whynan::unwatched,
+      .host_device = []() -> uint8_t { return whynan::defers_host() ? 1 : 0; },
       .use_pool = [](int (*threads)(),
                      whynan::ParallelFor pool) { whynan::Recorder::instance().use_pool(threads, pool); },
   };

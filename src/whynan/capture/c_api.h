@@ -24,8 +24,12 @@ struct WhynanOperand {
   int64_t storage_bytes;
   double scalar;
   int32_t rank;
+  // Where one call on a device does the work of an op for each place in its lists: 1 + that place. 0 for an
+  // operand of them all, and in any other call.
+  uint32_t lane;
   uint8_t dtype;  // from dtype_named
   uint8_t flags;
+  uint8_t device;  // 0 for the host, or 1 + the index of a CUDA device
 };
 
 struct WhynanCall {
@@ -58,6 +62,7 @@ struct WhynanApi {
   bool (*after)(const WhynanCall* call);  // whether an operand's record holds origins, which must not be lost
   void (*failed)(const WhynanCall* call, const char* message);
   void (*unwatched)(const char* what, bool whole);
+  uint8_t (*host_device)();  // what to give as `device` for a CPU tensor: 0, except under WHYNAN_DEFER
   // The host's thread pool, for large tensors.
   void (*use_pool)(int (*threads)(),
                    void (*parallel_for)(int count, void (*task)(void*, int), void* context));

@@ -55,6 +55,16 @@ void JournalKeeper::define_site(uint32_t id) {
 void JournalKeeper::add_event(const EventView& event) {
   define_site(event.site);
   writer_.add(event);
+  count_op();
+}
+
+void JournalKeeper::add_event(const Event& event) {
+  define_site(event.site);
+  writer_.add(Record(event));
+  count_op();
+}
+
+void JournalKeeper::count_op() {
   if (progress_.ops++ % kOpsBetweenClockReads == 0 && std::chrono::steady_clock::now() >= next_flush_)
     flush();
 }

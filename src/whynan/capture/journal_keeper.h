@@ -22,6 +22,7 @@ class JournalKeeper {
   JournalKeeper(const SiteTable& sites, const RecordingOptions& options, bool forked);
 
   void add_event(const EventView& event);
+  void add_event(const Event& event);
   // A repeated birth is only counted, unless it reaches a sink.
   void count_birth(const Birth& birth);
   void add_sink(const Birth& birth, Sink sink);
@@ -46,6 +47,7 @@ class JournalKeeper {
 
   void add(const Record& record);
   [[nodiscard]] Progress totals() const;
+  void count_op();
   void define_site(uint32_t id);
   void add_birth(const Birth& birth);
 

@@ -31,6 +31,10 @@ class OperandList {
     operand.view = raw.storage == nullptr
                        ? TensorView{&raw.scalar, DType::kFloat64}
                        : TensorView{raw.data, static_cast<DType>(raw.dtype), {raw.shape, rank}};
+    if (raw.device != 0) {
+      operand.view.device = Device::kCuda;
+      operand.view.device_index = raw.device - 1;
+    }
     const int64_t size = info(operand.view.dtype).size;
     if (raw.strides != nullptr) {
       for (size_t axis = 0; axis < rank; ++axis) strides_.push_back(raw.strides[axis] * size);

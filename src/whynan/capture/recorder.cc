@@ -19,7 +19,6 @@ namespace {
 constexpr int64_t kSamplePeriod = 128;
 constexpr int64_t kLeastParallelElements = 1 << 14;
 
-TrackedStorage& tracked(const Operand& operand) { return static_cast<TrackedStorage&>(*operand.storage); }
 bool has_origins(const Operand& operand) {
   return operand.storage != nullptr && operand.storage->has_origins();
 }
@@ -50,15 +49,12 @@ Recorder::Recorder() {
                  [] {
                    Recorder& child = instance();
                    child.keeper_.reset();
+                   // Its ring belongs to the parent's devices, and is not even mapped here.
+                   [[maybe_unused]] const RemoteOps* abandoned = child.remote_.release();
+                   child.defers_ = false;
                    child.forked_ = true;
                    child.mutex_.unlock();
                  });
-}
-
-template <class Work>
-void Recorder::while_recording(Work work) {
-  const std::lock_guard lock(mutex_);
-  if (recording_) work();
 }
 
 JournalKeeper& Recorder::keeper() {
@@ -81,6 +77,7 @@ void Recorder::start(RecordingOptions options) {
 
 void Recorder::finish() {
   while_recording([&] {
+    wait_for_devices();
     recording_ = false;
     if (!keeper_) return;
     steps_.update_over();
@@ -91,6 +88,7 @@ void Recorder::finish() {
 
 Recorder::Mark Recorder::mark() {
   const std::lock_guard lock(mutex_);
+  wait_for_devices();
   lineage_.forget();
   keeper().forget_repeats();
   keeper().flush();
@@ -99,6 +97,7 @@ Recorder::Mark Recorder::mark() {
 
 Report Recorder::report(const Mark& since, bool live) {
   const std::lock_guard lock(mutex_);
+  wait_for_devices();
   if (recording_) keeper().flush();
   Trace trace{options_.folder};
   if (!live) trace.journals = journals_of_workers(options_.folder, since.sequence);
@@ -171,6 +170,14 @@ OpCall Recorder::prepare(const CapturedOp& op) {
   return {op_of(op).traits, now(site, phase), op.inputs, op.outputs};
 }
 
+OpCall Recorder::next_call(const CapturedOp& op) {
+  ++sequence_;
+  OpCall call = prepare(op);
+  follow_training(op, call.moment);
+  call.moment = now(call.moment.site, call.moment.phase);
+  return call;
+}
+
 void Recorder::follow_training(const CapturedOp& op, const Moment& moment) {
   for (size_t index = 0; index < op.inputs.size(); ++index) {
     if ((op.raw.inputs[index].flags & kWhynanWeight) == 0) continue;
@@ -215,8 +222,8 @@ bool Recorder::has_clean_inputs(const WhynanCall& call) {
   const std::lock_guard lock(mutex_);
   return std::all_of(call.inputs, call.inputs + call.input_count, [&](const WhynanOperand& input) {
     const auto* storage = static_cast<const TrackedStorage*>(input.storage);
-    return storage == nullptr ||
-           (storage->recording == recording_number_ && storage->scanned && !storage->has_origins());
+    return storage == nullptr || (storage->recording == recording_number_ && storage->scanned &&
+                                  !storage->has_origins() && !storage->late);
   });
 }
 
@@ -224,6 +231,7 @@ SavedInputs Recorder::before(const CapturedOp& op) {
   SavedInputs saved;
   while_recording([&] {
     OpCall call = prepare(op);
+    bring_home(op.inputs);
     saved = lineage_.before(call);
   });
   return saved;
@@ -245,10 +253,9 @@ bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
   }
 
   while_recording([&] {
-    ++sequence_;
-    OpCall call = prepare(op);
-    follow_training(op, call.moment);
-    call.moment = now(call.moment.site, call.moment.phase);
+    OpCall call = next_call(op);
+    bring_home(op.inputs);
+    bring_home(op.outputs);
     if (op.raw.rerun != nullptr) {
       call.rerun = [&raw = op.raw](std::span<double* const> inputs, size_t output, std::span<double> result) {
         return raw.rerun(raw.context, inputs.data(), output, result.data(), result.size());
@@ -272,7 +279,7 @@ bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
                                hashes.empty() ? no_hash : hashes[index],
                                index == 0 && histogram ? &*histogram : nullptr});
     }
-    keeper().add_event({sequence_, call.moment.site, call.moment.step, input_ids_, output_views_});
+    add_event({sequence_, call.moment.site, call.moment.step, input_ids_, output_views_});
     holds_origins = std::any_of(op.inputs.begin(), op.inputs.end(), has_origins) ||
                     std::any_of(op.outputs.begin(), op.outputs.end(), has_origins);
   });
@@ -282,17 +289,37 @@ bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
 void Recorder::failed(const CapturedOp& op, std::string_view message) {
   while_recording([&] {
     OpCall call = prepare(op);
+    bring_home(op.inputs);
     lineage_.failed(call, message);
   });
 }
 
-void Recorder::judge(SinkKind kind, uint32_t stack, const std::string& op, std::span<Operand> tensors,
-                     std::span<const std::string> names) {
+Moment Recorder::sink_moment(uint32_t stack, const std::string& op) {
+  return now(sites_.site_for(stack, sites_.define_op(op, false), Phase::kForward), Phase::kForward);
+}
+
+std::shared_ptr<HeldTensors> Recorder::judge(SinkKind kind, uint32_t stack, const std::string& op,
+                                             std::span<Operand> tensors, std::span<const std::string> names) {
+  std::shared_ptr<HeldTensors> held;
   while_recording([&] {
     enrol(tensors);
-    const uint32_t site = sites_.site_for(stack, sites_.define_op(op, false), Phase::kForward);
-    lineage_.judge(kind, now(site, Phase::kForward), tensors, names);
+    const Moment moment = sink_moment(stack, op);
+    std::vector<Operand> here;
+    std::vector<Operand> there;
+    std::vector<std::string> names_here;
+    HeldTensors remote{kind};
+    for (size_t index = 0; index < tensors.size(); ++index) {
+      (tensors[index].is_remote() ? there : here).push_back(tensors[index]);
+      (tensors[index].is_remote() ? remote.names : names_here).push_back(names[index]);
+    }
+    bring_home(here);
+    if (kind == SinkKind::kBuffer && !defers_) lineage_.note_buffers_judged();
+    lineage_.judge(kind, moment, here, names_here);
+    if ((defers_ || !there.empty()) && can_probe(there, {}))
+      held = remote_->judge(std::move(remote), moment, there);
+    advance();
   });
+  return held;
 }
 
 void Recorder::outside_error(uint32_t stack, const std::string& op, BirthKind kind) {
@@ -305,7 +332,10 @@ void Recorder::outside_error(uint32_t stack, const std::string& op, BirthKind ki
 }
 
 void Recorder::crashed() {
-  while_recording([&] { lineage_.crashed(now(0, Phase::kForward)); });
+  while_recording([&] {
+    wait_for_devices();
+    lineage_.crashed(now(0, Phase::kForward));
+  });
 }
 
 void Recorder::expect_optimizer() {
@@ -326,8 +356,8 @@ int64_t Recorder::step() {
   return steps_.step();
 }
 
-void Recorder::loss_scale(int64_t step, double scale, bool skipped) {
-  while_recording([&] { keeper().add_loss_scale({step, scale, skipped}); });
+void Recorder::scaler_found(int64_t step, double scale) {
+  while_recording([&] { keeper().add_loss_scale({step, scale, false}); });
 }
 
 void Recorder::unwatched(const std::string& what, bool whole) {

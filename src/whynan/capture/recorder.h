@@ -6,17 +6,12 @@
 #include "whynan/analysis/report.h"
 #include "whynan/capture/c_api.h"
 #include "whynan/capture/journal_keeper.h"
+#include "whynan/capture/remote_ops.h"
 #include "whynan/capture/step_counter.h"
 #include "whynan/health/scan.h"
 #include "whynan/lineage/lineage.h"
 
 namespace whynan {
-
-// A storage as adapters hold it.
-struct TrackedStorage : Storage {
-  uint32_t recording = 0;      // what it remembers holds only for this one
-  bool from_gradient = false;  // a gradient, or what an update made of one
-};
 
 // One op as the recorder takes it.
 struct CapturedOp {
@@ -55,19 +50,33 @@ class Recorder final : private Ledger {
   bool after(const CapturedOp& op, SavedInputs* saved);
   void failed(const CapturedOp& op, std::string_view message);
 
-  // These two let a hook skip gathering its tensors.
-  [[nodiscard]] bool saw_non_finite() const { return births_ > 0; }
+  // The same for an op that touches a device. The tensors must last until `launch`.
+  void use_streams(StreamOf stream_of);
+  std::shared_ptr<LateOp> before_remote(const CapturedOp& op);
+  void after_remote(const CapturedOp& op, std::shared_ptr<LateOp> started);
+  void failed_remote(const CapturedOp& op, std::string_view message);
+  void launch();
+  // Waits for every result that devices still owe.
+  void catch_up();
+
+  // These let a hook skip gathering its tensors. Once there are ops on a device, the answers are late.
+  [[nodiscard]] bool defers() const { return defers_; }
+  [[nodiscard]] bool may_hold_non_finite() const { return births_ > 0 || defers_; }
   [[nodiscard]] bool suspects_state() const { return lineage_.suspects_state(); }
   [[nodiscard]] int64_t sink_count() const { return sinks_; }
 
-  void judge(SinkKind kind, uint32_t stack, const std::string& op, std::span<Operand> tensors,
-             std::span<const std::string> names);
+  // Returns those on a device, for `judge_again`; null if they must be gathered anew each time.
+  std::shared_ptr<HeldTensors> judge(SinkKind kind, uint32_t stack, const std::string& op,
+                                     std::span<Operand> tensors, std::span<const std::string> names);
+  void judge_again(std::shared_ptr<HeldTensors> tensors, uint32_t stack, const std::string& op);
   void outside_error(uint32_t stack, const std::string& op, BirthKind kind);
   void crashed();
   void expect_optimizer();
   void optimizer_stepped();
   int64_t step();
-  void loss_scale(int64_t step, double scale, bool skipped);
+  void scaler_found(int64_t step, double scale);
+  // `tensors` are the scale, and then the flags of which any that is set skips the step.
+  void scaler_stepped(int64_t step, std::span<Operand> tensors);
   void unwatched(const std::string& what, bool whole);
 
  private:
@@ -79,11 +88,23 @@ class Recorder final : private Ledger {
 
   // Runs `work` under the lock, if a recording is going on.
   template <class Work>
-  void while_recording(Work work);
+  void while_recording(Work work) {
+    const std::lock_guard lock(mutex_);
+    if (recording_) work();
+  }
   JournalKeeper& keeper();
   void enrol(std::span<Operand> operands);
   [[nodiscard]] Phase phase_of(const CapturedOp& op) const;
   OpCall prepare(const CapturedOp& op);
+  OpCall next_call(const CapturedOp& op);
+  Moment sink_moment(uint32_t stack, const std::string& op);
+  void add_event(const EventView& event);
+  // If not, the op is counted as unwatched.
+  bool can_probe(std::span<const Operand> inputs, std::span<const Operand> outputs);
+  // Before the host reads what a device wrote there.
+  void bring_home(std::span<const Operand> operands);
+  void advance();
+  void wait_for_devices();
   void follow_training(const CapturedOp& op, const Moment& moment);
   bool wants_histogram(const OpCall& call);
   void measure(Operand& output, std::optional<uint64_t>& hash) const;
@@ -107,6 +128,10 @@ class Recorder final : private Ledger {
   Lineage lineage_{*this};
   StepCounter steps_;
   std::unique_ptr<JournalKeeper> keeper_;  // made on first use, since most forked children run no op
+  StreamOf stream_of_ = nullptr;
+  std::unique_ptr<RemoteOps> remote_;  // made for the first op on a device
+  std::string no_remote_;              // why that failed
+  std::atomic<bool> defers_ = false;
   uint64_t sequence_ = 0;
   uint64_t storages_ = 0;
   std::vector<ValueId> input_ids_;

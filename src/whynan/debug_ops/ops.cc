@@ -8,6 +8,7 @@
 
 #include "whynan/formats/tensorflow/graph_def.h"
 #include "whynan/formats/tfdbg/summary_vectors.h"
+#include "whynan/health/device/scans.h"
 #include "whynan/health/distribution.h"
 
 namespace whynan::tfdbg {
@@ -83,6 +84,38 @@ void count_as_infinite(Health& health, const TensorView& view, const SummaryOpti
   move(beyond.above, {&health.positive, &health.zero, &health.negative}, health.pos_inf);
 }
 
+tf::DataType real_type_of(const TensorView& input) {
+  const tf::DataType type = tf::data_type_of(input.dtype);
+  expect_real({type}, "DebugNumericSummaryV2");
+  return type;
+}
+
+void expect_v2_options(Mode mode, int64_t tensor_id, DType output_dtype) {
+  if (output_dtype != DType::kFloat32 && output_dtype != DType::kFloat64) {
+    throw std::invalid_argument("output_dtype must be float32 or float64");
+  }
+  const int digits = output_dtype == DType::kFloat32 ? 24 : 53;
+  if (mode != Mode::kReduceInfNanThreeSlots && tensor_id > int64_t{1} << digits) {
+    throw std::invalid_argument(fmt::format(
+        "DebugNumericSummaryV2Op requires tensor_id to be less than or equal to (2^{}). Given tensor_id:{}",
+        digits, tensor_id));
+  }
+}
+
+tf::Tensor summary_v2(const TensorView& view, tf::DataType type, Mode mode, int64_t tensor_id,
+                      DType output_dtype, const ScanOptions& scan) {
+  expect_v2_options(mode, tensor_id, output_dtype);
+  Health health{.count = element_count(view.shape)};
+  if (mode == Mode::kCurtHealth || mode == Mode::kReduceInfNanThreeSlots) {
+    if (is_inexact(view.dtype)) health = check(view, scan);
+  } else if (mode == Mode::kConciseHealth) {
+    health = count_non_finite(view, scan);
+  } else if (mode == Mode::kFullHealth) {
+    health = summarize(view, scan);
+  }
+  return v2_summary_vector(mode, tensor_id, type, view.shape, health, output_dtype);
+}
+
 }  // namespace
 
 tf::Tensor identity(const tf::Tensor& input, const Watch& watch) {
@@ -127,24 +160,22 @@ tf::Tensor numeric_summary_v2(const tf::Tensor& input, Mode mode, int64_t tensor
                               const ScanOptions& scan) {
   expect_real(input, "DebugNumericSummaryV2");
   if (!input.initialized) throw std::invalid_argument("DebugNumericSummaryV2 takes no uninitialised tensor");
-  if (output_dtype != DType::kFloat32 && output_dtype != DType::kFloat64) {
-    throw std::invalid_argument("output_dtype must be float32 or float64");
-  }
-  const int digits = output_dtype == DType::kFloat32 ? 24 : 53;
-  if (mode != Mode::kReduceInfNanThreeSlots && tensor_id > int64_t{1} << digits) {
-    throw std::invalid_argument(fmt::format(
-        "DebugNumericSummaryV2Op requires tensor_id to be less than or equal to (2^{}). Given tensor_id:{}",
-        digits, tensor_id));
-  }
-  Health health{.count = element_count(input.shape)};
-  if (mode == Mode::kCurtHealth || mode == Mode::kReduceInfNanThreeSlots) {
-    if (is_inexact(input.view().dtype)) health = check(input.view(), scan);
-  } else if (mode == Mode::kConciseHealth) {
-    health = count_non_finite(input.view(), scan);
-  } else if (mode == Mode::kFullHealth) {
-    health = summarize(input.view(), scan);
-  }
-  return v2_summary_vector(mode, tensor_id, input.type, input.shape, health, output_dtype);
+  return summary_v2(input.view(), input.type, mode, tensor_id, output_dtype, scan);
+}
+
+tf::Tensor numeric_summary_v2(const TensorView& input, Mode mode, int64_t tensor_id, DType output_dtype,
+                              const ScanOptions& scan) {
+  return summary_v2(input, real_type_of(input), mode, tensor_id, output_dtype, scan);
+}
+
+size_t enqueue_numeric_summary_v2(const TensorView& input, Mode mode, int64_t tensor_id, DType output_dtype,
+                                  void* output, void* stream) {
+  if (input.device != Device::kCuda) throw std::invalid_argument("the tensor is not in CUDA memory");
+  expect_v2_options(mode, tensor_id, output_dtype);
+  const VectorRecipe recipe =
+      v2_recipe(mode, tensor_id, real_type_of(input), input.shape, element_count(input.shape), output_dtype);
+  device::spell_later(input, recipe, output, stream);
+  return recipe.size;
 }
 
 tf::Tensor identity_v2(const tf::Tensor& input, const TraceOptions& options) {

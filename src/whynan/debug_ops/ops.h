@@ -33,6 +33,13 @@ tf::Tensor numeric_summary(const tf::Tensor& input, const SummaryOptions& option
 
 tf::Tensor numeric_summary_v2(const tf::Tensor& input, Mode mode, int64_t tensor_id = -1,
                               DType output_dtype = DType::kFloat32, const ScanOptions& scan = {});
+// The same for a tensor that may be on a GPU. It waits for the result.
+tf::Tensor numeric_summary_v2(const TensorView& input, Mode mode, int64_t tensor_id = -1,
+                              DType output_dtype = DType::kFloat32, const ScanOptions& scan = {});
+// Does not wait: `output` is device memory with room for 11 values, filled in the order of `stream`, a
+// cudaStream_t. Returns how many there will be.
+size_t enqueue_numeric_summary_v2(const TensorView& input, Mode mode, int64_t tensor_id, DType output_dtype,
+                                  void* output, void* stream);
 
 struct TraceOptions {
   std::string context_id;

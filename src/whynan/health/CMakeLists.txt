@@ -1,4 +1,10 @@
 whynan_layer(health
   SOURCES distribution.cc health.cc scan.cc cpu/kernels.cc cpu/summarizer.cc cpu/thread_pool.cc
+    device/cuda_loader.cc device/host_backend.cc device/plan.cc device/prober.cc device/scans.cc
   TESTS distribution_test.cc health_test.cc scan_test.cc cpu/kernels_test.cc cpu/summarizer_test.cc cpu/thread_pool_test.cc
-  USES whynan_tensor PkgConfig::WHYNAN_HWY Threads::Threads)
+    device/prober_test.cc
+  USES whynan_tensor PkgConfig::WHYNAN_HWY Threads::Threads ${CMAKE_DL_LIBS})
+
+if(WHYNAN_HAS_CUDA)
+  add_subdirectory(cuda)
+endif()

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <stdexcept>
 #include <vector>
 
 #include "whynan/health/cpu/kernels.h"
 #include "whynan/health/cpu/summarizer.h"
 #include "whynan/health/cpu/thread_pool.h"
+#include "whynan/health/device/scans.h"
 #include "whynan/tensor/layout.h"
 
 namespace whynan {
@@ -21,11 +21,6 @@ constexpr int kMaxParts = 64;
 
 // Up to this many values, moments are summed in double.
 constexpr int64_t kPreciseCount = 65536;
-
-Layout layout_of(const TensorView& tensor) {
-  if (tensor.device != Device::kCpu) throw std::invalid_argument("the tensor is not in CPU memory");
-  return Layout(tensor);
-}
 
 int count_parts(const Layout& layout, const ScanOptions& options, int64_t own_part_bytes) {
   const bool hosted = options.parallel_for != nullptr;
@@ -76,7 +71,8 @@ cpu::Extremes check_part(const Layout& layout, cpu::CheckKernel kernel, int64_t 
 }
 
 [[gnu::noinline]] Health check_any_layout(const TensorView& tensor, const ScanOptions& options) {
-  const Layout layout = layout_of(tensor);
+  if (tensor.device == Device::kCuda) return device::scan_now(tensor, device::Depth::kCheck, options.stream);
+  const Layout layout(tensor);
   const cpu::CheckKernel kernel = cpu::active_kernels().of(layout.dtype()).check;
   const int parts = count_parts(layout, options, kOwnCheckPartBytes);
   std::array<cpu::Extremes, kMaxParts> results;
@@ -117,7 +113,9 @@ Health check(const TensorView& tensor, const ScanOptions& options) {
 }
 
 Health summarize(const TensorView& tensor, const ScanOptions& options) {
-  const Layout layout = layout_of(tensor);
+  if (tensor.device == Device::kCuda)
+    return device::scan_now(tensor, device::Depth::kSummary, options.stream);
+  const Layout layout(tensor);
   const cpu::Kernels& kernels = cpu::active_kernels();
   // Twice the limit, so that it holds for complex elements too.
   const bool precise = layout.count() <= (layout.dtype() == tensor.dtype ? 1 : 2) * kPreciseCount;

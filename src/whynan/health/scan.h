@@ -13,10 +13,11 @@ using ParallelFor = void (*)(int count, void (*task)(void* context, int index), 
 struct ScanOptions {
   int threads = 0;                     // at most this many; 0 for one on each usable core
   ParallelFor parallel_for = nullptr;  // the host framework's pool; null for whynan's own
+  void* stream = nullptr;              // for a CUDA tensor, the cudaStream_t in whose order it is read
 };
 
-// Both read a CPU tensor once, in place, and throw std::invalid_argument for any other or an unknown dtype.
-// A complex element counts as its two parts.
+// Both read a tensor once, in place, and throw std::invalid_argument for one that they cannot read. A complex
+// element counts as its two parts. For a CUDA tensor they wait for its stream, and throw Error if CUDA fails.
 
 // Fills the fields of Health::kChecked.
 Health check(const TensorView& tensor, const ScanOptions& options = {});

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "whynan/health/scan.h"
 #include "whynan/lineage/birth.h"
+#include "whynan/lineage/operand_values.h"
 
 namespace whynan {
 namespace {
@@ -51,18 +51,18 @@ const OutsideError* Arrivals::cause_of(double value, const Moment& arrival) cons
 }
 
 void Arrivals::adopt(const Operand& operand, ValueClass kind, const Moment& now) {
-  const std::optional<size_t> position = first_of(operand.view, kind);
+  const std::optional<size_t> position = first_of(operand, kind);
   if (!position) return;
   Storage& storage = *operand.storage;
   Moment moment = storage.arrival.site != 0 ? storage.arrival : now;
   if (storage.scanned) moment = {moment.site, now.sequence, now.step};  // written behind the runtime's back
   const SiteHints hints = ledger_.hints(moment.site);
-  const Health health = summarize(operand.view, {.threads = 1});
+  const Health health = summary_of(operand);
   LiveBirth birth{.record = describe_birth(operand.view, health, kind, *position),
                   .loaded = hints.loads_weights};
   birth.record.kind = storage.arrival_kind;
   if (storage.arrival_kind == BirthKind::kExternal) {
-    const double value = value_at(operand.view, operand.view.shape, *position);
+    const double value = first_value_of(operand, kind, *position);
     if (is_written_out(kind, health, hints)) {
       birth.record.kind = BirthKind::kLiteral;
     } else if (const OutsideError* error = birth.loaded ? nullptr : cause_of(value, moment)) {
@@ -98,8 +98,9 @@ OriginPtr Arrivals::adopt_scalar(const OpCall& call, double value) {
 }
 
 void Arrivals::scan(const Operand& operand, const Moment& now) {
+  if (operand.is_remote() && !operand.health.knows(Health::kFlags)) return;
   if (!operand.storage->taint) {
-    const Health health = check(operand.view, {.threads = 1});
+    const Health health = check_of(operand);
     for (const ValueClass kind : kBadClasses) {
       if (holds(health, kind)) adopt(operand, kind, now);
     }

@@ -1,8 +1,10 @@
 #include "whynan/lineage/attribution.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "whynan/lineage/birth.h"
+#include "whynan/lineage/operand_values.h"
 #include "whynan/lineage/true_values.h"
 
 namespace whynan {
@@ -29,6 +31,7 @@ class Attribution {
 
   Labels run(bool roughly) {
     if (roughly || sources_.empty() || is_plain()) return by_class();
+    if (result_.is_remote()) return by_witness();
     classes_ = classes_of(result_.view, shape());
     const Picks picks = call_.op.is(kElementwise) ? pick_by_element() : pick_by_rerun();
     return picks.empty() ? by_class() : by_element(picks);
@@ -77,7 +80,7 @@ class Attribution {
   }
 
   OriginPtr origin_for(uint8_t pick, ValueClass kind, std::optional<size_t> position) {
-    const auto locate = [&] { return position ? *position : first_of(result_.view, kind).value_or(0); };
+    const auto locate = [&] { return position ? *position : first_of(result_, kind).value_or(0); };
     if (pick == 0) return ledger_.give_birth(examine_birth(call_, output_, kind, locate()), call_.moment);
     const Source& source = sources_[pick - 1];
     // A scalar argument has its origin in this very op.
@@ -88,18 +91,18 @@ class Attribution {
     std::vector<double> operands;
     if (kind == kNan && source.origin->value_class != kNan && call_.op.is(kElementwise)) {
       const size_t at = locate();
-      for (const Operand& input : call_.inputs) {
-        if (!input.lost) operands.push_back(value_at(input.view, shape(), at));
+      for (size_t input = 0; input < call_.inputs.size(); ++input) {
+        if (const std::optional<double> value = input_at(call_, input, shape(), at))
+          operands.push_back(*value);
       }
     }
     return pass_through(source.origin, call_.moment, kind, !call_.op.is(kElementwise | kMoves),
                         std::move(operands));
   }
 
-  Labels by_class() {
-    Labels labels;
+  Labels by_class(Labels labels = {}) {
     for (const ValueClass kind : kBadClasses) {
-      if (holds(result_.health, kind))
+      if (holds(result_.health, kind) && !labels.by_class[kind])
         labels.by_class[kind] = origin_for(likeliest(kind), kind, std::nullopt);
     }
     return labels;
@@ -125,15 +128,52 @@ class Attribution {
     return mixed ? labels : Labels{.by_class = labels.by_class};
   }
 
-  // For where and masked_fill: whether each element takes the given operand. Empty if all may.
+  // Each witness speaks for all the elements with its pattern.
+  Labels by_witness() {
+    Labels labels;
+    std::array<std::array<bool, 3>, kMostSources + 1> is_known{};
+    const auto is_unseen = [&](const Source& source) {
+      return !input_at(call_, source.operand, shape(), call_.witnesses[0].position);
+    };
+    if (call_.witnesses.empty() || std::any_of(sources_.begin(), sources_.end(), is_unseen))
+      return by_class();
+    for (const Witness& witness : call_.witnesses) {
+      const ValueClass kind = class_of(witness.result);
+      if (kind == kFinite) continue;
+      const uint8_t pick = pick_at(witness.position, kind);
+      if (!std::exchange(is_known[pick][kind], true))
+        labels.by_class[kind] = either(labels.by_class[kind], origin_for(pick, kind, witness.position));
+    }
+    return by_class(std::move(labels));
+  }
+
+  [[nodiscard]] uint8_t pick_at(size_t position, ValueClass kind) const {
+    const auto value = [&](size_t input) { return input_at(call_, input, shape(), position); };
+    const std::optional<double> condition = selects() ? value(condition_input()) : std::nullopt;
+    uint8_t best = 0;
+    for (size_t index = 0; index < sources_.size(); ++index) {
+      const Source& source = sources_[index];
+      const bool is_here = class_of(value(source.operand).value_or(0)) == source.origin->value_class;
+      if (!is_here || (condition && !is_taken(source.operand, *condition))) continue;
+      if (can_give(source, kind) && is_better(pick_of(index), best, kind)) best = pick_of(index);
+    }
+    return best;
+  }
+
+  // where(condition, a, b), or masked_fill(b, condition, a).
+  [[nodiscard]] bool selects() const { return call_.op.is(kSelects) && call_.inputs.size() == 3; }
+  [[nodiscard]] size_t condition_input() const { return is_inexact(call_.inputs[0].view.dtype) ? 1 : 0; }
+  [[nodiscard]] bool is_taken(size_t operand, double condition) const {
+    return (condition != 0) == (operand == condition_input() + 1);
+  }
+
+  // Whether each element takes the given operand. Empty if all may.
   [[nodiscard]] std::vector<bool> selection(size_t operand) const {
-    if (!call_.op.is(kSelects) || call_.inputs.size() != 3) return {};
-    const bool is_where = !is_inexact(call_.inputs[0].view.dtype);
-    const size_t taken_when_true = is_where ? 1 : 2;
-    const TensorView& condition = call_.inputs[is_where ? 0 : 1].view;
+    if (!selects()) return {};
+    const TensorView& condition = call_.inputs[condition_input()].view;
     std::vector<bool> taken(classes_.size());
     walk(condition, shape(), [&](size_t position, int64_t offset) {
-      taken[position] = (load_at(condition, offset) != 0) == (operand == taken_when_true);
+      taken[position] = is_taken(operand, load_at(condition, offset));
       return true;
     });
     return taken;

@@ -2,7 +2,8 @@
 
 #include <algorithm>
 
-#include "whynan/health/scan.h"
+#include "whynan/lineage/estimates.h"
+#include "whynan/lineage/operand_values.h"
 #include "whynan/lineage/true_values.h"
 
 namespace whynan {
@@ -12,7 +13,8 @@ using namespace op_flag;
 
 constexpr size_t kMostEvidence = 6;
 
-Evidence evidence_of(const OpCall& call, const Operand& input, ShapeView shape, size_t position) {
+Evidence evidence_of(const OpCall& call, size_t index, ShapeView shape, size_t position) {
+  const Operand& input = call.inputs[index];
   Evidence evidence;
   if (input.storage == nullptr) {
     evidence.value = load_at(input.view, 0);
@@ -23,8 +25,8 @@ Evidence evidence_of(const OpCall& call, const Operand& input, ShapeView shape, 
   if (input.lost) {
     evidence.health = {.known = Health::kLargest, .largest = input.storage->largest};
   } else if (!input.unread) {
-    evidence.health = summarize(input.view, {.threads = 1});
-    if (call.op.is(kElementwise)) evidence.value = value_at(input.view, shape, position);
+    evidence.health = summary_of(input);
+    if (call.op.is(kElementwise)) evidence.value = input_at(call, index, shape, position);
   }
   return evidence;
 }
@@ -95,14 +97,17 @@ Birth describe_birth(const TensorView& tensor, const Health& health, ValueClass 
 LiveBirth examine_birth(const OpCall& call, size_t output, ValueClass kind, size_t position) {
   const Operand& result = call.outputs[output];
   Birth birth = describe_birth(result.view, result.health, kind, position);
-  for (const Operand& input : call.inputs.first(std::min(call.inputs.size(), kMostEvidence))) {
+  for (size_t input = 0; input < std::min(call.inputs.size(), kMostEvidence); ++input) {
     birth.operands.push_back(evidence_of(call, input, result.view.shape, position));
-    birth.inferred = birth.inferred || input.lost;
+    const bool is_unseen =
+        call.op.is(kElementwise) && !call.inputs[input].unread && !birth.operands.back().value;
+    birth.inferred = birth.inferred || call.inputs[input].lost || is_unseen;
   }
   // Later outputs are mostly workspaces, some of which hold infinities on every call.
   if (output == 0 && !call.op.is(kHasPoles | kNormalisesRow)) {
     const std::vector<double> wide = true_output(call, output);
     if (!wide.empty()) birth.true_value = wide[position];
+    if (result.is_remote()) birth.true_value = true_value_at(call, result.view.shape, position);
   }
   birth.inferred = birth.inferred || !(call.op.is(kElementwise | kNormalisesRow) || birth.true_value);
 

@@ -3,7 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "whynan/health/scan.h"
+#include "whynan/lineage/estimates.h"
+#include "whynan/lineage/operand_values.h"
 #include "whynan/lineage/true_values.h"
 
 namespace whynan {
@@ -24,8 +25,9 @@ bool is_test(const OpCall& call) {
   if (call.op.is(kTests)) return true;
   if (!call.op.is(kCompares) || call.inputs.size() != 2) return false;
   const Operand& other = call.inputs[1];
-  return other.storage != nullptr ? other.view.data == call.inputs[0].view.data
-                                  : std::isinf(load_at(other.view, 0));
+  return other.storage != nullptr
+             ? other.storage == call.inputs[0].storage && other.offset == call.inputs[0].offset
+             : std::isinf(load_at(other.view, 0));
 }
 
 bool is_computed(const Origin& origin) { return !origin.is_deliberate_infinity() && !origin.is_marker(); }
@@ -138,7 +140,7 @@ void Harm::inspect_erasure(const OpCall& call) {
     if (input.elements() < 2 || input.lost || !is_computed(*source.origin)) continue;
     // A select erases on purpose only what the program has asked for with isnan.
     if (!call.op.is(kReplaces) && !source.origin->birth->tested) continue;
-    if (summarize(input.view, {.threads = 1}).finite() == 0) {
+    if (const Health health = summary_of(input); health.knows(Health::kSignCounts) && health.finite() == 0) {
       report(*source.origin, call.moment, {.kind = SinkKind::kErased, .elements = input.elements()});
     }
   }
@@ -156,10 +158,16 @@ void Harm::inspect_overflow(const OpCall& call, const Source& source) {
     return;
   }
   if (!call.op.is(kDivides) || source.operand != static_cast<size_t>(call.op.divisor)) return;
-  const std::vector<double> wide = true_output(call, 0);
-  if (wide.empty()) return;
   // The tail of an exponential is meant to vanish, as in x / (1 + exp(-x)).
   const double least = source.origin->birth->exponential ? type.epsilon : type.smallest_normal;
+  if (result.is_remote()) {
+    if (estimate_lost_quotient(call, source) >= least)
+      report(*source.origin, call.moment,
+             {.kind = SinkKind::kWrongZero, .elements = result.elements(), .inferred = true});
+    return;
+  }
+  const std::vector<double> wide = true_output(call, 0);
+  if (wide.empty()) return;
   const Operand& divisor = call.inputs[source.operand];
   const std::vector<double> actual = values_of(result.view, result.view.shape);
   walk(divisor.view, result.view.shape, [&](size_t position, int64_t offset) {

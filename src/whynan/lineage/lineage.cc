@@ -4,15 +4,13 @@
 
 #include "whynan/base/words.h"
 #include "whynan/lineage/attribution.h"
+#include "whynan/lineage/estimates.h"
 #include "whynan/lineage/true_values.h"
 
 namespace whynan {
 namespace {
 
 using namespace op_flag;
-
-// A larger tensor from outside may be a mapped data set, so only the parts that ops read are scanned.
-constexpr int64_t kMostBytesScannedOnArrival = int64_t{256} << 20U;
 
 bool is_tensor_with_values(const Operand& operand) {
   return operand.storage != nullptr && operand.has_values();
@@ -25,9 +23,7 @@ void mark_unread(OpCall& call) {
 }
 
 bool is_overwritten(const OpCall& call, const Operand& input) {
-  return is_tensor_with_values(input) &&
-         std::any_of(call.inputs.begin(), call.inputs.end(),
-                     [&](const Operand& other) { return other.written && other.storage == input.storage; });
+  return input.has_values() && call.overwrites(input);
 }
 
 // Copies the bytes between the operand's first and last element, so that its strides still hold.
@@ -68,7 +64,7 @@ void note_write(const OpCall& call, const Operand& output) {
   const bool is_finite = !output.health.has_non_finite();
   if (output.covers_storage()) {
     // Integers may yet be viewed as floats.
-    storage.scanned = is_inexact(output.view.dtype);
+    storage.scanned = is_inexact(output.view.dtype) && output.health.knows(Health::kFlags);
     storage.arrival_kind = BirthKind::kExternal;
     storage.arrival = call.moment;
     if (is_finite) storage.taint.reset();
@@ -79,6 +75,32 @@ void note_write(const OpCall& call, const Operand& output) {
 
 }  // namespace
 
+void Lineage::settle_traits(OpCall& call) {
+  mark_unread(call);
+  confirm_elementwise(call);
+}
+
+bool Lineage::scans_on_arrival(const OpTraits& op, const Operand& output) {
+  // A larger tensor from outside may be a mapped data set, so only the parts that ops read are scanned.
+  constexpr int64_t kMostBytes = int64_t{256} << 20U;
+  return op.is(kIntroduces) && is_inexact(output.view.dtype) && output.storage_bytes <= kMostBytes;
+}
+
+Storage Lineage::snapshot(const Operand& input, const Moment& now) {
+  Storage& storage = *input.storage;
+  harm_.inspect_indices(input, now);
+  Storage copy{.id = storage.id, .producer = storage.producer, .largest = storage.largest, .scanned = true};
+  if (!input.has_values()) return copy;
+  arrivals_.scan(input, now);
+  std::vector<Source> sources;
+  arrivals_.collect(input, 0, now, sources);
+  for (const Source& source : sources) {
+    if (!copy.taint) copy.taint = std::make_unique<Taint>();
+    copy.taint->adopt(either(copy.taint->origin_of(source.origin->value_class), source.origin));
+  }
+  return copy;
+}
+
 void Lineage::find_sources(OpCall& call, bool in_place) {
   for (size_t index = 0; index < call.inputs.size(); ++index) {
     const Operand& input = call.inputs[index];
@@ -86,7 +108,8 @@ void Lineage::find_sources(OpCall& call, bool in_place) {
     if (input.storage->decided_by) harm_.inspect_indices(input, call.moment);
     if (!input.has_values()) continue;
     // Any other unscanned value shows in the output, and look_again finds it then.
-    if (!input.storage->scanned && (in_place || call.op.is(kDecides | kCasts) || input.covers_storage())) {
+    const bool is_due = in_place || call.op.is(kDecides | kCasts) || input.covers_storage();
+    if (input.is_remote() || (!input.storage->scanned && is_due)) {
       arrivals_.scan(input, call.moment);
     }
     if (input.storage->taint) arrivals_.collect(input, index, call.moment, call.sources);
@@ -102,7 +125,16 @@ void Lineage::look_again(OpCall& call) {
                                std::none_of(call.sources.begin(), call.sources.end(), is_nan));
   for (size_t index = 0; index < call.inputs.size(); ++index) {
     const Operand& input = call.inputs[index];
-    if (!is_tensor_with_values(input) || input.lost || input.storage->taint) continue;
+    if (!is_tensor_with_values(input)) continue;
+    const Taint* taint = input.storage->taint.get();
+    // Where a device did not read it, the view may hold whatever its storage does.
+    if (taint != nullptr && input.is_remote() && !input.health.knows(Health::kFlags) &&
+        !taint->describes(input)) {
+      for (const ValueClass kind : kBadClasses) {
+        if (taint->origin_of(kind)) call.sources.push_back({index, taint->origin_of(kind)});
+      }
+    }
+    if (input.lost || taint != nullptr) continue;
     if (input.storage->scanned && !unexplained) continue;
     arrivals_.scan(input, call.moment);
     arrivals_.collect(input, index, call.moment, call.sources);
@@ -126,7 +158,7 @@ void Lineage::introduce(const OpCall& call) {
     storage.arrival = call.moment;
     if (call.op.is(kAllocates)) {
       storage.arrival_kind = BirthKind::kUninitialised;
-    } else if (is_inexact(output.view.dtype) && output.storage_bytes <= kMostBytesScannedOnArrival) {
+    } else if (scans_on_arrival(call.op, output)) {
       arrivals_.scan(output, call.moment);
       if (storage.taint) suspicion_ = true;
     }
@@ -154,17 +186,21 @@ void Lineage::follow(OpCall& call) {
   // An output may be an input too, so nothing is stored until all are attributed.
   std::vector<Labels> labels(call.outputs.size());
   std::vector<std::unordered_map<int64_t, double>> true_values(call.outputs.size());
+  std::vector<double> true_sizes(call.outputs.size());
   const bool roughly = harm_.weights_are_ruined();
   for (size_t index = 0; index < call.outputs.size(); ++index) {
     if (!call.outputs[index].health.has_non_finite()) continue;
     labels[index] = attribute(call, index, ledger_, roughly);
-    if (!roughly) true_values[index] = true_values_of(call, index, labels[index]);
+    if (roughly) continue;
+    true_values[index] = true_values_of(call, index, labels[index]);
+    if (call.outputs[index].is_remote()) true_sizes[index] = estimate_true_size(call, call.outputs[index]);
   }
   harm_.inspect(call);
   for (size_t index = 0; index < call.outputs.size(); ++index) {
     const Operand& output = call.outputs[index];
     if (!output.health.has_non_finite()) continue;
     store(call, output, labels[index]);
+    output.storage->taint->true_size = true_sizes[index];
     auto& kept = output.storage->taint->true_values;
     if (!output.covers_storage()) true_values[index].merge(kept);
     kept = std::move(true_values[index]);
@@ -177,7 +213,8 @@ SavedInputs Lineage::before(OpCall& call) {
   SavedInputs saved{std::move(call.sources)};
   if (saved.sources.empty() || harm_.weights_are_ruined()) return saved;
   for (size_t index = 0; index < call.inputs.size(); ++index) {
-    if (is_overwritten(call, call.inputs[index])) saved.copies.push_back(copy_of(call.inputs[index], index));
+    if (is_overwritten(call, call.inputs[index]) && !call.inputs[index].is_remote())
+      saved.copies.push_back(copy_of(call.inputs[index], index));
   }
   return saved;
 }
@@ -212,13 +249,13 @@ void Lineage::failed(OpCall& call, std::string_view message) {
 
 void Lineage::judge(SinkKind kind, const Moment& now, std::span<Operand> tensors,
                     std::span<const std::string> names) {
-  if (kind == SinkKind::kBuffer) suspicion_ = false;
   std::vector<Source> sources;
   for (size_t index = 0; index < tensors.size(); ++index) {
     const Operand& tensor = tensors[index];
     harm_.inspect_indices(tensor, now);
     if (!tensor.has_values()) continue;
-    if (!tensor.storage->scanned && kind != SinkKind::kEscape) arrivals_.scan(tensor, now);
+    if ((!tensor.storage->scanned || tensor.is_remote()) && kind != SinkKind::kEscape)
+      arrivals_.scan(tensor, now);
     arrivals_.collect(tensor, index, now, sources);
   }
   std::unordered_map<const LiveBirth*, std::pair<int64_t, size_t>> hits;  // how many tensors, and the last

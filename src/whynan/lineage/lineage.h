@@ -17,6 +17,14 @@ class Lineage {
   // Whether an op's outputs need no check before `after`.
   static bool skips_check(const OpTraits& op) { return op.is(op_flag::kAllocates | op_flag::kIntroduces); }
 
+  // Whether such an op's output is scanned all the same.
+  static bool scans_on_arrival(const OpTraits& op, const Operand& output);
+  // Marks the inputs that the op does not read, and drops the traits that its shapes rule out.
+  static void settle_traits(OpCall& call);
+
+  // What is known now of a host tensor, for an op that is followed later.
+  Storage snapshot(const Operand& input, const Moment& now);
+
   // An op that writes in place is announced before it runs, while its operands are intact.
   SavedInputs before(OpCall& call);
   // Each output's `health` is filled in. `saved` is null unless `before` was called.
@@ -34,6 +42,7 @@ class Lineage {
   // Whether a value that no weight or buffer may hold was stored since the buffers were last judged.
   // This alone may be asked from any thread.
   [[nodiscard]] bool suspects_state() const { return suspicion_ && !harm_.weights_are_ruined(); }
+  void note_buffers_judged() { suspicion_ = false; }
   // Starts afresh for a new verdict.
   void forget() { harm_.forget(); }
   // For a new recording, whose values no earlier error can be known to have made.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <span>
 
@@ -25,17 +26,26 @@ struct Storage {
   [[nodiscard]] bool has_origins() const { return taint || decided_by; }
 };
 
+// Where a device found the first element of each class, in row-major order.
+struct Landmarks {
+  std::array<size_t, 3> first{};
+  double first_nan = 0;
+};
+
 struct Operand {
   TensorView view;
   Storage* storage = nullptr;  // null for a scalar argument
   int64_t offset = 0;          // of view.data in the storage, in bytes
   int64_t storage_bytes = 0;
   bool differentiable = false;
-  bool written = false;  // an input that the op writes in place
-  bool unread = false;   // an input that the op does not read
-  bool lost = false;     // an input whose values are gone by the time the op has run
-  Health health;         // of an output
+  bool written = false;                  // an input that the op writes in place
+  bool unread = false;                   // an input that the op does not read
+  bool lost = false;                     // an input whose values are gone by the time the op has run
+  Health health;                         // of an output, and of a remote input as far as it was read
+  const Landmarks* landmarks = nullptr;  // of a remote operand that was examined
 
+  // Its elements were on a device, and cannot be read.
+  [[nodiscard]] bool is_remote() const { return view.device != Device::kCpu; }
   [[nodiscard]] int64_t elements() const { return element_count(view.shape); }
   [[nodiscard]] bool has_values() const { return !unread && is_inexact(view.dtype); }
   [[nodiscard]] bool covers_storage() const;
@@ -52,6 +62,13 @@ struct Source {
 // failure.
 using Rerun = std::function<bool(std::span<double* const> inputs, size_t output, std::span<double> result)>;
 
+// One element of an elementwise op, as a device saw it: the first with its pattern of classes.
+struct Witness {
+  size_t position = 0;
+  double result = 0;
+  std::vector<std::optional<double>> inputs;  // one for each of the op's
+};
+
 struct OpCall {
   OpTraits op;
   Moment moment;
@@ -59,6 +76,13 @@ struct OpCall {
   std::span<Operand> outputs;
   Rerun rerun;  // empty where the runtime or the op does not allow it
   std::vector<Source> sources;
+  std::span<const Witness> witnesses;
+
+  [[nodiscard]] bool overwrites(const Operand& input) const {
+    return input.storage != nullptr && std::any_of(inputs.begin(), inputs.end(), [&](const Operand& other) {
+             return other.written && other.storage == input.storage;
+           });
+  }
 };
 
 // What Lineage::before keeps of the inputs that an op is about to overwrite.

@@ -1,6 +1,7 @@
 #include "whynan/lineage/op_table.h"
 
 #include <array>
+#include <cmath>
 #include <string>
 
 namespace whynan {
@@ -74,6 +75,25 @@ constexpr std::array kMixingFamilies = {
     Family{kKeepsMasks, "add sub neg log_softmax"},
 };
 
+struct Formula {
+  std::string_view name;
+  double (*apply)(double, double);
+};
+
+constexpr std::array kFormulas = {
+    Formula{"cast", [](double x, double) { return x; }},
+    Formula{"copy", [](double x, double) { return x; }},
+    Formula{"mul", [](double x, double y) { return x * y; }},
+    Formula{"div", [](double x, double y) { return x / y; }},
+    Formula{"pow", [](double x, double y) { return std::pow(x, y); }},
+    Formula{"reciprocal", [](double x, double) { return 1 / x; }},
+    Formula{"sqrt", [](double x, double) { return std::sqrt(x); }},
+    Formula{"rsqrt", [](double x, double) { return 1 / std::sqrt(x); }},
+    Formula{"exp", [](double x, double) { return std::exp(x); }},
+    Formula{"exp2", [](double x, double) { return std::exp2(x); }},
+    Formula{"expm1", [](double x, double) { return std::expm1(x); }},
+};
+
 }  // namespace
 
 OpTraits op_traits(std::string_view neutral_name) {
@@ -89,6 +109,9 @@ OpTraits op_traits(std::string_view neutral_name) {
   search(kElementwiseFamilies);
   search(kMovingFamilies);
   search(kMixingFamilies);
+  for (const Formula& formula : kFormulas) {
+    if (formula.name == neutral_name) traits.formula = formula.apply;
+  }
   return traits;
 }
 

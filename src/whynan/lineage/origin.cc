@@ -35,10 +35,23 @@ OriginPtr pass_through(const OriginPtr& from, const Moment& moment, ValueClass r
       spread == from->spread) {
     return from;
   }
-  auto next =
-      std::make_shared<Origin>(Origin{from->birth, from->path, result, moment.phase, derivative, spread});
+  auto next = std::make_shared<Origin>(
+      Origin{from->birth, from->path, result, moment.phase, derivative, spread, from->stands_for_several});
   if (adds_hop) next->path.push_back({moment.site, value_of(result), std::move(operands)});
   return next;
+}
+
+OriginPtr either(const OriginPtr& first, const OriginPtr& second) {
+  if (!first || !second) return first ? first : second;
+  const auto innocence = [](const Origin& origin) {
+    return std::tuple(origin.is_deliberate_infinity(), origin.is_marker(),
+                      origin.kind() == BirthKind::kUninitialised, origin.birth->silenced);
+  };
+  const OriginPtr& kept = innocence(*second) < innocence(*first) ? second : first;
+  if (first->birth->record.site == second->birth->record.site || kept->stands_for_several) return kept;
+  auto both = std::make_shared<Origin>(*kept);
+  both->stands_for_several = true;
+  return both;
 }
 
 Sink sink_for(const Origin& origin, const Moment& now, Sink sink) {
@@ -53,6 +66,7 @@ Sink sink_for(const Origin& origin, const Moment& now, Sink sink) {
   sink.spread = origin.spread;
   sink.tested = birth.tested;
   sink.entered_layers = birth.entered_layers;
+  sink.inferred = sink.inferred || origin.stands_for_several;
   return sink;
 }
 

@@ -55,6 +55,8 @@ struct Origin {
   Phase phase = Phase::kForward;
   bool through_derivative = false;
   bool spread = false;
+  bool stands_for_several =
+      false;  // other births gave values of its class too, and which is where is unknown
 
   [[nodiscard]] BirthKind kind() const { return birth->record.kind; }
   [[nodiscard]] bool is_deliberate_infinity() const {
@@ -75,6 +77,9 @@ OriginPtr first_origin(LiveBirth birth, Phase phase);
 // known.
 OriginPtr pass_through(const OriginPtr& from, const Moment& moment, ValueClass result, bool mixes,
                        std::vector<double> operands = {});
+
+// One origin for values of one class that cannot be told apart: a computed one if there is one, else `first`.
+OriginPtr either(const OriginPtr& first, const OriginPtr& second);
 
 // Completes `sink` with all that the origin knows.
 Sink sink_for(const Origin& origin, const Moment& now, Sink sink);

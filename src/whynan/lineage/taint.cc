@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "whynan/health/scan.h"
-#include "whynan/lineage/op_call.h"
+#include "whynan/lineage/operand_values.h"
 
 namespace whynan {
 
@@ -39,6 +38,12 @@ void Taint::write(const Operand& written, const Labels& labels) {
   const bool covers = written.covers_storage();
   if (covers) labels_ = {};
   whole_ = covers && labels.slots.empty();
+  if (written.is_remote()) {
+    health = written.health;
+    for (const ValueClass kind : kBadClasses)
+      labels_.by_class[kind] = either(labels.by_class[kind], labels_.by_class[kind]);
+    return;
+  }
   const auto clashes = [&](ValueClass kind) {
     const OriginPtr& old = labels_.by_class[kind];
     const OriginPtr& fresh = labels.by_class[kind];
@@ -72,6 +77,8 @@ void Taint::write(const Operand& written, const Labels& labels) {
   });
 }
 
+bool Taint::describes(const Operand& view) const { return whole_ && view.covers_storage(); }
+
 const OriginPtr& Taint::origin_at(const Operand& view, int64_t offset, ValueClass kind) const {
   if (labels_.slots.empty()) return labels_.by_class[kind];
   return labels_.at(static_cast<size_t>((view.offset + offset) / element_size_), kind);
@@ -85,16 +92,16 @@ Taint::Contents Taint::contents(const Operand& view) const {
     };
     origin ? add_once(contents.origins, origin) : add_once(contents.strangers, kind);
   };
-  if (whole_ && view.covers_storage()) {
+  if (describes(view) && !(view.is_remote() && view.health.knows(Health::kFlags))) {
     for (const ValueClass kind : kBadClasses) {
       if (labels_.by_class[kind]) add(labels_.by_class[kind], kind);
     }
     return contents;
   }
-  const Health health = check(view.view, {.threads = 1});
-  if (labels_.slots.empty() || !health.has_non_finite()) {
+  const Health found = check_of(view);
+  if (labels_.slots.empty() || !found.has_non_finite() || view.is_remote()) {
     for (const ValueClass kind : kBadClasses) {
-      if (holds(health, kind)) add(labels_.by_class[kind], kind);
+      if (holds(found, kind)) add(labels_.by_class[kind], kind);
     }
     return contents;
   }

@@ -31,6 +31,9 @@ class Taint {
   // Gives `origin` to every element of its class that has none.
   void adopt(const OriginPtr& origin) { labels_.by_class[origin->value_class] = origin; }
 
+  // Whether `view` is just what the last write filled.
+  [[nodiscard]] bool describes(const Operand& view) const;
+  [[nodiscard]] const OriginPtr& origin_of(ValueClass kind) const { return labels_.by_class[kind]; }
   [[nodiscard]] const OriginPtr& origin_at(const Operand& view, int64_t offset, ValueClass kind) const;
 
   struct Contents {
@@ -41,6 +44,9 @@ class Taint {
 
   // By byte offset in the storage: what an overflowed infinity would have been in float64.
   std::unordered_map<int64_t, double> true_values;
+  // For a remote storage: about that, or 0; and the health of the last write.
+  double true_size = 0;
+  Health health;
 
  private:
   Labels labels_;  // slots are in storage order

@@ -12,6 +12,10 @@ namespace whynan {
 // flips are undone, broadcasts are counted instead of read, and a complex element is two values.
 class Layout {
  public:
+  struct Axis {
+    int64_t extent;
+    int64_t stride;
+  };
   // Receives `count` adjacent values, which need not be aligned.
   using Visitor = void (*)(void* context, const std::byte* values, int64_t count);
 
@@ -21,16 +25,14 @@ class Layout {
   [[nodiscard]] DType dtype() const { return dtype_; }  // never complex
   [[nodiscard]] int64_t count() const { return count_; }
   [[nodiscard]] int64_t bytes() const { return count_ * value_size_; }
-  [[nodiscard]] int64_t repeats() const { return repeats_; }  // how often the tensor holds each value
+  [[nodiscard]] int64_t repeats() const { return repeats_; }         // how often the tensor holds each value
+  [[nodiscard]] const std::byte* origin() const { return origin_; }  // the lowest address
+  [[nodiscard]] std::span<const Axis> axes() const { return std::span(axes_).first(rank_); }
 
   // Visits the values numbered [begin, end). Long runs are read in place, short ones through a small buffer.
   void visit(int64_t begin, int64_t end, Visitor visitor, void* context) const;
 
  private:
-  struct Axis {
-    int64_t extent;
-    int64_t stride;
-  };
   // Every axis kept has two or more elements, and their product fits 63 bits.
   static constexpr int kMaxRank = 64;
 

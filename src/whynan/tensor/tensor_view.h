@@ -19,6 +19,7 @@ struct TensorView {
   std::span<const int64_t> shape;    // empty for rank 0
   std::span<const int64_t> strides;  // in bytes, of any sign; empty for dense row-major data
   Device device = Device::kCpu;
+  int device_index = 0;  // which GPU
 };
 
 inline int64_t element_count(std::span<const int64_t> shape) {

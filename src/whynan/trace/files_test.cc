@@ -40,8 +40,7 @@ class Files : public testing::Test {
   static std::vector<uint64_t> sequences(Trace& trace, size_t most = SIZE_MAX) {
     std::vector<uint64_t> seen;
     read_events(trace, "p", [&](const Record& record) {
-      const auto* late = std::get_if<LateResult>(&record);
-      seen.push_back(late != nullptr ? late->sequence : std::get<Event>(record).sequence);
+      seen.push_back(std::get<Event>(record).sequence);
       return seen.size() < most;
     });
     return seen;
@@ -58,14 +57,14 @@ TEST_F(Files, EachProcessHasItsOwnJournalAndEvents) {
     writer.add(Progress{.ops = 1});
     writer.add(Progress{.ops = 2});
     writer.add(Event{.sequence = 5});
-    writer.add(LateResult{.sequence = 4});
+    writer.add(Event{.sequence = 6});
     writer.flush_events();
   }
   Trace trace = read_trace(folder);
   EXPECT_EQ(trace.journals.size(), 2);
   EXPECT_EQ(trace.journals.at("p1").process.rank, 1);
   EXPECT_EQ(trace.journals.at("p").progress.ops, 2);
-  EXPECT_THAT(sequences(trace), ElementsAre(5, 4));
+  EXPECT_THAT(sequences(trace), ElementsAre(5, 6));
 }
 
 TEST_F(Files, SegmentsAreReadInOrderAndMayBeThinned) {

@@ -25,7 +25,7 @@ struct Trace {
 // Throws Error if there is no trace, or one of a newer format.
 Trace read_trace(const std::filesystem::path& folder, const std::filesystem::path& spill = {});
 
-// Streams one process's Event and LateResult records in order, until `handle` returns false.
+// Streams one process's Event records in order, until `handle` returns false.
 void read_events(Trace& trace, const std::string& process, const std::function<bool(const Record&)>& handle);
 // Streams the events of a stored or imported trace, one process after another.
 void read_all_events(Trace& trace, const EventHandler& handle);

@@ -94,13 +94,6 @@ struct Event {
   std::vector<Output> outputs;
 };
 
-// The health of a value whose event was written before it was known.
-struct LateResult {
-  uint64_t sequence = 0;
-  ValueId value;
-  Health health;
-};
-
 enum class BirthKind : uint8_t {
   kUnknown = 0,
   kLiteral = 1,
@@ -185,6 +178,7 @@ struct Sink {
   std::optional<double> true_value;
   int64_t time = 0;             // microseconds since 1970
   bool entered_layers = false;  // the forward pass took its birth through a matrix product
+  bool inferred = false;        // the harm was estimated, or another birth shared the value's tensor
 };
 
 // Written when a loss scaler is first met, and for each step that it skips.
@@ -217,6 +211,6 @@ struct Progress {
 };
 
 // The position in this list, plus kFirstRecordField, is the stored field number: add at the end.
-using Record = std::variant<Run, Process, Stack, Site, Event, LateResult, Birth, Sink, LossScale, Progress>;
+using Record = std::variant<Run, Process, Stack, Site, Event, Birth, Sink, LossScale, Progress>;
 
 }  // namespace whynan

@@ -44,14 +44,13 @@ WHYNAN_MEMBERS(ValueId, &T::storage, &T::version);
 WHYNAN_MEMBERS(Histogram, &T::buckets, &T::counts, &T::min, &T::max, &T::sum, &T::squares, &T::left_out);
 WHYNAN_MEMBERS(Output, &T::value, &T::dtype, &T::shape, &T::health, &T::hash, &T::histogram, &T::flagged);
 WHYNAN_MEMBERS(Event, &T::sequence, &T::site, &T::step, &T::inputs, &T::outputs);
-WHYNAN_MEMBERS(LateResult, &T::sequence, &T::value, &T::health);
 WHYNAN_MEMBERS(Evidence, &T::value, &T::dtype, &T::health, &T::producer);
 WHYNAN_MEMBERS(Birth, &T::id, &T::sequence, &T::site, &T::step, &T::kind, &T::value, &T::dtype, &T::shape,
                &T::index, &T::count, &T::operands, &T::true_value, &T::inferred, &T::masks, &T::detail);
 WHYNAN_MEMBERS(Hop, &T::site, &T::value, &T::operands);
 WHYNAN_MEMBERS(Sink, &T::birth, &T::sequence, &T::site, &T::step, &T::kind, &T::value, &T::path, &T::elements,
                &T::name, &T::tensors_hit, &T::tensors, &T::through_derivative, &T::spread, &T::tested,
-               &T::differentiable, &T::true_value, &T::time, &T::entered_layers);
+               &T::differentiable, &T::true_value, &T::time, &T::entered_layers, &T::inferred);
 WHYNAN_MEMBERS(LossScale, &T::step, &T::scale, &T::skipped);
 WHYNAN_MEMBERS(Gap, &T::what, &T::count, &T::whole);
 WHYNAN_MEMBERS(BirthCount, &T::site, &T::count);

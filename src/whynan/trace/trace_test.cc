@@ -17,7 +17,8 @@ TEST(Codec, EveryRecordComesBackAsItWasWritten) {
 TEST(Codec, KeepsAVarianceThatNoDoubleHolds) {
   if (sizeof(long double) == sizeof(double)) GTEST_SKIP();
   const Health health{.known = Health::kAll, .count = 4, .negative = 2, .positive = 2, .m2 = 4e600L};
-  const Health back = std::get<LateResult>(decoded(encoded({LateResult{.health = health}})).at(0)).health;
+  const Health back =
+      std::get<Event>(decoded(encoded({Event{.outputs = {{.health = health}}}})).at(0)).outputs.at(0).health;
   EXPECT_NEAR(static_cast<double>(back.m2 / health.m2), 1, 1e-15);
 }
 
@@ -78,13 +79,13 @@ TEST(Format, FieldNumbers) {
   std::tie(health.negative, health.zero, health.positive, health.subnormal) = std::tuple(4, 5, 6, 7);
   std::tie(health.min, health.max, health.mean, health.m2) = std::tuple(-8.0, 8.5, 0.5, 60.0L);
   expect_stored_as(
-      LateResult{.sequence = 5, .value = value, .health = health},
-      message(8, {whole(1, 5), id(2),
-                  message(3, {whole(1, 255), whole(2, 1), whole(3, 21), real(4, 9), whole(5, 1), whole(6, 2),
-                              whole(7, 3), whole(8, 4), whole(9, 5), whole(10, 6), whole(11, 7), real(12, -8),
-                              real(13, 8.5), real(14, 0.5), real(15, 2)})}));
-  expect_stored_as(LateResult{.health = {.has_neg_inf = true}},
-                   message(8, {text(2, ""), text(3, whole(2, 4))}));
+      Event{.outputs = {{.value = value, .health = health}}},
+      message(7, {message(5, {id(1), message(4, {whole(1, 255), whole(2, 1), whole(3, 21), real(4, 9),
+                                                 whole(5, 1), whole(6, 2), whole(7, 3), whole(8, 4),
+                                                 whole(9, 5), whole(10, 6), whole(11, 7), real(12, -8),
+                                                 real(13, 8.5), real(14, 0.5), real(15, 2)})})}));
+  expect_stored_as(Event{.outputs = {{.health = {.has_neg_inf = true}}}},
+                   message(7, {message(5, {text(1, ""), text(4, whole(2, 4))})}));
 
   expect_stored_as(Birth{.id = 21,
                          .sequence = 22,
@@ -100,7 +101,7 @@ TEST(Format, FieldNumbers) {
                          .true_value = 1.5,
                          .inferred = true,
                          .masks = {27, 28}},
-                   message(9, {whole(1, 21), whole(2, 22), whole(3, 23), whole(4, 24), whole(5, 5),
+                   message(8, {whole(1, 21), whole(2, 22), whole(3, 23), whole(4, 24), whole(5, 5),
                                real(6, 0.5), whole(7, 2), text(8, "\3\4"), text(9, "\1\2"), whole(10, 25),
                                message(11, {real(1, 0), whole(2, 13), text(3, whole(1, 1)), whole(4, 26)}),
                                real(12, 1.5), whole(13, 1), whole(14, 27), whole(14, 28)}));
@@ -118,26 +119,27 @@ TEST(Format, FieldNumbers) {
            .tensors = 28,
            .true_value = 2.5,
            .time = 29},
-      message(10, {whole(1, 21), whole(2, 22), whole(3, 23), whole(4, 24), whole(5, 4), real(6, 0.5),
-                   message(7, {whole(1, 25), real(2, 1.5), real(3, 0), real(3, 2)}), whole(8, 26),
-                   text(9, "w"), whole(10, 27), whole(11, 28), real(16, 2.5), whole(17, 29)}));
-  expect_stored_as(Sink{.through_derivative = true}, text(10, whole(12, 1)));
-  expect_stored_as(Sink{.spread = true}, text(10, whole(13, 1)));
-  expect_stored_as(Sink{.tested = true}, text(10, whole(14, 1)));
-  expect_stored_as(Sink{.differentiable = true}, text(10, whole(15, 1)));
-  expect_stored_as(Sink{.entered_layers = true}, text(10, whole(18, 1)));
+      message(9, {whole(1, 21), whole(2, 22), whole(3, 23), whole(4, 24), whole(5, 4), real(6, 0.5),
+                  message(7, {whole(1, 25), real(2, 1.5), real(3, 0), real(3, 2)}), whole(8, 26),
+                  text(9, "w"), whole(10, 27), whole(11, 28), real(16, 2.5), whole(17, 29)}));
+  expect_stored_as(Sink{.through_derivative = true}, text(9, whole(12, 1)));
+  expect_stored_as(Sink{.spread = true}, text(9, whole(13, 1)));
+  expect_stored_as(Sink{.tested = true}, text(9, whole(14, 1)));
+  expect_stored_as(Sink{.differentiable = true}, text(9, whole(15, 1)));
+  expect_stored_as(Sink{.entered_layers = true}, text(9, whole(18, 1)));
+  expect_stored_as(Sink{.inferred = true}, text(9, whole(19, 1)));
   expect_stored_as(LossScale{.step = 7, .scale = 0.5, .skipped = true},
-                   message(11, {whole(1, 7), real(2, 0.5), whole(3, 1)}));
+                   message(10, {whole(1, 7), real(2, 0.5), whole(3, 1)}));
   expect_stored_as(Progress{.ops = 21,
                             .steps = 22,
                             .trains = true,
                             .lost_events = 23,
                             .gaps = {{.what = "g", .count = 24, .whole = true}},
                             .births = {{.site = 25, .count = 26}}},
-                   message(12, {whole(1, 21), whole(2, 22), whole(3, 1), whole(5, 23),
+                   message(11, {whole(1, 21), whole(2, 22), whole(3, 1), whole(5, 23),
                                 message(6, {text(1, "g"), whole(2, 24), whole(3, 1)}),
                                 message(7, {whole(1, 25), whole(2, 26)})}));
-  expect_stored_as(Progress{.finished = true}, text(12, whole(4, 1)));
+  expect_stored_as(Progress{.finished = true}, text(11, whole(4, 1)));
 }
 
 template <class Enum>
@@ -149,7 +151,7 @@ bool count_from_zero(std::initializer_list<Enum> values) {
 
 TEST(Format, FieldNumbersForDumpsAndHistograms) {
   expect_stored_as(Process{.runtime = Runtime::kTensorFlow}, message(4, {whole(5, 1)}));
-  expect_stored_as(Birth{.detail = BirthDetail::kFlag}, message(9, {whole(15, 2)}));
+  expect_stored_as(Birth{.detail = BirthDetail::kFlag}, message(8, {whole(15, 2)}));
   const Output output{.histogram = Histogram{{7}, {8}, 1, 2, 3, 4, 5}, .flagged = true};
   const std::string histogram = message(
       6, {text(1, "\7"), text(2, "\10"), real(3, 1), real(4, 2), real(5, 3), real(6, 4), whole(7, 5)});
@@ -200,10 +202,10 @@ TEST(Format, AVarianceNeedsNoSignCounts) {
   const Health health{
       .known = Health::kCount | Health::kNonFiniteCounts | Health::kMoments, .count = 4, .m2 = 8};
   std::string block = begin_block("p");
-  append_record(block, LateResult{.health = health});
+  append_record(block, Event{.outputs = {{.health = health}}});
   double variance = 0;
   decode_block(block, [&](std::string_view, Record&& record) {
-    variance = std::get<LateResult>(record).health.variance();
+    variance = std::get<Event>(record).outputs.at(0).health.variance();
   });
   EXPECT_DOUBLE_EQ(variance, 2);
 }

@@ -23,7 +23,7 @@ TraceWriter::TraceWriter(std::filesystem::path folder, std::string process, std:
       events_(header_) {}
 
 void TraceWriter::add(const Record& record) {
-  const bool is_bulk = std::holds_alternative<Event>(record) || std::holds_alternative<LateResult>(record);
+  const bool is_bulk = std::holds_alternative<Event>(record);
   append_record(is_bulk ? events_ : journal_, record);
   if (is_bulk) count_event();
 }

@@ -5,15 +5,12 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
-#include <limits>
 #include <tuple>
 
 #include "whynan/base/error.h"
 
 namespace whynan::tfdbg {
 namespace {
-
-using Limits = std::numeric_limits<double>;
 
 constexpr size_t kV1Slots = 14;
 constexpr size_t kShapeSlots = 6;
@@ -101,34 +98,58 @@ tf::Tensor v1_summary_vector(const tf::Tensor& input, const Health& h, double va
   return vector_of(slots, DType::kFloat64);
 }
 
-tf::Tensor v2_summary_vector(Mode mode, int64_t id, tf::DataType type, const Shape& shape, const Health& h,
-                             DType output_dtype) {
-  std::vector<double> slots;
+VectorRecipe v2_recipe(Mode mode, int64_t id, tf::DataType type, ShapeView shape, int64_t count,
+                       DType output_dtype) {
+  using enum VectorRecipe::Slot;
+  std::vector<double> constants;
+  std::vector<VectorRecipe::Slot> measured;
   switch (mode) {
     case Mode::kCurtHealth:
-      slots = slots_of(id, h.has_non_finite());
+      constants = slots_of(id);
+      measured = {kAnyNonFinite};
       break;
     case Mode::kConciseHealth:
-      slots = slots_of(id, h.count, h.neg_inf, h.pos_inf, h.nan);
+      constants = slots_of(id, count);
+      measured = {kNegInfCount, kPosInfCount, kNanCount};
       break;
     case Mode::kFullHealth:
-      slots = slots_of(id, -1, type, shape.size(), h.count, h.neg_inf, h.pos_inf, h.nan, h.negative, h.zero,
-                       h.positive);
+      constants = slots_of(id, -1, type, shape.size(), count);
+      measured = {kNegInfCount, kPosInfCount, kNanCount, kNegativeCount, kZeroCount, kPositiveCount};
       break;
     case Mode::kShape:
-      slots = slots_of(id, type, shape.size(), h.count);
-      slots.insert(slots.end(), shape.end() - static_cast<ptrdiff_t>(std::min(shape.size(), kShapeSlots)),
-                   shape.end());
-      slots.resize(4 + kShapeSlots);
+      constants = slots_of(id, type, shape.size(), count);
+      for (const int64_t extent : shape.last(std::min(shape.size(), kShapeSlots)))
+        constants.push_back(static_cast<double>(extent));
+      constants.resize(4 + kShapeSlots);
       break;
     case Mode::kReduceInfNanThreeSlots:
-      slots = {h.has_neg_inf ? -Limits::infinity() : 0, h.has_pos_inf ? Limits::infinity() : 0,
-               h.has_nan ? Limits::quiet_NaN() : 0};
+      measured = {kNegInfIfAny, kPosInfIfAny, kNanIfAny};
       break;
     default:
       throw std::invalid_argument(
           fmt::format("Unimplemented tensor debug mode: {}", static_cast<int32_t>(mode)));
   }
+  VectorRecipe recipe{.size = static_cast<uint8_t>(constants.size() + measured.size()),
+                      .is_float64 = output_dtype == DType::kFloat64};
+  std::copy(constants.begin(), constants.end(), recipe.constants);
+  std::copy(measured.begin(), measured.end(), recipe.slots + constants.size());
+  return recipe;
+}
+
+tf::Tensor v2_summary_vector(Mode mode, int64_t id, tf::DataType type, ShapeView shape, const Health& h,
+                             DType output_dtype) {
+  const VectorRecipe recipe = v2_recipe(mode, id, type, shape, h.count, output_dtype);
+  const auto at_least = [](int64_t count, bool is_there) {
+    return std::max<int64_t>(count, is_there ? 1 : 0);
+  };
+  const VectorRecipe::Counts counts{at_least(h.nan, h.has_nan),
+                                    at_least(h.pos_inf, h.has_pos_inf),
+                                    at_least(h.neg_inf, h.has_neg_inf),
+                                    h.negative,
+                                    h.zero,
+                                    h.positive};
+  std::vector<double> slots(recipe.size);
+  for (int index = 0; index < recipe.size; ++index) slots[index] = recipe.value(index, counts);
   return vector_of(slots, output_dtype);
 }
 

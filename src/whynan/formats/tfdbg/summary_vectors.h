@@ -4,6 +4,8 @@
 
 #include "whynan/formats/tfdbg/v2_records.h"
 #include "whynan/health/health.h"
+#include "whynan/health/vector_recipe.h"
+#include "whynan/tensor/walk.h"
 
 // tfdbg's positional vectors, to and from Health. Internal.
 namespace whynan::tfdbg {
@@ -11,8 +13,10 @@ namespace whynan::tfdbg {
 // DebugNumericSummary's. The variance comes apart, since bounds change the counts that Health derives it
 // from.
 tf::Tensor v1_summary_vector(const tf::Tensor& input, const Health& health, double variance);
-// DebugNumericSummaryV2's. Throws std::invalid_argument for a mode that has none.
-tf::Tensor v2_summary_vector(Mode mode, int64_t tensor_id, tf::DataType type, const Shape& shape,
+// DebugNumericSummaryV2's. Both throw std::invalid_argument for a mode that has none.
+VectorRecipe v2_recipe(Mode mode, int64_t tensor_id, tf::DataType type, ShapeView shape, int64_t count,
+                       DType output_dtype);
+tf::Tensor v2_summary_vector(Mode mode, int64_t tensor_id, tf::DataType type, ShapeView shape,
                              const Health& health, DType output_dtype = DType::kFloat64);
 
 // What a vector says of its tensor.

@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "whynan/tensor/tensor_view.h"
+#include "whynan/health/scan.h"
 
 namespace whynan::python {
 
@@ -13,12 +13,12 @@ namespace nb = nanobind;
 
 // Keeps a Python array's memory alive and in place. Python names the dtype, from the format or the DLPack
 // code.
-class HostArray {
+class BorrowedArray {
  public:
-  static HostArray from_buffer(nb::handle exporter) {
+  static BorrowedArray from_buffer(nb::handle exporter) {
     auto buffer = std::make_unique<Py_buffer>();
     if (PyObject_GetBuffer(exporter.ptr(), buffer.get(), PyBUF_RECORDS_RO) != 0) throw nb::python_error();
-    HostArray array;
+    BorrowedArray array;
     array.data_ = buffer->buf;
     array.shape_.assign(buffer->shape, buffer->shape + buffer->ndim);
     if (buffer->strides != nullptr) array.strides_.assign(buffer->strides, buffer->strides + buffer->ndim);
@@ -26,19 +26,27 @@ class HostArray {
     return array;
   }
 
-  static HostArray from_dlpack(const nb::ndarray<nb::ro>& tensor) {
-    HostArray array;
+  static BorrowedArray from_dlpack(const nb::ndarray<nb::ro>& tensor) {
+    BorrowedArray array;
     array.tensor_ = tensor;
     array.data_ = tensor.data();
-    array.device_ =
-        tensor.device_type() == nb::device::cpu::value || tensor.device_type() == nb::device::cuda_host::value
-            ? Device::kCpu
-            : Device::kCuda;
+    const int type = tensor.device_type();
+    if (type == nb::device::cuda::value || type == nb::device::cuda_managed::value) {
+      array.device_ = Device::kCuda;
+      array.device_index_ = tensor.device_id();
+    } else if (type != nb::device::cpu::value && type != nb::device::cuda_host::value) {
+      throw std::invalid_argument("it is not in CPU or CUDA memory");
+    }
     for (size_t axis = 0; axis < tensor.ndim(); ++axis) {
       array.shape_.push_back(static_cast<int64_t>(tensor.shape(axis)));
       array.strides_.push_back(tensor.stride(axis) * static_cast<int64_t>(tensor.itemsize()));
     }
     return array;
+  }
+
+  [[nodiscard]] ScanOptions scan_options(int threads) const {
+    return {.threads = threads,
+            .stream = reinterpret_cast<void*>(stream)};  // NOLINT(performance-no-int-to-ptr)
   }
 
   [[nodiscard]] nb::tuple dlpack_dtype() const {
@@ -53,8 +61,10 @@ class HostArray {
       throw std::invalid_argument("cannot read items of " + std::to_string(item_size) + " bytes as " +
                                   std::string(dtype_name));
     }
-    return {data_, dtype, shape_, strides_, device_};
+    return {data_, dtype, shape_, strides_, device_, device_index_};
   }
+
+  uintptr_t stream = 0;  // on which a CUDA array is ready to be read
 
  private:
   struct ReleaseBuffer {
@@ -70,6 +80,7 @@ class HostArray {
   Shape shape_;
   Shape strides_;
   Device device_ = Device::kCpu;
+  int device_index_ = 0;
 };
 
 }  // namespace whynan::python

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "whynan/lineage/needs.h"
+
+namespace whynan {
+
+// A storage as adapters hold it.
+struct TrackedStorage : Storage {
+  uint32_t recording = 0;      // what it remembers holds only for this one
+  bool from_gradient = false;  // a gradient, or what an update made of one
+
+  // What lineage knows of it, while that runs behind the program: always on a device, and on the host after a
+  // device has written it. Ops in the backlog keep this alive when the record goes to another tensor.
+  std::shared_ptr<Storage> late;
+  Outlook outlook;
+  uint64_t ticket = 0;  // of its last use in the backlog
+};
+
+inline TrackedStorage& tracked(const Operand& operand) {
+  return static_cast<TrackedStorage&>(*operand.storage);
+}
+
+}  // namespace whynan

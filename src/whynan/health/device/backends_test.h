@@ -1,0 +1,72 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+#ifdef WHYNAN_HAS_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
+#include "whynan/base/error.h"
+#include "whynan/health/device/backend.h"
+
+namespace whynan::testing {
+
+// A test that runs on the host backend and, if there is a GPU, on CUDA.
+class OnEachBackend : public ::testing::TestWithParam<std::string> {
+ protected:
+  void SetUp() override {
+    if (!is_cuda()) return;
+    try {
+      device::cuda_backend();
+    } catch (const Error& error) {
+      if (std::getenv("WHYNAN_NEED_GPU") != nullptr) FAIL() << error.what();
+      GTEST_SKIP() << error.what();
+    }
+  }
+
+  static bool is_cuda() { return GetParam() == "Cuda"; }
+  device::Backend& backend() { return is_cuda() ? device::cuda_backend() : *host_; }
+
+  // A copy where the backend's kernels can read it, aligned to 16 bytes, until the test ends.
+  std::byte* upload(const void* data, size_t bytes) {
+    void* copy = nullptr;
+#ifdef WHYNAN_HAS_CUDA
+    if (is_cuda()) {
+      EXPECT_EQ(cudaMalloc(&copy, std::max<size_t>(bytes, 1)), cudaSuccess);
+      EXPECT_EQ(cudaMemcpy(copy, data, bytes, cudaMemcpyDefault), cudaSuccess);
+      return static_cast<std::byte*>(copies_.emplace_back(copy, cudaFree).get());
+    }
+#endif
+    copy = std::malloc(std::max<size_t>(bytes, 1));
+    if (bytes > 0) std::memcpy(copy, data, bytes);
+    return static_cast<std::byte*>(copies_.emplace_back(copy, std::free).get());
+  }
+  template <class T>
+  std::byte* upload(const std::vector<T>& values) {
+    return upload(values.data(), values.size() * sizeof(T));
+  }
+
+  static void download(void* to, const void* from, size_t bytes) {
+#ifdef WHYNAN_HAS_CUDA
+    if (is_cuda()) {
+      EXPECT_EQ(cudaMemcpy(to, from, bytes, cudaMemcpyDefault), cudaSuccess);
+      return;
+    }
+#endif
+    std::memcpy(to, from, bytes);
+  }
+
+ private:
+  std::unique_ptr<device::Backend> host_ = device::make_host_backend(3);
+  std::vector<std::shared_ptr<void>> copies_;
+};
+
+#define WHYNAN_ON_EACH_BACKEND(Suite)                                    \
+  INSTANTIATE_TEST_SUITE_P(On, Suite, ::testing::Values("Host", "Cuda"), \
+                           [](const auto& test) { return test.param; })
+
+}  // namespace whynan::testing

@@ -1,0 +1,75 @@
+#include "whynan/health/device/prober.h"
+
+#include <atomic>
+#include <chrono>
+#include <stdexcept>
+#include <thread>
+
+namespace whynan::device {
+namespace {
+
+// A stream can hang, as on a collective whose peer has died, and the program must still be able to end.
+constexpr auto kPatience = std::chrono::minutes(2);
+constexpr auto kSpin = std::chrono::milliseconds(2);
+
+}  // namespace
+
+size_t Prober::add(Stream stream, const Request& request) {
+  if (ring_ == nullptr)
+    ring_ = static_cast<Result*>(backend_.allocate_results(devices_.size() * sizeof(Result), stream.device));
+  if (stream != stream_) flush();
+  stream_ = stream;
+  const size_t place = next_ % devices_.size();
+  const int blocks = backend_.blocks(stream.device);
+  size_t taken = add_probe(job_, request, blocks, ring_[place]);
+  if (taken == 0) {
+    flush();
+    taken = add_probe(job_, request, blocks, ring_[place]);
+  }
+  if (taken == 0) throw std::invalid_argument("the tensor has too many dimensions with strides of their own");
+  devices_[place] = stream.device;
+  ++next_;
+  return taken;
+}
+
+void Prober::add(Stream stream, const TensorView& tensor, const VectorRecipe& recipe, void* vector) {
+  flush();
+  const Shape nothing = {0};
+  const Subject subject{
+      recipe.dearest() == VectorRecipe::kConstant ? TensorView{nullptr, tensor.dtype, nothing} : tensor,
+      recipe.dearest() >= VectorRecipe::kNanCount ? Depth::kSummary : Depth::kCheck};
+  add(stream, {{&subject, 1}});
+  job_.recipe = recipe;
+  job_.vector = vector;
+  flush();
+}
+
+void Prober::flush() {
+  if (job_.probe_count == 0) return;
+  try {
+    // After a failure, an abandoned kernel may yet write to any place in the ring.
+    if (failure_.empty()) backend_.launch(job_, stream_);
+  } catch (const std::runtime_error& error) {
+    failure_ = std::string("a kernel did not start (") + error.what() + ")";
+  }
+  clear(job_);
+}
+
+const Result* Prober::peek() const {
+  Result& result = ring_[oldest_ % devices_.size()];
+  return std::atomic_ref(result.ready).load(std::memory_order_acquire) != 0 ? &result : nullptr;
+}
+
+const Result* Prober::wait() {
+  flush();
+  const auto start = std::chrono::steady_clock::now();
+  while (peek() == nullptr && failure_.empty()) {
+    const auto waited = std::chrono::steady_clock::now() - start;
+    if (!backend_.is_working(devices_[oldest_ % devices_.size()])) failure_ = "the GPU failed";
+    if (waited > kPatience) failure_ = "the GPU stopped answering";
+    if (waited > kSpin) std::this_thread::sleep_for(kSpin / 10);
+  }
+  return peek();
+}
+
+}  // namespace whynan::device
