@@ -59,8 +59,8 @@ stage_sanitizer() {
 }
 
 stage_pytest() {
-  # Each worker's program takes a CUDA context. The machine's own plugins may not suit the packed pytest.
-  PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 python3 -m pytest -p xdist.plugin -p no:cacheprovider \
+  # The machine's own plugins may not suit the packed pytest.
+  COLUMNS=160 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 python3 -m pytest -p xdist.plugin -p no:cacheprovider \
     -n $((jobs < 16 ? jobs : 16)) -q --tb=short -rfEs --basetemp "$build/pytest" tests/test_gpu.py
 }
 
@@ -74,7 +74,8 @@ run_stage() {
   local start=$SECONDS limit=$((limits[$1] * slowdown)) result
   ((limit < total_limit - start)) || limit=$((total_limit - start))
   echo "== $1"
-  timeout -k 3 $((limit > 0 ? limit : 1)) bash -c "stage_$1" </dev/null 2>&1 | tee "$build/logs/$1.log"
+  # Interrupted, pytest still lists what has failed.
+  timeout -s INT -k 5 $((limit > 0 ? limit : 1)) bash -c "stage_$1" </dev/null 2>&1 | tee "$build/logs/$1.log"
   case ${PIPESTATUS[0]} in
     0) result=passed ;;
     "$skipped") result=skipped ;;
