@@ -1,4 +1,4 @@
-"""A loop for bench/training.py. Runs as many steps as each input line says, and answers in seconds."""
+"""A loop for bench/training.py and gpu.py. Runs as many steps as each input line says; answers in seconds."""
 
 from __future__ import annotations
 
@@ -24,6 +24,14 @@ def gpt2() -> Work:
     return model, lambda: model(tokens, labels=tokens).loss
 
 
+def gpt2_124m() -> Work:
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    model = GPT2LMHeadModel(GPT2Config(use_cache=False))
+    tokens = torch.randint(model.config.vocab_size, (8, 1024))
+    return model, lambda: model(tokens, labels=tokens).loss
+
+
 def mlp() -> Work:
     model = nn.Sequential(nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 4))
     inputs, targets = torch.randn(16, 16), torch.randint(4, (16,))
@@ -32,9 +40,14 @@ def mlp() -> Work:
 
 def main() -> None:
     torch.manual_seed(0)
-    model, loss = {"gpt2": gpt2, "mlp": mlp}[sys.argv[1]]()
+    name, *options = sys.argv[1:]
+    device = "cuda" if "cuda" in options else "cpu"
+    with torch.device(device):
+        model, loss = {"gpt2": gpt2, "gpt2_124m": gpt2_124m, "mlp": mlp}[name]()
+    if "bfloat16" in options:
+        loss = torch.autocast(device, torch.bfloat16)(loss)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    torch.autograd.set_detect_anomaly("anomaly" in sys.argv[2:])
+    torch.autograd.set_detect_anomaly("anomaly" in options)
     print(flush=True)
     for line in sys.stdin:
         start = time.perf_counter()
@@ -42,6 +55,8 @@ def main() -> None:
             optimizer.zero_grad()
             loss().backward()
             optimizer.step()
+        if device == "cuda":
+            torch.cuda.synchronize()
         print(time.perf_counter() - start, flush=True)
 
 
