@@ -13,7 +13,7 @@ def _in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.fixture(params=["native", "python"])
+@pytest.fixture(params=["native", "python", "deferred"])
 def mode(request):
     """Each way of capturing torch."""
     return request.param

@@ -73,9 +73,9 @@ def _imitate_a_gpu():
 def _run_forked(path, folder, mode, options):
     os.chdir(folder)
     sys.argv = [str(path)]
-    if mode == "python":
+    if mode and "python" in mode:
         os.environ["CXX"] = "no-such-compiler"
-    if mode == "deferred":
+    if mode and "deferred" in mode:
         _imitate_a_gpu()
     error = None
     watching = whynan.watch(**options) if mode else contextlib.nullcontext()

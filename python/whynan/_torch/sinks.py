@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from whynan._core import Held, Sink, recorder
 from whynan._patches import guest
-from whynan._torch.capture import Capture, frames, is_readable, operand_of, stacks
+from whynan._torch.capture import Capture, device_of, frames, is_readable, operand_of, stacks
 
 if TYPE_CHECKING:
     from whynan._session import Session
@@ -89,6 +89,9 @@ class Sinks:
         def hand_off(tensor: torch.Tensor) -> Any:
             if recorder.may_hold_non_finite():
                 judge(Sink.HANDOFF, "send", [("", tensor)])
+                # The receiver's sinks are matched with this one by the clock.
+                if device_of(tensor):
+                    recorder.catch_up()
             return reduce(tensor)
 
         ForkingPickler.register(torch.Tensor, hand_off)

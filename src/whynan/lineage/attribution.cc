@@ -79,6 +79,16 @@ class Attribution {
     return static_cast<uint8_t>(std::min(source, kMostSources - 1) + 1);
   }
 
+  [[nodiscard]] OriginPtr after_filtering(const Source& source) const {
+    const Operand& input = call_.inputs[source.operand];
+    if (!source.origin->rival || !call_.op.is(kMoves) || !input.is_remote()) return source.origin;
+    const int64_t left = count_of(result_.health, source.origin->value_class);
+    const bool has_dropped = left > 0 && left < count_of(summary_of(input), source.origin->value_class);
+    return has_dropped
+               ? survivor(source.origin, static_cast<double>(left) / static_cast<double>(input.elements()))
+               : source.origin;
+  }
+
   OriginPtr origin_for(uint8_t pick, ValueClass kind, std::optional<size_t> position) {
     const auto locate = [&] { return position ? *position : first_of(result_, kind).value_or(0); };
     if (pick == 0) return ledger_.give_birth(examine_birth(call_, output_, kind, locate()), call_.moment);
@@ -96,7 +106,7 @@ class Attribution {
           operands.push_back(*value);
       }
     }
-    return pass_through(source.origin, call_.moment, kind, !call_.op.is(kElementwise | kMoves),
+    return pass_through(after_filtering(source), call_.moment, kind, !call_.op.is(kElementwise | kMoves),
                         std::move(operands));
   }
 
@@ -136,7 +146,7 @@ class Attribution {
       return !input_at(call_, source.operand, shape(), call_.witnesses[0].position);
     };
     if (call_.witnesses.empty() || std::any_of(sources_.begin(), sources_.end(), is_unseen))
-      return by_class();
+      return by_rivals();
     for (const Witness& witness : call_.witnesses) {
       const ValueClass kind = class_of(witness.result);
       if (kind == kFinite) continue;
@@ -145,6 +155,18 @@ class Attribution {
         labels.by_class[kind] = either(labels.by_class[kind], origin_for(pick, kind, witness.position));
     }
     return by_class(std::move(labels));
+  }
+
+  // With no element to go by, each class may come from any source that has it.
+  Labels by_rivals() {
+    Labels labels = by_class();
+    for (size_t index = 0; index < std::min(sources_.size(), kMostSources); ++index) {
+      const Origin& from = *sources_[index].origin;
+      OriginPtr& kept = labels.by_class[from.value_class];
+      if (kept && kept->birth != from.birth && can_give(sources_[index], from.value_class))
+        kept = either(kept, origin_for(pick_of(index), from.value_class, std::nullopt));
+    }
+    return labels;
   }
 
   [[nodiscard]] uint8_t pick_at(size_t position, ValueClass kind) const {

@@ -91,7 +91,7 @@ Birth describe_birth(const TensorView& tensor, const Health& health, ValueClass 
           .dtype = tensor.dtype,
           .shape = Shape(tensor.shape.begin(), tensor.shape.end()),
           .index = index_of(position, tensor.shape),
-          .count = std::array{health.nan, health.pos_inf, health.neg_inf}[kind]};
+          .count = count_of(health, kind)};
 }
 
 LiveBirth examine_birth(const OpCall& call, size_t output, ValueClass kind, size_t position) {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_map>
+
 #include "whynan/lineage/origin.h"
 
 namespace whynan {
@@ -29,9 +31,13 @@ class Ledger {
     birth.record.sequence = moment.sequence;
     birth.record.step = moment.step;
     birth.silenced = hints(moment.site).silenced;
+    birth.routine = first_steps_.try_emplace(moment.site, moment.step).first->second < moment.step;
     add_birth(birth.record);
     return first_origin(std::move(birth), moment.phase);
   }
+
+ private:
+  std::unordered_map<uint32_t, int64_t> first_steps_;  // of the births at each site
 };
 
 }  // namespace whynan

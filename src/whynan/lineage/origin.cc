@@ -9,6 +9,12 @@ namespace {
 constexpr size_t kPlainHops = 4;
 constexpr size_t kMostHops = 12;
 
+OriginPtr with_rival(Origin origin, Origin rival) {
+  rival.rival = nullptr;
+  origin.rival = std::make_shared<Origin>(std::move(rival));
+  return std::make_shared<Origin>(std::move(origin));
+}
+
 }  // namespace
 
 bool Origin::is_marker() const {
@@ -35,9 +41,10 @@ OriginPtr pass_through(const OriginPtr& from, const Moment& moment, ValueClass r
       spread == from->spread) {
     return from;
   }
-  auto next = std::make_shared<Origin>(
-      Origin{from->birth, from->path, result, moment.phase, derivative, spread, from->stands_for_several});
+  auto next =
+      std::make_shared<Origin>(Origin{from->birth, from->path, result, moment.phase, derivative, spread});
   if (adds_hop) next->path.push_back({moment.site, value_of(result), std::move(operands)});
+  if (from->rival) next->rival = pass_through(from->rival, moment, result, mixes);
   return next;
 }
 
@@ -45,13 +52,27 @@ OriginPtr either(const OriginPtr& first, const OriginPtr& second) {
   if (!first || !second) return first ? first : second;
   const auto innocence = [](const Origin& origin) {
     return std::tuple(origin.is_deliberate_infinity(), origin.is_marker(),
-                      origin.kind() == BirthKind::kUninitialised, origin.birth->silenced);
+                      origin.kind() == BirthKind::kUninitialised, origin.birth->silenced,
+                      origin.birth->routine);
   };
-  const OriginPtr& kept = innocence(*second) < innocence(*first) ? second : first;
-  if (first->birth->record.site == second->birth->record.site || kept->stands_for_several) return kept;
-  auto both = std::make_shared<Origin>(*kept);
-  both->stands_for_several = true;
-  return both;
+  const bool swaps = innocence(*second) < innocence(*first);
+  const OriginPtr& kept = swaps ? second : first;
+  const OriginPtr& other = swaps ? first : second;
+  const bool is_news = other->birth->record.site != kept->birth->record.site &&
+                       !other->is_deliberate_infinity() &&
+                       (!kept->rival || innocence(*other) < innocence(*kept->rival));
+  return is_news ? with_rival(*kept, *other) : kept;
+}
+
+OriginPtr survivor(const OriginPtr& origin, double share) {
+  const auto misfit = [&](const Origin& one) {
+    const Birth& birth = one.birth->record;
+    const double born = static_cast<double>(std::max<int64_t>(birth.count, 1)) /
+                        static_cast<double>(element_count(birth.shape));
+    return std::pair(one.birth->routine, std::abs(std::log(share / born)));
+  };
+  return origin->rival && misfit(*origin->rival) < misfit(*origin) ? with_rival(*origin->rival, *origin)
+                                                                   : origin;
 }
 
 Sink sink_for(const Origin& origin, const Moment& now, Sink sink) {
@@ -66,7 +87,7 @@ Sink sink_for(const Origin& origin, const Moment& now, Sink sink) {
   sink.spread = origin.spread;
   sink.tested = birth.tested;
   sink.entered_layers = birth.entered_layers;
-  sink.inferred = sink.inferred || origin.stands_for_several;
+  sink.inferred = sink.inferred || origin.rival;
   return sink;
 }
 

@@ -27,6 +27,10 @@ inline bool holds(const Health& health, ValueClass kind) {
   return kind == kNan ? health.has_nan : kind == kPosInf ? health.has_pos_inf : health.has_neg_inf;
 }
 
+inline int64_t count_of(const Health& health, ValueClass kind) {
+  return kind == kNan ? health.nan : kind == kPosInf ? health.pos_inf : health.neg_inf;
+}
+
 // Where and when an op runs.
 struct Moment {
   uint32_t site = 0;
@@ -42,6 +46,7 @@ struct LiveBirth {
   bool loaded = false;       // from a weight file
   bool exponential = false;  // by exp or its like, whose reciprocal is meant to vanish
   bool silenced = false;
+  bool routine = false;  // its site gave birth in an earlier step too
   bool tested = false;
   bool entered_layers = false;  // in the forward pass
   uint32_t reported_sinks = 0;  // a bit for each SinkKind
@@ -55,8 +60,8 @@ struct Origin {
   Phase phase = Phase::kForward;
   bool through_derivative = false;
   bool spread = false;
-  bool stands_for_several =
-      false;  // other births gave values of its class too, and which is where is unknown
+  // On a device: another birth that gave values of this class to the same tensor. Which are whose is unknown.
+  std::shared_ptr<const Origin> rival;
 
   [[nodiscard]] BirthKind kind() const { return birth->record.kind; }
   [[nodiscard]] bool is_deliberate_infinity() const {
@@ -78,8 +83,13 @@ OriginPtr first_origin(LiveBirth birth, Phase phase);
 OriginPtr pass_through(const OriginPtr& from, const Moment& moment, ValueClass result, bool mixes,
                        std::vector<double> operands = {});
 
-// One origin for values of one class that cannot be told apart: a computed one if there is one, else `first`.
+// One origin for values of one class that cannot be told apart, with the other as its rival. A computed value
+// comes before a placed one, a new birth before a routine one, and otherwise `first` before `second`.
 OriginPtr either(const OriginPtr& first, const OriginPtr& second);
+
+// After an op has dropped some such values, and left this share of the tensor's elements: whichever of the
+// origin and its rival was born with about that share.
+OriginPtr survivor(const OriginPtr& origin, double share);
 
 // Completes `sink` with all that the origin knows.
 Sink sink_for(const Origin& origin, const Moment& now, Sink sink);

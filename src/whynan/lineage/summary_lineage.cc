@@ -76,7 +76,7 @@ Birth describe(const SummarisedOp& op, const SummarisedValue& output, ValueClass
   } else {
     birth.detail = output.flagged ? BirthDetail::kFlag : BirthDetail::kCounts;
     birth.shape = {output.health.count};
-    birth.count = std::array{output.health.nan, output.health.pos_inf, output.health.neg_inf}[kind];
+    birth.count = count_of(output.health, kind);
   }
   birth.inferred = true;
   for (const Inflow& input : op.inputs.first(std::min(op.inputs.size(), kMostEvidence))) {

@@ -1,0 +1,150 @@
+// Programs on the host and a device at once. The device is the host backend, whose results come late.
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <cstdlib>
+
+#include "whynan/capture/operand_list.h"
+#include "whynan/trace/reader.h"
+
+namespace whynan {
+namespace {
+
+constexpr float kNanValue = std::numeric_limits<float>::quiet_NaN();
+constexpr uint8_t kHost = 0;
+constexpr uint8_t kGpu = 1;
+constexpr uint8_t kOtherGpu = 2;
+
+struct Tensor {
+  Tensor(uint8_t on, std::vector<float> given) : device(on), values(std::move(given)) {}
+
+  WhynanOperand operand(uint8_t flags = 0) {
+    return {.storage = &storage,
+            .data = values.data(),
+            .shape = &count,
+            .storage_bytes = count * 4,
+            .rank = 1,
+            .dtype = static_cast<uint8_t>(DType::kFloat32),
+            .flags = flags,
+            .device = device};
+  }
+
+  uint8_t device;
+  std::vector<float> values;
+  int64_t count = std::ssize(values);
+  TrackedStorage storage;
+};
+
+class Remote : public ::testing::Test {
+ protected:
+  void SetUp() override {
+    setenv("WHYNAN_DEFER", "100000", 1);
+    std::string name = std::filesystem::temp_directory_path() / "whynan-XXXXXX";
+    folder_ = mkdtemp(name.data());
+    recorder_.start({folder_});
+    since_ = recorder_.mark();
+  }
+  void TearDown() override {
+    recorder_.finish();
+    std::filesystem::remove_all(folder_);
+  }
+
+  // `output` holds the op's result already.
+  void run(const std::string& op, std::vector<WhynanOperand> inputs, Tensor& output) {
+    const WhynanOperand result = output.operand();
+    const WhynanCall call{&recorder_.define_op(op, false), stack_, inputs.data(), inputs.size(), &result, 1};
+    if (!inputs.empty() && (inputs[0].flags & kWhynanWritten) != 0) whynan_api()->before(&call);
+    whynan_api()->after(&call);
+  }
+
+  std::vector<std::string> blamed_for_loss(Tensor& loss) {
+    const WhynanOperand raw = loss.operand();
+    const std::string name;
+    recorder_.judge(SinkKind::kLoss, stack_, "backward", OperandList().assign({&raw, 1}), {&name, 1});
+    std::vector<std::string> ops;
+    for (const Finding& finding : recorder_.report(since_, false).findings) ops.push_back(finding.op);
+    return ops;
+  }
+
+  Recorder& recorder_ = Recorder::instance();
+  uint32_t stack_ = recorder_.define_stack({.frames = {{"train.py", 1}}});
+  std::filesystem::path folder_;
+  Recorder::Mark since_;
+};
+
+using ::testing::ElementsAre;
+using ::testing::IsEmpty;
+
+TEST_F(Remote, AnOriginGoesToTheDeviceThoughItsHostTensorIsReused) {
+  Tensor x(kHost, {1, -1});
+  Tensor logs(kHost, {0, kNanValue});
+  Tensor copy(kGpu, {0, kNanValue});
+  run("log", {x.operand()}, logs);
+  run("cast", {logs.operand()}, copy);
+  logs.values = {0, 0};
+  whynan_api()->clear_storage(&logs.storage);
+  run("neg", {x.operand()}, logs);
+  EXPECT_THAT(blamed_for_loss(copy), ElementsAre("log"));
+}
+
+TEST_F(Remote, AnOriginComesBackToTheHostAndCrossesDevices) {
+  Tensor x(kGpu, {1, -1});
+  Tensor roots(kGpu, {1, kNanValue});
+  Tensor moved(kOtherGpu, {1, kNanValue});
+  Tensor copy(kHost, {1, kNanValue});
+  Tensor total(kHost, {kNanValue});
+  run("sqrt", {x.operand()}, roots);
+  run("cast", {roots.operand()}, moved);
+  run("copy", {copy.operand(kWhynanWritten), moved.operand()}, copy);
+  run("sum", {copy.operand()}, total);
+  EXPECT_THAT(blamed_for_loss(total), ElementsAre("sqrt"));
+}
+
+TEST_F(Remote, ACopyToTheHostIsNotReadWhileItIsOnItsWay) {
+  Tensor x(kGpu, {1, 2});
+  Tensor pinned(kHost, {kNanValue, kNanValue});
+  Tensor back(kGpu, {1, 2});
+  run("cast", {x.operand()}, pinned);
+  run("cast", {pinned.operand()}, back);
+  pinned.values = {1, 2};
+  EXPECT_THAT(blamed_for_loss(pinned), IsEmpty());
+  EXPECT_THAT(recorder_.report(since_, false).ignored, IsEmpty());
+}
+
+TEST_F(Remote, ANumberOnTheHostIsAnOperand) {
+  Tensor x(kGpu, {1, 2});
+  Tensor zero(kHost, {0});
+  Tensor quotients(kGpu, {HUGE_VALF, HUGE_VALF});
+  run("div", {x.operand(), zero.operand()}, quotients);
+  ASSERT_THAT(blamed_for_loss(quotients), ElementsAre("div"));
+  EXPECT_EQ(recorder_.report(since_, false).findings[0].cause, "division-by-zero");
+}
+
+TEST_F(Remote, AFullRingLosesNothingAndEventsStayInOrder) {
+  constexpr int kRounds = 6000;
+  Tensor x(kGpu, {-1});
+  Tensor root(kGpu, {kNanValue});
+  Tensor y(kGpu, {1});
+  Tensor here(kHost, {1});
+  for (int round = 0; round < kRounds; ++round) {
+    if (round == 10) run("sqrt", {x.operand()}, root);
+    whynan_api()->clear_storage(&y.storage);
+    run("neg", {x.operand()}, y);
+    run("zero", {}, here);
+  }
+  EXPECT_THAT(blamed_for_loss(root), ElementsAre("sqrt"));
+  Trace trace = read_trace(folder_);
+  std::vector<uint64_t> sequences;
+  read_events(trace, trace.journals.begin()->first, [&](const Record& record) {
+    const auto& event = std::get<Event>(record);
+    EXPECT_TRUE(event.outputs.at(0).health.knows(Health::kChecked));
+    sequences.push_back(event.sequence);
+    return true;
+  });
+  EXPECT_EQ(sequences.size(), 2 * kRounds + 1);
+  EXPECT_TRUE(std::is_sorted(sequences.begin(), sequences.end()));
+}
+
+}  // namespace
+}  // namespace whynan
