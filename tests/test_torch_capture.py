@@ -244,3 +244,26 @@ def test_losses_and_weights_are_bit_identical(level, mode):
     assert report["stdout"] == watch(path, None)["stdout"]
     assert report["verdict"] == "healthy"
     assert "the loss scaler skipped the step" in {source["reason"] for source in report["ignored"]}
+
+
+@pytest.mark.parametrize("mode", ["deferred", "deferred python"])
+@pytest.mark.parametrize("options", ["foreach=True", "fused=True"])
+def test_each_tensor_of_a_list_op_keeps_its_own_origin(options, mode):
+    path = script(f"""
+        weights = [nn.Parameter(torch.ones(3)) for _ in range(40)]
+        opt = torch.optim.Adam(weights, {options})
+        for step in range(3):
+            unused = torch.zeros(3) / 0
+            harmful = torch.tensor([1.0, 1.0 - step, 1.0]).sqrt()  # born
+            grads = torch._foreach_mul([unused, *[torch.ones(3)] * 39, harmful], [1.0] * 41)
+            for weight, grad in zip(weights, grads[1:]):
+                weight.grad = grad
+            opt.step()
+    """)
+    assert_blamed(watch(path, mode), path, op="sqrt", step=2, harm="the weights became NaN at step 2")
+
+
+def test_a_fused_optimizer_that_skips_a_step_is_pardoned(mode):
+    report = watch(script(TRAINING.replace("AdamW(weights)", "AdamW(weights, fused=True)")), mode)
+    assert report["verdict"] == "healthy"
+    assert "the loss scaler skipped the step" in {source["reason"] for source in report["ignored"]}

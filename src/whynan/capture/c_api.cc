@@ -138,7 +138,7 @@ const WhynanApi* whynan_api() {
       .after = whynan::after,
       .failed = whynan::failed,
       .unwatched = whynan::unwatched,
-      .host_device = []() -> uint8_t { return whynan::defers_host() ? 1 : 0; },
+      .host_device = []() -> uint8_t { return whynan::host_deferral() > 0 ? 1 : 0; },
       .use_pool = [](int (*threads)(),
                      whynan::ParallelFor pool) { whynan::Recorder::instance().use_pool(threads, pool); },
   };

@@ -51,6 +51,7 @@ Recorder::Recorder() {
                    child.keeper_.reset();
                    // Its ring belongs to the parent's devices, and is not even mapped here.
                    [[maybe_unused]] const RemoteOps* abandoned = child.remote_.release();
+                   child.stand_in_.reset();
                    child.defers_ = false;
                    child.forked_ = true;
                    child.mutex_.unlock();

@@ -13,6 +13,9 @@
 
 namespace whynan {
 
+// WHYNAN_DEFER, or 0. It sends CPU tensors the way of a GPU's, with results late by so many launches.
+int host_deferral();
+
 // One op as the recorder takes it.
 struct CapturedOp {
   const WhynanCall& raw;
@@ -52,6 +55,7 @@ class Recorder final : private Ledger {
 
   // The same for an op that touches a device. The tensors must last until `launch`.
   void use_streams(StreamOf stream_of);
+  void use_backend(std::unique_ptr<device::Backend> backend);  // in place of CUDA; before the first such op
   std::shared_ptr<LateOp> before_remote(const CapturedOp& op);
   void after_remote(const CapturedOp& op, std::shared_ptr<LateOp> started);
   void failed_remote(const CapturedOp& op, std::string_view message);
@@ -99,6 +103,7 @@ class Recorder final : private Ledger {
   OpCall next_call(const CapturedOp& op);
   Moment sink_moment(uint32_t stack, const std::string& op);
   void add_event(const EventView& event);
+  void start_remote();
   // If not, the op is counted as unwatched.
   bool can_probe(std::span<const Operand> inputs, std::span<const Operand> outputs);
   // Before the host reads what a device wrote there.
@@ -129,6 +134,7 @@ class Recorder final : private Ledger {
   StepCounter steps_;
   std::unique_ptr<JournalKeeper> keeper_;  // made on first use, since most forked children run no op
   StreamOf stream_of_ = nullptr;
+  std::unique_ptr<device::Backend> stand_in_;
   std::unique_ptr<RemoteOps> remote_;  // made for the first op on a device
   std::string no_remote_;              // why that failed
   std::atomic<bool> defers_ = false;

@@ -1,30 +1,42 @@
 // The recorder's side of ops and tensors on a device.
 
 #include <algorithm>
+#include <cstdlib>
 
 #include "whynan/base/error.h"
 #include "whynan/capture/recorder.h"
 
 namespace whynan {
 
+int host_deferral() {
+  const char* setting = std::getenv("WHYNAN_DEFER");
+  return setting != nullptr ? std::atoi(setting) : 0;
+}
+
 void Recorder::use_streams(StreamOf stream_of) {
   const std::lock_guard lock(mutex_);
   stream_of_ = stream_of;
 }
 
+void Recorder::use_backend(std::unique_ptr<device::Backend> backend) {
+  const std::lock_guard lock(mutex_);
+  stand_in_ = std::move(backend);
+}
+
+void Recorder::start_remote() try {
+  if (!stand_in_ && host_deferral() > 0) stand_in_ = device::make_host_backend(host_deferral());
+  device::Backend& backend = stand_in_ ? *stand_in_ : device::cuda_backend();
+  if (!stand_in_ && stream_of_ == nullptr)
+    throw Error("this build of the framework does not tell its streams");
+  remote_ = std::make_unique<RemoteOps>(
+      lineage_, [this]() -> JournalKeeper& { return keeper(); }, backend, stand_in_ ? nullptr : stream_of_);
+  defers_ = true;
+} catch (const Error& error) {
+  no_remote_ = std::string("tensors on a GPU: ") + error.what();
+}
+
 bool Recorder::can_probe(std::span<const Operand> inputs, std::span<const Operand> outputs) {
-  if (!remote_ && no_remote_.empty()) {
-    try {
-      auto remote = std::make_unique<RemoteOps>(
-          lineage_, [this]() -> JournalKeeper& { return keeper(); }, stream_of_);
-      if (stream_of_ == nullptr && !defers_host())
-        throw Error("this build of the framework does not tell its streams");
-      remote_ = std::move(remote);
-      defers_ = true;
-    } catch (const Error& error) {
-      no_remote_ = std::string("tensors on a GPU: ") + error.what();
-    }
-  }
+  if (!remote_ && no_remote_.empty()) start_remote();
   if (remote_ && !remote_->is_capturing(inputs) && !remote_->is_capturing(outputs)) return true;
   keeper().add_gap(remote_ ? "ops inside CUDA graphs" : no_remote_, !remote_);
   // What they held says nothing of what they will.

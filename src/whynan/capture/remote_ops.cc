@@ -1,7 +1,6 @@
 #include "whynan/capture/remote_ops.h"
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "whynan/lineage/operand_values.h"
 
@@ -13,12 +12,6 @@ using Targets = std::vector<Backlog::Target>;
 
 // More than the launches that CUDA lets the host run ahead by.
 constexpr size_t kRingSize = 4096;
-
-// WHYNAN_DEFER is the number of launches by which results are late.
-int deferral() {
-  const char* setting = std::getenv("WHYNAN_DEFER");
-  return setting != nullptr ? std::atoi(setting) : 0;
-}
 
 bool is_on_device(const Operand& operand) { return operand.storage != nullptr && operand.is_remote(); }
 
@@ -52,14 +45,9 @@ void infer_copy(OpCall& call) {
 
 }  // namespace
 
-bool defers_host() { return deferral() > 0; }
-
-RemoteOps::RemoteOps(Lineage& lineage, std::function<JournalKeeper&()> keeper, StreamOf stream_of)
-    : lineage_(lineage),
-      keeper_(std::move(keeper)),
-      host_backend_(defers_host() ? device::make_host_backend(deferral()) : nullptr),
-      backlog_(host_backend_ ? *host_backend_ : device::cuda_backend(), kRingSize,
-               host_backend_ ? nullptr : stream_of) {}
+RemoteOps::RemoteOps(Lineage& lineage, std::function<JournalKeeper&()> keeper, device::Backend& backend,
+                     StreamOf stream_of)
+    : lineage_(lineage), keeper_(std::move(keeper)), backlog_(backend, kRingSize, stream_of) {}
 
 bool RemoteOps::is_capturing(std::span<const Operand> operands) const {
   const auto first = std::find_if(operands.begin(), operands.end(), is_on_device);

@@ -7,9 +7,6 @@
 
 namespace whynan {
 
-// Whether WHYNAN_DEFER is set, which sends CPU tensors the way of a GPU's so that tests can run it anywhere.
-bool defers_host();
-
 // Tensors on a device that are judged again and again, such as weights.
 struct HeldTensors {
   SinkKind kind = SinkKind::kUnknown;
@@ -21,7 +18,8 @@ struct HeldTensors {
 // are in. Every operand has been enrolled. Not thread-safe.
 class RemoteOps {
  public:
-  RemoteOps(Lineage& lineage, std::function<JournalKeeper&()> keeper, StreamOf stream_of);
+  RemoteOps(Lineage& lineage, std::function<JournalKeeper&()> keeper, device::Backend& backend,
+            StreamOf stream_of);
 
   [[nodiscard]] Backlog& backlog() { return backlog_; }
   [[nodiscard]] bool is_capturing(std::span<const Operand> operands) const;
@@ -46,7 +44,6 @@ class RemoteOps {
 
   Lineage& lineage_;
   std::function<JournalKeeper&()> keeper_;
-  std::unique_ptr<device::Backend> host_backend_;
   Backlog backlog_;
   std::vector<OutputView> output_views_;
 };

@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "whynan/capture/operand_list.h"
+#include "whynan/health/device/backends_test.h"
 #include "whynan/trace/reader.h"
 
 namespace whynan {
@@ -38,8 +39,8 @@ struct Tensor {
 
 class Remote : public ::testing::Test {
  protected:
+  static void SetUpTestSuite() { Recorder::instance().use_backend(device::make_host_backend(100'000)); }
   void SetUp() override {
-    setenv("WHYNAN_DEFER", "100000", 1);
     std::string name = std::filesystem::temp_directory_path() / "whynan-XXXXXX";
     folder_ = mkdtemp(name.data());
     recorder_.start({folder_});
@@ -65,6 +66,19 @@ class Remote : public ::testing::Test {
     std::vector<std::string> ops;
     for (const Finding& finding : recorder_.report(since_, false).findings) ops.push_back(finding.op);
     return ops;
+  }
+
+  // A child starts with no backend, and may leave its own broken.
+  template <class Check>
+  static void in_child(Check check) {
+    EXPECT_EXIT((check(), std::_Exit(HasFailure() ? 1 : 0)), ::testing::ExitedWithCode(0), "");
+  }
+
+  testing::Spy& spy_on(device::Backend& backend) {
+    auto spy = std::make_unique<testing::Spy>(backend);
+    testing::Spy& kept = *spy;
+    recorder_.use_backend(std::move(spy));
+    return kept;
   }
 
   Recorder& recorder_ = Recorder::instance();
@@ -144,6 +158,53 @@ TEST_F(Remote, AFullRingLosesNothingAndEventsStayInOrder) {
   });
   EXPECT_EQ(sequences.size(), 2 * kRounds + 1);
   EXPECT_TRUE(std::is_sorted(sequences.begin(), sequences.end()));
+}
+
+TEST_F(Remote, AnOpThatKillsTheDeviceIsBlamedOnWhatItWasGiven) {
+  in_child([&] {
+    const auto host = device::make_host_backend(0);
+    testing::Spy& spy = spy_on(*host);
+    Tensor x(kGpu, {-1});
+    Tensor root(kGpu, {kNanValue});
+    Tensor loss(kGpu, {0});
+    run("sqrt", {x.operand()}, root);
+    spy.is_dead = true;
+    run("binary_cross_entropy", {root.operand()}, loss);
+    const Report report = recorder_.report({}, false);
+    EXPECT_EQ(report.verdict, Verdict::kFault);
+    EXPECT_EQ(report.findings.at(0).op, "sqrt");
+    EXPECT_EQ(report.unwatched.at(0).what, "ops on a GPU, since the GPU failed");
+  });
+}
+
+TEST_F(Remote, NothingIsLaunchedIntoAGraph) {
+  in_child([&] {
+    const auto host = device::make_host_backend(0);
+    testing::Spy& spy = spy_on(*host);
+    Tensor x(kGpu, {1});
+    Tensor y(kGpu, {1});
+    run("neg", {x.operand()}, y);
+    spy.captures = true;
+    run("neg", {x.operand()}, y);
+    EXPECT_EQ(spy.launches, 1);
+    EXPECT_EQ(recorder_.report({}, false).unwatched.at(0).what, "ops inside CUDA graphs");
+    spy.captures = false;
+    y.values = {kNanValue};  // as a replay leaves it
+    EXPECT_THAT(blamed_for_loss(y), ElementsAre("input"));
+  });
+}
+
+TEST_F(Remote, WithoutCudaTheRunIsUnchecked) {
+  in_child([&] {
+    setenv("CUDA_VISIBLE_DEVICES", "", 1);
+    Tensor x(kHost, {1});
+    Tensor y(kGpu, {1});
+    run("neg", {x.operand()}, x);
+    run("cast", {x.operand()}, y);
+    const Report report = recorder_.report({}, false);
+    EXPECT_EQ(report.verdict, Verdict::kUnchecked);
+    EXPECT_THAT(report.unwatched.at(0).what, ::testing::HasSubstr("nvcc"));
+  });
 }
 
 }  // namespace

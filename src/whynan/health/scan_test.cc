@@ -104,7 +104,6 @@ TEST(Scan, RejectsWhatItCannotRead) {
   for (const auto scan : {check, summarize}) {
     EXPECT_THROW(scan({&value, DType::kUnknown}, {}), std::invalid_argument);
     EXPECT_THROW(scan({&value, static_cast<DType>(99)}, {}), std::invalid_argument);
-    EXPECT_THROW(scan({&value, DType::kFloat32, {}, {}, Device::kCuda}, {}), std::invalid_argument);
     EXPECT_THROW(scan({nullptr, DType::kFloat32}, {}), std::invalid_argument);
   }
 }

@@ -78,7 +78,7 @@ void Arrivals::adopt(const Operand& operand, ValueClass kind, const Moment& now)
 OriginPtr Arrivals::adopt_scalar(const OpCall& call, double value) {
   const SiteHints hints = ledger_.hints(call.moment.site);
   const bool is_nan = std::isnan(value);
-  const OutsideError* error = cause_of(value, call.moment);
+  const OutsideError* error = cause_of(value, {.sequence = call.moment.sequence - 1});
   if (error != nullptr && (value < 0 || error->moment.step != call.moment.step)) error = nullptr;
   // Masks are added and multiplied in, but nobody means to compute with a NaN, or to update by an infinity.
   const bool is_suspect = is_nan || error != nullptr || call.moment.phase == Phase::kOptimizer;

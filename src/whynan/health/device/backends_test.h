@@ -15,6 +15,24 @@
 
 namespace whynan::testing {
 
+// Counts launches, and can fail as a GPU does.
+struct Spy final : device::Backend {
+  explicit Spy(device::Backend& real) : inner(real) {}
+  void* allocate_results(size_t bytes, int device) override { return inner.allocate_results(bytes, device); }
+  int blocks(int device) override { return inner.blocks(device); }
+  bool is_capturing(device::Stream stream) override { return captures || inner.is_capturing(stream); }
+  void launch(const device::Job& job, device::Stream stream) override {
+    ++launches;
+    if (!is_dead) inner.launch(job, stream);
+  }
+  bool is_working(int device) override { return inner.is_working(device) && !is_dead; }
+
+  device::Backend& inner;
+  int launches = 0;
+  bool is_dead = false;
+  bool captures = false;
+};
+
 // A test that runs on the host backend and, if there is a GPU, on CUDA.
 class OnEachBackend : public ::testing::TestWithParam<std::string> {
  protected:

@@ -13,6 +13,7 @@ namespace {
 using testing::checked_fields;
 using testing::expect_summary;
 using testing::plain_loop;
+using testing::Spy;
 
 constexpr float kInf = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
@@ -169,23 +170,6 @@ TEST_P(Probes, KeepsTheOperandsOfEachPatternsFirstElement) {
     }
   }
 }
-
-// Counts launches, and can fail as a GPU does.
-struct Spy final : Backend {
-  explicit Spy(Backend& real) : inner(real) {}
-  void* allocate_results(size_t bytes, int device) override { return inner.allocate_results(bytes, device); }
-  int blocks(int device) override { return inner.blocks(device); }
-  bool is_capturing(Stream stream) override { return inner.is_capturing(stream); }
-  void launch(const Job& job, Stream stream) override {
-    ++launches;
-    if (!is_dead) inner.launch(job, stream);
-  }
-  bool is_working(int device) override { return !is_dead && inner.is_working(device); }
-
-  Backend& inner;
-  int launches = 0;
-  bool is_dead = false;
-};
 
 TEST_P(Probes, SmallTensorsShareALaunchAndTheRingWraps) {
   Spy spy(backend());
