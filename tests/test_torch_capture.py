@@ -267,3 +267,20 @@ def test_a_fused_optimizer_that_skips_a_step_is_pardoned(mode):
     report = watch(script(TRAINING.replace("AdamW(weights)", "AdamW(weights, fused=True)")), mode)
     assert report["verdict"] == "healthy"
     assert "the loss scaler skipped the step" in {source["reason"] for source in report["ignored"]}
+
+
+@pytest.mark.parametrize("mode", ["deferred", "deferred python"])
+def test_the_padding_of_gpu_attention_is_no_birth(mode):
+    report = watch(
+        script("""
+            def padded(q, *_, **__):
+                return q.clone(), torch.full((1, 1, 32), math.inf), torch.tensor(0), torch.tensor(0)
+            library = torch.library.Library("aten", "IMPL")
+            library.impl("_scaled_dot_product_efficient_attention", padded, "CPU")
+            q = torch.ones(1, 1, 3, 8)
+            torch.ops.aten._scaled_dot_product_efficient_attention(q, q, q, None, True)
+        """),
+        mode,
+    )
+    assert report["ops"] > 0
+    assert report["ignored"] == []

@@ -52,6 +52,7 @@ struct Arguments {
 
   template <class Visit>
   void for_each_result(const c10::OperatorHandle& op, Results results, const Visit& visit) const {
+    if (plan.only_first_result) results = results.slice(0, 1);
     for (size_t index = 0; index < results.size(); ++index) {
       const c10::AliasInfo* alias = op.schema().returns()[index].alias_info();
       if (alias == nullptr || !alias->isWrite()) for_each_tensor(results[index], visit);

@@ -122,8 +122,9 @@ OpPlan ask_plan(const std::string& name, const std::string& overload) {
   int training_argument = -1;
   int can_rerun = 0;
   int has_lanes = 0;
-  if (!fields || PyArg_ParseTuple(fields.get(), "Ksipps", &op, &roles, &training_argument, &can_rerun,
-                                  &has_lanes, &gap) == 0) {
+  int only_first_result = 0;
+  if (!fields || PyArg_ParseTuple(fields.get(), "Ksippps", &op, &roles, &training_argument, &can_rerun,
+                                  &has_lanes, &only_first_result, &gap) == 0) {
     return {.gap = "ops whose schema could not be read"};
   }
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
@@ -132,6 +133,7 @@ OpPlan ask_plan(const std::string& name, const std::string& overload) {
           training_argument,
           can_rerun != 0,
           has_lanes != 0,
+          only_first_result != 0,
           name == "aten::clone",
           name == "aten::set_",
           gap};

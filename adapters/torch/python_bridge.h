@@ -15,6 +15,7 @@ struct OpPlan {
   int training_argument = -1;
   bool can_rerun = false;
   bool has_lanes = false;  // see WhynanOperand
+  bool only_first_result = false;
   bool is_clone = false;
   bool introduces = false;              // its output was filled out of our sight
   std::string gap;                      // what to report as unwatched on each call

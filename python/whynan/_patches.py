@@ -32,7 +32,7 @@ class Patches(contextlib.ExitStack):
         self.replace(owner, name, make)
 
 
-def guest(hook: Callable[..., None]) -> Callable[..., None]:
+def guest(hook: Callable[..., object]) -> Callable[..., None]:
     """A failure in `hook` is reported as a blind spot, and never reaches the program."""
 
     def guarded(*args: Any, **kwargs: Any) -> None:

@@ -74,9 +74,8 @@ class PythonCapture:
         except RuntimeError as error:
             call.failed(str(error))
             raise
-        written = [
-            o for value in _outputs(func, arguments, result) for o in self._operands(plan, value, None)
-        ]
+        outputs = _outputs(func, arguments, result)[: 1 if plan.only_first_result else None]
+        written = [o for value in outputs for o in self._operands(plan, value, None)]
         can_rerun = plan.can_rerun and all(inputs) and all(written)
         call.after(
             [output for output in written if output], partial(_rerun, func, arguments) if can_rerun else None

@@ -41,6 +41,11 @@ _NEUTRAL_NAMES = {
     "linalg_inv_ex": "linalg_inv",
     "linalg_solve_ex": "linalg_solve",
 }
+_GPU_ATTENTION = {
+    name.format(kernel)
+    for name in ("_scaled_dot_product_{}_attention", "_{}_attention_forward")
+    for kernel in ("flash", "efficient", "cudnn")
+}
 _OPS_WITH_LANES = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd")
 
 
@@ -50,6 +55,7 @@ class Plan(NamedTuple):
     training_argument: int = -1
     can_rerun: bool = False
     has_lanes: bool = False  # it does the same to each place in its lists of tensors
+    only_first_result: bool = False  # the others are for its derivative alone, and hold infinite padding
     gap: str = ""
 
 
@@ -63,8 +69,10 @@ def _role(argument: Any, op: str, has_training_flag: bool, has_lanes: bool) -> s
     if "Tensor" in kind:
         if argument.alias_info is not None and argument.alias_info.is_write:
             return OUT if argument.is_out or op == "input" else WRITTEN
-        if op == "input":
+        if op == "input" or (argument.name == "logsumexp" and "for_cpu" not in op):
             return OTHER
+        if op.startswith("batch_norm_gather_stats") and argument.name.startswith("running_"):
+            return WRITTEN
         is_statistic = has_training_flag and argument.name.startswith("running_")
         return STATISTICS if is_statistic else READ
     if kind in ("number", "Scalar", "float"):
@@ -79,7 +87,8 @@ def plan_for(name: str, overload: str) -> Plan:
     namespace, _, base = name.partition("::")
     if "c10d" in namespace:
         return Plan(0, gap="collectives between ranks")
-    if namespace in ("profiler", "prim"):
+    # record_stream says that it writes its tensor, which another stream may be writing in fact.
+    if namespace in ("profiler", "prim") or base == "record_stream":
         return Plan(0)
     schema = torch._C._get_schema(name, overload)
     tags = getattr(getattr(getattr(torch.ops, namespace), base), overload or "default").tags
@@ -94,4 +103,5 @@ def plan_for(name: str, overload: str) -> Plan:
         # Another library's op may have side effects, and a random one would move the generator.
         namespace == "aten" and torch.Tag.nondeterministic_seeded not in tags,
         has_lanes,
+        base in _GPU_ATTENTION,
     )

@@ -78,9 +78,8 @@ def numeric_summary_v2(
     """DebugNumericSummaryV2, in mode 2, 3, 4, 5 or 8."""
     options = integer("mode", mode), integer("tensor_id", tensor_id), dtype_name(output_dtype)
     if is_on_cuda(x):
-        return to_array(
-            _core.numeric_summary_v2_on_gpu(*borrow(as_array(x)), *options, thread_limit(threads))
-        )
+        array, dtype = borrow(as_array(x))
+        return to_array(_core.numeric_summary_v2_on_gpu(array, dtype, *options, thread_limit(threads)))
     return to_array(_core.numeric_summary_v2(to_tensor(x), *options, thread_limit(threads)))
 
 

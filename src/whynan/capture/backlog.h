@@ -25,6 +25,7 @@ class Backlog {
 
   [[nodiscard]] bool is_empty() const { return entries_.empty(); }
   [[nodiscard]] const std::string& failure() const { return prober_.failure(); }
+  [[nodiscard]] bool is_device_lost() const { return prober_.is_device_lost(); }
   [[nodiscard]] bool is_capturing(int device) const { return backend_.is_capturing(stream_on(device)); }
 
   // The first `witnessed` targets are an elementwise op's output and inputs, on one device. The tensors must

@@ -49,6 +49,7 @@ Recorder::Recorder() {
                  [] {
                    Recorder& child = instance();
                    child.keeper_.reset();
+                   child.has_parents_gpu_ |= child.remote_ && !child.stand_in_;
                    // Its ring belongs to the parent's devices, and is not even mapped here.
                    [[maybe_unused]] const RemoteOps* abandoned = child.remote_.release();
                    child.stand_in_.reset();

@@ -109,6 +109,7 @@ class Recorder final : private Ledger {
   // Before the host reads what a device wrote there.
   void bring_home(std::span<const Operand> operands);
   void advance();
+  void note_failure();
   void wait_for_devices();
   void follow_training(const CapturedOp& op, const Moment& moment);
   bool wants_histogram(const OpCall& call);
@@ -137,6 +138,8 @@ class Recorder final : private Ledger {
   std::unique_ptr<device::Backend> stand_in_;
   std::unique_ptr<RemoteOps> remote_;  // made for the first op on a device
   std::string no_remote_;              // why that failed
+  bool has_parents_gpu_ =
+      false;  // CUDA does not survive a fork, so the tensors there are the parent's concern
   std::atomic<bool> defers_ = false;
   uint64_t sequence_ = 0;
   uint64_t storages_ = 0;

@@ -36,6 +36,7 @@ void Recorder::start_remote() try {
 }
 
 bool Recorder::can_probe(std::span<const Operand> inputs, std::span<const Operand> outputs) {
+  if (has_parents_gpu_) return false;
   if (!remote_ && no_remote_.empty()) start_remote();
   if (remote_ && !remote_->is_capturing(inputs) && !remote_->is_capturing(outputs)) return true;
   keeper().add_gap(remote_ ? "ops inside CUDA graphs" : no_remote_, !remote_);
@@ -44,7 +45,7 @@ bool Recorder::can_probe(std::span<const Operand> inputs, std::span<const Operan
     TrackedStorage& storage = tracked(output);
     storage.late.reset();
     storage.taint.reset();
-    storage.outlook = {};
+    storage.outlook = {.replayed = true};
     storage.scanned = false;
   }
   return false;
@@ -108,6 +109,12 @@ void Recorder::advance() {
   if (!remote_) return;
   remote_->backlog().launch();
   remote_->backlog().advance();
+  note_failure();
+}
+
+void Recorder::note_failure() {
+  const std::string& failure = remote_->backlog().failure();
+  if (!failure.empty()) keeper().add_gap("ops on a GPU, since " + failure, true);
 }
 
 void Recorder::catch_up() {
@@ -115,7 +122,9 @@ void Recorder::catch_up() {
 }
 
 void Recorder::wait_for_devices() {
-  if (remote_) remote_->backlog().catch_up();
+  if (!remote_ || !recording_) return;
+  remote_->backlog().catch_up();
+  note_failure();
 }
 
 void Recorder::judge_again(std::shared_ptr<HeldTensors> tensors, uint32_t stack, const std::string& op) {

@@ -167,12 +167,11 @@ void RemoteOps::after(OpCall& call, std::shared_ptr<LateOp> started, Depth depth
 
 void RemoteOps::follow(LateOp& op, OpTraits traits, const Moment& moment, bool lands_on_host) {
   OpCall call{traits, moment, op.inputs.all(), op.outputs.all()};
-  if (op.saw_device_fail) {
+  if (op.saw_device_fail && backlog_.is_device_lost()) {
     // Where the CPU throws, as on NaN in a probability, a GPU asserts and is lost to the program.
     OpCall failing = call;
     lineage_.failed(failing, "");
     lineage_.crashed(moment);
-    keeper_().add_gap("ops on a GPU, since " + backlog_.failure(), true);
   }
   call.witnesses = op.witnesses;
   if (lands_on_host) infer_copy(call);

@@ -177,6 +177,19 @@ TEST_F(Remote, AnOpThatKillsTheDeviceIsBlamedOnWhatItWasGiven) {
   });
 }
 
+TEST_F(Remote, AFailureOfOurOwnIsNoFault) {
+  in_child([&] {
+    const auto host = device::make_host_backend(0);
+    testing::Spy& spy = spy_on(*host);
+    Tensor x(kGpu, {-1});
+    Tensor root(kGpu, {kNanValue});
+    run("sqrt", {x.operand()}, root);
+    spy.is_out_of_memory = true;
+    run("nansum", {root.operand()}, x);
+    EXPECT_EQ(recorder_.report({}, false).verdict, Verdict::kUnchecked);
+  });
+}
+
 TEST_F(Remote, NothingIsLaunchedIntoAGraph) {
   in_child([&] {
     const auto host = device::make_host_backend(0);
@@ -189,6 +202,7 @@ TEST_F(Remote, NothingIsLaunchedIntoAGraph) {
     EXPECT_EQ(spy.launches, 1);
     EXPECT_EQ(recorder_.report({}, false).unwatched.at(0).what, "ops inside CUDA graphs");
     spy.captures = false;
+    run("neg", {y.operand(kWhynanWritten)}, y);
     y.values = {kNanValue};  // as a replay leaves it
     EXPECT_THAT(blamed_for_loss(y), ElementsAre("input"));
   });

@@ -31,7 +31,7 @@ class Attribution {
 
   Labels run(bool roughly) {
     if (roughly || sources_.empty() || is_plain()) return by_class();
-    if (result_.is_remote()) return by_witness();
+    if (result_.is_remote()) return with_proven_births(call_.witnesses.empty() ? by_rivals() : by_witness());
     classes_ = classes_of(result_.view, shape());
     const Picks picks = call_.op.is(kElementwise) ? pick_by_element() : pick_by_rerun();
     return picks.empty() ? by_class() : by_element(picks);
@@ -43,7 +43,12 @@ class Attribution {
 
   [[nodiscard]] bool can_give(const Source& source, ValueClass kind) const {
     const ValueClass from = source.origin->value_class;
+    // A complex NaN may have an infinite part.
+    if (from == kNan && info(call_.inputs[source.operand].view.dtype).kind == DTypeKind::kComplex)
+      return true;
     if (call_.op.is(kMoves) || from == kNan) return from == kind;
+    // With no rerun to tell, a mask is taken to be added to what the op mixes, and so to keep its sign.
+    if (result_.is_remote() && blameless(source) && !call_.op.is(kElementwise) && from != kind) return false;
     return !blameless(source) || (kind != kNan && !call_.op.is(kLoss));
   }
 
@@ -142,11 +147,6 @@ class Attribution {
   Labels by_witness() {
     Labels labels;
     std::array<std::array<bool, 3>, kMostSources + 1> is_known{};
-    const auto is_unseen = [&](const Source& source) {
-      return !input_at(call_, source.operand, shape(), call_.witnesses[0].position);
-    };
-    if (call_.witnesses.empty() || std::any_of(sources_.begin(), sources_.end(), is_unseen))
-      return by_rivals();
     for (const Witness& witness : call_.witnesses) {
       const ValueClass kind = class_of(witness.result);
       if (kind == kFinite) continue;
@@ -155,6 +155,27 @@ class Attribution {
         labels.by_class[kind] = either(labels.by_class[kind], origin_for(pick, kind, witness.position));
     }
     return by_class(std::move(labels));
+  }
+
+  // An elementwise op that leaves more non-finite elements than it was given has made some of them.
+  Labels with_proven_births(Labels labels) {
+    if (!call_.op.is(kElementwise) || call_.op.is(kMoves)) return labels;
+    std::array<int64_t, 3> gained{};
+    for (const ValueClass kind : kBadClasses) gained[kind] = count_of(result_.health, kind);
+    for (const Source& source : sources_) {
+      const Operand& input = call_.inputs[source.operand];
+      const Health health = summary_of(input);
+      if (!health.knows(Health::kNonFiniteCounts)) return labels;
+      const ValueClass kind = source.origin->value_class;
+      gained[kind] -= count_of(health, kind) * (result_.elements() / input.elements());
+    }
+    if (gained[kNan] + gained[kPosInf] + gained[kNegInf] <= 0) return labels;
+    for (const ValueClass kind : kBadClasses) {
+      OriginPtr& kept = labels.by_class[kind];
+      if (gained[kind] > 0 && kept->birth->record.sequence != call_.moment.sequence)
+        kept = either(kept, origin_for(0, kind, std::nullopt));
+    }
+    return labels;
   }
 
   // With no element to go by, each class may come from any source that has it.
@@ -175,7 +196,9 @@ class Attribution {
     uint8_t best = 0;
     for (size_t index = 0; index < sources_.size(); ++index) {
       const Source& source = sources_[index];
-      const bool is_here = class_of(value(source.operand).value_or(0)) == source.origin->value_class;
+      // An input that the op overwrote may have held it anywhere.
+      const ValueClass held = source.origin->value_class;
+      const bool is_here = class_of(value(source.operand).value_or(value_of(held))) == held;
       if (!is_here || (condition && !is_taken(source.operand, *condition))) continue;
       if (can_give(source, kind) && is_better(pick_of(index), best, kind)) best = pick_of(index);
     }

@@ -68,6 +68,16 @@ std::vector<ValueClass> classes_of(const TensorView& view, ShapeView shape) {
 
 std::optional<size_t> first_of(const TensorView& view, ValueClass kind) {
   std::optional<size_t> first;
+  if (const DType part = info(view.dtype).part; part != view.dtype) {
+    // As in Health, each part counts by itself.
+    const Shape strides = strides_for(view, view.shape);
+    const auto first_in = [&](int offset) {
+      return first_of({static_cast<const char*>(view.data) + offset, part, view.shape, strides}, kind);
+    };
+    first = first_in(0);
+    const std::optional<size_t> imaginary = first_in(info(part).size);
+    return !first || (imaginary && imaginary < first) ? imaginary : first;
+  }
   walk_classes(view, view.shape, [&](size_t position, ValueClass found) {
     if (found == kind) first = position;
     return found != kind;

@@ -211,6 +211,9 @@ SavedInputs Lineage::before(OpCall& call) {
   mark_unread(call);
   find_sources(call, true);
   SavedInputs saved{std::move(call.sources)};
+  for (const Operand& input : call.inputs) {
+    if (input.written && input.is_remote() && input.storage->taint) input.storage->taint->give_up(input);
+  }
   if (saved.sources.empty() || harm_.weights_are_ruined()) return saved;
   for (size_t index = 0; index < call.inputs.size(); ++index) {
     if (is_overwritten(call, call.inputs[index]) && !call.inputs[index].is_remote())

@@ -21,7 +21,11 @@ bool is_divisor_of_a_tensor(const OpCall& call, size_t input) {
 
 Need need_for(const OpCall& call, size_t input, const Outlook& outlook) {
   const Operand& operand = call.inputs[input];
-  if (operand.unread) return Need::kNever;
+  // What a part held before it was overwritten tells when the last of an origin's values is gone.
+  if (operand.unread) {
+    return operand.written && is_inexact(operand.view.dtype) && !operand.covers_storage() ? Need::kAlways
+                                                                                          : Need::kNever;
+  }
   const bool is_overwritten = call.overwrites(operand);
   if (!operand.has_values())
     return call.op.is(kElementwise) && !is_overwritten ? Need::kIfNonFinite : Need::kNever;

@@ -9,6 +9,7 @@ namespace whynan {
 struct Outlook {
   bool scanned = false;        // as in Storage
   bool written_whole = false;  // by its last write, so that op's result says what is in it
+  bool replayed = false;       // a graph writes it too, out of our sight
 
   void note_write(const Operand& output) {
     written_whole = output.covers_storage() && is_inexact(output.view.dtype);
@@ -16,7 +17,7 @@ struct Outlook {
   }
   void note_scan(const Operand& input) { scanned = scanned || input.covers_storage(); }
   [[nodiscard]] bool tells_all_of(const Operand& view) const {
-    return written_whole && view.covers_storage();
+    return written_whole && !replayed && view.covers_storage();
   }
 };
 

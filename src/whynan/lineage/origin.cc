@@ -9,6 +9,12 @@ namespace {
 constexpr size_t kPlainHops = 4;
 constexpr size_t kMostHops = 12;
 
+auto innocence(const Origin& origin) {
+  return std::tuple(origin.is_deliberate_infinity(), origin.is_marker(),
+                    origin.kind() == BirthKind::kUninitialised, origin.birth->silenced,
+                    origin.birth->routine);
+}
+
 OriginPtr with_rival(Origin origin, Origin rival) {
   rival.rival = nullptr;
   origin.rival = std::make_shared<Origin>(std::move(rival));
@@ -50,11 +56,6 @@ OriginPtr pass_through(const OriginPtr& from, const Moment& moment, ValueClass r
 
 OriginPtr either(const OriginPtr& first, const OriginPtr& second) {
   if (!first || !second) return first ? first : second;
-  const auto innocence = [](const Origin& origin) {
-    return std::tuple(origin.is_deliberate_infinity(), origin.is_marker(),
-                      origin.kind() == BirthKind::kUninitialised, origin.birth->silenced,
-                      origin.birth->routine);
-  };
   const bool swaps = innocence(*second) < innocence(*first);
   const OriginPtr& kept = swaps ? second : first;
   const OriginPtr& other = swaps ? first : second;
@@ -69,7 +70,7 @@ OriginPtr survivor(const OriginPtr& origin, double share) {
     const Birth& birth = one.birth->record;
     const double born = static_cast<double>(std::max<int64_t>(birth.count, 1)) /
                         static_cast<double>(element_count(birth.shape));
-    return std::pair(one.birth->routine, std::abs(std::log(share / born)));
+    return std::pair(innocence(one), std::abs(std::log(share / born)));
   };
   return origin->rival && misfit(*origin->rival) < misfit(*origin) ? with_rival(*origin->rival, *origin)
                                                                    : origin;

@@ -87,8 +87,8 @@ OriginPtr pass_through(const OriginPtr& from, const Moment& moment, ValueClass r
 // comes before a placed one, a new birth before a routine one, and otherwise `first` before `second`.
 OriginPtr either(const OriginPtr& first, const OriginPtr& second);
 
-// After an op has dropped some such values, and left this share of the tensor's elements: whichever of the
-// origin and its rival was born with about that share.
+// After an op has dropped some such values, and left this share of the tensor's elements: of an origin
+// and a rival that are as likely, the one that was born with about that share.
 OriginPtr survivor(const OriginPtr& origin, double share);
 
 // Completes `sink` with all that the origin knows.

@@ -39,6 +39,13 @@ void Taint::write(const Operand& written, const Labels& labels) {
   if (covers) labels_ = {};
   whole_ = covers && labels.slots.empty();
   if (written.is_remote()) {
+    const bool is_first = std::none_of(kBadClasses.begin(), kBadClasses.end(),
+                                       [&](ValueClass kind) { return origin_of(kind) != nullptr; });
+    if (covers || (is_first && written.storage->scanned)) counts_.emplace();
+    if (!written.health.knows(Health::kNonFiniteCounts)) counts_.reset();
+    for (const ValueClass kind : kBadClasses) {
+      if (counts_) (*counts_)[kind] += count_of(written.health, kind);
+    }
     health = written.health;
     for (const ValueClass kind : kBadClasses)
       labels_.by_class[kind] = either(labels.by_class[kind], labels_.by_class[kind]);
@@ -75,6 +82,14 @@ void Taint::write(const Operand& written, const Labels& labels) {
     labels_.slots.at(static_cast<size_t>((written.offset + offset) / size)) = slot;
     return true;
   });
+}
+
+void Taint::give_up(const Operand& part) {
+  if (!counts_ || part.covers_storage() || !part.health.knows(Health::kNonFiniteCounts)) return;
+  for (const ValueClass kind : kBadClasses) {
+    if (((*counts_)[kind] -= count_of(part.health, kind)) == 0 && holds(part.health, kind))
+      labels_.by_class[kind] = nullptr;
+  }
 }
 
 bool Taint::describes(const Operand& view) const { return whole_ && view.covers_storage(); }

@@ -30,6 +30,8 @@ class Taint {
   void note_finite_write() { whole_ = false; }
   // Gives `origin` to every element of its class that has none.
   void adopt(const OriginPtr& origin) { labels_.by_class[origin->value_class] = origin; }
+  // For a remote part that is about to be written. Forgets an origin whose last elements are in it.
+  void give_up(const Operand& part);
 
   // Whether `view` is just what the last write filled.
   [[nodiscard]] bool describes(const Operand& view) const;
@@ -50,6 +52,8 @@ class Taint {
 
  private:
   Labels labels_;  // slots are in storage order
+  // Of a remote storage: how many elements of each class it holds, where every write of them was seen.
+  std::optional<std::array<int64_t, 3>> counts_;
   int element_size_ = 0;
   bool whole_ = false;  // by_class holds exactly the classes that are in the storage
 };

@@ -23,6 +23,7 @@ struct Spy final : device::Backend {
   bool is_capturing(device::Stream stream) override { return captures || inner.is_capturing(stream); }
   void launch(const device::Job& job, device::Stream stream) override {
     ++launches;
+    if (is_out_of_memory) throw std::runtime_error("out of memory");
     if (!is_dead) inner.launch(job, stream);
   }
   bool is_working(int device) override { return inner.is_working(device) && !is_dead; }
@@ -30,6 +31,7 @@ struct Spy final : device::Backend {
   device::Backend& inner;
   int launches = 0;
   bool is_dead = false;
+  bool is_out_of_memory = false;
   bool captures = false;
 };
 

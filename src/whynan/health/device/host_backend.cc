@@ -53,8 +53,7 @@ class HostBackend final : public Backend {
   }
 
   bool is_working(int /*device*/) override {
-    if (held_.empty()) return false;
-    deliver();
+    if (!held_.empty()) deliver();
     return true;
   }
 

@@ -51,8 +51,14 @@ void Prober::flush() {
     if (failure_.empty()) backend_.launch(job_, stream_);
   } catch (const std::runtime_error& error) {
     failure_ = std::string("a kernel did not start (") + error.what() + ")";
+    ask_after(stream_.device);
   }
   clear(job_);
+}
+
+void Prober::ask_after(int device) {
+  is_device_lost_ = !backend_.is_working(device);
+  if (is_device_lost_) failure_ = "the GPU failed";
 }
 
 const Result* Prober::peek() const {
@@ -65,7 +71,7 @@ const Result* Prober::wait() {
   const auto start = std::chrono::steady_clock::now();
   while (peek() == nullptr && failure_.empty()) {
     const auto waited = std::chrono::steady_clock::now() - start;
-    if (!backend_.is_working(devices_[oldest_ % devices_.size()])) failure_ = "the GPU failed";
+    ask_after(devices_[oldest_ % devices_.size()]);
     if (waited > kPatience) failure_ = "the GPU stopped answering";
     if (waited > kSpin) std::this_thread::sleep_for(kSpin / 10);
   }

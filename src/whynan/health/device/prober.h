@@ -34,8 +34,12 @@ class Prober {
 
   // Empty while all is well.
   [[nodiscard]] const std::string& failure() const { return failure_; }
+  // Whether that failure is the program's too, which can no longer use the device.
+  [[nodiscard]] bool is_device_lost() const { return is_device_lost_; }
 
  private:
+  void ask_after(int device);
+
   Backend& backend_;
   Result* ring_ = nullptr;
   std::vector<int> devices_;  // of each place in the ring
@@ -44,6 +48,7 @@ class Prober {
   Job job_;
   Stream stream_;
   std::string failure_;
+  bool is_device_lost_ = false;
 };
 
 }  // namespace whynan::device

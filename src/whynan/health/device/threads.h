@@ -46,7 +46,7 @@ template <class Bits>
 struct alignas(kPackBytes) Pack {
   using Word = std::conditional_t<sizeof(Bits) == 8, uint64_t, uint32_t>;
   static constexpr int kValues = kPackBytes / sizeof(Bits);
-  static constexpr int kValuesInWord = sizeof(Word) / sizeof(Bits);
+  static constexpr int kValuesInWord = sizeof(Bits) < 4 ? 4 / sizeof(Bits) : 1;
 
   WHYNAN_SHARED Word operator[](int index) const {
     return static_cast<Bits>(words[index / kValuesInWord] >> (index % kValuesInWord * 8 * sizeof(Bits)));
