@@ -4,7 +4,7 @@ function(whynan_require found name package)
   if(NOT ${found})
     message(FATAL_ERROR "whynan needs ${name}. On Debian or Ubuntu, this installs all that it needs:\n"
       "  sudo apt-get install pkg-config libhwy-dev libfmt-dev libisal-dev libprotozero-dev "
-      "libxxhash-dev libcli11-dev nlohmann-json3-dev\n(${name} is in ${package}.)")
+      "libre2-dev libxxhash-dev libcli11-dev nlohmann-json3-dev\n(${name} is in ${package}.)")
   endif()
 endfunction()
 
@@ -15,6 +15,8 @@ pkg_check_modules(WHYNAN_HWY QUIET IMPORTED_TARGET libhwy>=1.0.3)
 whynan_require(WHYNAN_HWY_FOUND Highway libhwy-dev)
 pkg_check_modules(WHYNAN_ISAL QUIET IMPORTED_TARGET libisal)
 whynan_require(WHYNAN_ISAL_FOUND ISA-L libisal-dev)
+pkg_check_modules(WHYNAN_RE2 QUIET IMPORTED_TARGET re2)
+whynan_require(WHYNAN_RE2_FOUND RE2 libre2-dev)
 find_package(fmt QUIET)
 whynan_require(fmt_FOUND fmt libfmt-dev)
 find_package(CLI11 QUIET)

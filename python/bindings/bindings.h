@@ -4,6 +4,7 @@
 
 namespace whynan::python {
 
+void bind_graph(nanobind::module_& module);
 void bind_health(nanobind::module_& module);
 void bind_capture(nanobind::module_& module);
 void bind_debug_ops(nanobind::module_& module);

@@ -148,6 +148,10 @@ def define_stack(
     frames: list[tuple[str, int, str, str, bool]], name: str, role: Role, following: str
 ) -> int: ...
 
+class Filter:
+    def __init__(self, allowed: Sequence[list[str]], denied: Sequence[list[str]]) -> None: ...
+    def passes(self, node: str, op: str, dtype: str) -> bool: ...
+
 class Tensor:
     shape: list[int]
     initialized: bool

@@ -20,6 +20,7 @@ from types import ModuleType
 import torch
 
 from whynan import _core
+from whynan._cache import cache_folder
 from whynan._torch.capture import stacks
 from whynan._torch.frames import MODULE_CALL
 from whynan._torch.schema import plan_for
@@ -58,12 +59,6 @@ def _cache_key() -> str:
     return digest.hexdigest()[:20]
 
 
-def _cache_folder() -> Path:
-    if chosen := os.environ.get("WHYNAN_CACHE"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "whynan")
-
-
 def _compile(library: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
     if shutil.which(compiler[0]) is None:
@@ -89,7 +84,7 @@ def _compile(library: Path) -> None:
 
 
 def _load() -> ModuleType:
-    library = _cache_folder() / f"torch-{_cache_key()}.so"
+    library = cache_folder() / f"torch-{_cache_key()}.so"
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
         with open(library.with_suffix(".lock"), "w") as lock:

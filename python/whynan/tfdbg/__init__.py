@@ -24,6 +24,7 @@ from whynan.tfdbg._v2 import (
     V2Writer,
     read_v2,
 )
+from whynan.tfdbg._watches import add_debug_tensor_watch, watch_graph
 
 __all__ = [
     "CoreMetadata",
@@ -40,6 +41,7 @@ __all__ = [
     "Uninitialized",
     "V1Dump",
     "V2Writer",
+    "add_debug_tensor_watch",
     "copy",
     "dump_core_metadata",
     "dump_graph",
@@ -51,4 +53,5 @@ __all__ = [
     "parse_op_spec",
     "read_v1",
     "read_v2",
+    "watch_graph",
 ]

@@ -14,7 +14,7 @@ from whynan._tensors import as_array, checked, dtype_name, integer, to_array, to
 _UNNAMED = "tensor:0"
 
 
-def _listed(texts: str | Sequence[str]) -> list[str]:
+def listed(texts: str | Sequence[str]) -> list[str]:
     return [texts] if isinstance(texts, str) else list(texts)
 
 
@@ -30,7 +30,7 @@ def identity(
     """DebugIdentity: publishes `x` and returns it."""
     tensor = to_tensor(x)
     result = _core.identity(
-        tensor, _core.Watch(tensor_name, device_name, _listed(debug_urls), bool(gated_grpc))
+        tensor, _core.Watch(tensor_name, device_name, listed(debug_urls), bool(gated_grpc))
     )
     return x if result.shape == tensor.shape else to_array(result)
 
@@ -46,7 +46,7 @@ def nan_count(
     threads: int | None = None,
 ) -> Any:
     """DebugNanCount: int64, of shape [1]."""
-    watch = _core.Watch(tensor_name, device_name, _listed(debug_urls), bool(gated_grpc))
+    watch = _core.Watch(tensor_name, device_name, listed(debug_urls), bool(gated_grpc))
     return to_array(_core.nan_count(to_tensor(x), watch, thread_limit(threads)))
 
 
@@ -64,7 +64,7 @@ def numeric_summary(
     threads: int | None = None,
 ) -> Any:
     """DebugNumericSummary: float64, of shape [14 + rank]."""
-    watch = _core.Watch(tensor_name, device_name, _listed(debug_urls), bool(gated_grpc))
+    watch = _core.Watch(tensor_name, device_name, listed(debug_urls), bool(gated_grpc))
     bounds = float(lower_bound), float(upper_bound)
     return to_array(
         _core.numeric_summary(to_tensor(x), *bounds, bool(mute_if_healthy), watch, thread_limit(threads))
@@ -99,7 +99,7 @@ def identity_v2(
     """DebugIdentityV2: adds `x` as a graph trace to the V2Writer of each file:// URL, and returns it."""
     place = tfdbg_context_id, op_name, output_slot, tensor_debug_mode
     _core.identity_v2(
-        to_tensor(x), *place, _listed(debug_urls), circular_buffer_size, tfdbg_run_id, device_name
+        to_tensor(x), *place, listed(debug_urls), circular_buffer_size, tfdbg_run_id, device_name
     )
     return x
 
@@ -110,7 +110,7 @@ def copy(x: Any, tensor_name: str = _UNNAMED, debug_ops_spec: Sequence[str] = ()
 
     Each of `debug_ops_spec` is "DebugOp;URL;1" for a gated op, or ends in 0.
     """
-    if not _core.copy_is_needed(to_tensor(x), tensor_name, _listed(debug_ops_spec)):
+    if not _core.copy_is_needed(to_tensor(x), tensor_name, listed(debug_ops_spec)):
         return x
     # Each library's own allocator knows its devices and its huge pages.
     return x.detach().clone() if is_torch(x) else np.array(as_array(x), order="C")

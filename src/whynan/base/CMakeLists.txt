@@ -1,4 +1,4 @@
 whynan_layer(base
-  SOURCES file.cc framing.cc record_file.cc
+  SOURCES file.cc framing.cc pieces.cc record_file.cc
   TESTS framing_test.cc
   USES fmt::fmt PkgConfig::WHYNAN_ISAL)

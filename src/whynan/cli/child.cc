@@ -6,11 +6,19 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <cstring>
 
 #include "whynan/base/error.h"
 
 namespace whynan::cli {
+
+std::string from_launcher(const char* name) {
+  const char* value = std::getenv(name);
+  if (value == nullptr)
+    throw Error("this needs the whynan Python package: start it by the package's `whynan` command");
+  return value;
+}
 
 Ending run_child(const std::vector<std::string>& command) {
   std::vector<char*> arguments;

@@ -10,6 +10,9 @@ struct Ending {
   int signal = 0;
 };
 
+// WHYNAN_PYTHON or WHYNAN_PACKAGE, which the package's command sets. Throws Error without it.
+std::string from_launcher(const char* name);
+
 // Runs a program on our terminal and waits for it. We outlive Ctrl-C, and pass on the signals that were sent
 // to us alone. Throws Error if it cannot be started.
 Ending run_child(const std::vector<std::string>& command);

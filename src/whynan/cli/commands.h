@@ -1,9 +1,14 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
 #include "whynan/cli/output.h"
+
+namespace CLI {
+class App;
+}
 
 // Each returns the exit status, and throws Error for bad input.
 namespace whynan::cli {
@@ -30,5 +35,9 @@ struct ExportOptions {
   std::string out;
 };
 int export_trace(const ExportOptions& options);
+
+// These add their subcommand, and return what runs it.
+std::function<int()> add_instrument(CLI::App& app);
+std::function<int()> add_strip(CLI::App& app);
 
 }  // namespace whynan::cli

@@ -3,6 +3,7 @@
 #include <cstdio>
 
 #include "whynan/cli/commands.h"
+#include "whynan/report/terminal.h"
 #include "whynan/trace/run_folder.h"
 
 namespace whynan::cli {
@@ -75,6 +76,8 @@ int dispatch(std::vector<std::string> words) {
   add_explain(app, explain_options);
   ExportOptions export_options;
   const CLI::App& export_command = add_export(app, export_options);
+  const std::map<std::string, std::function<int()>> others = {{"instrument", add_instrument(app)},
+                                                              {"strip", add_strip(app)}};
 
   if (!words.empty() && words[0] == "run") split_off_command(run_command, words, run_options);
   std::reverse(words.begin(), words.end());
@@ -85,6 +88,8 @@ int dispatch(std::vector<std::string> words) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : kUsageStatus;
   }
+  if (const auto other = others.find(app.get_subcommands()[0]->get_name()); other != others.end())
+    return other->second();
   if (export_command.parsed()) return export_trace(export_options);
   return run_command.parsed() ? run(std::move(run_options)) : explain(explain_options);
 }
@@ -96,7 +101,7 @@ int main(int count, char** words) {
   try {
     return whynan::cli::dispatch({words + 1, words + count});
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "whynan: %s\n", error.what());
+    std::fprintf(stderr, "whynan: %s\n", whynan::inert(error.what()).c_str());
     return whynan::cli::kUsageStatus;
   }
 }

@@ -17,13 +17,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::string from_launcher(const char* name) {
-  const char* value = std::getenv(name);
-  if (value == nullptr)
-    throw Error("`run` needs the whynan Python package: start it by the package's `whynan` command");
-  return value;
-}
-
 // A file in our memory that every process of the run can open, for when the disk fails them.
 fs::path create_spill() {
   const int descriptor = memfd_create("whynan-spill", MFD_CLOEXEC);

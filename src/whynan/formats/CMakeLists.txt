@@ -6,6 +6,12 @@ whynan_layer(formats
   USES whynan_base whynan_health)
 target_link_libraries(whynan_formats PRIVATE $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
+# Model files as graphs.
+whynan_layer(models
+  SOURCES model/model_file.cc onnx/health_outputs.cc onnx/node_writer.cc onnx/read.cc onnx/types.cc onnx/write.cc
+    tf_graph/op_defs.cc tf_graph/read.cc tf_graph/write.cc
+  USES whynan_formats whynan_graph)
+
 # Between those formats and traces.
 whynan_layer(conversions
   SOURCES import/dataflow.cc import/dump_journal.cc import/eager_flow.cc import/frames.cc import/import.cc

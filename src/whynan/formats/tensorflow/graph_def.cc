@@ -4,24 +4,16 @@
 
 #include <charconv>
 
-#include "whynan/formats/tensorflow/wire.h"
+#include "whynan/formats/model/fields.h"
 
 namespace whynan::tf {
 namespace {
 
 using wire::bytes;
 
-std::string_view field_of(std::string_view message, uint32_t field) {
-  std::string_view found;
-  wire::read(message, [&](uint32_t label, wire::Reader& in) {
-    if (label == bytes(field)) found = wire::view(in);
-  });
-  return found;
-}
-
 void read_attribute(std::string_view entry, NodeOutline& node) {
-  const std::string_view key = field_of(entry, 1);
-  wire::read(field_of(entry, 2), [&](uint32_t label, wire::Reader& in) {
+  const std::string_view key = wire::payload_of(entry, 1);
+  wire::read(wire::payload_of(entry, 2), [&](uint32_t label, wire::Reader& in) {
     if (key == "tensor_name" && label == bytes(2)) node.tensor_name = wire::view(in);
     if (key == "lower_bound" && label == wire::fixed32(4)) node.lower_bound = in.get_float();
     if (key == "upper_bound" && label == wire::fixed32(4)) node.upper_bound = in.get_float();

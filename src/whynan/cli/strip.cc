@@ -1,0 +1,67 @@
+#include "whynan/graph/strip.h"
+
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+
+#include "whynan/analysis/phrases.h"
+#include "whynan/cli/commands.h"
+#include "whynan/cli/python_schema.h"
+#include "whynan/formats/onnx/onnx.h"
+#include "whynan/report/terminal.h"
+
+namespace whynan::cli {
+namespace {
+
+struct Options {
+  std::string in;
+  std::string out;
+  bool prunes = false;
+  std::vector<std::string> kept;
+};
+
+int strip(const Options& options) {
+  graph::Filter prunable;
+  for (const std::string& regex : options.kept) prunable.add(graph::Filter::kNode, false, regex);
+  PythonSchema schema;
+  ModelFile model(options.in, schema);
+  if (options.prunes && !model.is_onnx()) model.learn_ops();
+  const int64_t removed =
+      (model.is_onnx() ? onnx::remove_health_outputs : graph::remove_debug_nodes)(model.graph());
+  std::vector<graph::Change> changes;
+  if (!model.is_onnx()) changes = graph::strip_checks(model.graph(), options.prunes ? &prunable : nullptr);
+  model.save(options.out);
+
+  int64_t pruned = 0;
+  for (const graph::Change& change : changes) {
+    pruned += change.to.empty() ? 1 : 0;
+    fmt::print("{}: {} → {}\n", inert(change.node), inert(change.from),
+               change.to.empty() ? "removed" : change.to);
+  }
+  fmt::print("whynan: {}: {} stripped, {} pruned, {} removed\n", inert(options.out),
+             counted(std::ssize(changes) - pruned, "check"), counted(pruned, "node"),
+             counted(removed, "debug node"));
+  return 0;
+}
+
+}  // namespace
+
+std::function<int()> add_strip(CLI::App& app) {
+  auto options = std::make_shared<Options>();
+  CLI::App& command =
+      *app.add_subcommand("strip", "Take assertions, prints, checks and debug nodes out of a model");
+  command.add_option("in", options->in, "A .pb, .pbtxt or .onnx file, or a SavedModel's folder")->required();
+  command.add_option("-o,--out", options->out, "Where the result goes")->required()->type_name("PATH");
+  CLI::Option* prune =
+      command.add_flag("--prune", options->prunes, "Also remove the nodes that only they needed");
+  command
+      .add_option("--keep", options->kept,
+                  "Do not prune nodes whose names start with a match, such as those that you fetch")
+      ->type_name("REGEX")
+      ->allow_extra_args(false)
+      ->needs(prune);
+  command.footer("Example:\n  whynan strip model.pb -o lean.pb --prune --keep 'logits$'");
+  return [options] { return strip(*options); };
+}
+
+}  // namespace whynan::cli
