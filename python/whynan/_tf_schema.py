@@ -1,4 +1,4 @@
-"""What the native program needs of TensorFlow's schema. It runs this file as `ANSWER_FILE JOB ARGUMENTS...`."""
+"""TensorFlow's schema, for the native program, which runs this as `ANSWER_FILE JOB ARGUMENTS...`."""
 
 from __future__ import annotations
 

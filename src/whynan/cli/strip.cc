@@ -26,8 +26,9 @@ int strip(const Options& options) {
   PythonSchema schema;
   ModelFile model(options.in, schema);
   if (options.prunes && !model.is_onnx()) model.learn_ops();
-  const int64_t removed =
-      (model.is_onnx() ? onnx::remove_health_outputs : graph::remove_debug_nodes)(model.graph());
+  const int64_t removed = model.naming_file([&] {
+    return (model.is_onnx() ? onnx::remove_health_outputs : graph::remove_debug_nodes)(model.graph());
+  });
   std::vector<graph::Change> changes;
   if (!model.is_onnx()) changes = graph::strip_checks(model.graph(), options.prunes ? &prunable : nullptr);
   model.save(options.out);

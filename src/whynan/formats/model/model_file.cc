@@ -112,9 +112,11 @@ void ModelFile::learn_ops() {
 
 void ModelFile::write_message(const fs::path& file, bool as_text) const {
   Pieces pieces;
-  (is_onnx()                        ? onnx::write_model
-   : format_ == Format::kSavedModel ? tf::write_saved_model
-                                    : tf::write_graph_def)(mapped_->bytes(), graph_, pieces);
+  naming_file([&] {
+    (is_onnx()                        ? onnx::write_model
+     : format_ == Format::kSavedModel ? tf::write_saved_model
+                                      : tf::write_graph_def)(mapped_->bytes(), graph_, pieces);
+  });
   if (pieces.size() > kMostMessageBytes) {
     throw Error(fmt::format("{}: the result would pass protobuf's limit of 2 GB; select fewer tensors{}",
                             file_.string(), is_onnx() ? ", or save the weights as external data" : ""));
