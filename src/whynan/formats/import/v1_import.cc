@@ -1,3 +1,5 @@
+#include "whynan/formats/import/v1_import.h"
+
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -6,7 +8,6 @@
 #include "whynan/formats/import/dataflow.h"
 #include "whynan/formats/import/import.h"
 #include "whynan/formats/tensorflow/graph_def.h"
-#include "whynan/formats/tfdbg/v1_dump.h"
 
 namespace whynan::tfdbg {
 namespace {
@@ -19,70 +20,54 @@ int worth_of(std::string_view debug_op) {
                                                : 0;
 }
 
+}  // namespace
+
 class V1Import {
  public:
-  V1Import(Trace& trace, const EventHandler* events)
-      : trace_(trace), dump_(read_v1_dump(trace.folder)), journal_(trace.journals["tfdbg"], events) {}
+  V1Import(Trace& trace, std::filesystem::path folder, int64_t rank, const EventHandler* events)
+      : trace_(trace),
+        folder_(std::move(folder)),
+        records_(trace.journals[rank == 0 ? "tfdbg" : fmt::format("tfdbg-{:06}", rank)]),
+        journal_(records_, events) {
+    records_.process.rank = rank;
+  }
 
-  void run() {
-    for (const Damage& damage : dump_.damage) trace_.damage.push_back({damage.message, 1, true});
-    add_graphs();
-    std::map<std::pair<std::string, int>, int> worth;
-    for (const DumpedTensor& tensor : dump_.tensors) {
-      int& best = worth[{tensor.key.node, tensor.key.slot}];
-      best = std::max(best, worth_of(tensor.key.debug_op));
-    }
-    auto next_run = dump_.runs.begin();
-    for (const DumpedTensor& tensor : dump_.tensors) {
+  // Returns whether the handler of events wants more.
+  bool read_whole_dump() {
+    const V1Dump dump = read_v1_dump(folder_);
+    for (const Damage& damage : dump.damage) trace_.damage.push_back({damage.message, 1, true});
+    read_code();
+    add_graphs(dump.graphs);
+    note_worth(dump.tensors);
+    auto next_run = dump.runs.begin();
+    for (const DumpedTensor& tensor : dump.tensors) {
       if (journal_.is_stopped()) break;
-      for (; next_run != dump_.runs.end() && next_run->time <= tensor.time; ++next_run) begin_run(*next_run);
-      const int own = worth_of(tensor.key.debug_op);
-      if (own > 0 && own == worth[{tensor.key.node, tensor.key.slot}]) add_tensor(tensor);
+      for (; next_run != dump.runs.end() && next_run->time <= tensor.time; ++next_run) begin_run(*next_run);
+      add_if_best(tensor);
     }
-    flow_.end_run();
+    end_run();
     journal_.finish();
+    return !journal_.is_stopped();
   }
 
- private:
-  struct Bounds {
-    float lower, upper;
-  };
-
-  Edge output_named(std::string_view name) {
-    const tf::TensorName parsed = tf::parse_tensor_name(name);
-    return {&flow_.node(graph_, parsed.node), static_cast<size_t>(parsed.slot)};
+  // The set only grows, so the frames that nodes already have stay valid.
+  void read_code() {
+    const std::vector<FileSet> sets = find_file_sets(folder_ / kCodeFolder);
+    if (sets.empty()) return;
+    frames_ = Frames(code_.emplace(sets.front()));
+    for (GraphOp op; code_->next(op);) frames_by_node_[std::string(op.name)] = frames_.find(op.frame_ids);
   }
 
-  void add_graphs() {
-    for (const DumpedGraph& graph : dump_.graphs) {
+  void add_graphs(std::span<const DumpedGraph> graphs) {
+    for (const DumpedGraph& graph : graphs) {
       try {
         for (const tf::NodeOutline& outline : tf::outline_of(graph.graph_def)) add_node(outline);
       } catch (const std::exception& error) {
         trace_.damage.push_back({fmt::format("{} from byte 0: {}", graph.file.string(), error.what()), 1});
       }
     }
-    for (const auto& [rendezvous, receiver] : receivers_) {
+    for (const auto& [rendezvous, receiver] : std::exchange(receivers_, {})) {
       if (senders_.contains(rendezvous)) flow_.connect(*senders_[rendezvous], 0, *receiver);
-    }
-  }
-
-  void add_node(const tf::NodeOutline& outline) {
-    if (outline.op == "DebugNumericSummary" && !outline.tensor_name.empty()) {
-      const Edge watched = output_named(outline.tensor_name);
-      watched.node->output(watched.slot).mutes_healthy = outline.mute_if_healthy;
-      bounds_[watched] = {outline.lower_bound, outline.upper_bound};
-    }
-    Node& node = flow_.node(graph_, outline.name);
-    node.op = &journal_.op(outline.op);
-    if (outline.op.ends_with("Send")) senders_[outline.tensor_name] = &node;
-    if (outline.op.ends_with("Recv")) receivers_[outline.tensor_name] = &node;
-    // Each run's graph has the node again, perhaps with a feed in the place of an input.
-    const std::vector<Edge> known = node.inputs;
-    for (const std::string& input : outline.inputs) {
-      if (input.starts_with('^')) continue;
-      const Edge source = output_named(input);
-      if (std::find(known.begin(), known.end(), source) == known.end())
-        flow_.connect(*source.node, source.slot, node);
     }
   }
 
@@ -96,13 +81,74 @@ class V1Import {
         fetched_.push_back(output);
       } catch (const std::exception& error) {
         trace_.damage.push_back(
-            {fmt::format("{}: in a run's metadata: {}", trace_.folder.string(), error.what()), 1});
+            {fmt::format("{}: in a run's metadata: {}", folder_.string(), error.what()), 1});
       }
     }
     journal_.step = run.global_step >= 0 ? std::optional(run.global_step) : std::nullopt;
-    Progress& progress = trace_.journals.begin()->second.progress;
+    Progress& progress = records_.progress;
     progress.trains = journal_.step.has_value();
     progress.steps += progress.trains ? 1 : 0;
+  }
+
+  void add_tensors(std::span<const DumpedTensor> tensors) {
+    note_worth(tensors);
+    for (const DumpedTensor& tensor : tensors) add_if_best(tensor);
+  }
+
+  void end_run() { flow_.end_run(); }
+  [[nodiscard]] size_t sink_count() const { return records_.sinks.size(); }
+
+  // The trace as it would be if the dump ended here.
+  Trace snapshot() {
+    Journal unfinished = records_;
+    journal_.finish();
+    Trace trace = trace_;
+    records_ = std::move(unfinished);
+    return trace;
+  }
+
+ private:
+  struct Bounds {
+    float lower, upper;
+  };
+
+  Edge output_named(std::string_view name) {
+    const tf::TensorName parsed = tf::parse_tensor_name(name);
+    return {&flow_.node(graph_, parsed.node), static_cast<size_t>(parsed.slot)};
+  }
+
+  void note_worth(std::span<const DumpedTensor> tensors) {
+    for (const DumpedTensor& tensor : tensors) {
+      int& best = worth_[{tensor.key.node, tensor.key.slot}];
+      best = std::max(best, worth_of(tensor.key.debug_op));
+    }
+  }
+
+  void add_if_best(const DumpedTensor& tensor) {
+    const int own = worth_of(tensor.key.debug_op);
+    if (own > 0 && own == worth_[{tensor.key.node, tensor.key.slot}]) add_tensor(tensor);
+  }
+
+  void add_node(const tf::NodeOutline& outline) {
+    if (outline.op == "DebugNumericSummary" && !outline.tensor_name.empty()) {
+      const Edge watched = output_named(outline.tensor_name);
+      watched.node->output(watched.slot).mutes_healthy = outline.mute_if_healthy;
+      bounds_[watched] = {outline.lower_bound, outline.upper_bound};
+    }
+    Node& node = flow_.node(graph_, outline.name);
+    node.op = &journal_.op(outline.op);
+    if (const auto known = frames_by_node_.find(outline.name); known != frames_by_node_.end())
+      node.frames = known->second;
+    if (outline.op.ends_with("Send")) senders_[outline.tensor_name] = &node;
+    if (outline.op.ends_with("Recv")) receivers_[outline.tensor_name] = &node;
+    // Each run's graph has the node again, perhaps with a feed in the place of an input.
+    const std::vector<Edge> known = node.inputs;
+    for (const std::string& input : outline.inputs) {
+      if (input.starts_with('^')) continue;
+      const Edge source = output_named(input);
+      if (std::find(known.begin(), known.end(), source) == known.end())
+        flow_.connect(*source.node, source.slot, node);
+    }
   }
 
   // Finite values beyond a bound were counted as infinite, and then hide any true infinity.
@@ -141,22 +187,45 @@ class V1Import {
   }
 
   Trace& trace_;
-  V1Dump dump_;
+  std::filesystem::path folder_;
+  Journal& records_;
   DumpJournal journal_;
+  std::optional<V2Reader> code_;
+  std::unordered_map<std::string, FrameList> frames_by_node_;
   Frames frames_;
   Dataflow flow_{journal_, frames_};
   DumpedFunction graph_;
   std::map<std::string, Node*> senders_;
   std::map<std::string, Node*> receivers_;
   std::map<Edge, Bounds> bounds_;
+  std::map<std::pair<std::string, int>, int> worth_;
   std::vector<Edge> fetched_;
 };
 
-}  // namespace
+GrowingDump::GrowingDump(const std::filesystem::path& folder, int64_t rank)
+    : trace_{folder}, import_(std::make_unique<V1Import>(trace_, folder, rank, nullptr)) {
+  trace_.replay = [](const EventHandler&) {};  // marks it as an import, which has no files of events
+}
+
+GrowingDump::~GrowingDump() = default;
+
+void GrowingDump::read_code() { import_->read_code(); }
+void GrowingDump::add_graphs(std::span<const DumpedGraph> graphs) { import_->add_graphs(graphs); }
+void GrowingDump::begin_run(const CoreMetadata& run) { import_->begin_run(run); }
+void GrowingDump::add_tensors(std::span<const DumpedTensor> tensors) { import_->add_tensors(tensors); }
+void GrowingDump::end_run() { import_->end_run(); }
+
+std::optional<Trace> GrowingDump::trace_if_new_harm() {
+  const size_t sinks = import_->sink_count();
+  return std::exchange(sinks_told_, sinks) == sinks ? std::nullopt : std::optional(import_->snapshot());
+}
 
 Trace import_v1(const std::filesystem::path& root, const EventHandler* events) {
   Trace trace{root};
-  V1Import(trace, events).run();
+  int64_t client = 0;
+  while (V1Import(trace, client_folder(root, client), client, events).read_whole_dump()) {
+    if (!is_v1_dump(client_folder(root, ++client))) break;
+  }
   return trace;
 }
 

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 #include <cstring>
+#include <fstream>
 #include <nlohmann/json.hpp>
 
 #include "whynan/base/file.h"
@@ -18,6 +19,7 @@ using Json = nlohmann::ordered_json;
 constexpr std::string_view kDevicePrefix = "_tfdbg_device_";
 constexpr std::string_view kGraphPrefix = "_tfdbg_graph_";
 constexpr std::string_view kMetadataPrefix = "_tfdbg_core_metadata_";
+constexpr std::string_view kLossesName = "_tfdbg_losses";
 
 std::string text_of(const Json& json) { return json.dump(-1, ' ', false, Json::error_handler_t::replace); }
 
@@ -101,20 +103,6 @@ void read_event(const fs::path& path, const std::function<void(tf::Event&)>& use
   }
 }
 
-CoreMetadata decode_metadata(const std::string& text, int64_t time) try {
-  const Json json = Json::parse(text);
-  const auto names = [&](const char* key) { return json.value(key, std::vector<std::string>{}); };
-  return {json.value("global_step", int64_t{-1}),
-          json.value("session_run_index", int64_t{0}),
-          json.value("executor_step_index", int64_t{0}),
-          names("input_names"),
-          names("output_names"),
-          names("target_nodes"),
-          time};
-} catch (const Json::exception&) {
-  throw Error("the run's metadata is not the JSON that it should be");
-}
-
 // `name` is the file's path below its device's folder, or below the root if `device` is null.
 void add_file(V1Dump& dump, const fs::path& file, const std::string* device, const std::string& name) try {
   std::string_view stem = name;
@@ -165,17 +153,48 @@ fs::path dump_graph(const fs::path& root, std::string_view device, std::string g
   return write_unique(device_folder(root, device) / name, {tf::encode(event)});
 }
 
+CoreMetadata decode_metadata(const std::string& text, int64_t time) try {
+  // An ordered object copies its values as it grows, which overflows the stack on deep nesting.
+  const auto json = nlohmann::json::parse(text);
+  const auto names = [&](const char* key) { return json.value(key, std::vector<std::string>{}); };
+  return {json.value("global_step", int64_t{-1}),
+          json.value("session_run_index", int64_t{0}),
+          json.value("executor_step_index", int64_t{0}),
+          names("input_names"),
+          names("output_names"),
+          names("target_nodes"),
+          time,
+          json.value("grpc_path", ""),
+          json.value("client_id", "")};
+} catch (const Json::exception&) {
+  throw Error("the run's metadata is not the JSON that it should be");
+}
+
+std::string metadata_event(const CoreMetadata& metadata) {
+  Json json = {{"global_step", metadata.global_step},
+               {"session_run_index", metadata.session_run_index},
+               {"executor_step_index", metadata.executor_step_index},
+               {"input_names", metadata.input_names},
+               {"output_names", metadata.output_names},
+               {"target_nodes", metadata.target_nodes}};
+  if (!metadata.grpc_path.empty() || !metadata.client_id.empty()) json["grpc_path"] = metadata.grpc_path;
+  if (!metadata.client_id.empty()) json["client_id"] = metadata.client_id;
+  return tf::encode(tf::Event{.wall_time = static_cast<double>(metadata.time), .log_message = text_of(json)});
+}
+
 fs::path dump_core_metadata(const fs::path& root, const CoreMetadata& metadata) {
-  const Json json = {{"global_step", metadata.global_step},
-                     {"session_run_index", metadata.session_run_index},
-                     {"executor_step_index", metadata.executor_step_index},
-                     {"input_names", metadata.input_names},
-                     {"output_names", metadata.output_names},
-                     {"target_nodes", metadata.target_nodes}};
-  const tf::Event event{.wall_time = static_cast<double>(metadata.time), .log_message = text_of(json)};
   return write_unique(
       root / fmt::format("{}sessionrun{:014}_{}", kMetadataPrefix, metadata.session_run_index, metadata.time),
-      {tf::encode(event)});
+      {metadata_event(metadata)});
+}
+
+void dump_loss(const fs::path& root, std::string_view what) {
+  make_folders(root);
+  append_or_throw(root / kLossesName, {what, "\n"});
+}
+
+fs::path client_folder(const fs::path& root, int64_t client) {
+  return client == 0 ? root : root / fmt::format("client-{}", client);
 }
 
 void DumpedTensor::read(const std::function<void(const tf::Tensor&)>& use) const {
@@ -191,7 +210,7 @@ bool is_v1_dump(const fs::path& root) {
   const fs::directory_iterator entries(root, error);
   return std::any_of(begin(entries), end(entries), [](const fs::directory_entry& entry) {
     const std::string name = entry.path().filename();
-    return name.starts_with(kDevicePrefix) || name.starts_with(kMetadataPrefix);
+    return name.starts_with(kDevicePrefix) || name.starts_with(kMetadataPrefix) || name == kLossesName;
   });
 }
 
@@ -199,6 +218,9 @@ V1Dump read_v1_dump(const fs::path& root) {
   if (!is_v1_dump(root))
     throw Error(fmt::format("{}: not a tfdbg v1 dump: it holds no {}* folder", root.string(), kDevicePrefix));
   V1Dump dump;
+  std::ifstream losses(root / kLossesName);
+  for (std::string line; std::getline(losses, line);)
+    dump.damage.push_back({fmt::format("{}: {}", root.string(), line)});
   for (const fs::directory_entry& top : fs::directory_iterator(root)) {
     const std::string name = top.path().filename();
     if (name.starts_with(kMetadataPrefix)) add_file(dump, top.path(), nullptr, name);

@@ -35,7 +35,14 @@ struct CoreMetadata {
   std::vector<std::string> output_names;
   std::vector<std::string> target_nodes;
   int64_t time = 0;
+  // Only for a server: the path of the grpc:// URL, and what tells one process of whynan's from the next.
+  std::string grpc_path;
+  std::string client_id;
 };
+
+// The serialized Event in which it travels, and back from that Event's log message, which may throw Error.
+std::string metadata_event(const CoreMetadata& metadata);
+CoreMetadata decode_metadata(const std::string& text, int64_t time);
 
 // Each returns the new file, and throws WriteError. A name that would lead out of `root` is
 // std::invalid_argument.
@@ -44,6 +51,13 @@ std::filesystem::path dump_tensor(const std::filesystem::path& root, const Watch
 std::filesystem::path dump_graph(const std::filesystem::path& root, std::string_view device,
                                  std::string graph_def, int64_t time);
 std::filesystem::path dump_core_metadata(const std::filesystem::path& root, const CoreMetadata& metadata);
+// Says that the dump lacks something. A reader lists `what`, one line, as damage.
+void dump_loss(const std::filesystem::path& root, std::string_view what);
+
+// A server keeps the dump of its client 0 in `root` itself, and those of the others below it.
+std::filesystem::path client_folder(const std::filesystem::path& root, int64_t client);
+// A v2 file set in this folder of a dump holds the stacks of its nodes, and their source files.
+inline constexpr std::string_view kCodeFolder = "code";
 
 struct DumpedTensor {
   WatchKey key;
