@@ -1,7 +1,8 @@
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,6 +115,23 @@ def copy(x: Any, tensor_name: str = _UNNAMED, debug_ops_spec: Sequence[str] = ()
         return x
     # Each library's own allocator knows its devices and its huge pages.
     return x.detach().clone() if is_torch(x) else np.array(as_array(x), order="C")
+
+
+@contextlib.contextmanager
+def grpc_run(
+    url: str,
+    global_step: int = -1,
+    *,
+    graph_def: bytes = b"",
+    fetches: Sequence[str] = (),
+    device_name: str = _core.DEFAULT_DEVICE,
+) -> Iterator[None]:
+    """Makes the ops in a `with` block one run for the server at `url`, which first sets their gates."""
+    checked(_core.begin_grpc_run)(url, global_step, _listed(fetches), graph_def, device_name)
+    try:
+        yield
+    finally:
+        _core.end_grpc_run(url)
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,12 @@
 #include <atomic>
 #include <cstdlib>
 
+#include "whynan/debug_ops/grpc_sink.h"
+
 namespace whynan::tfdbg {
 namespace {
 
 constexpr std::string_view kFileScheme = "file://";
-constexpr std::string_view kGrpcScheme = "grpc://";
 
 // As in TensorFlow, so that a forgotten watch does not fill the disk.
 void count_against_limit(const tf::Tensor& tensor, const std::filesystem::path& root) {
@@ -41,20 +42,6 @@ class FileSink final : public DebugSink {
   std::filesystem::path root_;
 };
 
-// A gated op starts disabled, and only a server can enable it.
-class UnconnectedSink final : public DebugSink {
- public:
-  explicit UnconnectedSink(std::string_view url) : url_(url) {}
-
-  [[nodiscard]] bool is_open(std::string_view) const override { return false; }
-  void publish(const WatchKey&, const tf::Tensor&, int64_t) override {
-    throw Error(fmt::format("{}: whynan cannot publish over gRPC; use a file:// URL", url_));
-  }
-
- private:
-  std::string url_;
-};
-
 }  // namespace
 
 std::filesystem::path folder_of(std::string_view url) {
@@ -66,7 +53,7 @@ std::filesystem::path folder_of(std::string_view url) {
 }
 
 std::shared_ptr<DebugSink> sink_for(std::string_view url) {
-  if (url.starts_with(kGrpcScheme)) return std::make_shared<UnconnectedSink>(url);
+  if (url.starts_with(kGrpcScheme)) return GrpcSink::shared(url);
   return std::make_shared<FileSink>(folder_of(url));
 }
 

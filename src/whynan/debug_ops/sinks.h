@@ -15,7 +15,8 @@ class DebugSink {
   virtual void publish(const WatchKey& key, const tf::Tensor& tensor, int64_t time) = 0;
 };
 
-// Throws std::invalid_argument unless `url` is file://FOLDER or grpc://HOST:PORT.
+// Throws std::invalid_argument unless `url` is file://FOLDER or grpc://HOST:PORT[/PATH]. Only the
+// Python package brings a transport for the latter.
 std::shared_ptr<DebugSink> sink_for(std::string_view url);
 
 // Throws std::invalid_argument unless `url` is file://FOLDER.
