@@ -50,7 +50,13 @@ def test_a_finding_comes_with_its_run_and_agrees_with_explain(server):
 
 
 def test_ops_outside_a_run_arrive_before_they_return(server):
-    values = [np.zeros((0, 2), "f"), np.float16(2), np.array([b"a"], object), np.ones((2, 3)).T]
+    values = [
+        np.zeros((0, 2), "f"),
+        np.float16(2),
+        np.array([b"a"], object),
+        np.ones((2, 3)).T,
+        np.complex64([1j]),
+    ]
     for value in values:
         tfdbg.identity(value, "a/b:1", [server.url], device_name="/device:GPU:1")
     tfdbg.identity(tfdbg.Uninitialized("float32", (2,)), "v", [server.url])
