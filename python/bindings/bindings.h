@@ -9,5 +9,6 @@ void bind_health(nanobind::module_& module);
 void bind_capture(nanobind::module_& module);
 void bind_debug_ops(nanobind::module_& module);
 void bind_dump_files(nanobind::module_& module);
+void bind_grpc(nanobind::module_& module);
 
 }  // namespace whynan::python

@@ -4,6 +4,7 @@ from whynan._tensors import Uninitialized
 from whynan.tfdbg._ops import (
     OpSpec,
     copy,
+    grpc_run,
     identity,
     identity_v2,
     nan_count,
@@ -11,6 +12,7 @@ from whynan.tfdbg._ops import (
     numeric_summary_v2,
     parse_op_spec,
 )
+from whynan.tfdbg._server import Breakpoint, DebugServer
 from whynan.tfdbg._v1 import CoreMetadata, DumpedTensor, V1Dump, dump_core_metadata, dump_graph, read_v1
 from whynan.tfdbg._v2 import (
     Device,
@@ -27,7 +29,9 @@ from whynan.tfdbg._v2 import (
 from whynan.tfdbg._watches import add_debug_tensor_watch, watch_graph
 
 __all__ = [
+    "Breakpoint",
     "CoreMetadata",
+    "DebugServer",
     "Device",
     "DumpedTensor",
     "Execution",
@@ -45,6 +49,7 @@ __all__ = [
     "copy",
     "dump_core_metadata",
     "dump_graph",
+    "grpc_run",
     "identity",
     "identity_v2",
     "nan_count",

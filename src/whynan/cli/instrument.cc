@@ -99,6 +99,13 @@ int instrument(const Options& options) {
   model.save(options.out);
   for (const std::string& warning : selection.warnings())
     fmt::print(stderr, "whynan: warning: {}\n", inert(warning));
+  const auto is_gated = [](const std::string& spec) {
+    return tfdbg::parse_op_spec(spec).text().find("gated_grpc=true") != std::string::npos;
+  };
+  if (!options.tf_names && std::any_of(options.debug_ops.begin(), options.debug_ops.end(), is_gated))
+    fmt::print(stderr,
+               "whynan: warning: a gated op in a file stays off for grpc://, since only a session's own "
+               "watches ask the server\n");
   if (watched == 0) fmt::print(stderr, "whynan: warning: no tensor was selected\n");
   fmt::print("whynan: {} watches {}{}\n", inert(options.out), counted(watched, "tensor"),
              model.is_onnx() ? fmt::format("; the outputs that end in {} count elements, -inf, +inf and NaN",
