@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "whynan/base/error.h"
+#include "whynan/cli/child.h"
 #include "whynan/cli/commands.h"
 
 namespace whynan::cli {
@@ -26,9 +27,7 @@ struct ServeOptions {
 
 // gRPC's transport is Python's, so this process becomes the interpreter.
 int serve(const ServeOptions& options) {
-  const char* python = std::getenv("WHYNAN_PYTHON");
-  if (python == nullptr)
-    throw Error("`serve` needs the whynan Python package: start it by the package's `whynan` command");
+  const std::string python = from_launcher("WHYNAN_PYTHON");
   std::vector<std::string> words = {python,
                                     "-c",
                                     kProgram,
@@ -41,7 +40,7 @@ int serve(const ServeOptions& options) {
   std::vector<char*> arguments(words.size() + 1);
   std::transform(words.begin(), words.end(), arguments.begin(),
                  [](std::string& word) { return word.data(); });
-  execv(python, arguments.data());
+  execv(python.c_str(), arguments.data());
   throw Error(fmt::format("{}: cannot be run: {}", python, std::strerror(errno)));
 }
 
