@@ -6,6 +6,7 @@
 #include "whynan/formats/import/dataflow.h"
 #include "whynan/formats/import/eager_flow.h"
 #include "whynan/formats/import/import.h"
+#include "whynan/formats/import/v2_survey.h"
 #include "whynan/formats/tensorflow/graph_def.h"
 
 namespace whynan::tfdbg {
@@ -33,7 +34,7 @@ class V2Import {
         journal_(journal, events),
         progress_(journal.progress) {}
 
-  void run(std::vector<Gap>& damage) {
+  void run(std::vector<Gap>& damage, SurveyedSet& steps) {
     add_graphs();
     bool has_execution = is_first_ && records_.next(execution_);
     journal_.step = 0;
@@ -45,9 +46,14 @@ class V2Import {
              !journal_.is_stopped();
            has_trace = records_.next(trace_)) {
         add_trace();
+        steps.traces.add(journal_.step);
       }
       if (!has_execution) break;
-      add_execution();
+      const std::optional<int64_t> step_of_call = journal_.step;
+      const TfOp& op = journal_.op(execution_.type);
+      add_execution(op);
+      // A call ends its step, whereas the first eager op after an update begins the next.
+      steps.executions.add(op.kind == TfOp::kCalls ? step_of_call : journal_.step);
       has_execution = records_.next(execution_);
     }
     finish(damage);
@@ -131,8 +137,7 @@ class V2Import {
     records_.reject(SetFile::kTraces, error.what());
   }
 
-  void add_execution() try {
-    const TfOp& op = journal_.op(execution_.type);
+  void add_execution(const TfOp& op) try {
     if (op.kind != TfOp::kCalls) {
       const bool reads_data = op.kind == TfOp::kFeeds;
       return eager_.record(execution_, {.possible = reads_data ? journal_.in_data_sets : Origins{},
@@ -199,8 +204,9 @@ class V2Import {
 
 }  // namespace
 
-Trace import_v2(const std::filesystem::path& path, const EventHandler* events) {
-  Trace trace{path};
+V2Survey survey_v2(const std::filesystem::path& path, const EventHandler* events) {
+  V2Survey survey{{path}};
+  Trace& trace = survey.trace;
   std::vector<FileSet> sets = find_file_sets(path);
   if (sets.empty()) throw Error(fmt::format("{}: not a tfdbg v2 dump", path.string()));
   const std::string run_id = sets.back().metadata.run_id;
@@ -213,9 +219,13 @@ Trace import_v2(const std::filesystem::path& path, const EventHandler* events) {
     const int64_t host = &set - sets.data();
     Journal& journal = trace.journals[fmt::format("tfdbg{:04}", host)];
     journal.process.rank = host;
-    V2Import(sets[0], set, journal, events).run(trace.damage);
+    V2Import(sets[0], set, journal, events).run(trace.damage, survey.sets.emplace_back(SurveyedSet{set}));
   }
-  return trace;
+  return survey;
+}
+
+Trace import_v2(const std::filesystem::path& path, const EventHandler* events) {
+  return survey_v2(path, events).trace;
 }
 
 }  // namespace whynan::tfdbg
