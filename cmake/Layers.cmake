@@ -11,6 +11,7 @@ function(whynan_layer name)
     add_executable(${name}_test ${arg_TESTS})
     target_link_libraries(${name}_test PRIVATE whynan_${name} GTest::gtest_main GTest::gmock)
     target_include_directories(${name}_test SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
+    target_compile_options(${name}_test PRIVATE -Og)  # they take longer to optimise than to run
     if(WHYNAN_HAS_CUDA)
       # GPU tests load the module, and need memory on the device.
       add_dependencies(${name}_test whynan_cuda)

@@ -1,5 +1,6 @@
 """Loads, runs and rewrites TensorFlow graphs for the tests of `instrument` and `strip`."""
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -35,10 +36,10 @@ def nodes(graph_def):
     return {**{node.name: node for node in graph_def.node}, **inner}
 
 
-def session_of(path):
+def session_of(path, config=None):
     with tf.Graph().as_default() as graph:
         tf.import_graph_def(read(path), name="")
-    return v1.Session(graph=graph)
+    return v1.Session(graph=graph, config=config)
 
 
 def dumped(folder="whynan-dump"):
@@ -47,3 +48,18 @@ def dumped(folder="whynan-dump"):
     for tensor in whynan.tfdbg.read_v1(folder).tensors:
         values.setdefault(f"{tensor.node_name}:{tensor.output_slot}", []).append(tensor.value)
     return values
+
+
+@contextlib.contextmanager
+def control_flow(version):
+    (v1.enable_control_flow_v2 if version == 2 else v1.disable_control_flow_v2)()
+    try:
+        yield
+    finally:
+        v1.enable_control_flow_v2()
+
+
+def save_v1_model(graph, inputs, outputs):
+    with v1.Session(graph=graph) as session:
+        session.run(v1.global_variables_initializer())
+        v1.saved_model.simple_save(session, "model", inputs, outputs)

@@ -9,7 +9,19 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from graphs import CASES, GRAPHS, dumped, nodes, read, rewrite, save, session_of, v1
+from graphs import (
+    CASES,
+    GRAPHS,
+    control_flow,
+    dumped,
+    nodes,
+    read,
+    rewrite,
+    save,
+    save_v1_model,
+    session_of,
+    v1,
+)
 from harness import command, reporting
 
 import whynan
@@ -65,7 +77,8 @@ def test_only_unhealthy_tensors_are_dumped_on_every_run():
     assert session.run("x:0") == np.inf
     for folder in ("one", "two"):
         assert {tensor: len(seen) for tensor, seen in dumped(folder).items()} == {"x:0": 3, "y:0": 2}
-    assert reporting("explain", "one").report["findings"][0]["name"] == "x"
+    finding = reporting("explain", "one").report["findings"][0]
+    assert (finding["name"], "has no graph" in finding["explanation"]) == ("x", True)
 
 
 def test_a_bound_counts_as_infinite():
@@ -80,15 +93,34 @@ def test_a_bound_counts_as_infinite():
 
 def test_reference_variables_stay_references():
     with tf.Graph().as_default() as graph:
-        count = v1.Variable(1.0, name="count", use_resource=False)
+        with tf.device("/cpu:1"):
+            count = v1.Variable(1.0, name="count", use_resource=False)
         v1.assign_add(v1.assign_add(count, 2.0), 4.0, name="bump")
     rewrite("instrument", save(graph))
-    session = session_of("out.pb")
+    session = session_of("out.pb", v1.ConfigProto(device_count={"CPU": 2}))
     session.run("count/Assign")
     assert [session.run("bump:0"), session.run("bump:0"), session.run("count:0")] == [7, 13, 13]
     values = dumped()
     assert values["bump:0"] == [7, 13]
     assert values["count:0"] == [whynan.tfdbg.Uninitialized("float32"), 1, 7]
+    assert {t.device[-5:] for t in whynan.tfdbg.read_v1("whynan-dump").tensors if t.node_name == "count"} == {
+        "CPU:1"
+    }
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_loaded_loop_still_has_a_gradient(version):
+    with control_flow(version):
+        with tf.Graph().as_default() as graph:
+            x = v1.placeholder(tf.float32, [], name="x")
+            y = tf.while_loop(lambda i, _: i < 2, lambda i, y: (i + 1, y * x), (0, x))[1]
+            save_v1_model(graph, {"x": x}, {"y": tf.identity(y, "y")})
+        rewrite("instrument", "model", "--dtype", "float", out="watched")
+        with v1.Session(graph=tf.Graph()) as session:
+            v1.saved_model.load(session, ["serve"], "watched")
+            x, y = map(session.graph.get_tensor_by_name, ("x:0", "y:0"))
+            assert session.run([y, *tf.gradients(y, x)], {x: 2}) == [8, 12]
+    assert dumped()["y:0"] == [8]
 
 
 def random_program(rng, x, depth):
@@ -111,15 +143,11 @@ def random_program(rng, x, depth):
 
 @pytest.mark.parametrize("seed", range(8))
 def test_nested_control_flow_and_its_gradient_are_unchanged(seed):
-    (v1.enable_control_flow_v2 if seed % 2 else v1.disable_control_flow_v2)()
-    try:
-        with tf.Graph().as_default() as graph:
-            x = v1.placeholder(tf.float32, [4], name="x")
-            rng = random.Random(seed)
-            y = tf.identity(tf.map_fn(lambda s: random_program(rng, x * s, 2), tf.constant([1.0, 2.0])), "y")
-            tf.identity(tf.gradients(y, x)[0], "slope")
-    finally:
-        v1.enable_control_flow_v2()
+    with control_flow(1 + seed % 2), tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [4], name="x")
+        rng = random.Random(seed)
+        y = tf.identity(tf.map_fn(lambda s: random_program(rng, x * s, 2), tf.constant([1.0, 2.0])), "y")
+        tf.identity(tf.gradients(y, x)[0], "slope")
     rewrite("instrument", save(graph), "--debug-op", "DebugNanCount", "--tolerate-failures")
     run = ["y:0", "slope:0"], {"x:0": [0.1, 0.7, 0.3, 0.9]}
     for ours, theirs in zip(session_of("out.pb").run(*run), session_of("in.pb").run(*run), strict=True):

@@ -85,6 +85,24 @@ def test_only_float_tensors_are_watched():
     assert found == {"big": [3, 0, 0, 0], "joined": [2, 0, 0, 0], "chosen": [2, 0, 0, 0], "y": [2, 0, 1, 0]}
 
 
+def test_a_string_is_never_taken_for_a_float():
+    text = """
+    <ir_version: 8, opset_import: ["" : 18, "local" : 1, "ai.onnx.ml" : 3]>
+    main (float[1] x, int64[1] n, string[1] s) => (float[1] y) {
+        label = ai.onnx.ml.LabelEncoder<keys_floats = [1.0], values_strings = ["a"]>(x)
+        same = local.Same(x)
+        text = local.Same(s)
+        m = local.Twice(n)
+        y = local.Twice(same)
+    }
+    <domain: "local", opset_import: ["" : 18]> Same (a) => (b) { b = Identity(a) }
+    <domain: "local", opset_import: ["" : 18]> Twice (a) => (b) { b = Add(a, a) }"""
+    onnx.save(onnx.parser.parse_model(text), "in.onnx")
+    assert "the type that LabelEncoder gives is unknown" in rewrite("instrument", "in.onnx").stderr
+    found = healths(run("out.onnx", x=np.float32([3e38]), n=np.int64([1]), s=np.array(["a"], object)))
+    assert found == {"same": [1, 0, 0, 0], "m/b": [1, 0, 0, 0], "y": [1, 0, 1, 0], "y/b": [1, 0, 1, 0]}
+
+
 def with_external_weights(count, location="data/weights.bin"):
     """x times the last of `count` weights, which are holes in a file."""
     graph = onnx.parser.parse_model("""

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from graphs import CASES, GRAPHS, nodes, read, rewrite, save, session_of, v1
+from graphs import CASES, GRAPHS, control_flow, nodes, read, rewrite, save, save_v1_model, session_of, v1
 from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 
 pytestmark = pytest.mark.xdist_group("tensorflow")
@@ -75,3 +75,24 @@ def test_a_saved_models_functions_are_stripped(options):
     with pytest.raises(tf.errors.InvalidArgumentError):
         original(x=bad)
     assert stripped(x=bad)["y"].shape == (1, 1)
+
+
+def test_prune_keeps_what_a_saved_model_names_elsewhere():
+    with control_flow(1), tf.Graph().as_default() as graph:
+        x = v1.placeholder(tf.float32, [2], name="x")
+        sparse = tf.sparse.from_dense(x)
+        v1.add_to_collection("losses", loss := tf.reduce_sum(x * x))
+        with v1.colocate_with(anchor := tf.exp(x)):
+            y = tf.negative(x)
+        checks = [
+            v1.assert_positive(x),
+            tf.print(loss, anchor, sparse.values, tf.sin(x, name="only_printed")),
+        ]
+        with tf.control_dependencies(checks):
+            y = tf.identity(y, "y")
+        save_v1_model(graph, {"x": x}, {"y": y, "sparse": sparse})
+    assert "only_printed: Sin → removed" in rewrite("strip", "model", "--prune", out="lean").stdout
+    with v1.Session(graph=tf.Graph()) as session:
+        v1.saved_model.load(session, ["serve"], "lean")
+        results = session.run(["y:0", sparse.values.name, *v1.get_collection("losses")], {"x:0": [0, -2]})
+    assert [np.ravel(result).tolist() for result in results] == [[0, 2], [-2], [4]]

@@ -10,5 +10,6 @@ void bind_capture(nanobind::module_& module);
 void bind_debug_ops(nanobind::module_& module);
 void bind_dump_files(nanobind::module_& module);
 void bind_grpc(nanobind::module_& module);
+void bind_inspect(nanobind::module_& module);
 
 }  // namespace whynan::python

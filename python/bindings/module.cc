@@ -10,4 +10,5 @@ NB_MODULE(_core, module) {
   whynan::python::bind_debug_ops(module);
   whynan::python::bind_dump_files(module);
   whynan::python::bind_grpc(module);
+  whynan::python::bind_inspect(module);
 }

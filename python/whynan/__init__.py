@@ -5,11 +5,25 @@ from types import ModuleType
 
 from whynan import _core
 from whynan._health import Health, health
+from whynan._load import Link, RecordedNode, RecordedTensor, Recording, load
 from whynan._session import StoppedOnFault
 from whynan._watch import Finding, Frame, Run, watch
 
 __version__: str = _core.version
-__all__ = ["Finding", "Frame", "Health", "Run", "StoppedOnFault", "health", "watch"]
+__all__ = [
+    "Finding",
+    "Frame",
+    "Health",
+    "Link",
+    "RecordedNode",
+    "RecordedTensor",
+    "Recording",
+    "Run",
+    "StoppedOnFault",
+    "health",
+    "load",
+    "watch",
+]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -257,6 +257,13 @@ Cause from_host_library(const Case& found) {
 
 Cause from_unrecorded_op(const Case& found) {
   const Stack& stack = found.stack();
+  if (found.site().op == kUnknownOp) {
+    return {"birth-not-recorded",
+            format("{} first shows in {}, but the dump has no graph to say what op that is, or what it read",
+                   found.value(), stack.name),
+            format("look at {} in the model, or record again with watch_graph, which dumps the graph too",
+                   stack.name)};
+  }
   return {
       "birth-not-recorded",
       format("the birth is lost: {} first shows in the output of {}{}, and what led to it was not "

@@ -40,5 +40,6 @@ int export_trace(const ExportOptions& options);
 std::function<int()> add_instrument(CLI::App& app);
 std::function<int()> add_serve(CLI::App& app);
 std::function<int()> add_strip(CLI::App& app);
+std::function<int()> add_inspect(CLI::App& app);
 
 }  // namespace whynan::cli

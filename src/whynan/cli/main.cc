@@ -76,8 +76,10 @@ int dispatch(std::vector<std::string> words) {
   add_explain(app, explain_options);
   ExportOptions export_options;
   const CLI::App& export_command = add_export(app, export_options);
-  const std::map<std::string, std::function<int()>> others = {
-      {"instrument", add_instrument(app)}, {"serve", add_serve(app)}, {"strip", add_strip(app)}};
+  const std::map<std::string, std::function<int()>> others = {{"instrument", add_instrument(app)},
+                                                              {"inspect", add_inspect(app)},
+                                                              {"serve", add_serve(app)},
+                                                              {"strip", add_strip(app)}};
 
   if (!words.empty() && words[0] == "run") split_off_command(run_command, words, run_options);
   std::reverse(words.begin(), words.end());

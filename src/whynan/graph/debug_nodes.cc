@@ -8,7 +8,12 @@
 namespace whynan::graph {
 namespace {
 
-constexpr std::string_view kDefaultDevice = "/job:localhost/replica:0/task:0/device:CPU:0";
+// A dump has a folder for each device.
+std::string_view whole_device_name(Graph& graph, std::string_view device) {
+  if (device.starts_with("/device:")) return graph.keep({"/job:localhost/replica:0/task:0", device});
+  const bool is_whole = device.starts_with("/job:") && device.find("/device:") != std::string_view::npos;
+  return is_whole ? device : "/job:localhost/replica:0/task:0/device:CPU:0";
+}
 
 // By the kernels that TensorFlow has.
 bool takes(std::string_view op, const Type& type) {
@@ -71,14 +76,11 @@ const std::vector<Attribute>& DebugNodes::attributes_of(const DebugOp& op, const
 }
 
 std::vector<Input> DebugNodes::add_ops(const Watch& watch, const Node& node, int32_t slot,
-                                       std::string_view input, std::string_view prefix,
-                                       bool outlasts_optimizers) {
+                                       std::string_view input, std::string_view prefix, bool is_for_import) {
   std::vector<Input> controls;
   const Type type = node.outputs[slot].type;
   const std::string_view tensor = graph_.keep({full_name(body_, node.name), ":", std::to_string(slot)});
-  // A dump has a folder for each device, whose name must be whole.
-  const bool is_placed =
-      node.device.starts_with("/job:") && node.device.find("/device:") != std::string_view::npos;
+  const std::string_view device = whole_device_name(graph_, node.device);
   for (size_t index = 0; index < watch.ops.size(); ++index) {
     const DebugOp& op = watch.ops[index];
     const std::vector<Attribute>& shared = attributes_of(op, watch);
@@ -92,9 +94,14 @@ std::vector<Input> DebugNodes::add_ops(const Watch& watch, const Node& node, int
     added.patches.reserve(shared.size() + 4);
     added.patches.insert(added.patches.end(), shared.begin(), shared.end());
     add_once(added.patches, {"tensor_name", tensor});
-    add_once(added.patches, {"device_name", is_placed ? node.device : kDefaultDevice});
+    add_once(added.patches, {"device_name", device});
+    if (!is_for_import) continue;
     // Grappler would drop it, or fold it away, as it has no state.
-    if (outlasts_optimizers) added.patches.push_back({"_grappler_do_not_remove", true});
+    added.patches.push_back({"_grappler_do_not_remove", true});
+    // A variable that has no value yet cannot be sent to another device.
+    if (type.is_reference)
+      added.patches.push_back({"_class", graph_.keep_list<std::string_view>({graph_.keep(
+                                             {kColocation, input.substr(0, input.find(':'))})})});
   }
   return controls;
 }

@@ -19,7 +19,7 @@ class DebugNodes {
   // Adds the watch's ops for an output, each reading `input`, and returns the control inputs that wait for
   // them. The i-th is named `prefix`, i, "_" and its op.
   std::vector<Input> add_ops(const Watch& watch, const Node& node, int32_t slot, std::string_view input,
-                             std::string_view prefix, bool outlasts_optimizers);
+                             std::string_view prefix, bool is_for_import);
   Node& add(std::string_view name, std::string_view op, std::string_view input, Attribute::Value type);
   void wait_for(int32_t consumer, const std::vector<Input>& controls);
 

@@ -18,6 +18,9 @@ namespace whynan::graph {
 inline constexpr std::string_view kMark = "/_whynan/";
 inline bool is_marked(std::string_view name) { return name.find(kMark) != std::string_view::npos; }
 
+// Before a node's name, in the attribute `_class` of one that must be on the same device.
+inline constexpr std::string_view kColocation = "loc:@";
+
 struct Type {
   enum Kind : uint8_t { kUnknown, kNumber, kQuantised, kString, kResource, kVariant };
 
@@ -71,7 +74,8 @@ struct Node {
   bool is_removed = false;
   bool is_known = false;  // its op is, and so its outputs
   bool is_stateful = true;
-  bool is_fetched = false;  // a signature or a function names it
+  bool is_fetched = false;     // a signature, a collection, a colocation or a function names it
+  bool is_in_context = false;  // a saved v1 loop or cond lists it
 };
 
 // A main graph, a function or a subgraph.

@@ -38,6 +38,10 @@ class Instrumenter {
     if (is_loop_plumbing(node) ||
         is_one_of(node.op, {"Switch", "RefSwitch", "_SwitchN", "PlaceholderWithDefault"}))
       return false;
+    // TensorFlow looks inside these by name: to take a loop's gradient, or to load a value into a variable.
+    if (node.is_in_context || is_one_of(node.op, {"While", "StatelessWhile", "If", "StatelessIf", "Case",
+                                                  "StatelessCase", "Assign"}))
+      return false;
     const auto closes_loop = [&](const Input& input) {
       return input.node != kNoNode && is_loop_plumbing(body_.nodes[input.node]);
     };

@@ -53,6 +53,7 @@ Selection::Selection(std::vector<Watch> watches, Filter filter) : filter_(std::m
     }
     if (!is_wildcard) {
       std::pair key(watch.node, watch.slot);
+      if (named_.contains(key)) leave_out("a later watch is of the same tensor");
       named_[std::move(key)] = {std::move(watch)};
     } else if (!wildcard_) {
       wildcard_ = std::move(watch);

@@ -31,6 +31,8 @@ class V1Recording final : public Recording {
       if (node.device.empty()) node.device = tensor.key.device;
     }
     if (dump_.graphs.empty()) note("the dump holds no graph, so op types, inputs and consumers are unknown");
+    if (tfdbg::is_v1_dump(tfdbg::client_folder(root, 1)))
+      note("this is client 0 alone; the others are in the folders client-N");
     if (!irregular_.muted.empty()) note("some tensors were dumped only when they were not healthy");
   }
 

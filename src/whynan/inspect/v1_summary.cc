@@ -1,7 +1,5 @@
 #include "whynan/inspect/v1_summary.h"
 
-#include <cmath>
-
 #include "whynan/analysis/phrases.h"
 
 namespace whynan::inspect {
@@ -19,10 +17,7 @@ Summary summary_of_vector(const tf::Tensor& vector, const Bounds* bounds) {
   const Health& health = reading.health;
   Summary summary = summary_of(reading);
   if (health.known == 0) return {.dtype = summary.dtype, .shape = summary.shape, .note = "uninitialized"};
-  const bool below = bounds != nullptr ? std::isfinite(bounds->lower) && health.min <= bounds->lower
-                                       : health.min < 0 && health.negative == 0 && health.has_neg_inf;
-  const bool above = bounds != nullptr ? std::isfinite(bounds->upper) && health.max >= bounds->upper
-                                       : health.max > 0 && health.positive == 0 && health.has_pos_inf;
+  const auto [below, above] = tfdbg::passed_bounds(health, bounds);
   if (!below && !above) return summary;
   summary.note = counted((below ? health.neg_inf : 0) + (above ? health.pos_inf : 0), "element") +
                  " beyond the summary's bounds";

@@ -1,10 +1,10 @@
 #include <fmt/core.h>
 
-#include <fstream>
 #include <map>
 
 #include "whynan/formats/export/export.h"
 #include "whynan/formats/export/valid_text.h"
+#include "whynan/formats/import/source_lines.h"
 #include "whynan/formats/tensorflow/event.h"
 #include "whynan/formats/tfdbg/summary_vectors.h"
 #include "whynan/formats/tfdbg/v2_reader.h"
@@ -17,21 +17,10 @@ namespace fs = std::filesystem;
 using tfdbg::Mode;
 
 constexpr int64_t kMostLines = 1'000'000;
-constexpr uintmax_t kMostSourceBytes = 8 << 20;
 
 // The file as it is now, if its recorded lines are still there; else just those lines.
 std::vector<std::string> lines_of(const std::string& path, const std::map<int64_t, std::string>& recorded) {
-  std::vector<std::string> lines;
-  std::error_code error;
-  // A trace may come from anyone, so it cannot ask for a file without showing that it knows a line of it.
-  if (!recorded.empty() && path.ends_with(".py") && fs::file_size(path, error) <= kMostSourceBytes) {
-    std::ifstream file(path);
-    for (std::string line; std::getline(file, line);) lines.push_back(line);
-  }
-  for (const auto& [number, source] : recorded) {
-    if (number > std::ssize(lines) || lines[number - 1].find(source.substr(0, 100)) == std::string::npos)
-      lines.clear();
-  }
+  std::vector<std::string> lines = unchanged_source(path, recorded);
   if (!lines.empty() || recorded.empty()) return lines;
   lines.resize(recorded.rbegin()->first);
   for (const auto& [number, source] : recorded) lines[number - 1] = source;

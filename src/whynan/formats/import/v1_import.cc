@@ -108,10 +108,6 @@ class V1Import {
   }
 
  private:
-  struct Bounds {
-    float lower, upper;
-  };
-
   Edge output_named(std::string_view name) {
     const tf::TensorName parsed = tf::parse_tensor_name(name);
     return {&flow_.node(graph_, parsed.node), static_cast<size_t>(parsed.slot)};
@@ -154,11 +150,8 @@ class V1Import {
   // Finite values beyond a bound were counted as infinite, and then hide any true infinity.
   void discount_bounds(Edge output, Health& health) {
     const auto found = bounds_.find(output);
-    const bool is_known = found != bounds_.end();
-    const bool cut_below = is_known ? std::isfinite(found->second.lower) && health.min <= found->second.lower
-                                    : health.min < 0 && health.negative == 0;
-    const bool cut_above = is_known ? std::isfinite(found->second.upper) && health.max >= found->second.upper
-                                    : health.max > 0 && health.positive == 0;
+    const auto [cut_below, cut_above] =
+        passed_bounds(health, found != bounds_.end() ? &found->second : nullptr);
     if (!cut_below && !cut_above) return;
     health.known &= ~(Health::kNonFiniteCounts | Health::kSignCounts | Health::kMoments);
     health.has_neg_inf = health.has_neg_inf && !cut_below;

@@ -56,6 +56,17 @@ class Staging {
   fs::path path_;
 };
 
+// With folders of its own making, since those of the input may be read-only.
+void copy_tree(const fs::path& from, const fs::path& to) {
+  if (!fs::is_directory(from)) {
+    fs::copy_file(from, to);
+    return;
+  }
+  make_folders(to);
+  for (const fs::directory_entry& entry : fs::directory_iterator(from))
+    copy_tree(entry, to / entry.path().filename());
+}
+
 bool is_within(const fs::path& path, const fs::path& folder) {
   const fs::path relative = fs::weakly_canonical(path).lexically_relative(fs::weakly_canonical(folder));
   return !relative.empty() && *relative.begin() != "..";
@@ -137,8 +148,7 @@ void ModelFile::save_folder(const fs::path& out) const {
   for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
     // The fingerprint is that of the other graph.
     const fs::path name = entry.path().filename();
-    if (name.stem() != "saved_model" && name != "fingerprint.pb")
-      fs::copy(entry, staging.path() / name, fs::copy_options::recursive);
+    if (name.stem() != "saved_model" && name != "fingerprint.pb") copy_tree(entry, staging.path() / name);
   }
   write_message(staging.path() / file_.filename(), is_text(file_));
   fs::rename(staging.path(), out);
@@ -175,7 +185,8 @@ void ModelFile::save(const fs::path& out) const try {
   const fs::path target = fs::absolute(out.has_filename() ? out : out.parent_path());
   folder_.empty() ? save_file(target) : save_folder(target);
 } catch (const fs::filesystem_error& error) {
-  throw WriteError(fmt::format("{}: cannot be written: {}", out.string(), error.code().message()));
+  throw WriteError(fmt::format("{}: cannot be written: {}: {}", out.string(), error.path1().string(),
+                               error.code().message()));
 }
 
 }  // namespace whynan

@@ -37,6 +37,12 @@ Type type_of(int64_t code) {
 // A sequence, a map or an optional, with the type of its elements.
 Type container_of(Type elements) { return {elements.code, elements.dtype, Type::kVariant}; }
 
+// In a function that is called with both. Any number can be watched as a float, but nothing else can.
+Type either(Type a, Type b) {
+  if (a.kind != b.kind) return {};
+  return info(b.dtype).kind == DTypeKind::kFloat ? b : a;
+}
+
 Type declared_type(std::string_view type) {
   if (const std::string_view tensor = payload_of(type, 1); !tensor.empty())
     return type_of(number_of(tensor, 1).value_or(0));
@@ -76,7 +82,7 @@ const std::unordered_map<std::string_view, Rule>& rules() {
                                      "HannWindow", "HammingWindow", "BlackmanWindow", "MelWeightMatrix"});
     add({Rule::kAttribute, 0}, {"RandomNormalLike", "RandomUniformLike", "EyeLike", "Bernoulli"});
     add({Rule::kContainer},
-        {"SequenceConstruct", "SplitToSequence", "SequenceEmpty", "SequenceMap", "Optional", "ZipMap"});
+        {"SequenceConstruct", "SplitToSequence", "SequenceEmpty", "SequenceMap", "Optional"});
     add({Rule::kElement}, {"SequenceAt", "ConcatFromSequence"});
     return all;
   }();
@@ -98,23 +104,29 @@ std::optional<int64_t> type_in_attributes(const Node& node) {
 
 class Inference {
  public:
-  explicit Inference(graph::Graph& graph) : graph_(graph), results_(graph.bodies.size()) {}
+  explicit Inference(graph::Graph& graph) : graph_(graph), is_typed_(graph.bodies.size()) {}
 
-  // A function takes the types of its first call. Returns those of the body's outputs.
-  const std::vector<Type>& infer(int32_t index, const std::vector<Type>& arguments) {
-    if (results_[index]) return *results_[index];
-    if (scopes_.size() == kMostCallDepth) throw Error("functions call each other too deeply");
-    results_[index].emplace();
+  // Returns the types of the body's outputs.
+  std::vector<Type> infer(int32_t index, const std::vector<Type>& arguments) {
     Body& body = graph_.bodies[index];
+    Call call(index, {});
+    for (const Type& type : arguments) call.second.emplace_back(type.code, type.kind);
+    if (const auto known = calls_.find(call); known != calls_.end()) return known->second;
+    if (scopes_.size() == kMostCallDepth) throw Error("functions call each other too deeply");
     scopes_.push_back({{}, body.role == Body::kFunction});
     declare(body, arguments);
-    for (Node& node : body.nodes) infer(node);
-    for (const Body::Result& result : body.results) results_[index]->push_back(find(result.name));
+    for (Node& node : body.nodes) infer(node, is_typed_[index]);
+    is_typed_[index] = true;
+    std::vector<Type> results(body.results.size());
+    for (size_t slot = 0; slot < results.size(); ++slot) results[slot] = find(body.results[slot].name);
     scopes_.pop_back();
-    return *results_[index];
+    if (body.role == Body::kFunction) calls_[call] = results;
+    return results;
   }
 
  private:
+  using Call = std::pair<int32_t, std::vector<std::pair<int32_t, Type::Kind>>>;
+
   void declare(const Body& body, const std::vector<Type>& arguments) {
     auto& types = scopes_.back().types;
     const auto add_info = [&](std::string_view value) {
@@ -147,6 +159,10 @@ class Inference {
     const auto input = [&](size_t index) {
       return index < node.inputs.size() ? find(node.inputs[index].text) : Type{};
     };
+    // ONNX Runtime's own ops keep to the habits of the standard ones; those of other domains may give
+    // anything.
+    const std::string_view domain = payload_of(node.bytes, 7);
+    if (!domain.empty() && domain != "ai.onnx" && domain != "com.microsoft") return {};
     const auto found = rules().find(node.op);
     if (found == rules().end() || slot < found->second.first_slot) return input(0);
     const Rule& rule = found->second;
@@ -160,19 +176,20 @@ class Inference {
     return code != 0 || rule.number != 0 ? type_of(code) : input(0);
   }
 
-  void infer(Node& node) {
+  void infer(Node& node, bool has_run_before) {
     std::vector<Type> arguments;
-    std::span<const Type> inner;
+    std::vector<Type> inner;
     if (!node.runs.empty()) {
       for (const graph::Input& input : node.inputs) arguments.push_back(find(input.text));
       for (const int32_t body : node.runs) inner = infer(body, arguments);
-      if (node.op == "Loop" && !inner.empty()) inner = inner.subspan(1);  // its condition
+      if (node.op == "Loop" && !inner.empty()) inner.erase(inner.begin());  // its condition
     }
     for (int slot = 0; slot < std::ssize(node.outputs); ++slot) {
       graph::Output& output = node.outputs[slot];
       const Type inferred =
           slot < std::ssize(inner) && node.op != "SequenceMap" ? inner[slot] : by_rule(node, slot);
-      output.type = scopes_.back().types.try_emplace(output.name, inferred).first->second;
+      const Type type = scopes_.back().types.try_emplace(output.name, inferred).first->second;
+      output.type = has_run_before ? either(output.type, type) : type;
     }
   }
 
@@ -182,7 +199,8 @@ class Inference {
   };
 
   graph::Graph& graph_;
-  std::vector<std::optional<std::vector<Type>>> results_;
+  std::vector<bool> is_typed_;
+  std::map<Call, std::vector<Type>> calls_;
   std::vector<Scope> scopes_;
 };
 

@@ -65,12 +65,31 @@ class Wiring {
   void connect_nodes() const {
     for (Node& node : body_.nodes) {
       for (Input& input : node.inputs) connect(input, node.name);
+      wire::for_each(payload_of(attribute_of(node.bytes, "_class").value_or(""), 1), 2,
+                     [&](std::string_view group) {
+                       if (group.starts_with(graph::kColocation))
+                         mark_fetched(group.substr(graph::kColocation.size()));
+                     });
     }
   }
 
-  void mark_fetched(std::string_view tensor) const {
+  bool mark_fetched(std::string_view tensor, bool is_in_context = false) const {
     const auto found = indices_.find(tensor.substr(0, tensor.find(':')));
-    if (found != indices_.end() && found->second != kNoNode) body_.nodes[found->second].is_fetched = true;
+    if (found == indices_.end() || found->second == kNoNode) return false;
+    body_.nodes[found->second].is_fetched = true;
+    body_.nodes[found->second].is_in_context |= is_in_context;
+    return true;
+  }
+
+  // A collection may hold messages of any type, so every text in it counts that is a node's or a tensor's
+  // name.
+  void mark_named_in(std::string_view message, bool is_in_context, int depth = 0) const try {
+    constexpr int kMostDepth = 64;
+    wire::for_each_field(message, [&](const wire::Field& field) {
+      if (!field.payload.empty() && !mark_fetched(field.payload, is_in_context) && depth < kMostDepth)
+        mark_named_in(field.payload, is_in_context, depth + 1);
+    });
+  } catch (const Error&) {  // it was plain text
   }
 
  private:
@@ -101,10 +120,10 @@ void add_graph_def(graph::Graph& graph, std::string_view graph_def, std::string_
   const Wiring wiring(main, graph_def, 1);
   if (main.nodes.empty()) throw Error("the graph has no nodes");
   wiring.connect_nodes();
-  wire::for_each(meta_graph, 5, [&](std::string_view signature) {
-    wire::for_each(payload_of(signature, 2), 2, [&](std::string_view output) {
-      wiring.mark_fetched(payload_of(payload_of(output, 2), 1));
-    });
+  wire::for_each_field(meta_graph, [&](const wire::Field& field) {
+    if (field.label == bytes(1) || field.label == bytes(2)) return;  // the ops and the graph itself
+    wiring.mark_named_in(field.payload,
+                         field.label == bytes(4) && payload_of(field.payload, 1).ends_with("_context"));
   });
   graph.bodies.push_back(std::move(main));
   wire::for_each(graph_def, 2, [&](std::string_view library) {

@@ -153,6 +153,15 @@ tf::Tensor v2_summary_vector(Mode mode, int64_t id, tf::DataType type, ShapeView
   return vector_of(slots, output_dtype);
 }
 
+std::pair<bool, bool> passed_bounds(const Health& health, const Bounds* bounds) {
+  if (bounds == nullptr) {
+    return {health.min < 0 && health.negative == 0 && health.has_neg_inf,
+            health.max > 0 && health.positive == 0 && health.has_pos_inf};
+  }
+  return {std::isfinite(bounds->lower) && health.min <= bounds->lower,
+          std::isfinite(bounds->upper) && health.max >= bounds->upper};
+}
+
 Reading read_v1_summary(const tf::Tensor& vector) {
   const Slots slots(vector, kV1Slots, kV1Slots + 254);
   Reading reading{slots.dtype(12), slots.shape(kV1Slots, slots.size() - kV1Slots)};

@@ -27,6 +27,14 @@ struct Reading {
   bool flagged = false;  // some value is NaN or infinite, and the vector does not say which
 };
 
+// DebugNumericSummary counts a finite value beyond its bounds as infinite.
+struct Bounds {
+  float lower, upper;
+};
+// Whether one lay below them, and whether one above. With no `bounds`, that shows only where no value of a
+// sign is left.
+std::pair<bool, bool> passed_bounds(const Health& health, const Bounds* bounds);
+
 // These throw Error for a vector of the wrong length.
 Reading read_v1_summary(const tf::Tensor& vector);
 Reading read_nan_count(const tf::Tensor& vector);
