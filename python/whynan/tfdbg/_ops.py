@@ -127,7 +127,7 @@ def grpc_run(
     device_name: str = _core.DEFAULT_DEVICE,
 ) -> Iterator[None]:
     """Makes the ops in a `with` block one run for the server at `url`, which first sets their gates."""
-    checked(_core.begin_grpc_run)(url, global_step, _listed(fetches), graph_def, device_name)
+    checked(_core.begin_grpc_run)(url, global_step, listed(fetches), graph_def, device_name)
     try:
         yield
     finally:

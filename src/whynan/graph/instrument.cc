@@ -84,20 +84,32 @@ class Instrumenter {
 
   void hold_back_readers(int32_t index, int32_t slot, std::string_view output,
                          const std::vector<Input>& controls) {
+    const Node& node = body_.nodes[index];
+    std::string_view delayed;
+    const auto after_dump = [&] {
+      if (!delayed.empty()) return delayed;
+      const std::string_view name = graph_.keep({node.name, kMark, std::to_string(slot), "_dumped"});
+      Node& identity = nodes_.add(name, "Identity", output, node.outputs[slot].type);
+      identity.inputs.insert(identity.inputs.end(), controls.begin(), controls.end());
+      return delayed = body_.role == Body::kFunction ? graph_.keep({name, ":output:0"}) : name;
+    };
     int32_t last = kNoNode;
     for (const Consumers::Use use : nodes_.consumers().of(index)) {
-      const Input& input = body_.nodes[use.node].inputs[use.input];
-      if (input.is_control() || input.slot != slot || use.node == last) continue;
-      nodes_.wait_for(last = use.node, controls);
+      Node& reader = body_.nodes[use.node];
+      Input& input = reader.inputs[use.input];
+      if (input.is_control() || input.slot != slot) continue;
+      // TensorFlow cannot take the gradient of a loaded loop that has control inputs.
+      if (reader.op.ends_with("While")) {
+        input.text = after_dump();
+        reader.is_edited = true;
+      } else if (use.node != last) {
+        nodes_.wait_for(last = use.node, controls);
+      }
     }
-    const Node& node = body_.nodes[index];
     for (auto [entry, end] = results_.equal_range(index); entry != end; ++entry) {
       Body::Result& result = *entry->second;
       if (result.source.slot != slot) continue;
-      const std::string_view name = graph_.keep({node.name, kMark, "result_", result.name});
-      Node& identity = nodes_.add(name, "Identity", output, node.outputs[slot].type);
-      identity.inputs.insert(identity.inputs.end(), controls.begin(), controls.end());
-      result.source.text = graph_.keep({name, ":output:0"});
+      result.source.text = after_dump();
       result.is_edited = true;
     }
   }
