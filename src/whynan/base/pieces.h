@@ -18,6 +18,7 @@ class Pieces {
   void borrow(std::string_view bytes);
   void append(const Pieces& more);
   void clear();
+  void reserve(size_t copied_bytes) { copied_.reserve(copied_.size() + copied_bytes); }
 
   // Pages of `source` leave memory again once they are written. Throws WriteError.
   void append_to(const std::filesystem::path& path, const MappedFile& source) const;

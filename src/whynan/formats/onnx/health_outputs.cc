@@ -17,6 +17,7 @@ using graph::Node;
 constexpr int64_t kCounts = 4;
 constexpr int64_t kOpsetWithIsInf = 10;
 constexpr int64_t kOpsetWithAxesInput = 13;
+constexpr size_t kUsualAddedBytes = 1024;
 // Each call of a function has outputs of its own, so nested calls multiply them.
 constexpr size_t kMostOutputs = size_t{1} << 22U;
 
@@ -53,6 +54,7 @@ class HealthOutputs {
     }
     open_.push_back(index);
     Labels labels;
+    body.added_fields.reserve(body.nodes.size() * kUsualAddedBytes);  // growing would touch each page twice
     const std::string flat = fmt::format("{}flat_{}", kMark, index);
     bool has_flat = false;
     for (Node& node : body.nodes) {
@@ -85,15 +87,15 @@ class HealthOutputs {
     return false;
   }
 
-  static void add_counts(Body& body, const graph::Output& tensor, const std::string& flat) {
-    const auto named = [&](std::string_view part) {
-      return std::string(tensor.name).append(kMark).append(part);
-    };
+  void add_counts(Body& body, const graph::Output& tensor, const std::string& flat) {
+    // Short names, since they are most of what is added.
+    const std::string prefix = fmt::format("{}{}", kMark, ++tensors_);
+    const auto named = [&](std::string_view part) { return std::string(prefix).append(part); };
     NodeWriter out(body);
     // The tests take few types, and a function may be called with any.
     const bool is_wide = tensor.type.code == kDouble || body.role == Body::kFunction;
-    const std::string cast = named("cast");
-    const std::string values = named("values");
+    const std::string cast = named("c");
+    const std::string values = named("v");
     out.add("Cast", {tensor.name}, cast, {{"to", is_wide ? kDouble : kFloat}});
     out.add("Reshape", {cast, flat}, values);
     const auto count = [&](std::string_view part, std::string_view test,
@@ -106,11 +108,11 @@ class HealthOutputs {
       out.add("ReduceSum", {ones}, total);
       return total;
     };
-    const std::string size = named("size");
+    const std::string size = named("s");
     out.add("Shape", {values}, size);
     out.add("Concat",
-            {size, count("neg_inf", "IsInf", {{"detect_positive", 0}}),
-             count("pos_inf", "IsInf", {{"detect_negative", 0}}), count("nan", "IsNaN", {})},
+            {size, count("-", "IsInf", {{"detect_positive", 0}}),
+             count("+", "IsInf", {{"detect_negative", 0}}), count("n", "IsNaN", {})},
             health_name(tensor.name), {{"axis", 0}});
   }
 
@@ -166,6 +168,7 @@ class HealthOutputs {
   graph::Selection& selection_;
   std::vector<std::optional<Labels>> labels_;
   std::vector<int32_t> open_;
+  int64_t tensors_ = 0;
 };
 
 }  // namespace

@@ -58,7 +58,10 @@ class ModelReader {
       throw Error(fmt::format("subgraphs are nested more than {} deep", kMostDepth));
     Body body = std::move(graph_.bodies[index]);  // the list grows meanwhile
     const BodyFields fields = fields_of(body);
-    scopes_.emplace_back();
+    size_t count = 0;
+    wire::for_each(body.bytes, fields.nodes, [&](std::string_view) { ++count; });
+    body.nodes.reserve(count);
+    scopes_.emplace_back().reserve(count);
     wire::for_each(body.bytes, fields.inputs,
                    [&](std::string_view input) { define(name_of_value(body, input)); });
     if (body.role != Body::kFunction) {

@@ -114,6 +114,7 @@ class Inference {
     if (const auto known = calls_.find(call); known != calls_.end()) return known->second;
     if (scopes_.size() == kMostCallDepth) throw Error("functions call each other too deeply");
     scopes_.push_back({{}, body.role == Body::kFunction});
+    scopes_.back().types.reserve(body.nodes.size());
     declare(body, arguments);
     for (Node& node : body.nodes) infer(node, is_typed_[index]);
     is_typed_[index] = true;

@@ -34,7 +34,8 @@ class Wiring {
   Wiring(Body& body, std::string_view proto, uint32_t node_field) : body_(body) {
     size_t count = 0;
     wire::for_each(proto, node_field, [&](std::string_view) { ++count; });
-    body.nodes.reserve(count);
+    body.nodes.reserve(
+        count * (body.role == Body::kMain ? 3 : 1));  // untouched room, which spares `instrument` a move
     indices_.reserve(count);
     wire::for_each(proto, node_field, [&](std::string_view node) {
       const std::string_view name = body.nodes.emplace_back(read_node(node)).name;

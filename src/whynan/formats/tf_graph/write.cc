@@ -67,6 +67,9 @@ class GraphWriter {
 
   template <class Other>
   void body(const Body& body, std::string_view proto, uint32_t node_field, Pieces& out, const Other& other) {
+    // Fresh pages cost more than the writing, and growing would touch each twice.
+    constexpr size_t kUsualNodeBytes = 200;
+    if (body.role == Body::kMain) out.reserve(body.nodes.size() * kUsualNodeBytes);
     auto node = body.nodes.begin();
     wire::for_each_field(proto, [&](const Field& field) {
       if (field.label != bytes(node_field)) return other(field);
