@@ -223,7 +223,8 @@ def a_loss_for_each_row(wrap):
     train(wrap, lambda w, x: -tf.math.log((x @ w) ** 2), batches(at=1, row=0))  # born
 
 
-@program("fault", op="log", phase="forward", cause="log-of-zero", step=1, hows=GRAPHS)
+# No step: TensorFlow may record an update after the next iteration's first ops.
+@program("fault", op="log", phase="forward", cause="log-of-zero", hows=GRAPHS)
 def many_steps_in_one_call(wrap):
     w = tf.Variable(batches()[0])
 

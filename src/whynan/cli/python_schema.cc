@@ -13,7 +13,7 @@ namespace fs = std::filesystem;
 
 // The answer, or the reason for a failure, comes back in a file in our memory.
 fs::path ask(std::vector<std::string> words) {
-  const fs::path answer = fmt::format("/proc/{}/fd/{}", getpid(), memfd_create("whynan-schema", MFD_CLOEXEC));
+  fs::path answer = fmt::format("/proc/{}/fd/{}", getpid(), memfd_create("whynan-schema", MFD_CLOEXEC));
   words.insert(words.begin(),
                {from_launcher("WHYNAN_PYTHON"), from_launcher("WHYNAN_PACKAGE") + "/_tf_schema.py", answer});
   if (run_child(words).status == 0) return answer;
