@@ -76,11 +76,9 @@ class Inspector {
   size_t noted_ = 0;
 };
 
-int run_inspector(const InspectOptions& options) try {
+int run_inspector(const InspectOptions& options) {
   Inspector inspector(options.path);
   return options.commands.empty() ? inspector.prompt() : inspector.run(options.commands);
-} catch (const std::exception& error) {
-  throw Error(inert(error.what()));
 }
 
 }  // namespace
