@@ -5,7 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 
 nanobind_add_module(_core NOSTRIP NB_DOMAIN whynan NB_SUPPRESS_WARNINGS
   bindings/capture.cc bindings/debug_ops.cc bindings/dump_files.cc bindings/graph.cc bindings/grpc.cc
-  bindings/health.cc bindings/inspect.cc bindings/module.cc)
+  bindings/health.cc bindings/inspect.cc bindings/module.cc bindings/values.cc)
 target_compile_definitions(_core PRIVATE WHYNAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_core PRIVATE whynan_capture whynan_debug_ops whynan_debug_server whynan_graph
   whynan_inspect whynan_report)

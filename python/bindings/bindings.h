@@ -4,6 +4,14 @@
 
 namespace whynan::python {
 
+// A rerun calls Python while it holds the recorder's lock, so nobody may wait for that lock with the GIL.
+using WithoutGil = nanobind::call_guard<nanobind::gil_scoped_release>;
+
+template <class T>
+T* pointer(uintptr_t address) {
+  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
 void bind_graph(nanobind::module_& module);
 void bind_health(nanobind::module_& module);
 void bind_capture(nanobind::module_& module);
@@ -11,5 +19,6 @@ void bind_debug_ops(nanobind::module_& module);
 void bind_dump_files(nanobind::module_& module);
 void bind_grpc(nanobind::module_& module);
 void bind_inspect(nanobind::module_& module);
+void bind_values(nanobind::module_& module);
 
 }  // namespace whynan::python

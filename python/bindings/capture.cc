@@ -16,14 +16,6 @@ namespace {
 
 namespace nb = nanobind;
 
-// A rerun calls Python while it holds the recorder's lock, so nobody may wait for that lock with the GIL.
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-
-template <class T>
-T* pointer(uintptr_t address) {
-  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
-}
-
 // A WhynanOperand that owns its shape and strides.
 struct OwnedOperand {
   WhynanOperand raw{};
@@ -134,11 +126,18 @@ void bind_sites(nb::module_& module) {
       .value("ENGINE", Role::kEngine)
       .value("OPTIMIZER", Role::kOptimizer)
       .value("LOADING", Role::kLoading);
+  nb::enum_<Runtime>(module, "Runtime")
+      .value("TORCH", Runtime::kTorch)
+      .value("TENSORFLOW", Runtime::kTensorFlow)
+      .value("JAX", Runtime::kJax)
+      .value("ONNX", Runtime::kOnnx);
   using FrameFields = std::tuple<std::string, int64_t, std::string, std::string, bool>;
   module.def(
       "define_stack",
-      [](const std::vector<FrameFields>& frames, std::string name, Role role, std::string following) {
-        Stack stack{.name = std::move(name), .role = role, .following = std::move(following)};
+      [](const std::vector<FrameFields>& frames, std::string name, Role role, std::string following,
+         Runtime runtime) {
+        Stack stack{
+            .name = std::move(name), .role = role, .following = std::move(following), .runtime = runtime};
         for (const auto& [file, line, function, source, library] : frames) {
           stack.frames.push_back({file, line, function, source, library});
         }
@@ -147,10 +146,10 @@ void bind_sites(nb::module_& module) {
       WithoutGil());
   module.def(
       "define_op",
-      [](const std::string& name, bool elementwise) {
-        return reinterpret_cast<uintptr_t>(&Recorder::instance().define_op(name, elementwise));
+      [](const std::string& name, bool elementwise, const std::string& like) {
+        return reinterpret_cast<uintptr_t>(&Recorder::instance().define_op(name, elementwise, like));
       },
-      WithoutGil());
+      nb::arg("name"), nb::arg("elementwise"), nb::arg("like") = "", WithoutGil());
 }
 
 void bind_hooks(nb::module_& module) {
@@ -219,6 +218,10 @@ void bind_hooks(nb::module_& module) {
       .def("crashed", &Recorder::crashed, WithoutGil())
       .def("expect_optimizer", &Recorder::expect_optimizer, WithoutGil())
       .def("optimizer_stepped", &Recorder::optimizer_stepped, WithoutGil())
+      .def("weight_updated", &Recorder::weight_updated, WithoutGil())
+      .def("update_over", &Recorder::update_over, WithoutGil())
+      .def("count_ops", &Recorder::count_ops, WithoutGil())
+      .def_static("rehearse", &Recorder::rehearse)
       .def("step", &Recorder::step, WithoutGil())
       .def("scaler_found", &Recorder::scaler_found, WithoutGil())
       .def(

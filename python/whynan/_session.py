@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import functools
+import importlib
 import os
 import sys
 import threading
@@ -16,7 +18,13 @@ from whynan._imports import when_imported
 from whynan._patches import Patches, guest
 from whynan._stacks import is_library, outside_frames
 
-_UNSUPPORTED = {"tensorflow": "TensorFlow", "jax": "JAX", "onnxruntime": "ONNX Runtime"}
+# Each framework's module, its name, and the package here that attaches to it.
+_FRAMEWORKS = (
+    ("torch", "PyTorch", "whynan._torch"),
+    ("tensorflow", "TensorFlow", "whynan._tensorflow"),
+    ("jax", "JAX", "whynan._jax"),
+    ("onnxruntime", "ONNX Runtime", "whynan._onnxruntime"),
+)
 
 
 class StoppedOnFault(SystemExit):
@@ -37,12 +45,11 @@ class Session:
         _core.instruction_set()  # a bad WHYNAN_ISA is an error here, and not in every scan
         current = self
         self._start()
+        _core.values.clear()
         self.patches.precede(threading.Thread, "_bootstrap_inner", self._enter_thread)
-        self._on_import("numpy", self._attach_numpy)
-        self._on_import("torch", self._attach_torch)
-        for module, name in _UNSUPPORTED.items():
-            if module not in sys.modules:
-                self._on_import(module, lambda name=name: _note_unsupported(name))  # type: ignore[misc]
+        self.on_import("numpy", self._attach_numpy)
+        for module, name, adapter in _FRAMEWORKS:
+            self.on_import(module, functools.partial(self._attach, module, name, adapter))
 
     def end(self) -> None:
         global current
@@ -68,17 +75,29 @@ class Session:
         if recorder.report(self.stop_since, True).is_fault:
             raise StoppedOnFault(1)
 
-    def _on_import(self, module: str, attach: Callable[[], None]) -> None:
+    def on_import(self, module: str, attach: Callable[[], None]) -> None:
         when_imported(module, guest(lambda: attach() if current is self else None))
 
     def _attach_numpy(self) -> None:
         _numpy.attach(self.patches)
         self.thread_hooks.append(_numpy.listen)
 
-    def _attach_torch(self) -> None:
-        from whynan._torch import attach
-
-        attach(self)
+    def _attach(self, module: str, name: str, adapter: str) -> None:
+        """An adapter uses private parts of its framework. It raises if one is not as it expects."""
+        patches, self.patches = self.patches, Patches()
+        hooks = self.thread_hooks[:], self.settle_hooks[:]
+        try:
+            importlib.import_module(adapter).attach(self)
+        except Exception as error:
+            self.patches.close()
+            self.patches = patches
+            self.thread_hooks, self.settle_hooks = hooks
+            version = getattr(sys.modules[module], "__version__", "")
+            what = f"{name} {version}, which whynan cannot hook ({type(error).__name__}: {error!s:.200})"
+            recorder.unwatched(what, _is_imported_by_program())
+        else:
+            patches.enter_context(self.patches)
+            self.patches = patches
 
     def _enter_thread(self, _: threading.Thread) -> None:
         for hook in self.thread_hooks:
@@ -93,11 +112,10 @@ def _rank() -> int:
     return int(rank) if rank.isdecimal() else 0
 
 
-def _note_unsupported(name: str) -> None:
-    # Libraries import frameworks that they may never run.
+def _is_imported_by_program() -> bool:
+    """Libraries import frameworks that they may never run."""
     importer = next((f for f in outside_frames() if not f.f_code.co_filename.startswith("<frozen")), None)
-    by_program = importer is not None and not is_library(importer.f_code.co_filename)
-    recorder.unwatched(f"{name}, which whynan cannot watch", by_program)
+    return importer is not None and not is_library(importer.f_code.co_filename)
 
 
 def join_run() -> None:

@@ -6,9 +6,10 @@ import linecache
 import os
 import sys
 import sysconfig
+from collections.abc import Sequence
 from functools import cache
 from types import CodeType, FrameType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from whynan import _core
 
@@ -21,6 +22,8 @@ _LONGEST_LINE = 400
 
 class Runtime(Protocol):
     """What a framework's own frames say about a stack."""
+
+    kind: _core.Runtime
 
     def module_in(self, frame: FrameType) -> Any: ...
     def is_plumbing(self, code: CodeType) -> bool: ...
@@ -74,37 +77,50 @@ class Stacks:
 
     def _define(self, frames: list[FrameType]) -> int:
         runtime = self._runtime
-        shown = [frame for frame in frames if not (runtime and runtime.is_plumbing(frame.f_code))]
-        own = [frame for frame in shown if not is_library(frame.f_code.co_filename)]
-        if len(shown) > _MOST_FRAMES:
-            shown = (shown[: _MOST_FRAMES // 2] + [f for f in shown[_MOST_FRAMES // 2 :] if f in own])[
-                :_MOST_FRAMES
-            ]
-        following = [_line(own[0], offset + 1) for offset in range(_LINES_THAT_FOLLOW)] if own else []
-        described = [
-            (
-                printable(_path(frame)),
-                frame.f_lineno or 0,
-                printable(frame.f_code.co_name),
-                _line(frame) if frame is shown[0] or frame in own else "",
-                frame not in own,
-            )
-            for frame in shown
-        ]
-        name = printable(runtime.name_of(frames)) if runtime else ""
-        role = runtime.role_of(frames) if runtime else _core.Role.PLAIN
-        return _core.define_stack(described, name, role, "\n".join(following))
+        lines = [line_of(frame) for frame in frames if not (runtime and runtime.is_plumbing(frame.f_code))]
+        if runtime is None:
+            return define_stack(lines, _core.Runtime.TORCH)
+        return define_stack(lines, runtime.kind, runtime.name_of(frames), runtime.role_of(frames))
 
 
-def _path(frame: FrameType) -> str:
-    file = frame.f_code.co_filename
-    return file if file.startswith("<") else os.path.abspath(file)
+class Line(NamedTuple):
+    """Where one frame stands."""
+
+    file: str
+    number: int
+    function: str
 
 
-def _line(frame: FrameType, offset: int = 0) -> str:
-    text = linecache.getline(
-        frame.f_code.co_filename, (frame.f_lineno or 0) + offset, frame.f_globals
-    ).strip()
+def line_of(frame: FrameType) -> Line:
+    linecache.lazycache(frame.f_code.co_filename, frame.f_globals)  # for source in an archive
+    return Line(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name)
+
+
+def define_stack(
+    lines: Sequence[Line], runtime: _core.Runtime, name: str = "", role: _core.Role = _core.Role.PLAIN
+) -> int:
+    """`lines` are innermost first. Each call defines a new stack."""
+    shown = [line for line in lines if not line.file.startswith(_PACKAGE)]
+    own = [line for line in shown if not is_library(line.file)]
+    if len(shown) > _MOST_FRAMES:
+        half = _MOST_FRAMES // 2
+        shown = (shown[:half] + [line for line in shown[half:] if not is_library(line.file)])[:_MOST_FRAMES]
+    following = [_text(own[0], offset + 1) for offset in range(_LINES_THAT_FOLLOW)] if own else []
+    described = [
+        (
+            printable(line.file if line.file.startswith("<") else os.path.abspath(line.file)),
+            line.number,
+            printable(line.function),
+            _text(line) if line is shown[0] or not is_library(line.file) else "",
+            is_library(line.file),
+        )
+        for line in shown
+    ]
+    return _core.define_stack(described, printable(name), role, "\n".join(following), runtime)
+
+
+def _text(line: Line, offset: int = 0) -> str:
+    text = linecache.getline(line.file, line.number + offset).strip()
     # The end of a long line is kept too: a `whynan: ignore` would be there.
     half = _LONGEST_LINE // 2
     return printable(text if len(text) <= _LONGEST_LINE else f"{text[:half]} … {text[-half:]}")

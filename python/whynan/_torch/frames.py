@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from whynan._core import Role
+from whynan._core import Role, Runtime
 from whynan._stacks import is_library
 
 MODULE_CALL: CodeType = torch.nn.Module._wrapped_call_impl.__code__
@@ -29,6 +29,8 @@ _LOADERS = {
 
 
 class TorchFrames:
+    kind = Runtime.TORCH
+
     def __init__(self) -> None:
         # By id, since a module may define its own equality.
         self._names: dict[int, tuple[weakref.ref[torch.nn.Module], str]] = {}

@@ -273,11 +273,22 @@ Cause from_unrecorded_op(const Case& found) {
       "record again with circular_buffer_size=-1, every op watched, and each tape inside its tf.function"};
 }
 
+Cause from_compiled_code(const Case& found) {
+  return {
+      "compiled-code-only",
+      format("the compiled code gave {}{}, but the same inputs are fine op by op: the compiler has fused, "
+             "reordered or folded something",
+             found.value(), found.share()),
+      "run this part uncompiled or in a wider type, and look for a small constant or a cancellation that "
+      "the compiler may fold away"};
+}
+
 Cause cause_of_birth(const Case& found) {
   const BirthKind kind = found.birth.kind;
   if (kind == BirthKind::kLiteral || kind == BirthKind::kExternal || kind == BirthKind::kUninitialised)
     return from_outside(found);
   if (found.site().phase == Phase::kInput) return from_host_library(found);
+  if (found.site().op == kCompiledOp) return from_compiled_code(found);
   if (!found.birth.masks.empty()) return from_masks(found);
   if (kind == BirthKind::kOverflow) return from_overflow(found);
   return found.site().inner_op.empty() ? from_singularity(found) : cause_in_derivative(found);
@@ -298,8 +309,16 @@ std::string Case::value() const {
 }
 
 std::string Case::at_least(std::string_view x, std::string_view least) const {
-  if (journal.process.runtime == Runtime::kTensorFlow) return format("tf.maximum({}, {})", x, least);
-  return format("{}.clamp_min({})", x, least);
+  switch (stack().runtime) {
+    case Runtime::kTensorFlow:
+      return format("tf.maximum({}, {})", x, least);
+    case Runtime::kJax:
+      return format("jnp.maximum({}, {})", x, least);
+    case Runtime::kOnnx:
+      return format("Max({}, {})", x, least);
+    default:
+      return format("{}.clamp_min({})", x, least);
+  }
 }
 
 std::string Case::element(std::string_view otherwise) const {
@@ -338,6 +357,11 @@ Cause cause_of(const Case& found) {
   Cause cause = cause_of_birth(found);
   if (found.circumstance == Circumstance::kScaleCollapse) {
     return {"loss-scale-collapse", cause.explanation + "; it recurs however low the loss scale goes",
+            cause.fix};
+  }
+  if (found.sink.kind == SinkKind::kLatent) {
+    return {"hidden-by-wider-arithmetic",
+            cause.explanation + "; this processor hides it by computing in float32, and a GPU would not",
             cause.fix};
   }
   if (found.sink.kind == SinkKind::kErased) {

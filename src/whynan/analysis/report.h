@@ -63,7 +63,6 @@ struct Report {
   int64_t ops = 0;
   int64_t steps = 0;
   bool has_ranks = false;
-  bool names_nodes = false;  // a stack's name is that of a graph node, and not of a module
   std::string trace;
 };
 

@@ -151,7 +151,7 @@ Judgement Judge::weigh(const Sink& sink, const Birth& birth) const {
       return weigh_guarded(birth);
     case kHandoff:
       return {};
-    default:  // erased, saturated, or of a kind that a later release added
+    default:  // erased, saturated, latent, or of a kind that a later release added
       return {Severity::kWarning};
   }
 }

@@ -24,8 +24,9 @@ Stop stop_at(const Stack& stack, std::string text) {
 // The function that the user's line called, where a library ran the op; else the op.
 std::string called(const Journal& journal, uint32_t site) {
   const Stack& stack = journal.stack_of(site);
-  if (journal.process.runtime == Runtime::kTensorFlow) {
-    if (stack.name.empty()) return "a result";
+  if (stack.runtime != Runtime::kTorch) {
+    const std::string& op = journal.site(site).op;
+    if (!stack.names_node() || stack.name.empty()) return op == kUnknownOp ? "a result" : op;
     return journal.site(site).inner_op.empty() ? stack.name : "backward of " + stack.name;
   }
   const Frame* own = stack.user_frame();
@@ -60,8 +61,8 @@ std::string tensors_hit(const Sink& sink, std::string_view noun) {
   return sink.name.empty() ? format("a {}", noun) : format("{} {}", noun, sink.name);
 }
 
-std::string_view buffer_noun(const Journal& journal) {
-  return journal.process.runtime == Runtime::kTensorFlow ? "variable" : "buffer";
+std::string_view buffer_noun(const Journal& journal, const Sink& sink) {
+  return journal.stack_of(sink.site).runtime == Runtime::kTensorFlow ? "variable" : "buffer";
 }
 
 std::string destination(const Journal& journal, const Sink& sink) {
@@ -73,7 +74,7 @@ std::string destination(const Journal& journal, const Sink& sink) {
     case kOptimizerState:
       return tensors_hit(sink, "state tensor");
     case kBuffer:
-      return tensors_hit(sink, buffer_noun(journal));
+      return tensors_hit(sink, buffer_noun(journal, sink));
     case kGradient:
       return tensors_hit(sink, "gradient");
     case kWrongZero:
@@ -111,7 +112,7 @@ std::string harm_done(const Case& found, const Sink& sink) {
     case kOptimizerState:
       return "the optimizer's state became " + value;
     case kBuffer:
-      return format("a {} became {}", buffer_noun(found.journal), value);
+      return format("a {} became {}", buffer_noun(found.journal, sink), value);
     case kGradient:
       return "the gradients became " + value;
     case kDecision:
@@ -124,6 +125,8 @@ std::string harm_done(const Case& found, const Sink& sink) {
       return "a wholly non-finite tensor was replaced";
     case kSaturated:
       return "an overflow was clamped";
+    case kLatent:
+      return "a result would be wrong in true float16";
     case kTest:
       return "the program's own test found " + noun;
     case kException:

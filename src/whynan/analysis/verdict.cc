@@ -55,9 +55,11 @@ void try_sinks(const std::string& process, const Journal& journal, const Analysi
     Culprit& culprit = by_site[birth->site];
     if (judgement.severity > culprit.judgement.severity) {
       culprit = {&process, &journal, birth, &sink, &sink, judgement};
-    } else if (birth == culprit.birth && judgement.severity == culprit.judgement.severity &&
-               gravity(sink.kind) > gravity(culprit.worst->kind)) {
-      culprit.worst = &sink;
+    } else if (birth == culprit.birth && judgement.severity == culprit.judgement.severity) {
+      if (gravity(sink.kind) > gravity(culprit.worst->kind)) culprit.worst = &sink;
+      // A graph may finish its update before its loss, which the gradients do not need.
+      if (sink.kind == SinkKind::kLoss && !sink.through_derivative && culprit.first->through_derivative)
+        culprit.first = &sink;
     }
   }
   std::set<uint32_t> guilty_stacks;  // what else is born there, as in the same op's derivative, is no news
@@ -157,7 +159,6 @@ void add_coverage(const Trace& trace, Report& report) {
     report.ops += progress.ops;
     report.steps = std::max(report.steps, progress.steps);
     report.has_ranks = report.has_ranks || journal.process.rank != 0;
-    report.names_nodes = report.names_nodes || journal.process.runtime == Runtime::kTensorFlow;
     for (const Gap& gap : progress.gaps) add_gap(report.unwatched, gap);
     if (progress.lost_events > 0)
       add_gap(report.unwatched, {"events that were checked but not stored", progress.lost_events});

@@ -65,8 +65,8 @@ void JournalKeeper::add_event(const Event& event) {
 }
 
 void JournalKeeper::count_op() {
-  if (progress_.ops++ % kOpsBetweenClockReads == 0 && std::chrono::steady_clock::now() >= next_flush_)
-    flush();
+  ++progress_.ops;
+  if (events_++ % kOpsBetweenClockReads == 0 && std::chrono::steady_clock::now() >= next_flush_) flush();
 }
 
 void JournalKeeper::add_birth(const Birth& birth) {

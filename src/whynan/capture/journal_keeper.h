@@ -23,6 +23,7 @@ class JournalKeeper {
 
   void add_event(const EventView& event);
   void add_event(const Event& event);
+  void count_ops(int64_t count) { progress_.ops += count; }
   // A repeated birth is only counted, unless it reaches a sink.
   void count_birth(const Birth& birth);
   void add_sink(const Birth& birth, Sink sink);
@@ -61,6 +62,7 @@ class JournalKeeper {
   std::map<uint32_t, int64_t> birth_counts_;
   std::map<std::pair<uint32_t, SinkKind>, Repeats> repeats_;
   std::chrono::steady_clock::time_point next_flush_;
+  int64_t events_ = 0;
   bool step_matters_ = false;
 };
 

@@ -19,6 +19,8 @@ namespace {
 constexpr int64_t kSamplePeriod = 128;
 constexpr int64_t kLeastParallelElements = 1 << 14;
 
+thread_local bool rehearsing = false;
+
 bool has_origins(const Operand& operand) {
   return operand.storage != nullptr && operand.storage->has_origins();
 }
@@ -109,9 +111,9 @@ Report Recorder::report(const Mark& since, bool live) {
   return analyse(trace, {.since = since.sequence, .live = live});
 }
 
-const Op& Recorder::define_op(const std::string& name, bool elementwise) {
+const Op& Recorder::define_op(const std::string& name, bool elementwise, const std::string& like) {
   const std::lock_guard lock(mutex_);
-  return sites_.define_op(name, elementwise);
+  return sites_.define_op(name, elementwise, like);
 }
 
 uint32_t Recorder::define_stack(Stack stack) {
@@ -126,11 +128,13 @@ void Recorder::use_pool(int (*threads)(), ParallelFor parallel_for) {
 
 void Recorder::add_birth(Birth& birth) {
   birth.id = ++births_;
+  if (place_ != nullptr) birth.iteration = place_->iteration;
   keeper().count_birth(birth);
 }
 
 void Recorder::add_sink(const Birth& birth, Sink sink) {
   ++sinks_;
+  if (rehearsing) sink.kind = SinkKind::kLatent;
   keeper().add_sink(birth, std::move(sink));
 }
 
@@ -145,15 +149,16 @@ void Recorder::enrol(std::span<Operand> operands) {
 }
 
 Phase Recorder::phase_of(const CapturedOp& op) const {
-  if (op.raw.running_node != 0) return Phase::kBackward;
+  if (op.raw.running_node != 0 || (op.place != nullptr && op.place->backward)) return Phase::kBackward;
   if (op.raw.differentiable) return Phase::kForward;
   const SiteTable::StackFacts& stack = sites_.facts(op.raw.stack);
   // An update written by hand is whatever is done to a gradient outside the model and the graph.
   const auto reads_gradient = [](const Operand& input) {
     return input.storage != nullptr && tracked(input).from_gradient;
   };
+  const bool in_model = op.place != nullptr ? op_of(op).traits.is(op_flag::kContracts) : stack.in_module;
   const bool updates = stack.role == Role::kOptimizer ||
-                       (!stack.in_module && std::any_of(op.inputs.begin(), op.inputs.end(), reads_gradient));
+                       (!in_model && std::any_of(op.inputs.begin(), op.inputs.end(), reads_gradient));
   return updates ? Phase::kOptimizer : Phase::kForward;
 }
 
@@ -163,7 +168,9 @@ OpCall Recorder::prepare(const CapturedOp& op) {
   const Phase phase = phase_of(op);
   // Derivative code in Python has lines of its own; the built-in kind takes those of its forward op.
   const bool is_built_in = phase == Phase::kBackward && sites_.facts(op.raw.stack).role == Role::kEngine;
-  const uint32_t forward = is_built_in ? sites_.site_of_node(op.raw.running_node) : 0;
+  uint32_t forward = is_built_in ? sites_.site_of_node(op.raw.running_node) : 0;
+  if (op.place != nullptr && op.place->derivative_of != nullptr)
+    forward = sites_.site_for(op.raw.stack, *op.place->derivative_of, Phase::kForward);
   const uint32_t site = forward != 0 ? sites_.derivative_site(forward, op_of(op))
                                      : sites_.site_for(op.raw.stack, op_of(op), phase);
   if (op.raw.first_new_node != op.raw.end_new_node) {
@@ -181,7 +188,7 @@ OpCall Recorder::next_call(const CapturedOp& op) {
 }
 
 void Recorder::follow_training(const CapturedOp& op, const Moment& moment) {
-  for (size_t index = 0; index < op.inputs.size(); ++index) {
+  for (size_t index = 0; index < op.raw.input_count; ++index) {
     if ((op.raw.inputs[index].flags & kWhynanWeight) == 0) continue;
     TrackedStorage& storage = tracked(op.inputs[index]);
     // w = (w - rate * gradient).detach().requires_grad_()
@@ -198,7 +205,7 @@ void Recorder::follow_training(const CapturedOp& op, const Moment& moment) {
   keeper().set_steps(steps_.step(), steps_.trains());
 }
 
-void Recorder::measure(Operand& output, std::optional<uint64_t>& hash) const {
+void Recorder::measure(Operand& output, bool is_checked, std::optional<uint64_t>& hash) const {
   const bool is_full = options_.level == Level::kFull;
   if (!is_full && !is_inexact(output.view.dtype)) {
     output.health = {.known = Health::kCount | Health::kFlags, .count = output.elements()};
@@ -206,7 +213,7 @@ void Recorder::measure(Operand& output, std::optional<uint64_t>& hash) const {
   }
   const bool is_large = parallel_for_ != nullptr && output.elements() >= kLeastParallelElements;
   const ScanOptions options{is_large ? pool_threads_() : 1, parallel_for_};
-  if (!is_full && !sampling_) output.health = check(output.view, options);
+  if (!is_full && !sampling_ && !is_checked) output.health = check(output.view, options);
   if (is_full || sampling_ || output.health.has_non_finite()) output.health = summarize(output.view, options);
   if (is_full) hash = content_hash(output.view);
 }
@@ -248,7 +255,7 @@ bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
   const bool writes_values = !Lineage::skips_check(op_of(op).traits);
   for (size_t index = 0; index < op.outputs.size(); ++index) {
     if (writes_values) {
-      measure(op.outputs[index], hashes.empty() ? no_hash : hashes[index]);
+      measure(op.outputs[index], op.place != nullptr, hashes.empty() ? no_hash : hashes[index]);
     } else {
       op.outputs[index].health = {};
     }
@@ -263,6 +270,9 @@ bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
         return raw.rerun(raw.context, inputs.data(), output, result.data(), result.size());
       };
     }
+    place_ = op.place;
+    const std::unique_ptr<const Place*, void (*)(const Place**)> leave(
+        &place_, [](const Place** place) { *place = nullptr; });
     lineage_.after(call, saved);
 
     // A module's later outputs are mostly workspaces.
@@ -351,6 +361,26 @@ void Recorder::optimizer_stepped() {
     sampling_ = steps_.step() % kSamplePeriod == 1;
     keeper().set_steps(steps_.step(), steps_.trains());
   });
+}
+
+void Recorder::weight_updated() {
+  while_recording([&] {
+    steps_.backward_ran();
+    steps_.weight_updated();
+  });
+}
+
+void Recorder::update_over() {
+  while_recording([&] {
+    steps_.update_over();
+    keeper().set_steps(steps_.step(), steps_.trains());
+  });
+}
+
+void Recorder::rehearse(bool on) { rehearsing = on; }
+
+void Recorder::count_ops(int64_t count) {
+  while_recording([&] { keeper().count_ops(count); });
 }
 
 int64_t Recorder::step() {

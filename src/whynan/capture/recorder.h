@@ -16,11 +16,22 @@ namespace whynan {
 // WHYNAN_DEFER, or 0. It sends CPU tensors the way of a GPU's, with results late by so many launches.
 int host_deferral();
 
+// Where an op stands in a program whose runtime says so itself.
+struct Place {
+  const Op* op = nullptr;
+  uint32_t stack = 0;
+  const Op* derivative_of = nullptr;  // the forward op, if this is part of a built-in derivative
+  bool backward = false;              // part of any derivative
+  bool differentiable = false;        // part of a forward pass that is being differentiated
+  Shape iteration;
+};
+
 // One op as the recorder takes it.
 struct CapturedOp {
   const WhynanCall& raw;
   std::span<Operand> inputs;
   std::span<Operand> outputs;
+  const Place* place = nullptr;  // with one, each output has been checked already
 };
 
 // The one recorder of a process. It checks each op's outputs, runs lineage and writes the trace. Thread-safe;
@@ -42,7 +53,7 @@ class Recorder final : private Ledger {
   // With `live`, what the program may yet skip or a loss scaler pardon is not a fault.
   Report report(const Mark& since, bool live);
 
-  const Op& define_op(const std::string& name, bool elementwise);
+  const Op& define_op(const std::string& name, bool elementwise, const std::string& like = "");
   uint32_t define_stack(Stack stack);
   void use_pool(int (*threads)(), ParallelFor parallel_for);
 
@@ -77,6 +88,13 @@ class Recorder final : private Ledger {
   void crashed();
   void expect_optimizer();
   void optimizer_stepped();
+  // For updates written by hand, where no op shows them.
+  void weight_updated();
+  void update_over();
+  // Until it is turned off, what the calling thread's values do is what they would have done elsewhere.
+  static void rehearse(bool on);
+  // Ops whose results were checked together, and have no events.
+  void count_ops(int64_t count);
   int64_t step();
   void scaler_found(int64_t step, double scale);
   // `tensors` are the scale, and then the flags of which any that is set skips the step.
@@ -113,7 +131,7 @@ class Recorder final : private Ledger {
   void wait_for_devices();
   void follow_training(const CapturedOp& op, const Moment& moment);
   bool wants_histogram(const OpCall& call);
-  void measure(Operand& output, std::optional<uint64_t>& hash) const;
+  void measure(Operand& output, bool is_checked, std::optional<uint64_t>& hash) const;
   [[nodiscard]] Moment now(uint32_t site, Phase phase) const {
     const bool is_update = phase == Phase::kBackward || phase == Phase::kOptimizer;
     return {site, sequence_, is_update ? steps_.step() : steps_.forward_step(), phase};
@@ -143,6 +161,7 @@ class Recorder final : private Ledger {
   std::atomic<bool> defers_ = false;
   uint64_t sequence_ = 0;
   uint64_t storages_ = 0;
+  const Place* place_ = nullptr;  // of the op that lineage is following
   std::vector<ValueId> input_ids_;
   std::vector<OutputView> output_views_;
 };

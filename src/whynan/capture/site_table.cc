@@ -17,10 +17,12 @@ uint32_t tag_of(uint64_t node) { return static_cast<uint32_t>(node >> kNodeBits)
 
 }  // namespace
 
-const Op& SiteTable::define_op(const std::string& name, bool elementwise) {
-  OpTraits traits = op_traits(name);
+const Op& SiteTable::define_op(const std::string& name, bool elementwise, const std::string& like) {
+  OpTraits traits = op_traits(like.empty() ? name : like);
+  // A step of a softmax that the runtime has taken apart.
+  traits.flags |= op_traits(name).flags & op_flag::kNormalisesRow;
   if (elementwise) traits.flags |= op_flag::kElementwise;
-  return ops_.try_emplace({name, elementwise}, Op{name, traits}).first->second;
+  return ops_.try_emplace({name, elementwise, like}, Op{name, traits}).first->second;
 }
 
 SiteTable::SiteTable() { define_stack({}); }

@@ -25,8 +25,9 @@ class SiteTable {
 
   SiteTable();
 
-  // The reference stays valid. `elementwise` is the runtime's own word, for ops that the table lacks.
-  const Op& define_op(const std::string& name, bool elementwise);
+  // The reference stays valid. `elementwise` is the runtime's own word, for ops that the table lacks. An op
+  // that is `like` another has that one's traits, and is still shown by its own name.
+  const Op& define_op(const std::string& name, bool elementwise, const std::string& like = "");
   uint32_t define_stack(Stack stack);
 
   uint32_t site_for(uint32_t stack, const Op& op, Phase phase);
@@ -67,7 +68,7 @@ class SiteTable {
 
   uint32_t find_or_add(uint32_t stack, const Op& op, uint32_t forward, Phase phase);
 
-  std::map<std::pair<std::string, bool>, Op> ops_;
+  std::map<std::tuple<std::string, bool, std::string>, Op> ops_;
   std::string encoded_stacks_;
   std::vector<StackEntry> stacks_;
   std::vector<SiteEntry> sites_{1};

@@ -32,6 +32,8 @@ constexpr std::array kElementwiseFamilies = {
     Family{kElementwise | kTests, "isnan isinf isfinite isposinf isneginf"},
     Family{kElementwise | kArithmetic | kCasts | kOverwrites, "cast copy"},
     Family{kElementwise | kMoves, "clone relu tril triu"},
+    Family{kElementwise | kArithmetic, "squared_difference leaky_relu tanh_grad sigmoid_grad mul_no_nan"},
+    Family{kElementwise | kHasPoles, "sqrt_grad rsqrt_grad reciprocal_grad"},
 };
 
 constexpr std::array kMovingFamilies = {
@@ -44,6 +46,14 @@ constexpr std::array kMovingFamilies = {
         "diag_embed im2col pixel_shuffle pixel_unshuffle slice_backward select_backward amax amin aminmax "
         "max "
         "min cummax cummin topk sort kthvalue median max_pool2d_with_indices pack_padded_sequence"},
+    Family{kMoves,
+           "reshape transpose squeeze expand_dims tile broadcast_to slice strided_slice strided_slice_grad "
+           "split "
+           "split_v unpack pad mirror_pad reverse reverse_sequence matrix_band_part matrix_diag "
+           "matrix_diag_part "
+           "matrix_set_diag diag diag_part one_hot tensor_scatter_update dynamic_partition dynamic_stitch "
+           "max_pool max_pool3d max_pool_grad relu6 relu_grad relu6_grad depth_to_space space_to_depth "
+           "space_to_batch_nd batch_to_space_nd segment_max unsorted_segment_max random_shuffle"},
     Family{kElementwise | kMoves | kOverwrites, "fill zero"},
     Family{kElementwise | kMoves, "full scalar_tensor"},
     Family{kElementwise | kMoves | kTemplate, "full_like zeros_like ones_like new_full new_zeros new_ones"},
@@ -59,14 +69,17 @@ constexpr std::array kMixingFamilies = {
     Family{
         kArithmetic,
         "sum nansum mean cumsum mse_loss mse_loss_backward index_add scatter_add embedding_dense_backward"},
+    Family{kArithmetic,
+           "l2_loss bias_add_grad avg_pool segment_sum unsorted_segment_sum scatter_nd tensor_scatter_add"},
     Family{kArithmetic | kContracts,
-           "mm addmm bmm baddbmm addbmm mv addmv dot matmul convolution convolution_backward"},
+           "einsum mm addmm bmm baddbmm addbmm mv addmv dot matmul convolution convolution_backward"},
     Family{kArithmetic | kUnderflows, "prod cumprod"},
     Family{kUnderflows, "softmax linalg_det"},
     Family{kNormalisesRow,
            "softmax log_softmax masked_softmax scaled_dot_product_attention multi_head_attention "
            "transformer_encoder_layer"},
     Family{kLoss, "nll_loss binary_cross_entropy_with_logits"},
+    Family{kLoss | kNormalisesRow, "cross_entropy"},
     Family{kHasPoles, "ctc_loss linalg_slogdet logdet"},
     Family{kDecides,
            "argmax argmin max min topk sort kthvalue median mode multinomial bernoulli poisson searchsorted "
@@ -83,6 +96,12 @@ struct Formula {
 constexpr std::array kFormulas = {
     Formula{"cast", [](double x, double) { return x; }},
     Formula{"copy", [](double x, double) { return x; }},
+    Formula{"add", [](double x, double y) { return x + y; }},
+    Formula{"sub", [](double x, double y) { return x - y; }},
+    Formula{"neg", [](double x, double) { return -x; }},
+    Formula{"abs", [](double x, double) { return std::abs(x); }},
+    Formula{"square", [](double x, double) { return x * x; }},
+    Formula{"squared_difference", [](double x, double y) { return (x - y) * (x - y); }},
     Formula{"mul", [](double x, double y) { return x * y; }},
     Formula{"div", [](double x, double y) { return x / y; }},
     Formula{"pow", [](double x, double y) { return std::pow(x, y); }},

@@ -40,7 +40,8 @@ enum Flag : uint32_t {
 struct OpTraits {
   uint32_t flags = 0;
   int divisor = -1;  // for kDivides, the operand whose zero is the pole
-  // For a few elementwise ops of one or two operands, whose options cannot change the result.
+  // For a few elementwise ops of one or two operands, whose options cannot change the result. A
+  // call with a third, such as a factor for one of the terms, has none.
   double (*formula)(double, double) = nullptr;
 
   [[nodiscard]] bool is(uint32_t any_of) const { return (flags & any_of) != 0; }

@@ -9,13 +9,33 @@ namespace {
 constexpr int64_t kMostRerunElements = int64_t{1} << 25U;
 constexpr int64_t kMostTrueValues = int64_t{1} << 18U;
 
+bool has_formula(const OpCall& call) {
+  return call.op.formula != nullptr && call.op.is(op_flag::kElementwise) && !call.outputs[0].is_remote() &&
+         call.inputs.size() <= 2 &&
+         std::none_of(call.inputs.begin(), call.inputs.end(), std::mem_fn(&Operand::unread));
+}
+
+// For a runtime that cannot run an op again.
+void rerun_by_formula(const OpCall& call, std::span<double* const> stand_ins, std::span<double> result) {
+  std::array<std::vector<double>, 2> operands;
+  for (size_t index = 0; index < call.inputs.size(); ++index) {
+    const TensorView& input = call.inputs[index].view;
+    operands[index] = values_of(
+        stand_ins[index] != nullptr ? TensorView{stand_ins[index], DType::kFloat64, input.shape} : input,
+        call.outputs[0].view.shape);
+  }
+  for (std::vector<double>& operand : operands) operand.resize(result.size());
+  std::transform(operands[0].begin(), operands[0].end(), operands[1].begin(), result.begin(),
+                 call.op.formula);
+}
+
 bool can_rerun(const OpCall& call, size_t output) {
   int64_t elements = call.outputs[output].elements();
   for (const Operand& input : call.inputs) {
     if ((input.lost && !input.unread) || info(input.view.dtype).kind == DTypeKind::kComplex) return false;
     elements += input.elements();
   }
-  return call.rerun && elements <= kMostRerunElements &&
+  return (call.rerun || has_formula(call)) && elements <= kMostRerunElements &&
          info(call.outputs[output].view.dtype).kind != DTypeKind::kComplex;
 }
 
@@ -46,7 +66,11 @@ std::vector<double> rerun_with(const OpCall& call, size_t output, const StandIn&
     pointers.push_back(replaced ? values.emplace_back(stand_in_values(input, stand_in)).data() : nullptr);
   }
   std::vector<double> result(static_cast<size_t>(call.outputs[output].elements()));
-  if (!call.rerun(pointers, output, result)) result.clear();
+  if (!call.rerun) {
+    rerun_by_formula(call, pointers, result);
+  } else if (!call.rerun(pointers, output, result)) {
+    result.clear();
+  }
   return result;
 }
 

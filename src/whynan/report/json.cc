@@ -57,6 +57,7 @@ Json of_finding(const Finding& finding) {
           {"op", finding.op},
           {"phase", name_of(finding.phase)},
           {"step", or_null(finding.step)},
+          {"iteration", finding.birth.iteration},
           {"rank", finding.rank},
           {"name", finding.stack.name},
           {"stack", list(finding.stack.frames, of_frame)},

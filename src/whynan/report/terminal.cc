@@ -19,10 +19,10 @@ constexpr std::string_view kGreen = "32";
 constexpr std::string_view kBold = "1";
 constexpr std::string_view kDim = "2";
 
-std::string what_ran(const std::string& op, Phase phase, const Stack& stack, bool in_graph) {
+std::string what_ran(const std::string& op, Phase phase, const Stack& stack) {
   std::string text = phase == Phase::kBackward && op != "input" && op != "load" ? "backward of " + op : op;
   if (phase == Phase::kOptimizer) text += ", in the update";
-  if (!stack.name.empty()) text += (in_graph ? ", node " : ", in module ") + stack.name;
+  if (!stack.name.empty()) text += (stack.names_node() ? ", node " : ", in module ") + stack.name;
   return text;
 }
 
@@ -83,9 +83,8 @@ class Page {
       if (&finding == report_.findings.data()) {
         add_root_cause(finding);
       } else {
-        row("also",
-            format("{}{}: {}", place_if_known(finding.stack),
-                   what_ran(finding.op, finding.phase, finding.stack, report_.names_nodes), finding.harm));
+        row("also", format("{}{}: {}", place_if_known(finding.stack),
+                           what_ran(finding.op, finding.phase, finding.stack), finding.harm));
       }
     }
   }
@@ -94,7 +93,9 @@ class Page {
     const bool is_fault = finding.severity == Severity::kFault;
     text_ += format("whynan: {}  {}\n", styled(is_fault ? kRed : kYellow, is_fault ? "FAULT" : "WARNING"),
                     inert(finding.harm));
-    std::string ran = what_ran(finding.op, finding.phase, finding.stack, report_.names_nodes);
+    std::string ran = what_ran(finding.op, finding.phase, finding.stack);
+    if (!finding.birth.iteration.empty())
+      ran += format(", in loop iteration {}", fmt::join(finding.birth.iteration, "."));
     if (finding.step && !finding.harm.ends_with(format(" {}", *finding.step)))
       ran += format(", at step {}", *finding.step);
     if (report_.has_ranks) ran += format(", on rank {}", finding.rank);
@@ -123,8 +124,8 @@ class Page {
 
   void add_ignored(const Ignored& source) {
     row("ignored", format("{}{} from {}, {}: {}", place_if_known(source.stack), number(source.value),
-                          what_ran(source.op, source.phase, source.stack, report_.names_nodes),
-                          counted(source.count, "time"), source.reason));
+                          what_ran(source.op, source.phase, source.stack), counted(source.count, "time"),
+                          source.reason));
   }
 
   const Report& report_;

@@ -16,7 +16,7 @@ namespace whynan {
 inline constexpr uint32_t kTraceVersion = 1;
 
 enum class Level : uint8_t { kUnknown = 0, kOps = 1, kFull = 2 };
-enum class Runtime : uint8_t { kTorch = 0, kTensorFlow = 1 };
+enum class Runtime : uint8_t { kTorch = 0, kTensorFlow = 1, kJax = 2, kOnnx = 3 };
 enum class Phase : uint8_t { kForward = 0, kBackward = 1, kOptimizer = 2, kInput = 3 };
 
 // The launcher's account of the whole run, written at its start and again at its end.
@@ -31,7 +31,6 @@ struct Process {
   int64_t rank = 0;
   Level level = Level::kUnknown;
   bool forked = false;
-  Runtime runtime = Runtime::kTorch;
 };
 
 struct Frame {
@@ -51,13 +50,20 @@ struct Stack {
   std::string name;           // module path or graph node
   Role role = Role::kPlain;
   std::string following;  // the lines after the user's innermost one, which may handle its NaN
+  Runtime runtime = Runtime::kTorch;
 
+  [[nodiscard]] bool names_node() const {
+    return runtime == Runtime::kTensorFlow || runtime == Runtime::kOnnx;
+  }
   // The innermost frame of the user's own code, or else the innermost of all; null with no frames.
   [[nodiscard]] const Frame* user_frame() const;
 };
 
 // The op of a site whose record does not say.
 inline constexpr std::string_view kUnknownOp = "unknown";
+
+// The op of a birth that a compiled program gave, and its replay did not.
+inline constexpr std::string_view kCompiledOp = "compiled_code";
 
 struct Site {
   uint32_t id = 0;
@@ -133,6 +139,7 @@ struct Birth {
   bool inferred = false;             // the kind was not observed at the bad index
   std::vector<uint32_t> masks;       // sites of the infinities that this op made harmful
   BirthDetail detail = BirthDetail::kElement;
+  Shape iteration;  // of each loop of the runtime's around it, from 0, the outermost first
 };
 
 struct Hop {
@@ -157,6 +164,7 @@ enum class SinkKind : uint8_t {
   kException = 12,  // raised by an op, and perhaps caught
   kHandoff = 13,    // to another process, where it is a value from outside
   kCrash = 14,
+  kLatent = 15,  // in a rehearsal alone: the real run computed in a wider type
 };
 
 struct Sink {

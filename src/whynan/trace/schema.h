@@ -36,9 +36,9 @@ WHYNAN_MEMBERS(StoredHealth, &T::known, &T::flags, &T::count, &T::largest, &T::n
                &T::negative, &T::zero, &T::positive, &T::subnormal, &T::min, &T::max, &T::mean,
                &T::deviation);
 WHYNAN_MEMBERS(Run, &T::command, &T::exit_status, &T::signal);
-WHYNAN_MEMBERS(Process, &T::pid, &T::rank, &T::level, &T::forked, &T::runtime);
+WHYNAN_MEMBERS(Process, &T::pid, &T::rank, &T::level, &T::forked);
 WHYNAN_MEMBERS(Frame, &T::file, &T::line, &T::function, &T::source, &T::library);
-WHYNAN_MEMBERS(Stack, &T::id, &T::frames, &T::name, &T::role, &T::following);
+WHYNAN_MEMBERS(Stack, &T::id, &T::frames, &T::name, &T::role, &T::following, &T::runtime);
 WHYNAN_MEMBERS(Site, &T::id, &T::stack, &T::op, &T::phase, &T::inner_op);
 WHYNAN_MEMBERS(ValueId, &T::storage, &T::version);
 WHYNAN_MEMBERS(Histogram, &T::buckets, &T::counts, &T::min, &T::max, &T::sum, &T::squares, &T::left_out);
@@ -46,7 +46,8 @@ WHYNAN_MEMBERS(Output, &T::value, &T::dtype, &T::shape, &T::health, &T::hash, &T
 WHYNAN_MEMBERS(Event, &T::sequence, &T::site, &T::step, &T::inputs, &T::outputs);
 WHYNAN_MEMBERS(Evidence, &T::value, &T::dtype, &T::health, &T::producer);
 WHYNAN_MEMBERS(Birth, &T::id, &T::sequence, &T::site, &T::step, &T::kind, &T::value, &T::dtype, &T::shape,
-               &T::index, &T::count, &T::operands, &T::true_value, &T::inferred, &T::masks, &T::detail);
+               &T::index, &T::count, &T::operands, &T::true_value, &T::inferred, &T::masks, &T::detail,
+               &T::iteration);
 WHYNAN_MEMBERS(Hop, &T::site, &T::value, &T::operands);
 WHYNAN_MEMBERS(Sink, &T::birth, &T::sequence, &T::site, &T::step, &T::kind, &T::value, &T::path, &T::elements,
                &T::name, &T::tensors_hit, &T::tensors, &T::through_derivative, &T::spread, &T::tested,

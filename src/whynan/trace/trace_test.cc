@@ -150,7 +150,8 @@ bool count_from_zero(std::initializer_list<Enum> values) {
 }
 
 TEST(Format, FieldNumbersForDumpsAndHistograms) {
-  expect_stored_as(Process{.runtime = Runtime::kTensorFlow}, message(4, {whole(5, 1)}));
+  expect_stored_as(Stack{.runtime = Runtime::kTensorFlow}, message(5, {whole(6, 1)}));
+  expect_stored_as(Birth{.iteration = {7}}, message(8, {text(16, "\7")}));
   expect_stored_as(Birth{.detail = BirthDetail::kFlag}, message(8, {whole(15, 2)}));
   const Output output{.histogram = Histogram{{7}, {8}, 1, 2, 3, 4, 5}, .flagged = true};
   const std::string histogram = message(

@@ -41,9 +41,7 @@ void Observation::store_in(SummarisedValue& value) const {
   }
 }
 
-DumpJournal::DumpJournal(Journal& journal, const EventHandler* events) : journal_(journal), events_(events) {
-  journal_.process.runtime = Runtime::kTensorFlow;
-}
+DumpJournal::DumpJournal(Journal& journal, const EventHandler* events) : journal_(journal), events_(events) {}
 
 const TfOp& DumpJournal::op(std::string_view type) {
   const auto known = ops_.find(type);
@@ -52,6 +50,7 @@ const TfOp& DumpJournal::op(std::string_view type) {
 }
 
 uint32_t DumpJournal::add_stack(Stack stack) {
+  stack.runtime = Runtime::kTensorFlow;
   const uint32_t id = stack.id = static_cast<uint32_t>(hints_.size());
   hints_.push_back(hints_from(stack));
   journal_.add(std::move(stack));

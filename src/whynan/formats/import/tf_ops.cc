@@ -99,25 +99,6 @@ constexpr std::array<std::pair<TfOp::Kind, std::string_view>, 11> kKinds = {{
     {TfOp::kAsserts, "check_numerics"},
 }};
 
-// Ops that the neutral table has no name for.
-constexpr std::array<std::pair<uint32_t, std::string_view>, 6> kTraits = {{
-    {kMoves,
-     "reshape transpose squeeze expand_dims tile broadcast_to slice strided_slice strided_slice_grad split "
-     "split_v "
-     "unpack pad mirror_pad reverse reverse_sequence matrix_band_part matrix_diag matrix_diag_part "
-     "matrix_set_diag "
-     "diag diag_part one_hot tensor_scatter_update dynamic_partition dynamic_stitch max_pool max_pool3d "
-     "max_pool_grad relu6 relu_grad relu6_grad depth_to_space space_to_depth space_to_batch_nd "
-     "batch_to_space_nd "
-     "segment_max unsorted_segment_max random_shuffle"},
-    {kElementwise | kArithmetic, "squared_difference leaky_relu tanh_grad sigmoid_grad mul_no_nan"},
-    {kElementwise | kHasPoles, "sqrt_grad rsqrt_grad reciprocal_grad"},
-    {kArithmetic,
-     "l2_loss bias_add_grad avg_pool segment_sum unsorted_segment_sum scatter_nd tensor_scatter_add"},
-    {kArithmetic | kContracts, "einsum"},
-    {kLoss | kNormalisesRow, "cross_entropy"},
-}};
-
 TfOp::Kind kind_of(const std::string& name, const OpTraits& traits) {
   for (const auto& [kind, names] : kKinds) {
     if (is_among(name, names)) return kind;
@@ -155,7 +136,6 @@ TfOp tf_op(std::string_view type) {
     break;
   }
   op.traits = op_traits(op.name);
-  for (const auto& [flags, names] : kTraits) op.traits.flags |= is_among(op.name, names) ? flags : 0;
   op.kind = kind_of(op.name, op.traits);
   const bool computes =
       op.kind == TfOp::kComputes || op.kind == TfOp::kDescribes || op.kind == TfOp::kUpdates;
