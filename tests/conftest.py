@@ -1,11 +1,6 @@
-import multiprocessing
-
 import pytest
 
 pytest.register_assert_rewrite("harness")
-
-# A fresh process for each watched program, at the cost of one import of torch.
-multiprocessing.set_forkserver_preload(["torch", "torch._dynamo", "transformers.modeling_utils", "pytest"])
 
 
 @pytest.fixture(autouse=True)

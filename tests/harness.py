@@ -1,24 +1,29 @@
 """Runs programs under whynan: by its command, or more quickly by `watch` in a forked process."""
 
-import contextlib
+import functools
 import json
-import multiprocessing
 import os
-import runpy
 import subprocess
 import sys
 import textwrap
-import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
-import whynan
+import pytest
 
 TESTS = Path(__file__).parent
 REFERENCE = TESTS / "reference"
 WHYNAN = Path(sys.executable).with_name("whynan")
 PRELUDE = "import math, numpy as np, torch; from torch import nn; torch.manual_seed(0)\n"
 TIMEOUT = 500
+# A label may name the library call, and whynan the op inside it.
+OPS_INSIDE = {"norm": ["sqrt", "linalg_vector_norm"], "std": ["var"]}
+PRELOADED = {
+    "torch": ["torch", "torch._dynamo", "transformers.modeling_utils", "pytest"],
+    "tensorflow": ["tensorflow", "keras"],
+    "jax": ["jax", "optax", "flax.linen", "flax.nnx"],
+    "onnxruntime": ["onnx", "onnxruntime"],
+}
 
 
 @dataclass
@@ -61,43 +66,17 @@ def run(*words, **options):
     return reporting("run", *words, **options)
 
 
-def _imitate_a_gpu():
-    """Results come late and operands are gone by then; and optimizers work on lists of tensors."""
-    import torch
-
-    os.environ.setdefault("WHYNAN_DEFER", "300")
-    module = sys.modules[torch.optim.Optimizer.__module__]
-    module._get_foreach_kernels_supported_devices = lambda: ["cpu"]
+@functools.cache
+def _server(framework):
+    command = [sys.executable, TESTS / "fork_server.py", *PRELOADED[framework]]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-def _run_forked(path, folder, mode, options):
-    os.chdir(folder)
-    sys.argv = [str(path)]
-    if mode and "python" in mode:
-        os.environ["CXX"] = "no-such-compiler"
-    if mode and "deferred" in mode:
-        _imitate_a_gpu()
-    error = None
-    watching = whynan.watch(**options) if mode else contextlib.nullcontext()
-    with open("stdout.txt", "w") as stdout, contextlib.redirect_stdout(stdout):
-        try:
-            with watching as watched:
-                runpy.run_path(str(path), run_name="__main__")
-        except BaseException:
-            error = traceback.format_exc()
-    report = watched.to_dict() if mode else {}
-    report.update(error=error, stdout=Path("stdout.txt").read_text())
-    Path("report.json").write_text(json.dumps(report))
-
-
-def watch(path, mode="native", may_fail=False, **options):
+def watch(path, mode="native", may_fail=False, framework="torch", **options):
     """The JSON report, with the program's `stdout` and `error`. A `mode` of None runs it unwatched."""
-    arguments = path, Path.cwd(), mode, options
-    process = multiprocessing.get_context("forkserver").Process(target=_run_forked, args=arguments)
-    process.start()
-    process.join(TIMEOUT)
-    process.kill()
-    assert process.exitcode == 0
+    server = _server(framework)
+    print(json.dumps([path, Path.cwd(), mode, options, TIMEOUT], default=str), file=server.stdin, flush=True)
+    assert int(server.stdout.readline()) == 0
     report = json.loads(Path("report.json").read_text())
     assert may_fail or report["error"] is None, report["error"]
     return report
@@ -119,3 +98,26 @@ def assert_blamed(report, path, verdict="fault", **fields):
 
 def gaps(report):
     return {gap["what"]: gap["count"] for gap in report["unwatched"]}
+
+
+def labels(folder, framework="torch"):
+    """The labelled programs of a folder, as parameters `path` and `label`."""
+    cases = json.loads((TESTS / folder / "manifest.json").read_text())
+    return [
+        pytest.param(TESTS / folder / case["script"], case, id=case["script"])
+        for case in cases
+        if case.get("framework", framework) == framework
+    ]
+
+
+def assert_as_labelled(report, path, label):
+    if label["healthy"]:
+        assert report["verdict"] in ["healthy", *["warning"] * label.get("warning_allowed", False)], report
+        return
+    assert report["verdict"] in ["fault", *["warning"] * label.get("warning_enough", False)], report
+    found = report["findings"][0]
+    assert line_in(found, path) in [label["line"], *label.get("also_lines", [])], found
+    assert found["op"] in [label["op"], *label.get("also_ops", []), *OPS_INSIDE.get(label["op"], [])], found
+    assert found["phase"] in [label["phase"], *label.get("also_phases", [])], found
+    assert label["step"] in (None, found["step"]), found
+    assert found["cause"] and found["explanation"] and found["fix"]

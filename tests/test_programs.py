@@ -1,30 +1,12 @@
 """The model-labelled programs in zoo/ and programs/ get their labels."""
 
-import json
-
+import harness
 import pytest
-from harness import TESTS, line_in, run, watch
-
-# A label may name the library call, and whynan the op inside it.
-OPS_INSIDE = {"norm": ["sqrt", "linalg_vector_norm"], "std": ["var"]}
-
-
-def labels(folder):
-    cases = json.loads((TESTS / folder / "manifest.json").read_text())
-    return [pytest.param(TESTS / folder / case["script"], case, id=case["script"]) for case in cases]
+from harness import labels, run, watch
 
 
 def assert_as_labelled(report, path, label):
-    if label["healthy"] or depends_on_clamp(path):
-        assert report["verdict"] in ["healthy", *["warning"] * label.get("warning_allowed", False)], report
-        return
-    assert report["verdict"] in ["fault", *["warning"] * label.get("warning_enough", False)], report
-    found = report["findings"][0]
-    assert line_in(found, path) in [label["line"], *label.get("also_lines", [])], found
-    assert found["op"] in [label["op"], *label.get("also_ops", []), *OPS_INSIDE.get(label["op"], [])]
-    assert found["phase"] in [label["phase"], *label.get("also_phases", [])]
-    assert label["step"] in (None, found["step"])
-    assert found["cause"] and found["explanation"] and found["fix"]
+    harness.assert_as_labelled(report, path, {"healthy": True} if depends_on_clamp(path) else label)
 
 
 def depends_on_clamp(path):
