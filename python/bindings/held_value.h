@@ -11,6 +11,8 @@ struct HeldValue {
   // `array` exports a dense row-major buffer.
   HeldValue(nanobind::handle array, DType dtype);
   explicit HeldValue(double literal);
+  // With no `owner`, the memory lasts only while the caller says.
+  HeldValue(const Value& borrowed, nanobind::handle owner);
   HeldValue(const HeldValue&) = delete;
   HeldValue& operator=(const HeldValue&) = delete;
   ~HeldValue() { PyBuffer_Release(&buffer); }
@@ -19,6 +21,10 @@ struct HeldValue {
   Shape shape;
   double number = 0;
   Py_buffer buffer{};
+  nanobind::object owner;
 };
+
+// A digest of where each of the calling thread's frames stands. It holds while their code is kept alive.
+uint64_t call_site_key();
 
 }  // namespace whynan::python

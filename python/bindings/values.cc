@@ -19,6 +19,32 @@ HeldValue::HeldValue(double literal) : number(literal) {
   value = {.view = {&number, DType::kFloat64}, .is_literal = true};
 }
 
+HeldValue::HeldValue(const Value& borrowed, nb::handle owner)
+    : value(borrowed),
+      shape(borrowed.view.shape.begin(), borrowed.view.shape.end()),
+      owner(nb::borrow(owner)) {
+  value.view.shape = shape;
+}
+
+uint64_t call_site_key() {
+  uint64_t key = 1;
+  nb::object frame = nb::borrow(reinterpret_cast<PyObject*>(PyEval_GetFrame()));
+  while (frame.is_valid()) {
+    auto* raw = reinterpret_cast<PyFrameObject*>(frame.ptr());
+    const nb::object code = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetCode(raw)));
+#if PY_VERSION_HEX >= 0x030B0000
+    const int position = PyFrame_GetLasti(raw);
+#else
+    const int position = PyFrame_GetLineNumber(raw);
+#endif
+    key = (key ^ reinterpret_cast<uintptr_t>(code.ptr()) ^ (static_cast<uint64_t>(position) << 44U)) *
+          0x9E3779B97F4A7C15U;
+    key ^= key >> 32U;
+    frame = nb::steal(reinterpret_cast<PyObject*>(PyFrame_GetBack(raw)));
+  }
+  return key;
+}
+
 namespace {
 
 using Held = const std::vector<HeldValue*>&;
@@ -97,6 +123,13 @@ void bind_types(nb::module_& module) {
       .def_prop_ro(
           "is_from_gradient",
           [](const HeldValue& held) { return held.value.storage && held.value.storage->from_gradient; })
+      .def_prop_ro("shape", [](const HeldValue& held) { return held.shape; })
+      .def_prop_ro("dtype",
+                   [](const HeldValue& held) { return std::string(info(held.value.view.dtype).name); })
+      .def("content",
+           [](const HeldValue& held) {
+             return nb::bytes(held.value.view.data, static_cast<size_t>(held.value.bytes()));
+           })
       .def("is_finite", [](const HeldValue& held) {
         return !is_inexact(held.value.view.dtype) || !check(held.value.view, {.threads = 1}).has_non_finite();
       });

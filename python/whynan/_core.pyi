@@ -6,6 +6,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, overload
 
+from whynan import _core_tensorflow
+
+tensorflow = _core_tensorflow
 version: str
 api: object
 recorder: Recorder
@@ -103,10 +106,13 @@ class Value:
     home: int
     has_origins: bool
     is_from_gradient: bool
+    shape: list[int]
+    dtype: str
     @overload
     def __init__(self, literal: float, /) -> None: ...
     @overload
     def __init__(self, array: object, dtype: int, /) -> None: ...
+    def content(self) -> bytes: ...
     def is_finite(self) -> bool: ...
 
 class Place:

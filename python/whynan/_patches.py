@@ -31,6 +31,20 @@ class Patches(contextlib.ExitStack):
 
         self.replace(owner, name, make)
 
+    def follow(self, owner: Any, name: str, hook: Callable[[Any], None]) -> None:
+        """Calls `hook` with the result of each call of `owner.name`."""
+        safe_hook = guest(hook)
+
+        def make(original: Any) -> Any:
+            def followed(*args: Any, **kwargs: Any) -> Any:
+                result = original(*args, **kwargs)
+                safe_hook(result)
+                return result
+
+            return followed
+
+        self.replace(owner, name, make)
+
 
 def guest(hook: Callable[..., object]) -> Callable[..., None]:
     """A failure in `hook` is reported as a blind spot, and never reaches the program."""

@@ -29,7 +29,7 @@ def value_of(array: np.ndarray[Any, Any]) -> Value:
 
 
 def rerun_by(shapes: Sequence[Sequence[int]], run: Callable[[list[Any]], Sequence[Any]]) -> Rerun:
-    """`run` redoes the op. It gets a float64 stand-in for each floating-point input, and None for the others."""
+    """`run` redoes the op. It gets a float64 stand-in for each input of floats, and None for the others."""
 
     def at(address: int, shape: Sequence[int]) -> np.ndarray[Any, Any]:
         memory = (ctypes.c_double * int(np.prod(shape))).from_address(address)

@@ -29,12 +29,20 @@ Judge::Judge(const Journal& journal, bool live) : journal_(journal), live_(live)
   for (const LossScale& scale : journal.loss_scales) {
     if (scale.skipped) skipped_steps_.insert(scale.step);
   }
+  std::set<uint64_t> kept;
   for (const Sink& sink : journal.sinks) {
     const auto birth = journal.births.find(sink.birth);
     if (birth == journal.births.end()) continue;
     const int64_t step = sink.step.value_or(0);
     if (sink.kind == kWrongZero) first_wrong_zero_.try_emplace(step, sink.sequence);
     if (sink.kind == kLoss) trained_on_.insert(sink.birth);
+    // The gradients were taken, but the program looked at them before any update.
+    if (sink.kind == kTest && !kept.contains(sink.birth) && trained_on_.erase(sink.birth) != 0)
+      turned_down_.insert(sink.birth);
+    if (is_state(sink.kind) || sink.kind == kGradient) {
+      kept.insert(sink.birth);
+      if (turned_down_.erase(sink.birth) != 0) trained_on_.insert(sink.birth);
+    }
     first_sinks_.try_emplace(birth->second.site, &sink);
     if (step >= journal.progress.steps) births_since_last_update_[birth->second.site].insert(sink.birth);
   }
@@ -135,6 +143,7 @@ Judgement Judge::weigh(const Sink& sink, const Birth& birth) const {
   }
   switch (sink.kind) {
     case kLoss:
+      return turned_down_.contains(birth.id) ? weigh_guarded(birth) : Judgement{Severity::kFault};
     case kWeight:
     case kOptimizerState:
     case kBuffer:

@@ -45,7 +45,8 @@ class Judge {
   std::set<int64_t> collapsing_steps_;
   std::map<int64_t, uint64_t> first_wrong_zero_;  // by step, its sequence number
   std::set<uint64_t> trained_on_;                 // births that reached a loss
-  std::map<uint32_t, const Sink*> first_sinks_;   // by birth site
+  std::set<uint64_t> turned_down_;  // those that reached one, were tested for, and then led to no update
+  std::map<uint32_t, const Sink*> first_sinks_;  // by birth site
   std::map<uint32_t, std::set<uint64_t>> births_since_last_update_;
 };
 

@@ -28,6 +28,17 @@ void Pieces::clear() {
   borrowed_size_ = 0;
 }
 
+std::string Pieces::joined() const {
+  std::string all;
+  all.reserve(size());
+  size_t done = 0;
+  for (const Borrowed& run : borrowed_) {
+    all.append(copied_, done, run.after - done).append(run.bytes);
+    done = run.after;
+  }
+  return all.append(copied_, done);
+}
+
 void Pieces::append_to(const std::filesystem::path& path, const MappedFile& source) const {
   const std::string_view mapped = source.bytes();
   std::string short_runs;

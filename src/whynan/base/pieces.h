@@ -20,6 +20,7 @@ class Pieces {
   void clear();
   void reserve(size_t copied_bytes) { copied_.reserve(copied_.size() + copied_bytes); }
 
+  [[nodiscard]] std::string joined() const;
   // Pages of `source` leave memory again once they are written. Throws WriteError.
   void append_to(const std::filesystem::path& path, const MappedFile& source) const;
 

@@ -392,6 +392,10 @@ void Recorder::scaler_found(int64_t step, double scale) {
   while_recording([&] { keeper().add_loss_scale({step, scale, false}); });
 }
 
+void Recorder::scaler_skipped(double scale) {
+  while_recording([&] { keeper().add_loss_scale({steps_.step(), scale, true}); });
+}
+
 void Recorder::unwatched(const std::string& what, bool whole) {
   while_recording([&] { keeper().add_gap(what, whole); });
 }

@@ -97,6 +97,7 @@ class Recorder final : private Ledger {
   void count_ops(int64_t count);
   int64_t step();
   void scaler_found(int64_t step, double scale);
+  void scaler_skipped(double scale);
   // `tensors` are the scale, and then the flags of which any that is set skips the step.
   void scaler_stepped(int64_t step, std::span<Operand> tensors);
   void unwatched(const std::string& what, bool whole);

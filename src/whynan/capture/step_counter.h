@@ -13,7 +13,10 @@ class StepCounter {
   [[nodiscard]] bool trains() const { return trains_; }
 
   void expect_optimizer() { has_optimizer_ = trains_ = true; }
-  void optimizer_stepped() { ++step_; }
+  void optimizer_stepped() {
+    ++step_;
+    updating_ = false;
+  }
 
   void backward_ran() { trains_ = true; }
   void weight_updated() { updating_ = !has_optimizer_; }

@@ -68,8 +68,10 @@ void Values::look_up(Value& value, bool thoroughly) {
   if (value.is_literal) return;
   if (!value.storage) value.storage = table_.find(value);
   if (!thoroughly || value.has_origins() || !check_if_inexact(value).has_non_finite()) return;
-  // All single infinities look alike, and one with no past is most likely a literal.
-  const bool is_telling = element_count(value.view.shape) > 1 || std::isnan(load_at(value.view, 0));
+  // All single infinities look alike, and one with no past is most likely a literal, unless it has
+  // no home and so is known to be a copy.
+  const bool is_telling =
+      value.home == nullptr || element_count(value.view.shape) > 1 || std::isnan(load_at(value.view, 0));
   if (auto original = is_telling ? table_.find_original(value) : nullptr) {
     value.storage = std::move(original);
   } else {
@@ -147,8 +149,8 @@ void Values::judge(SinkKind kind, uint32_t stack, const std::string& op, std::sp
   });
 }
 
-void Values::identify(Value& value) {
-  locked([&] { look_up(value, true); });
+void Values::identify(Value& value, bool thoroughly) {
+  locked([&] { look_up(value, thoroughly); });
 }
 
 Values::Origins Values::origins_of(Value& value) {

@@ -28,7 +28,8 @@ class Values {
              std::span<const std::string> names = {}, bool differentiable = false);
 
   // Gives the value its storage, with the origins of the value that it is a copy of, if any.
-  void identify(Value& value);
+  // Unless `thoroughly`, only its home is looked up.
+  void identify(Value& value, bool thoroughly = true);
   using Origins = std::array<OriginPtr, 3>;  // for each class
   Origins origins_of(Value& value);
   // For a value that no observed op gave. False, and nothing done, if it has a class that `origins` lacks.

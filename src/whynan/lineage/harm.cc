@@ -15,6 +15,8 @@ using namespace op_flag;
 // How many ops may lie between a test for NaN and the exception that it raises.
 constexpr uint64_t kOpsFromTestToCrash = 16;
 
+uint32_t bit_of(SinkKind kind) { return 1U << static_cast<uint32_t>(kind); }
+
 bool is_index(const Operand& operand) {
   const DTypeKind kind = info(operand.view.dtype).kind;
   return kind == DTypeKind::kSigned || kind == DTypeKind::kUnsigned;
@@ -61,7 +63,7 @@ bool Harm::may_be_kept(const Origin& origin) {
 
 void Harm::report(const Origin& origin, const Moment& now, Sink sink) {
   LiveBirth& birth = *origin.birth;
-  const uint32_t bit = 1U << static_cast<uint32_t>(sink.kind);
+  const uint32_t bit = bit_of(sink.kind);
   if (birth.silenced) return;
   if (sink.kind == SinkKind::kWeight && origin.value_class == kNan) weights_are_ruined_ = true;
   // An escape is judged by what escapes, so an infinite one does not speak for a later NaN.
@@ -127,7 +129,8 @@ void Harm::inspect_test(const OpCall& call) {
     last_tested_ = source.origin;
     last_test_ = call.moment;
     const Operand& input = call.inputs[source.operand];
-    if (input.elements() == 1 && (input.differentiable || source.origin->through_derivative)) {
+    if ((source.origin->birth->reported_sinks & bit_of(SinkKind::kLoss)) != 0 ||
+        (input.elements() == 1 && (input.differentiable || source.origin->through_derivative))) {
       report(*source.origin, call.moment,
              {.kind = SinkKind::kTest, .elements = 1, .differentiable = input.differentiable});
     }

@@ -1,0 +1,245 @@
+#include "site.h"
+
+#include "whynan/base/words.h"
+#include "whynan/formats/import/tf_ops.h"
+
+namespace whynan::tf_adapter {
+namespace {
+
+using namespace op_flag;
+using tfdbg::TfOp;
+
+bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
+  return std::find(names.begin(), names.end(), name) != names.end();
+}
+
+OpType::Kind kind_of(const TfOp& op) {
+  switch (op.kind) {
+    case TfOp::kComputes:
+      if (op.name.ends_with("_dataset")) return OpType::kFillsPipeline;
+      return is_one_of(op.name, {"reshape", "squeeze", "expand_dims", "loop_cond", "control_trigger"})
+                 ? OpType::kIgnored
+                 : OpType::kComputes;
+    case TfOp::kDescribes:
+      return op.traits.is(kTests) || is_one_of(op.name, {"ne", "zeros_like", "ones_like"}) ? OpType::kComputes
+                                                                                           : OpType::kIgnored;
+    case TfOp::kConstant:
+      return OpType::kConstant;
+    case TfOp::kFeeds:
+      return op.name == "arg" ? OpType::kIgnored : OpType::kArrives;
+    case TfOp::kStores:
+      return OpType::kStores;
+    case TfOp::kReadsVariable:
+      return op.name == "variable" ? OpType::kIgnored : OpType::kReads;
+    case TfOp::kAssigns:
+    case TfOp::kUpdates:
+      return OpType::kWrites;
+    case TfOp::kAsserts:
+      return OpType::kAsserts;
+    case TfOp::kCalls:
+      return OpType::kCalls;
+    default:
+      return OpType::kIgnored;
+  }
+}
+
+OpType describe(std::string_view name) {
+  const TfOp op = tfdbg::tf_op(name);
+  Recorder& recorder = Recorder::instance();
+  OpType type{kind_of(op), &recorder.define_op(op.name, false), op.kind == TfOp::kUpdates};
+  if (op.name == "string_format") type.op = &recorder.define_op("print", false, "item");
+  if (type.kind != OpType::kWrites) return type;
+  if (const size_t apply = op.name.find("apply_"); apply != std::string::npos) {
+    type.arithmetic = OpType::kOptimizes;
+    type.op = &recorder.define_op(op.name.substr(apply), false);
+  } else if (mentions(op.name, {"add", "sub"})) {
+    // The old value is gone, so this is not followed element by element.
+    type.arithmetic = OpType::kAdds;
+    type.op = &recorder.define_op(type.is_update ? "sub" : "add", false, "sum");
+  }
+  return type;
+}
+
+// Lists, variables and pipelines copy what they are given. What comes out with no origin takes the last one
+// that went in.
+class Container {
+ public:
+  void put(std::span<Value> values) {
+    for (Value& value : values) {
+      Values::instance().identify(value);
+      const Values::Origins origins = Values::instance().origins_of(value);
+      const std::lock_guard lock(mutex_);
+      for (const ValueClass kind : kBadClasses) {
+        if (origins[kind]) last_[kind] = origins[kind];
+      }
+    }
+  }
+
+  // False for a non-finite value that nothing explains.
+  bool take(Value& value) {
+    Values::instance().identify(value);
+    if (value.has_origins() || value.storage->scanned) return true;
+    std::unique_lock lock(mutex_);
+    const Values::Origins origins = last_;
+    lock.unlock();
+    return Values::instance().inherit(value, origins);
+  }
+
+  void clear() {
+    const std::lock_guard lock(mutex_);
+    last_ = {};
+  }
+
+ private:
+  std::mutex mutex_;
+  Values::Origins last_;
+};
+
+struct Containers {
+  Container lists, variables, pipelines;
+};
+
+Containers& containers() {
+  static auto* const all = new Containers;  // an executor may outlive the statics
+  return *all;
+}
+
+void follow_constant(const Place& place, Value& value) {
+  Values& values = Values::instance();
+  values.identify(value);
+  if (value.has_origins()) return;
+  // The optimiser has folded an op into it.
+  if (place.op->traits.is(kHasPoles | kDivides | kExponential)) return values.observe(place, {}, {&value, 1});
+  values.introduce(place.stack, value);
+}
+
+void count(const OpSite& site, std::span<Value> inputs) {
+  Recorder& recorder = Recorder::instance();
+  if (site.variable.count == Variable::kNothing) {
+    const auto is_from_gradient = [](Value& input) {
+      Values::instance().identify(input, false);
+      return input.storage && input.storage->from_gradient;
+    };
+    if (std::any_of(inputs.begin(), inputs.end(), is_from_gradient)) recorder.weight_updated();
+    return;
+  }
+  if (site.variable.count == Variable::kSkippedStep && !inputs.empty())
+    recorder.scaler_skipped(2 * load_at(inputs[0].view, 0));
+  recorder.optimizer_stepped();
+  Values::instance().next_step();
+}
+
+void follow_write(const OpSite& site, const Place& place, std::span<Value> inputs, std::span<Value> outputs) {
+  Values& values = Values::instance();
+  Container& variables = containers().variables;
+  if (!outputs.empty()) {
+    bool is_given = false;
+    for (Value& input : inputs) {
+      values.identify(input, values.holds_origins());
+      is_given = is_given || input.has_origins();
+    }
+    if (is_given || !variables.take(outputs[0])) values.observe(place, inputs, outputs.first(1));
+  }
+  if (values.holds_origins()) {
+    const std::span<Value> written = outputs.empty() ? inputs : outputs.first(1);
+    variables.put(written);
+    if (site.variable.sink) {
+      const std::vector<std::string> names(written.size(), site.variable.name);
+      for (Value& value : written)
+        values.judge(*site.variable.sink, place.stack, "assign", {&value, 1}, std::span(names).first(1));
+    }
+  }
+  count(site, inputs);
+}
+
+}  // namespace
+
+const OpType& OpType::of(std::string_view type) {
+  static std::mutex mutex;
+  static auto& known = *new std::map<std::string, OpType, std::less<>>;
+  if (type.starts_with("__")) type = "__function";
+  const std::lock_guard lock(mutex);
+  const auto found = known.find(type);
+  return found != known.end() ? found->second : known.emplace(type, describe(type)).first->second;
+}
+
+bool OpType::needs_read_back(DType dtype) const {
+  // A float32 sum overflows only if its terms are about to.
+  return is_inexact(dtype) && (arithmetic == kOptimizes || (arithmetic == kAdds && dtype == DType::kFloat16));
+}
+
+bool OpType::judges_inputs() const {
+  return op->traits.is(kDecides | kCasts | kTests | kCompares | kEscapes);
+}
+
+bool OpSite::is_idle_when_finite() const {
+  return type->kind == OpType::kStores || type->kind == OpType::kReads || type->kind == OpType::kIgnored ||
+         type->kind == OpType::kFillsPipeline || type->kind == OpType::kAsserts;
+}
+
+const Op& op_as_written(const OpType& written, const OpType& run) {
+  const std::string& name = written.op->name;
+  if (run.kind == OpType::kConstant) return *written.op;
+  // x / sqrt(y) is run as x * rsqrt(y).
+  if (name == "sqrt" && run.op->name == "rsqrt") return Recorder::instance().define_op("div", false, "rsqrt");
+  if (name == run.op->name || !run.op->traits.is(kElementwise) ||
+      !is_one_of(name, {"pow", "mul", "div", "log"}))
+    return *run.op;
+  return Recorder::instance().define_op(name, false, run.op->name);
+}
+
+void follow(const OpSite& site, const Place& place, std::span<Value> inputs, std::span<Value> outputs) {
+  Values& values = Values::instance();
+  if (site.is_idle_when_finite() && !values.holds_origins()) return;
+  if (site.checks_gradient && values.holds_origins())
+    values.judge(SinkKind::kGradient, place.stack, "step", inputs);
+  switch (site.type->kind) {
+    case OpType::kComputes:
+    case OpType::kCalls:
+      values.observe(place, inputs, outputs);
+      break;
+    case OpType::kConstant:
+      for (Value& output : outputs) follow_constant(place, output);
+      break;
+    case OpType::kArrives:
+      for (Value& output : outputs) {
+        if (!containers().pipelines.take(output)) values.introduce(place.stack, output);
+      }
+      break;
+    case OpType::kStores:
+      containers().lists.put(inputs);
+      for (Value& output : outputs) containers().lists.take(output);
+      break;
+    case OpType::kReads:
+      for (Value& output : outputs) containers().variables.take(output);
+      break;
+    case OpType::kWrites:
+      follow_write(site, place, inputs, outputs);
+      break;
+    case OpType::kAsserts:
+      if (outputs.empty()) values.failed(place, inputs, "");
+      break;
+    case OpType::kFillsPipeline:
+      containers().pipelines.put(inputs);
+      break;
+    case OpType::kIgnored:
+      break;
+  }
+  if (site.is_loss && values.holds_origins())
+    values.judge(SinkKind::kLoss, place.stack, "backward", outputs, {}, true);
+}
+
+void note_failure(std::string_view reason) {
+  constexpr size_t kLongest = 200;
+  const std::string what =
+      "TensorFlow ops that whynan failed to follow: " + std::string(reason.substr(0, kLongest));
+  whynan_api()->unwatched(what.c_str(), true);
+}
+
+void forget_stored_values() {
+  containers().lists.clear();
+  containers().variables.clear();
+  containers().pipelines.clear();
+}
+
+}  // namespace whynan::tf_adapter

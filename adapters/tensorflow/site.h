@@ -1,0 +1,75 @@
+#pragma once
+
+#include "whynan/capture/values.h"
+
+namespace whynan::tf_adapter {
+
+// What one of TensorFlow's op types does with values.
+struct OpType {
+  enum Kind : uint8_t {
+    kIgnored,  // it reads no value, or passes on the very same memory
+    kComputes,
+    kConstant,
+    kArrives,        // from outside the graph
+    kFillsPipeline,  // of tf.data
+    kStores,         // into a list, or out of one
+    kReads,          // a variable
+    kWrites,
+    kAsserts,
+    kCalls,  // another graph, which was not inlined
+  };
+
+  // The reference stays valid.
+  static const OpType& of(std::string_view type);
+
+  Kind kind = kIgnored;
+  const Op* op = nullptr;
+  bool is_update = false;  // of a weight, whatever it is made from
+
+  // Whether a write can make a non-finite value of finite ones, so that the variable has to be read back.
+  [[nodiscard]] bool needs_read_back(DType dtype) const;
+  // Whether a non-finite input can do harm though no output is of floats.
+  [[nodiscard]] bool judges_inputs() const;
+
+  enum Arithmetic : uint8_t { kNone, kAdds, kOptimizes } arithmetic = kNone;
+};
+
+// What the variable of a write is to the program.
+struct Variable {
+  enum Count : uint8_t { kNothing, kStep, kSkippedStep };
+
+  std::optional<SinkKind> sink;
+  std::string name;
+  Count count = kNothing;  // kSkippedStep is a loss scaler lowering its scale
+};
+
+// One op of a graph, or of an eager program.
+struct OpSite {
+  const OpType* type = nullptr;
+  Place place;
+  Variable variable;
+  bool is_loss = false;
+  bool checks_gradient = false;  // for a loss scaler
+  int64_t order = 0;             // in which the program made it
+
+  // For a call that XLA compiles: the function, and the type of each input that is a variable, or else 0.
+  std::string function;
+  std::vector<int32_t> variable_types;
+
+  // Whether it has nothing to do while every value is finite.
+  [[nodiscard]] bool is_idle_when_finite() const;
+};
+
+// Gives the op the name that the program knows it by, where the graph optimiser has put another in its place.
+const Op& op_as_written(const OpType& written, const OpType& run);
+
+// Tells the recorder of an op that has run. The outputs of a write are its variable, if that was read back.
+void follow(const OpSite& site, const Place& place, std::span<Value> inputs, std::span<Value> outputs);
+
+// Records that something went unwatched by a fault of whynan's.
+void note_failure(std::string_view reason);
+
+// For a new recording.
+void forget_stored_values();
+
+}  // namespace whynan::tf_adapter

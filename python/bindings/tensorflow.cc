@@ -1,0 +1,101 @@
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/set.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "held_value.h"
+#include "tensorflow/c_api.h"
+#include "tensorflow/plugin.h"
+#include "tensorflow_eager.h"
+
+namespace whynan::python {
+namespace {
+
+namespace nb = nanobind;
+using namespace tf_adapter;
+
+// Never released: a graph may run while Python ends.
+nb::handle describe_callback;
+nb::handle replay_callback;
+
+std::optional<Request> describe(const graph::Body& body) {
+  std::vector<std::pair<std::string_view, std::string_view>> nodes;
+  for (const graph::Node& node : body.nodes) nodes.emplace_back(node.name, node.op);
+  const nb::gil_scoped_acquire acquire;
+  try {
+    return nb::cast<std::optional<Request>>(describe_callback(nodes));
+  } catch (const nb::python_error& error) {
+    throw std::runtime_error(nb::repr(error.value()).c_str());
+  }
+}
+
+nb::list held(std::span<Value> values) {
+  nb::list list;
+  for (const Value& value : values)
+    list.append(nb::cast(new HeldValue(value, nb::none()), nb::rv_policy::take_ownership));
+  return list;
+}
+
+void replay(const OpSite& site, std::span<Value> inputs, std::span<Value> outputs) {
+  const nb::gil_scoped_acquire acquire;
+  replay_callback(site.function, site.place.stack, held(inputs), held(outputs));
+}
+
+OpSite make_site(std::string_view type, std::string_view written_type, uint32_t stack,
+                 std::string_view forward_type, bool backward, bool differentiable) {
+  const OpType& run = OpType::of(type);
+  const Op* forward = forward_type.empty() ? nullptr : OpType::of(forward_type).op;
+  return {&run, {&op_as_written(OpType::of(written_type), run), stack, forward, backward, differentiable}};
+}
+
+void bind_sites(nb::module_& module) {
+  nb::enum_<Variable::Count>(module, "Count")
+      .value("NOTHING", Variable::kNothing)
+      .value("STEP", Variable::kStep)
+      .value("SKIPPED_STEP", Variable::kSkippedStep);
+  nb::class_<Variable>(module, "Variable")
+      .def(nb::init<std::optional<SinkKind>, std::string, Variable::Count>(), nb::arg("sink").none(),
+           nb::arg("name"), nb::arg("count"))
+      .def_ro("sink", &Variable::sink)
+      .def_ro("count", &Variable::count);
+  nb::class_<OpSite>(module, "OpSite")
+      .def_rw("variable", &OpSite::variable)
+      .def_rw("is_loss", &OpSite::is_loss)
+      .def_rw("checks_gradient", &OpSite::checks_gradient)
+      .def_rw("order", &OpSite::order)
+      .def_rw("function", &OpSite::function)
+      .def_rw("variable_types", &OpSite::variable_types);
+  module.def("make_site", make_site, WithoutGil());
+  module.def(
+      "is_write", [](std::string_view type) { return OpType::of(type).kind == OpType::kWrites; },
+      WithoutGil());
+  module.def(
+      "is_followed", [](std::string_view type) { return OpType::of(type).kind != OpType::kIgnored; },
+      WithoutGil());
+  nb::class_<Request>(module, "Request")
+      .def("__init__", [](Request* request, std::vector<OpSite> sites, std::string host,
+                          const std::set<std::string>& ends, const std::set<std::string>& fed) {
+        new (request)
+            Request{std::move(sites), std::move(host), {ends.begin(), ends.end()}, {fed.begin(), fed.end()}};
+      });
+}
+
+}  // namespace
+
+void bind_tensorflow(nb::module_& parent) {
+  nb::module_ module = parent.def_submodule("tensorflow");
+  bind_sites(module);
+  bind_tensorflow_eager(module);
+  module.def("load_api", load_api);
+  module.def("register_probe", [](nb::handle describe_graph, nb::handle replay_call) {
+    describe_callback = describe_graph.inc_ref();
+    replay_callback = replay_call.inc_ref();
+    register_probe({describe, replay});
+  });
+  module.def("forget_stored_values", forget_stored_values);
+}
+
+}  // namespace whynan::python

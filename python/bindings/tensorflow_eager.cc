@@ -1,0 +1,213 @@
+#include "tensorflow_eager.h"
+
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include <cstring>
+#include <deque>
+
+#include "bindings.h"
+#include "held_value.h"
+#include "tensorflow/c_api.h"
+#include "tensorflow/site.h"
+#include "whynan/formats/tensorflow/tensor.h"
+
+namespace whynan::python {
+namespace {
+
+namespace nb = nanobind;
+using namespace tf_adapter;
+
+struct Callbacks {
+  nb::object stack_here;     // its id, and whether an optimizer is running
+  nb::object variable_here;  // the one that is being written
+  nb::object read_variable;
+};
+Callbacks& callbacks = *new Callbacks;
+
+struct StackHere {
+  uint32_t id = 0;
+  bool in_optimizer = false;
+};
+
+// The tape hands an op's attributes to its gradient, so their address names the op.
+struct Forward {
+  uint32_t stack = 0;
+  const Op* op = nullptr;
+};
+
+// The GIL guards these.
+std::unordered_map<uint64_t, StackHere> known_stacks;
+std::unordered_map<const void*, Forward> forward_ops;
+
+struct Thread {
+  int pauses = 0;
+  int backward_passes = 0;
+  Forward derivative_of;
+};
+thread_local Thread thread;
+
+StackHere stack_here() {
+  const uint64_t key = call_site_key();
+  if (const auto known = known_stacks.find(key); known != known_stacks.end()) return known->second;
+  const auto [id, in_optimizer] = nb::cast<std::pair<uint32_t, bool>>(callbacks.stack_here());
+  return known_stacks[key] = {id, in_optimizer};
+}
+
+// Eager tensors as values. Handles, strings and the like are left out.
+class Tensors : public std::vector<Value> {
+ public:
+  // False if one is on another device.
+  bool add_all(nb::handle tensors) {
+    const nb::object items = nb::steal(PySequence_Fast(tensors.ptr(), "tensors"));
+    if (!items.is_valid()) throw nb::python_error();
+    PyObject** first = PySequence_Fast_ITEMS(items.ptr());
+    return std::all_of(first, first + PySequence_Fast_GET_SIZE(items.ptr()),
+                       [&](PyObject* one) { return add(one); });
+  }
+
+  bool add(nb::handle tensor) {
+    if (!api.is_eager_tensor(tensor.ptr())) return true;
+    void* handle = api.handle_of(tensor.ptr());
+    const DType dtype = tf::dtype_of(api.TFE_TensorHandleDataType(handle));
+    if (dtype == DType::kUnknown) return true;
+    const char* device = api.TFE_TensorHandleBackingDeviceName(handle, status());
+    if (has_failed() || std::strstr(device, "/device:CPU:") == nullptr) return !is_inexact(dtype);
+    const void* data = api.TFE_TensorHandleDevicePointer(handle, status());
+    if (has_failed()) return !is_inexact(dtype);
+    Shape& shape = shapes_.emplace_back(api.TFE_TensorHandleNumDims(handle, status()));
+    for (int axis = 0; axis < std::ssize(shape); ++axis)
+      shape[axis] = api.TFE_TensorHandleDim(handle, axis, status());
+    if (data == nullptr && element_count(shape) != 0) shape = {0};  // an output that was not filled
+    push_back({{data, dtype, shape}, data});
+    return true;
+  }
+
+  [[nodiscard]] bool has_floats() const {
+    return std::any_of(begin(), end(), [](const Value& value) { return is_inexact(value.view.dtype); });
+  }
+
+ private:
+  std::vector<Shape> shapes_;  // which move without their extents
+};
+
+void note_other_device() {
+  const nb::gil_scoped_release release;
+  whynan_api()->unwatched("TensorFlow ops on a GPU or on another machine", true);
+}
+
+void follow_tensors(OpSite& site, nb::handle given, nb::handle results, bool asks_variable) {
+  const OpType& type = *site.type;
+  Tensors inputs;
+  Tensors outputs;
+  if (!inputs.add_all(given) || !outputs.add_all(results)) return note_other_device();
+  nb::object variable;
+  if (type.kind == OpType::kWrites && !inputs.empty()) {
+    const Value& written = inputs.back();
+    if (type.needs_read_back(written.view.dtype)) {
+      variable = callbacks.read_variable(given[0], tf::data_type_of(written.view.dtype));
+      outputs.add(variable);
+    }
+    if (asks_variable && (Values::instance().holds_origins() || !outputs.empty() ||
+                          (written.view.shape.empty() && stack_here().in_optimizer)))
+      site.variable = nb::cast<Variable>(callbacks.variable_here());
+  } else if (!outputs.has_floats() &&
+             !(inputs.has_floats() && (type.judges_inputs() || type.kind != OpType::kComputes))) {
+    return;
+  }
+  const nb::gil_scoped_release release;
+  follow(site, site.place, inputs, outputs);
+}
+
+void observe_op(std::string_view name, nb::handle inputs, nb::handle attributes, nb::handle outputs) {
+  OpSite site{&OpType::of(name)};
+  // A function has probes of its own.
+  if (name.starts_with("__") || site.type->kind == OpType::kIgnored) return;
+  if (site.is_idle_when_finite() && !Values::instance().holds_origins()) return;
+  const Forward forward = thread.derivative_of;
+  const bool is_backward = thread.backward_passes > 0;
+  const StackHere stack = forward.op != nullptr ? StackHere{forward.stack} : stack_here();
+  const bool is_taped = !nb::steal(static_cast<PyObject*>(api.has_no_tape())).is(Py_True);
+  site.place = {site.type->op, stack.id, forward.op, is_backward, is_taped && !is_backward};
+  site.checks_gradient = stack.in_optimizer && site.type->op->traits.is(op_flag::kTests);
+  if (is_taped)
+    forward_ops[attributes.ptr()] = forward.op != nullptr ? forward : Forward{stack.id, site.type->op};
+  follow_tensors(site, inputs, outputs, true);
+}
+
+// Runs `work`, and keeps all but Ctrl-C from the program.
+template <class Work>
+void as_guest(Work work) {
+  if (thread.pauses > 0 || !Recorder::instance().is_recording()) return;
+  ++thread.pauses;
+  const std::unique_ptr<int, void (*)(int*)> resume(&thread.pauses, [](int* pauses) { --*pauses; });
+  std::string reason;
+  try {
+    return work();
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    reason = nb::repr(error.value()).c_str();
+  } catch (const std::exception& error) {
+    reason = error.what();
+  }
+  const nb::gil_scoped_release release;
+  note_failure(reason);
+}
+
+nb::handle op_callback(nb::handle type, nb::handle inputs, nb::handle attributes, nb::handle outputs,
+                       nb::handle, nb::handle graph) {
+  if (!graph.is_none()) return outputs;  // for the next callback
+  as_guest([&] {
+    const char* name = PyBytes_Check(type.ptr()) ? PyBytes_AsString(type.ptr()) : nb::cast<const char*>(type);
+    observe_op(name, inputs, attributes, outputs);
+  });
+  return nb::none();
+}
+
+void introduce(nb::handle tensor) {
+  Tensors one;
+  if (!one.add(tensor) || !one.has_floats() || !check(one[0].view, {.threads = 1}).has_non_finite()) return;
+  const uint32_t stack = stack_here().id;
+  const nb::gil_scoped_release release;
+  Values::instance().introduce(stack, one[0]);
+}
+
+nb::object value_of(nb::handle tensor) {
+  Tensors one;
+  if (!one.add(tensor)) note_other_device();
+  return one.empty() ? nb::none() : nb::cast(new HeldValue(one[0], tensor), nb::rv_policy::take_ownership);
+}
+
+nb::object call_gradient(nb::handle gradient, nb::handle attributes, const nb::tuple& arguments) {
+  const auto forward = forward_ops.find(attributes.ptr());
+  Forward outer =
+      std::exchange(thread.derivative_of, forward != forward_ops.end() ? forward->second : Forward{});
+  const std::unique_ptr<Forward, void (*)(Forward*)> leave(
+      &outer, [](Forward* last) { thread.derivative_of = *last; });
+  return gradient(*arguments);
+}
+
+}  // namespace
+
+void bind_tensorflow_eager(nb::module_& module) {
+  using namespace nb::literals;
+  module.def("use_eager_callbacks", [](nb::object stack, nb::object variable, nb::object read) {
+    callbacks = {std::move(stack), std::move(variable), std::move(read)};
+    known_stacks.clear();
+  });
+  module.def("op_callback", op_callback, "op_type"_a, "inputs"_a, "attrs"_a.none(), "outputs"_a.none(),
+             "op_name"_a.none() = nb::none(), "graph"_a.none() = nb::none());
+  module.def("introduce", [](nb::handle tensor) { as_guest([&] { introduce(tensor); }); });
+  module.def("value_of", value_of);
+  module.def("stack_here", [] { return stack_here().id; });
+  module.def("call_gradient", call_gradient, "gradient"_a, "attributes"_a.none(), "arguments"_a);
+  module.def("count_pauses", [](int change) { return thread.pauses += change; });
+  module.def("count_backward_passes", [](int change) { return thread.backward_passes += change; });
+  module.def("follow", [](OpSite site, nb::handle inputs, nb::handle outputs, Shape iteration) {
+    site.place.iteration = std::move(iteration);
+    follow_tensors(site, inputs, outputs, false);
+  });
+}
+
+}  // namespace whynan::python

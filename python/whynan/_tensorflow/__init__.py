@@ -1,0 +1,170 @@
+"""Attaches to TensorFlow, and so to Keras on it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from whynan import _core
+from whynan._core import Place, Sink, define_op, recorder, values
+from whynan._core import tensorflow as native
+from whynan._patches import guest
+from whynan._stacks import outside_frames
+from whynan._tensorflow import frames, private
+from whynan._tensorflow.compiled import read_variable, values_of
+from whynan._tensorflow.graphs import Graphs, NamedNodes
+from whynan._tensorflow.tracing import Tracing
+
+if TYPE_CHECKING:
+    from whynan._session import Session
+
+_graphs: Graphs | None = None
+
+
+@functools.cache
+def _load_plugin() -> None:
+    """It cannot be unloaded, and does nothing outside a recording."""
+
+    def describe(nodes: NamedNodes) -> native.Request | None:
+        return _graphs.describe(nodes) if _graphs else None
+
+    native.load_api(private.LIBRARY)
+    native.register_probe(describe, guest(lambda *call: _graphs and _graphs.replay(*call)))
+    if not private.has_other_plugins():
+        private.load_plugin(_core.__file__)
+
+
+def attach(session: Session) -> None:
+    global _graphs
+    _load_plugin()
+    native.forget_stored_values()
+    variables = frames.Variables()
+    tracing = Tracing(variables)
+    _graphs = graphs = Graphs(tracing, session.stop_if_faulty)
+    patches = session.patches
+    _watch_eager_ops(session, variables)
+    _watch_gradients(session, tracing)
+    _watch_escapes(session)
+    patches.follow(*private.CREATE_OP, tracing.note_op)
+    patches.replace(*private.CALL_FUNCTION, graphs.watch_calls)
+    patches.replace(*private.RUN_SESSION, graphs.watch_sessions)
+    for hook in private.OTHER_SESSION_RUNS:
+        patches.precede(*hook, lambda *_: recorder.unwatched("a session's partial runs and callables", True))
+
+
+def _watch_eager_ops(session: Session, variables: frames.Variables) -> None:
+    def watch_thread() -> None:
+        if native.op_callback not in private.op_callbacks():
+            private.op_callbacks().append(native.op_callback)
+
+    def leave_thread() -> None:
+        private.op_callbacks()[:] = [other for other in private.op_callbacks() if other is not native.op_callback]
+
+    def blame_inputs(error: Any, _: Any) -> None:
+        if values.holds_origins():
+            wrapper = outside_frames()[0]  # the function that TensorFlow generates for the op
+            inputs = values_of([*wrapper.f_locals.values()])
+            place = Place(define_op(wrapper.f_code.co_name, False), native.stack_here())
+            values.failed(place, inputs, error.message.rpartition("}} ")[2])
+
+    native.use_eager_callbacks(frames.stack_here, variables.being_written, read_variable)
+    patches = session.patches
+    patches.replace(*private.EXECUTE, lambda _: functools.partial(private.execute_with_callbacks))
+    # With any callback, a graph's op gives a tuple where it gave a list.
+    patches.replace(
+        *private.CALLBACKS_IN_GRAPHS,
+        lambda original: lambda: private.op_callbacks() != [native.op_callback] and original(),
+    )
+    patches.follow(*private.MAKE_TENSOR, native.introduce)
+    patches.precede(*private.RAISE_OP_ERROR, blame_inputs)
+    watch_thread()
+    patches.callback(leave_thread)
+    session.thread_hooks.append(watch_thread)
+
+
+@contextlib.contextmanager
+def _backward_pass() -> Iterator[bool]:
+    """Says whether it is the outermost."""
+    try:
+        yield native.count_backward_passes(1) == 1
+    finally:
+        native.count_backward_passes(-1)
+
+
+def _watch_gradients(session: Session, tracing: Tracing) -> None:
+    @guest
+    def note_losses(targets: Any) -> None:
+        for target in tf.nest.flatten(targets):
+            if tf.is_symbolic_tensor(target):
+                tracing.note_loss(target)
+            elif values.holds_origins():
+                values.judge(Sink.LOSS, native.stack_here(), "gradient", values_of([target]), (), True)
+
+    def from_tape(original: Any) -> Any:
+        def gradient(tape: Any, targets: Any, *args: Any, **kwargs: Any) -> Any:
+            with _backward_pass() as is_outermost:
+                if is_outermost:
+                    note_losses(targets)
+                    session.stop_if_faulty()
+                return original(tape, targets, *args, **kwargs)
+
+        return gradient
+
+    def from_graph(original: Any) -> Any:
+        def gradients(ys: Any, xs: Any, grad_ys: Any = None, *args: Any, **kwargs: Any) -> Any:
+            with _backward_pass() as is_outermost:
+                if is_outermost and grad_ys is None:
+                    note_losses(ys)
+                return original(ys, xs, grad_ys, *args, **kwargs)
+
+        return gradients
+
+    def of_graph_op(original: Any) -> Any:
+        def gradient(scope: Any, op: Any, *args: Any) -> Any:
+            with tracing.derivative(op):
+                return original(scope, op, *args)
+
+        return gradient
+
+    def of_taped_op(*arguments: Any) -> Any:
+        attributes = arguments[1]
+        if tf.executing_eagerly():
+            return native.call_gradient(private.gradient_of_op, attributes, arguments)
+        with tracing.taped_derivative(attributes):
+            return private.gradient_of_op(*arguments)
+
+    def note_taped(_: str, inputs: Any, attributes: Any, outputs: Any) -> None:
+        if outputs and tf.is_symbolic_tensor(outputs[0]):
+            tracing.note_taped(attributes, outputs[0])
+
+    patches = session.patches
+    patches.replace(*private.TAPE_GRADIENT, from_tape)
+    patches.replace(*private.GRAPH_GRADIENTS, from_graph)
+    patches.replace(*private.GRAPH_GRADIENT_OF_OP, of_graph_op)
+    patches.precede(*private.RECORD_GRADIENT, note_taped)
+    private.use_gradient_function(of_taped_op)
+    patches.callback(private.use_gradient_function, private.gradient_of_op)
+
+
+def _watch_escapes(session: Session) -> None:
+    @guest
+    def judge(tensor: Any) -> None:
+        if native.count_pauses(0) == 0 and frames.is_asked_by_program():
+            values.judge(Sink.ESCAPE, native.stack_here(), "numpy", values_of([tensor]))
+
+    def watched(original: Any) -> Any:
+        def to_numpy(tensor: Any) -> Any:
+            if values.holds_origins():
+                judge(tensor)
+                session.stop_if_faulty()
+            return original(tensor)
+
+        return to_numpy
+
+    session.patches.replace(*private.TO_NUMPY, watched)
+    _core.watch_buffer_reads(private.EagerTensor, judge)
+    session.patches.callback(_core.watch_buffer_reads, private.EagerTensor, None)

@@ -1,0 +1,205 @@
+"""Calls of graph functions and runs of sessions, and the sites of the graphs that they optimise."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from whynan._core import Sink, Value, recorder, values
+from whynan._core import tensorflow as native
+from whynan._patches import guest
+from whynan._stacks import Line, outside_frames
+from whynan._tensorflow import private
+from whynan._tensorflow.compiled import Compiled
+from whynan._tensorflow.frames import lines_of
+from whynan._tensorflow.nodes import CALLS, Nodes, callee
+from whynan._tensorflow.tracing import Birthplace, Tracing
+from whynan._values import value_of
+
+NamedNodes = list[tuple[str, str]]  # each with its op type
+
+
+@dataclass
+class _Run:
+    """A graph that is about to run. TensorFlow optimises it then, the first time, on the calling thread."""
+
+    graph: Any
+    ends: Sequence[Any] = ()
+    fed: Sequence[Any] = ()
+    is_described: bool = False
+    compiled: list[Compiled] = field(default_factory=list)
+
+
+class _Running(threading.local):
+    run: _Run | None = None
+
+
+class Graphs:
+    def __init__(self, tracing: Tracing, after_call: Callable[[], None]) -> None:
+        self._tracing = tracing
+        self._after_call = after_call
+        self._running = _Running()
+        # For each function's graph: the compiled calls inside it if it has probes, or else its own check.
+        self._watched: weakref.WeakKeyDictionary[Any, list[Compiled] | Compiled] = weakref.WeakKeyDictionary()
+        self._compiled: weakref.WeakValueDictionary[str, Compiled] = weakref.WeakValueDictionary()
+        self._probed_sessions: weakref.WeakKeyDictionary[Any, list[Compiled]] = weakref.WeakKeyDictionary()
+
+    def watch_calls(self, original: Any) -> Any:
+        def call_flat(function: Any, *arguments: Any) -> Any:
+            if not tf.executing_eagerly():
+                return original(function, *arguments)
+            run = _Run(function.graph)
+            before: dict[int, Any] = {}
+            if type(self._watched.get(run.graph)) is not list:
+                self._before_unprobed_call(function, arguments, before)
+            outer, self._running.run = self._running.run, run
+            try:
+                results = original(function, *arguments)
+            finally:
+                self._running.run = outer
+                if run.is_described:
+                    self._watched[run.graph] = run.compiled
+            if type(self._watched.get(run.graph)) is not list:
+                self._after_unprobed_call(run.graph, arguments, before, results or ())
+            self._after_call()
+            return results
+
+        return call_flat
+
+    @guest
+    def _before_unprobed_call(self, function: Any, arguments: Sequence[Any], before: dict[int, Any]) -> None:
+        graph = function.graph
+        if graph not in self._watched and private.must_compile(function):
+            self._watched[graph] = self._compile(graph)
+        if isinstance(compiled := self._watched.get(graph), Compiled):
+            before.update(compiled.read_variables(arguments))
+
+    @guest
+    def _after_unprobed_call(
+        self, graph: Any, arguments: Sequence[Any], before: dict[int, Any], results: Sequence[Any]
+    ) -> None:
+        compiled = self._watched.get(graph)
+        if isinstance(compiled, Compiled):
+            return compiled.after_eager_call(arguments, before, results)
+        # The optimiser passed it by, which shows only now that its variables are written.
+        compiled = self._watched[graph] = self._compile(graph)
+        can_replay, after = compiled.can_replay, compiled.read_variables(arguments)
+        compiled.can_replay = can_replay and not after
+        compiled.after_eager_call(arguments, after, results)
+        compiled.can_replay = can_replay
+
+    def _compile(self, graph: Any) -> Compiled:
+        return Compiled(graph, self._tracing, lines_of(outside_frames()))
+
+    def watch_sessions(self, original: Any) -> Any:
+        def run_session(session: Any, options: Any, feeds: Any, fetches: Any, targets: Any, *rest: Any) -> Any:
+            self._before_session(feeds)
+            run = _Run(session.graph if private.is_local(session) else None, [*fetches, *targets], [*feeds])
+            with self._describing(run):
+                results = original(session, options, feeds, fetches, targets, *rest)
+            self._after_session(session, run, results)
+            self._after_call()
+            return results
+
+        return run_session
+
+    @contextlib.contextmanager
+    def _describing(self, run: _Run) -> Iterator[None]:
+        outer, self._running.run = self._running.run, run
+        try:
+            yield
+        finally:
+            self._running.run = outer
+
+    @guest
+    def _before_session(self, feeds: dict[Any, Any]) -> None:
+        recorder.update_over()
+        for fed in _array_values(feeds.values()):
+            if not fed.is_finite():
+                values.introduce(native.stack_here(), fed)
+
+    @guest
+    def _after_session(self, session: Any, run: _Run, results: Sequence[Any]) -> None:
+        if run.is_described:
+            self._probed_sessions.setdefault(session, []).extend(run.compiled)
+        if session not in self._probed_sessions and any(np.asarray(r).dtype.kind in "fc" for r in results):
+            recorder.unwatched("a TensorFlow session that is remote, or whose optimiser is off", True)
+        if values.holds_origins():
+            fetched = _array_values(results)
+            for value in fetched:
+                value.home = 0
+            values.judge(Sink.ESCAPE, native.stack_here(), "run", fetched)
+
+    def replay(self, function: str, stack: int, inputs: list[Value], outputs: list[Value]) -> None:
+        if compiled := self._compiled.get(function):
+            compiled.after_call_in_graph(stack, inputs, outputs)
+
+    def describe(self, nodes: NamedNodes) -> native.Request | None:
+        run = self._running.run
+        if run is None:
+            graph = self._pipeline_of(nodes)
+            nodes = [(name, "TensorDataset" if op == "_Retval" else op) for name, op in nodes]
+            return graph and native.Request(self._sites(_Run(graph), nodes), private.host(), set(), set())
+        # After the graph come the functions that it did not inline, which XLA may be about to compile.
+        if run.is_described or run.graph is None or isinstance(self._watched.get(run.graph), Compiled):
+            return None
+        if run.graph in self._watched and _likeness(run.graph, nodes) < 0.5:
+            return None
+        ends, fed = ({private.node_name(end) for end in group} for group in (run.ends, run.fed))
+        request = native.Request(self._sites(run, nodes), "/job:localhost/" if ends else private.host(), ends, fed)
+        run.is_described = True
+        return request
+
+    def _pipeline_of(self, nodes: NamedNodes) -> Any:
+        """tf.data optimises its functions on threads of its own, so they are known by their nodes."""
+        if not any(name.startswith("args_") and op == "_Arg" for name, op in nodes):
+            return None
+        graphs = [graph for reference in reversed(self._tracing.pipelines) if (graph := reference())]
+        best = max(graphs, key=lambda g: (_likeness(g, nodes), -len(g.get_operations())), default=None)
+        return best if best is not None and _likeness(best, nodes) > 0.5 else None
+
+    def _sites(self, run: _Run, nodes: NamedNodes) -> list[native.OpSite]:
+        names = Nodes(run.graph)
+        caller = lines_of(outside_frames())
+        sites = []
+        for name, op_type in nodes:
+            op = names.op_named(name) if native.is_followed(op_type) or op_type == "Identity" else None
+            place = self._tracing.birthplace(op) if op else Birthplace([])
+            if not native.is_followed(op_type) and not place.is_loss:
+                sites.append(native.make_site(op_type, op_type, 0, "", False, False))
+                continue
+            place.lines = place.lines or caller
+            sites.append(place.site(name, op.type if op else op_type, op_type))
+            if op_type in CALLS and op and private.must_compile(function := callee(op, "f")):
+                self._enrol(run, function, caller, sites[-1])
+            elif op_type in CALLS or op_type.removeprefix("Stateless") in ("If", "Case", "While"):
+                recorder.unwatched("ops inside a TensorFlow function that was not inlined", False)
+        return sites
+
+    def _enrol(self, run: _Run, function: Any, caller: list[Line], site: native.OpSite) -> None:
+        compiled = Compiled(function.graph, self._tracing, caller)
+        tensors = *function.graph.inputs, *function.graph.outputs
+        if compiled.can_replay and not any(tensor.dtype in (tf.variant, tf.string) for tensor in tensors):
+            run.compiled.append(compiled)
+            site.function, site.variable_types = str(id(compiled)), compiled.variable_types
+            self._compiled[site.function] = compiled
+        else:
+            recorder.unwatched("ops inside a TensorFlow function that could not be replayed", False)
+
+
+def _likeness(graph: Any, nodes: NamedNodes) -> float:
+    """The share of the nodes that are the graph's."""
+    names = Nodes(graph)
+    ops = [(names.op_named(name), op) for name, op in nodes if native.is_followed(op) and op != "TensorDataset"]
+    return sum(op is not None and (1 if op.type == op_type else 0.75) for op, op_type in ops) / max(len(ops), 1)
+
+
+def _array_values(arrays: Any) -> list[Value]:
+    return [value_of(np.asarray(array)) for array in arrays]

@@ -1,0 +1,94 @@
+"""Runs a graph function eagerly, op by op, and tells the recorder of each."""
+
+from __future__ import annotations
+
+import graphlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from whynan._core import tensorflow as native
+from whynan._tensorflow import private
+from whynan._tensorflow.nodes import CALLS, callee
+
+# XLA leaves these out too.
+_EFFECTS = {"Assert", "Print", "PrintV2", "NoOp"}
+_PASSES = {"CheckNumerics", "CheckNumericsV2"}
+
+
+class Interpreter:
+    def __init__(self, site_of: Callable[[Any], native.OpSite]) -> None:
+        self._site_of = site_of
+        self._plans: dict[Any, list[tuple[Any, tuple[Any, ...], native.OpSite | None]]] = {}
+
+    def run(self, graph: Any, arguments: Sequence[Any], iteration: tuple[int, ...] = ()) -> list[Any]:
+        results = {given.op: [argument] for given, argument in zip(graph.inputs, arguments, strict=True)}
+        for op, attributes, site in self._plan(graph):
+            inputs = [results[tensor.op][tensor.value_index] for tensor in op.inputs]
+            if site is None:
+                results[op] = self._run_control_flow(op, inputs, iteration)
+                continue
+            if op.type == "Const":
+                results[op] = [tf.constant(tf.make_ndarray(op.get_attr("value")), op.outputs[0].dtype)]
+            else:
+                results[op] = private.run_op(op.type, inputs, attributes, len(op.outputs))
+            native.follow(site, inputs, results[op], iteration)
+        return [results[tensor.op][tensor.value_index] for tensor in graph.outputs]
+
+    def _run_control_flow(self, op: Any, inputs: list[Any], iteration: tuple[int, ...]) -> list[Any]:
+        if op.type in _PASSES:
+            return inputs
+        if op.type in CALLS:
+            return self.run(callee(op, "f").graph, inputs, iteration)
+        if op.type.endswith("If"):
+            return self.run(callee(op, "then_branch" if inputs[0] else "else_branch").graph, inputs[1:], iteration)
+        if op.type.endswith("Case"):
+            last = len(op.get_attr("branches")) - 1
+            index = int(inputs[0]) if 0 <= int(inputs[0]) < last else last
+            return self.run(callee(op, "branches", index).graph, inputs[1:], iteration)
+        condition, body = callee(op, "cond").graph, callee(op, "body").graph
+        for turn in itertools.count():
+            if not self.run(condition, inputs, (*iteration, turn))[0]:
+                break
+            inputs = self.run(body, inputs, (*iteration, turn))
+        return inputs
+
+    def _plan(self, graph: Any) -> list[tuple[Any, tuple[Any, ...], native.OpSite | None]]:
+        if graph not in self._plans:
+            given = {tensor.op for tensor in graph.inputs}
+            self._plans[graph] = [
+                (op, (), None) if _is_control_flow(op) else (op, _attributes(op), self._site_of(op))
+                for op in _in_order(graph)
+                if op not in given and op.type not in _EFFECTS
+            ]
+        return self._plans[graph]
+
+
+def _is_control_flow(op: Any) -> bool:
+    return op.type in CALLS or op.type in _PASSES or op.type.removeprefix("Stateless") in ("If", "Case", "While")
+
+
+def _in_order(graph: Any) -> list[Any]:
+    """As they were made, but a gradient gives a loop inputs that were made after it."""
+    ops = graph.get_operations()
+    position = {op: index for index, op in enumerate(ops)}
+    needs = {op: [tensor.op for tensor in op.inputs] + op.control_inputs for op in ops}
+    for op in graphlib.TopologicalSorter(needs).static_order():
+        position[op] = max([position[op], *(position[other] + 1e-6 for other in needs[op])])  # type: ignore[list-item]
+    return sorted(ops, key=position.__getitem__)
+
+
+def _attributes(op: Any) -> tuple[Any, ...]:
+    pairs = []
+    for attribute in op.op_def.attr:
+        if attribute.name not in op.node_def.attr:
+            continue
+        value = op.get_attr(attribute.name)
+        if attribute.type == "shape":
+            value = tf.TensorShape(value)
+        elif attribute.type == "list(shape)":
+            value = [tf.TensorShape(shape) for shape in value]
+        pairs += [attribute.name, value]
+    return tuple(pairs)

@@ -1,0 +1,112 @@
+"""Every private part of TensorFlow that whynan uses. Importing this fails on a version that lacks one."""
+
+from __future__ import annotations
+
+import os
+import site
+import sys
+import threading
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python import _pywrap_tfe, pywrap_tfe
+from tensorflow.python.client import pywrap_tf_session, session
+from tensorflow.python.eager import backprop, context, execute, imperative_grad, record
+from tensorflow.python.eager.polymorphic_function import atomic_function
+from tensorflow.python.framework import auto_control_deps_utils, constant_op, ops
+from tensorflow.python.framework import op_callbacks as callbacks
+from tensorflow.python.ops import gradients_util, handle_data_util
+from tensorflow.python.util import tf_stack
+
+if not tf.__version__.startswith("2."):
+    raise ImportError("only version 2 has the plug-in interface that whynan knows")
+
+Hook = tuple[Any, str]
+
+CREATE_OP: Hook = ops.Graph, "_create_op_internal"
+CALL_FUNCTION: Hook = atomic_function.AtomicFunction, "call_flat"
+RUN_SESSION: Hook = session.BaseSession, "_call_tf_sessionrun"
+OTHER_SESSION_RUNS: list[Hook] = [
+    (session.BaseSession, "_call_tf_sessionprun"),
+    (session.BaseSession, "_make_callable_from_options"),
+]
+TAPE_GRADIENT: Hook = imperative_grad, "imperative_grad"
+RECORD_GRADIENT: Hook = execute, "record_gradient"
+GRAPH_GRADIENTS: Hook = gradients_util, "_GradientsHelper"
+GRAPH_GRADIENT_OF_OP: Hook = gradients_util, "_MaybeCompile"
+MAKE_TENSOR: Hook = constant_op, "convert_to_eager_tensor"
+TO_NUMPY: Hook = ops._EagerTensorBase, "_numpy"
+RAISE_OP_ERROR: Hook = ops, "raise_from_not_ok_status"
+CALLBACKS_IN_GRAPHS: Hook = callbacks, "should_invoke_op_callbacks"
+EXECUTE: Hook = execute, "execute"
+
+LIBRARY: str = _pywrap_tfe.__file__
+FOLDER = os.path.dirname(tf.__file__) + os.sep
+TENSOR_FILE: str = ops.__file__
+EagerTensor = ops.EagerTensor
+gradient_of_op = backprop._gradient_function
+use_gradient_function = pywrap_tfe.TFE_Py_RegisterGradientFunction
+execute_with_callbacks = execute.execute_with_callbacks
+is_taping = record.could_possibly_record
+eager_mode = context.eager_mode
+unshared_name = context.anonymous_name
+read_only_inputs = auto_control_deps_utils.get_read_only_resource_input_indices_graph
+load_plugin = pywrap_tf_session.TF_LoadPluggableDeviceLibrary
+_name_of_operation = pywrap_tf_session.TF_OperationName
+_source_mappers = tf_stack._source_mapper_stacks
+_current_context = context.context
+_quick_execute = execute.quick_execute
+_handle_data = handle_data_util.get_resource_handle_data
+
+
+def op_callbacks() -> list[Any]:
+    """Those of the calling thread."""
+    return _current_context().op_callbacks  # type: ignore[no-any-return]
+
+
+def host() -> str:
+    return str(_current_context().host_address_space())
+
+
+def run_op(op_type: str, inputs: list[Any], attributes: tuple[Any, ...], outputs: int) -> list[Any]:
+    """Eagerly, and unseen by tapes and callbacks."""
+    return list(_quick_execute(op_type, outputs, inputs, attributes, _current_context()) or ())
+
+
+def source_map() -> dict[tuple[str, int], tuple[str, int, str]]:
+    """From the lines that AutoGraph has generated to the program's own."""
+    return _source_mappers[threading.get_ident()][-1].get_effective_source_map()  # type: ignore[no-any-return]
+
+
+def function_in(graph: Any, name: str) -> Any:
+    while (function := graph._get_function(name)) is None:
+        graph = graph.outer_graph
+    return function
+
+
+def must_compile(function: Any) -> bool:
+    attributes = function.cached_definition.attr
+    return "_XlaMustCompile" in attributes and bool(attributes["_XlaMustCompile"].b)
+
+
+def variable_type(handle: Any) -> int:
+    """TensorFlow's number for the type of a graph's variable, or 0 for any other resource."""
+    contents = _handle_data(handle).shape_and_type
+    return int(contents[0].dtype) if len(contents) == 1 else 0
+
+
+def node_name(output_or_operation: Any) -> str:
+    """Of what a session is given to fetch, to feed or to run."""
+    return str(_name_of_operation(getattr(output_or_operation, "oper", output_or_operation)))
+
+
+def is_local(tf_session: Any) -> bool:
+    return not tf_session._target
+
+
+def has_other_plugins() -> bool:
+    """TensorFlow aborts if two of them optimise for one device."""
+    folders = [os.path.join(packages, "tensorflow-plugins") for packages in {*site.getsitepackages(), *sys.path}]
+    return "TF_PLUGGABLE_DEVICE_LIBRARY_PATH" in os.environ or any(
+        os.path.isdir(folder) and os.listdir(folder) for folder in folders
+    )

@@ -1,0 +1,132 @@
+"""Notes where each op of a graph was made, while the program is traced."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+from whynan._core import Role
+from whynan._core import tensorflow as native
+from whynan._stacks import Line, is_library, outside_frames
+from whynan._tensorflow import private
+from whynan._tensorflow.frames import Variables, lines_of, role_of, stack_of
+
+# A scalar loss is finite only if these operands are.
+_TERMS = {
+    **dict.fromkeys(("Add", "AddV2", "AddN", "Sub", "Mul", "IdentityN"), slice(None)),
+    **dict.fromkeys(("Identity", "Reshape", "Squeeze", "Neg", "Cast", "RealDiv", "DivNoNan"), slice(1)),
+    **dict.fromkeys(("Sum", "Mean"), slice(1)),
+}
+
+
+@dataclass(slots=True)
+class Birthplace:
+    lines: list[Line]
+    order: int = 0
+    derivative_of: str = ""
+    is_backward: bool = False
+    is_taped: bool = False
+    is_loss: bool = False
+    variable: native.Variable | None = None
+
+    def site(self, node: str, written_type: str, run_type: str) -> native.OpSite:
+        stack = stack_of(self.lines, node)
+        site = native.make_site(
+            run_type, written_type, stack, self.derivative_of, self.is_backward, self.is_taped
+        )
+        site.order = self.order
+        site.is_loss = self.is_loss
+        site.checks_gradient = run_type == "IsFinite" and role_of(self.lines) == Role.OPTIMIZER
+        if self.variable is not None:
+            site.variable = self.variable
+        return site
+
+
+class _Derivative(threading.local):
+    forward: tuple[list[Line], str] | None = None
+    caller: FrameType | None = None
+
+
+class Tracing:
+    def __init__(self, variables: Variables) -> None:
+        self.pipelines: list[weakref.ref[Any]] = []
+        self._variables = variables
+        self._places: weakref.WeakKeyDictionary[Any, dict[str, Birthplace]] = weakref.WeakKeyDictionary()
+        self._taped: dict[int, tuple[list[Line], str]] = {}
+        self._derivative = _Derivative()
+        self._order = itertools.count(1)
+
+    def birthplace(self, op: Any) -> Birthplace:
+        if place := self._places.get(op.graph, {}).get(op.name):
+            return place
+        # It was loaded, or traced before the watch began.
+        lines = [Line(frame.filename, frame.lineno, frame.name) for frame in reversed(op.traceback or [])]
+        is_loaded = role_of(lines) == Role.LOADING or all(is_library(line.file) for line in lines)
+        return Birthplace([] if is_loaded else lines)
+
+    def note_op(self, op: Any) -> None:
+        frames = outside_frames()
+        is_backward = native.count_backward_passes(0) > 0
+        place = Birthplace(lines_of(frames), next(self._order), is_backward=is_backward)
+        place.is_taped = private.is_taping() and not is_backward
+        forward, caller = self._derivative.forward, self._derivative.caller
+        if forward is not None and caller is not None:
+            inside = itertools.takewhile(lambda frame: frame is not caller, _frames_from(sys._getframe()))
+            # A gradient that the program wrote has lines of its own.
+            if all(is_library(f.f_code.co_filename) or f not in frames for f in inside):
+                place.lines, place.derivative_of = forward[0] or place.lines, forward[1]
+        if native.is_write(op.type):
+            place.variable = self._variables.being_written(frames)
+        if op.graph not in self._places:
+            self._places[op.graph] = {}
+            if getattr(op.graph, "name", "").startswith("Dataset_"):
+                self.pipelines = [*(graph for graph in self.pipelines if graph()), weakref.ref(op.graph)]
+        self._places[op.graph][op.name] = place
+
+    def note_taped(self, attributes: Any, output: Any) -> None:
+        """The tape hands an op's attributes to its gradient, so their identity names the op."""
+        self._taped[id(attributes)] = self._forward(output.op)
+
+    def note_loss(self, tensor: Any) -> None:
+        """And its scalar terms, since the optimiser may rewrite or drop the op itself."""
+        waiting, seen = [tensor], set()
+        while waiting:
+            op = waiting.pop().op
+            if op.name in seen:
+                continue
+            seen.add(op.name)
+            self.birthplace(op).is_loss = True
+            waiting += [term for term in op.inputs[_TERMS.get(op.type, slice(0))] if term.shape.rank == 0]
+
+    def taped_derivative(self, attributes: Any) -> contextlib.AbstractContextManager[None]:
+        return self._differentiating(self._taped.get(id(attributes)), sys._getframe(1))
+
+    def derivative(self, op: Any) -> contextlib.AbstractContextManager[None]:
+        return self._differentiating(self._forward(op), sys._getframe(1))
+
+    def _forward(self, op: Any) -> tuple[list[Line], str]:
+        place = self.birthplace(op)
+        return place.lines, place.derivative_of or op.type
+
+    @contextlib.contextmanager
+    def _differentiating(self, forward: tuple[list[Line], str] | None, caller: FrameType) -> Iterator[None]:
+        state = self._derivative
+        outer = state.forward, state.caller
+        state.forward, state.caller = forward, caller
+        try:
+            yield
+        finally:
+            state.forward, state.caller = outer
+
+
+def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
