@@ -18,9 +18,11 @@ struct RunOptions {
   std::string level = "ops";
   bool stop_on_fault = false;
   OutputOptions output;
+  std::vector<std::string> inputs;  // of a model, as NAME=FILE
   std::vector<std::string> command;
-  bool is_script = false;  // the command starts with a Python file, not a program
+  bool is_script = false;  // the command starts with a Python file or a model, not a program
 };
+bool is_model_file(const std::string& path);
 int run(RunOptions options);
 
 struct ExplainOptions {

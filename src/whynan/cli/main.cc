@@ -23,10 +23,16 @@ CLI::App& add_run(CLI::App& app, RunOptions& options) {
       ->check(CLI::IsMember({"ops", "full"}));
   command.add_flag("--stop-on-fault", options.stop_on_fault,
                    "Stop the program before its optimizer uses a fault");
+  command.add_option("--input", options.inputs, "For a model: one of its inputs, from a NumPy file")
+      ->type_name("NAME=FILE.npy")
+      ->allow_extra_args(false);
   add_output_options(command, options.output);
   command.footer(
-      "After the options comes SCRIPT.py ARGS..., or -- COMMAND...\n\nExamples:\n"
-      "  whynan run train.py --epochs 3\n  whynan run --json report.json -- python -m mypackage.train");
+      "After the options comes SCRIPT.py ARGS..., or -- COMMAND..., or MODEL.onnx --input "
+      "NAME=FILE.npy...\n\n"
+      "Examples:\n"
+      "  whynan run train.py --epochs 3\n  whynan run --json report.json -- python -m mypackage.train\n"
+      "  whynan run model.onnx --input x=x.npy --input mask=mask.npy");
   return command;
 }
 
@@ -52,6 +58,16 @@ CLI::App& add_export(CLI::App& app, ExportOptions& options) {
   return command;
 }
 
+// A model has no flags of its own, so ours may follow it.
+bool split_off_model(std::vector<std::string>& words, std::vector<std::string>::iterator model,
+                     RunOptions& options) {
+  if (!is_model_file(*model)) return false;
+  options.command = {*model};
+  options.is_script = true;
+  words.erase(model);
+  return true;
+}
+
 // Moves the watched program's words from `words` to `options`, so that its flags are never taken for ours.
 void split_off_command(const CLI::App& run, std::vector<std::string>& words, RunOptions& options) {
   auto word = words.begin() + 1;
@@ -59,7 +75,7 @@ void split_off_command(const CLI::App& run, std::vector<std::string>& words, Run
     const CLI::Option* option = run.get_option_no_throw(*word++);
     if (option != nullptr && option->get_items_expected_min() > 0 && word != words.end()) ++word;
   }
-  if (word == words.end()) return;
+  if (word == words.end() || split_off_model(words, word, options)) return;
   options.is_script = *word != "--";
   options.command.assign(word + (options.is_script ? 0 : 1), words.end());
   words.erase(word, words.end());

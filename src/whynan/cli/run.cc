@@ -64,12 +64,23 @@ void add_notes(Trace& trace) {
 
 }  // namespace
 
+bool is_model_file(const std::string& path) { return path.ends_with(".onnx") || path.ends_with(".ort"); }
+
 int run(RunOptions options) {
+  const bool is_model = options.is_script && is_model_file(options.command[0]);
+  if (!is_model && !options.inputs.empty())
+    throw Error("--input is for a model, as in: whynan run model.onnx");
+  options.command.insert(options.command.end(), options.inputs.begin(), options.inputs.end());
   if (options.is_script) {
     std::error_code error;
     if (!fs::exists(options.command[0], error)) {
-      throw Error(fmt::format("{}: no such script (to run a program, put -- before it)", options.command[0]));
+      const char* kind = is_model ? "model" : "script (to run a program, put -- before it)";
+      throw Error(fmt::format("{}: no such {}", options.command[0], kind));
     }
+    // By its path, since -m would put the working folder's modules before the real ones.
+    if (is_model)
+      options.command.insert(options.command.begin(),
+                             from_launcher("WHYNAN_PACKAGE") + "/_boot/run_model.py");
     options.command.insert(options.command.begin(), from_launcher("WHYNAN_PYTHON"));
   }
   const fs::path folder = create_run_folder(options.out);
@@ -82,6 +93,8 @@ int run(RunOptions options) {
   const Ending ending = run_child(options.command);
   writer.add(Run{options.command, ending.status, ending.signal});
   writer.flush_journal();
+
+  if (is_model && ending.status == kUsageStatus) return kUsageStatus;  // it has said what is wrong
 
   Trace trace = read_trace(folder, spill);
   keep_spill(spill, trace);

@@ -11,10 +11,13 @@ namespace whynan::onnx {
 inline constexpr std::string_view kHealthSuffix = "/_whynan/health";
 
 // The main graph is the first body. `data_files` gets the locations of its external data.
-graph::Graph read_model(std::string_view model, std::set<std::string>& data_files);
+// ONNX Runtime also takes nodes that come before their inputs, which `in_any_order` allows.
+graph::Graph read_model(std::string_view model, std::set<std::string>& data_files, bool in_any_order = false);
 // `graph` must have been read from `original`.
 void write_model(std::string_view original, const graph::Graph& graph, Pieces& out);
 
+// From a TensorProto.DataType.
+DType dtype_of(int64_t code);
 // Finds the element type of each output, as far as the file or the op tells it.
 void infer_types(graph::Graph& graph);
 

@@ -34,8 +34,8 @@ Body::Role role_under(const Node& node) {
 
 class ModelReader {
  public:
-  ModelReader(graph::Graph& graph, std::set<std::string>& data_files)
-      : graph_(graph), data_files_(data_files) {}
+  ModelReader(graph::Graph& graph, std::set<std::string>& data_files, bool in_any_order)
+      : graph_(graph), data_files_(data_files), in_any_order_(in_any_order) {}
 
   void read(std::string_view model) {
     if (payload_of(model, 8).empty()) throw Error("the model imports no opset, as when its end is cut off");
@@ -133,7 +133,7 @@ class ModelReader {
   void define(std::string_view name) { scopes_.back().insert(name); }
 
   void expect_defined(std::string_view name, std::string_view reader) const {
-    if (name.empty()) return;  // an optional input
+    if (in_any_order_ || name.empty()) return;  // an optional input has no name
     for (auto scope = scopes_.rbegin(); scope != scopes_.rend(); ++scope) {
       if (scope->contains(name)) return;
     }
@@ -142,15 +142,16 @@ class ModelReader {
 
   graph::Graph& graph_;
   std::set<std::string>& data_files_;
+  bool in_any_order_;
   std::map<std::array<std::string_view, 3>, int32_t> functions_;  // by domain, name and overload
   std::vector<std::unordered_set<std::string_view>> scopes_;
 };
 
 }  // namespace
 
-graph::Graph read_model(std::string_view model, std::set<std::string>& data_files) {
+graph::Graph read_model(std::string_view model, std::set<std::string>& data_files, bool in_any_order) {
   graph::Graph graph;
-  ModelReader(graph, data_files).read(model);
+  ModelReader(graph, data_files, in_any_order).read(model);
   return graph;
 }
 

@@ -207,6 +207,8 @@ class Inference {
 
 }  // namespace
 
+DType dtype_of(int64_t code) { return type_of(code).dtype; }
+
 void infer_types(graph::Graph& graph) { Inference(graph).infer(0, {}); }
 
 }  // namespace whynan::onnx

@@ -1,0 +1,144 @@
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/set.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "bindings.h"
+#include "whynan/capture/recorder.h"
+#include "whynan/formats/onnx/neutral_ops.h"
+#include "whynan/formats/onnx/one_node.h"
+#include "whynan/formats/onnx/survey.h"
+
+namespace whynan::python {
+namespace nb = nanobind;
+namespace {
+
+using onnx::Plan;
+using onnx::Step;
+using onnx::Stored;
+using onnx::Survey;
+
+class Buffer {
+ public:
+  Buffer(PyObject* exporter, int flags) : is_held_(PyObject_GetBuffer(exporter, &view_, flags) == 0) {
+    if (!is_held_) PyErr_Clear();
+  }
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+  ~Buffer() {
+    if (is_held_) PyBuffer_Release(&view_);
+  }
+
+  [[nodiscard]] std::string_view bytes() const {
+    return is_held_ ? std::string_view(static_cast<const char*>(view_.buf), view_.len) : "";
+  }
+  [[nodiscard]] std::string_view format() const {
+    return is_held_ && view_.format != nullptr ? view_.format : "";
+  }
+
+ private:
+  Py_buffer view_{};
+  bool is_held_;
+};
+
+struct HeldProgram {
+  explicit HeldProgram(nb::handle model) : buffer(model.ptr(), PyBUF_SIMPLE), program(buffer.bytes()) {}
+
+  Buffer buffer;
+  onnx::Program program;
+};
+
+bool is_finite_array(PyObject* array) {
+  const Buffer buffer(array, PyBUF_C_CONTIGUOUS | PyBUF_FORMAT);
+  if (buffer.format().size() != 1) return false;
+  const char code = buffer.format()[0];
+  if (std::string_view("?bBhHiIlLqQ").find(code) != std::string_view::npos) return true;
+  if (code != 'e' && code != 'f' && code != 'd') return false;
+  const DType dtype = code == 'f' ? DType::kFloat32 : code == 'e' ? DType::kFloat16 : DType::kFloat64;
+  const int64_t count = std::ssize(buffer.bytes()) / info(dtype).size;
+  return !check({buffer.bytes().data(), dtype, {&count, 1}}, {.threads = 1}).has_non_finite();
+}
+
+// The whole cost of a healthy run. False also for anything but plain arrays, which Python then looks at.
+bool run_passes(const nb::list& outputs, int64_t nodes) {
+  for (const nb::handle output : outputs) {
+    if (!is_finite_array(output.ptr())) return false;
+  }
+  const nb::gil_scoped_release release;
+  Recorder::instance().count_ops(nodes);
+  return true;
+}
+
+nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
+
+void bind_plan(nb::module_& module) {
+  nb::class_<Stored>(module, "Stored")
+      .def_prop_ro("type", [](const Stored& stored) { return onnx::tensor_type_name(stored.type); })
+      .def_ro("shape", &Stored::shape)
+      .def_ro("is_raw", &Stored::is_raw)
+      .def_ro("file", &Stored::file)
+      .def_ro("offset", &Stored::offset)
+      .def_ro("length", &Stored::length)
+      .def("model", [](const Stored& stored, const nb::bytes& data) {
+        return as_bytes(onnx::constant_model(stored, {data.c_str(), data.size()}));
+      });
+  nb::enum_<Step::Kind>(module, "StepKind")
+      .value("IF", Step::Kind::kIf)
+      .value("LOOP", Step::Kind::kLoop)
+      .value("SCAN", Step::Kind::kScan)
+      .value("CALL", Step::Kind::kCall)
+      .value("NODE", Step::Kind::kNode);
+  nb::class_<Step>(module, "Step")
+      .def_ro("kind", &Step::kind)
+      .def_ro("name", &Step::name)
+      .def_ro("op_type", &Step::op_type)
+      .def_ro("inputs", &Step::inputs)
+      .def_ro("outputs", &Step::outputs)
+      .def_ro("captures", &Step::captures)
+      .def_ro("last_uses", &Step::last_uses)
+      .def_ro("bodies", &Step::bodies)
+      .def("integers", &Step::integers)
+      .def("non_finite_fill", &Step::non_finite_fill)
+      .def("model_inputs", onnx::one_node_inputs);
+  nb::class_<Plan>(module, "Plan")
+      .def_ro("inputs", &Plan::inputs)
+      .def_ro("outputs", &Plan::outputs)
+      .def_ro("stored", &Plan::stored)
+      .def_ro("steps", &Plan::steps);
+}
+
+}  // namespace
+
+void bind_onnx(nb::module_& module) {
+  bind_plan(module);
+  nb::class_<Survey>(module, "Survey")
+      .def_ro("probes", &Survey::probes)
+      .def_ro("has_inner_sinks", &Survey::has_inner_sinks)
+      .def_ro("has_fused_sinks", &Survey::has_fused_sinks)
+      .def_ro("has_float16", &Survey::has_float16)
+      .def_ro("is_random", &Survey::is_random)
+      .def_ro("nodes", &Survey::nodes);
+  nb::class_<HeldProgram>(module, "Program")
+      .def(nb::init<nb::handle>())
+      .def_prop_ro("main", [](const HeldProgram& held) -> const Plan& { return held.program.main; })
+      .def_prop_ro("data_files", [](const HeldProgram& held) { return held.program.data_files; })
+      .def(
+          "survey", [](const HeldProgram& held) { return onnx::survey(held.program); },
+          nb::keep_alive<0, 1>())
+      .def("one_node_model",
+           [](const HeldProgram& held, const Step& step, const std::vector<std::string>& types) {
+             return as_bytes(onnx::one_node_model(held.program, step, types));
+           });
+  module.def("more_onnx_outputs",
+             [](const std::vector<std::string>& names) { return as_bytes(onnx::more_outputs(names)); });
+  module.def("neutral_onnx_op", [](std::string_view op_type) {
+    const onnx::NeutralOp op = onnx::neutral_op(op_type);
+    return std::tuple(op.name, op.is_elementwise, op.like);
+  });
+  module.def("run_passes", run_passes);
+}
+
+}  // namespace whynan::python

@@ -1,0 +1,156 @@
+"""Hooks the making of sessions. This is the only module that uses private parts of ONNX Runtime."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import onnxruntime as ort  # type: ignore[import-untyped]
+
+from whynan import _core
+from whynan._onnxruntime import runs
+from whynan._onnxruntime.kernels import OwnSession
+from whynan._onnxruntime.model import Extras, Model
+from whynan._onnxruntime.watch import Watch
+from whynan._patches import guest
+from whynan._session import Session
+
+_CREATE = "_create_inference_session"
+_FIELDS = ("_model_path", "_model_bytes", "_sess_options", "_outputs_meta")
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
+# A model with probes is loaded from a copy.
+_LARGEST_PROBED_MODEL = 256 << 20
+
+_extras: weakref.WeakKeyDictionary[Any, Extras] = weakref.WeakKeyDictionary()
+
+
+def attach(recording: Session) -> None:
+    _check_private_parts()
+    patches = recording.patches
+    patches.replace(ort.InferenceSession, _CREATE, _creating)
+    patches.replace(ort.SessionOptions, "register_custom_ops_library", _noting_library)
+    patches.precede(ort.SessionOptions, "add_initializer", _note_initializer)
+    patches.precede(ort.SessionOptions, "add_external_initializers", _note_initializers)
+    runs.attach(recording, _watch_for_older)
+
+
+def _check_private_parts() -> None:
+    getattr(ort.InferenceSession, _CREATE)
+    # Fields exist only on instances, so look for the code that sets them.
+    methods = inspect.getmembers(ort.InferenceSession, inspect.isfunction)
+    names = {name for _, method in methods for name in inspect.unwrap(method).__code__.co_names}
+    for field in _FIELDS:
+        if field not in names:
+            raise AttributeError(f"InferenceSession has no {field}")
+
+
+def _noting_library(original: Any) -> Any:
+    def register(options: Any, path: Any) -> None:
+        original(options, path)
+        found = os.path.abspath(path) if os.path.exists(path) else path
+        _extras.setdefault(options, Extras()).libraries.append(found)
+
+    return register
+
+
+def _note_initializer(options: Any, name: str, value: Any) -> None:
+    _extras.setdefault(options, Extras()).initializers[name] = value
+
+
+def _note_initializers(options: Any, names: list[str], values: list[Any]) -> None:
+    _extras.setdefault(options, Extras()).initializers.update(zip(names, values, strict=False))
+
+
+def _creating(original: Any) -> Any:
+    def create(session: Any, *args: Any, **kwargs: Any) -> None:
+        if isinstance(session, OwnSession):
+            return original(session, *args, **kwargs)  # type: ignore[no-any-return]
+        initialise = functools.partial(original, session, *args, **kwargs)
+        model = _model_of(session)
+        probes = _probes_for(model, session._sess_options, repr((args, kwargs)).lower()) if model else []
+        added = [name for name in probes if model and name not in model.outputs]
+        if model and added:
+            try:
+                with _loading(session, model, _core.more_onnx_outputs(added)):
+                    initialise()
+            except Exception:  # the user's own model then gives the error, if it has one
+                probes = []
+                initialise()
+            else:
+                _hide_outputs(session, len(added))
+        else:
+            initialise()
+        guest(_start_watch)(session, model, probes)
+
+    return create
+
+
+def _model_of(session: Any) -> Model | None:
+    options = session._sess_options
+    extras, folder = Extras(), ""
+    if options is not None:
+        extras = _extras.get(options, extras)
+        with contextlib.suppress(RuntimeError):
+            folder = options.get_session_config_entry(_DATA_FOLDER)
+    try:
+        return Model(session._model_path or session._model_bytes or b"", folder, extras)
+    except (OSError, ValueError):
+        return None
+
+
+def _probes_for(model: Model, options: Any, providers: str) -> list[str]:
+    """None where more outputs would change what the session computes, writes or captures."""
+    if (
+        model.has_float16  # an output is rounded, where the CPU provider would have kept float32
+        or model.data_files
+        or model.size > _LARGEST_PROBED_MODEL
+        or (options is not None and options.optimized_model_filepath)
+        or "graph" in providers  # a CUDA graph, say, has fixed outputs
+        or "cache" in providers
+    ):
+        return [name for name in model.sinks if name in model.outputs]
+    return model.sinks
+
+
+@contextlib.contextmanager
+def _loading(session: Any, model: Model, suffix: bytes) -> Iterator[None]:
+    """From a file, since a copy in memory would raise the program's peak by the model's size."""
+    source = session._model_path, session._model_bytes
+    with tempfile.NamedTemporaryFile(prefix="whynan-", suffix=".onnx") as file:
+        file.writelines([model.content(), suffix])
+        file.flush()
+        session._model_path, session._model_bytes = file.name, None
+        try:
+            yield
+        finally:
+            session._model_path, session._model_bytes = source
+
+
+def _hide_outputs(session: Any, count: int) -> None:
+    session._outputs_meta = session._outputs_meta[:-count]
+    if getattr(session, "_output_meminfos", None):
+        session._output_meminfos = session._output_meminfos[:-count]
+
+
+def _start_watch(session: Any, model: Model | None, probes: list[str]) -> Watch:
+    if model:
+        model.hold_data_files()
+    inputs = [*ort.InferenceSession.get_inputs(session), *session.get_overridable_initializers()]
+    name = os.path.basename(os.fsdecode(session._model_path or "the model"))
+    watch = Watch(model, name, {input.name: input.type for input in inputs}, probes)
+    setattr(session, runs.WATCH, watch)
+    return watch
+
+
+def _watch_for_older(session: Any) -> Watch:
+    """For a session that was made before the recording began."""
+    model = _model_of(session)
+    return _start_watch(
+        session, model, [name for name in model.sinks if name in model.outputs] if model else []
+    )

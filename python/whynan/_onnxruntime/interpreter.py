@@ -1,0 +1,160 @@
+"""Runs a model step by step, into its branches, loops and functions, and shows each step to an observer."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from whynan._core import Plan, Step, StepKind
+from whynan._onnxruntime.kernels import Kernels
+from whynan._onnxruntime.model import Model
+from whynan._onnxruntime.slots import Slot
+
+Iteration = tuple[int, ...]
+Inputs = Sequence[Slot | None]  # None for an omitted one
+
+# Other rounding or other random numbers may keep a loop going that ended in the real run.
+_MOST_SECONDS_IN_LOOPS = 60
+
+
+class Observer(Protocol):
+    def loaded(self, name: str, slot: Slot) -> None: ...
+    def ran(
+        self,
+        step: Step,
+        at: Iteration,
+        inputs: Inputs,
+        outputs: list[Slot],
+        run: Callable[[Inputs], list[Slot]],
+    ) -> None: ...
+    def moved(self, step: Step, at: Iteration, op: str, inputs: list[Slot], output: Slot) -> None: ...
+
+
+class Interpreter:
+    def __init__(self, model: Model, kernels: Kernels, observer: Observer) -> None:
+        self._program = model.program()
+        self._kernels = kernels
+        self._observer = observer
+        self._deadline = time.monotonic() + _MOST_SECONDS_IN_LOOPS
+        self.scopes: list[dict[str, Slot]] = []  # after a failure, they hold what was live then
+        self.node = ""  # the one that is running
+
+    def run(self, feeds: dict[str, Slot], fetches: Sequence[str]) -> list[Slot | None]:
+        """Nodes that the fetches do not need can do no harm, and are left out."""
+        plan = self._program.main
+        needed = set(fetches)
+        steps = []
+        for step in reversed(plan.steps):
+            if needed.intersection(step.outputs):
+                needed.update(step.inputs, step.captures)
+                needed.discard("")
+                steps.append(step)
+        return self._run_plan(plan, dict(feeds), (), steps[::-1], fetches)
+
+    def _run_plan(
+        self, plan: Plan, scope: dict[str, Slot], at: Iteration, steps: list[Step], results: Sequence[str]
+    ) -> list[Slot | None]:
+        stored = plan.stored
+
+        def read(name: str) -> Slot | None:
+            if name not in scope and name in stored:
+                scope[name] = slot = self._kernels.load(name, stored[name])
+                slot.is_stored = True
+                self._observer.loaded(name, slot)
+            return scope.get(name)
+
+        self.scopes.append(scope)
+        for step in steps:
+            self.node = step.name
+            inputs = [read(name) for name in step.inputs]
+            captures = {name: slot for name in step.captures if (slot := read(name))}
+            outputs = self._run_step(step, inputs, captures, at)
+            scope.update(
+                (name, slot) for name, slot in zip(step.outputs, outputs, strict=False) if name and slot
+            )
+            for name in step.last_uses:
+                scope.pop(name, None)
+        self.scopes.pop()
+        return [read(name) for name in results]
+
+    def _call(self, body: Plan, arguments: Inputs, captures: dict[str, Slot], at: Iteration) -> list[Any]:
+        scope = {name: slot for name, slot in captures.items() if name not in body.stored}
+        scope.update((name, slot) for name, slot in zip(body.inputs, arguments, strict=False) if slot)
+        return self._run_plan(body, scope, at, body.steps, body.outputs)
+
+    def _run_step(self, step: Step, inputs: list[Any], captures: dict[str, Slot], at: Iteration) -> Inputs:
+        kind = step.kind
+        if kind is StepKind.IF:
+            return self._call(step.bodies[0 if inputs[0].data.item() else 1], [], captures, at)
+        if kind is StepKind.CALL:
+            return self._call(step.bodies[0], inputs, {}, at)
+        if kind is not StepKind.NODE:
+            outputs = (self._loop if kind is StepKind.LOOP else self._scan)(step, inputs, captures, at)
+            if outputs is not None:
+                return outputs
+        inputs = [*inputs, *map(captures.get, step.captures)]
+        results = self._kernels.run(self._program, step, inputs)
+        self._observer.ran(
+            step, at, inputs, results, lambda other: self._kernels.run(self._program, step, other)
+        )
+        given = iter(results)
+        return [next(given) if name else None for name in step.outputs]
+
+    def _loop(self, step: Step, inputs: list[Any], captures: dict[str, Slot], at: Iteration) -> Inputs | None:
+        """None if it has no iteration: only the runtime knows the shapes of its outputs then."""
+        limit, condition, *state = inputs
+        condition = condition or Slot(np.array(True), "tensor(bool)")
+        rows = []
+        for index in range(limit.data.item()) if limit else itertools.count():
+            if not condition.data.item():
+                break
+            counter = Slot(np.array(index, np.int64), "tensor(int64)")
+            condition, *results = self._iterate(step, [counter, condition, *state], captures, (*at, index))
+            state, row = results[: len(state)], results[len(state) :]
+            rows.append(row)
+        stacked = [self._stack(step, at, list(column), 0) for column in zip(*rows, strict=True)]
+        return [*state, *stacked] if rows else None
+
+    def _scan(self, step: Step, inputs: list[Any], captures: dict[str, Slot], at: Iteration) -> Inputs | None:
+        def listed(attribute: str) -> Any:
+            return step.integers(attribute) or itertools.repeat(0)
+
+        (count,) = step.integers("num_scan_inputs")
+        state = inputs[:-count]
+        scanned = list(
+            zip(inputs[-count:], listed("scan_input_axes"), listed("scan_input_directions"), strict=False)
+        )
+        rows = []
+        for index in range(scanned[0][0].data.shape[scanned[0][1]]):
+            slices = []
+            for slot, axis, is_reversed in scanned:
+                piece = slot.data.take(-1 - index if is_reversed else index, axis)
+                slices.append(Slot(np.asarray(piece), slot.type))
+                self._observer.moved(step, (*at, index), "slice", [slot], slices[-1])
+            results = self._iterate(step, [*state, *slices], captures, (*at, index))
+            state, row = results[: len(state)], results[len(state) :]
+            rows.append(row)
+        columns = zip(
+            zip(*rows, strict=True),
+            listed("scan_output_axes"),
+            listed("scan_output_directions"),
+            strict=False,
+        )
+        stacked = [
+            self._stack(step, at, list(column[:: -1 if back else 1]), axis) for column, axis, back in columns
+        ]
+        return [*state, *stacked] if rows else None
+
+    def _iterate(self, step: Step, arguments: Inputs, captures: dict[str, Slot], at: Iteration) -> list[Any]:
+        if time.monotonic() > self._deadline:
+            raise TimeoutError(f"the loop {step.name} took too long")
+        return self._call(step.bodies[0], arguments, captures, at)
+
+    def _stack(self, step: Step, at: Iteration, slots: list[Slot], axis: int) -> Slot:
+        stacked = Slot(np.stack([slot.data for slot in slots], axis), slots[0].type)
+        self._observer.moved(step, at, "stack", slots, stacked)
+        return stacked

@@ -1,0 +1,156 @@
+"""Wraps each public way to run a session. Probes are fetched with the outputs, and taken off again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import onnxruntime as ort  # type: ignore[import-untyped]
+
+from whynan._core import recorder, run_passes
+from whynan._onnxruntime.bindings import bound_to, note_bindings, probing
+from whynan._onnxruntime.kernels import OwnSession
+from whynan._onnxruntime.tracer import current_lines
+from whynan._onnxruntime.watch import Watch
+from whynan._patches import guest
+from whynan._session import Session
+
+WATCH = "_whynan_watch"  # the attribute in which a session carries it
+_NODE_FAILED = "Non-zero status code"
+
+
+def attach(recording: Session, watch_for_older: Callable[[Any], Watch]) -> None:
+    runs = _Runs(recording, watch_for_older)
+    patches = recording.patches
+    for name in ("run", "run_with_ort_values"):
+        patches.replace(ort.InferenceSession, name, runs.fetching)
+    patches.replace(ort.InferenceSession, "run_async", runs.calling_back)
+    patches.replace(ort.InferenceSession, "run_with_iobinding", runs.binding)
+    patches.replace(ort.InferenceSession, "run_with_ortvaluevector", runs.filling)
+    note_bindings(patches)
+
+
+class _Runs:
+    def __init__(self, recording: Session, watch_for_older: Callable[[Any], Watch]) -> None:
+        self._recording = recording
+        self._watch_for_older = watch_for_older
+
+    def _watch(self, session: Any) -> Watch | None:
+        if isinstance(session, OwnSession):
+            return None
+        if not hasattr(session, WATCH):
+            guest(self._watch_for_older)(session)
+        watch: Watch | None = getattr(session, WATCH, None)
+        if watch and watch.recording is not self._recording:
+            watch.begin(self._recording)
+        return watch
+
+    def _judge(self, watch: Watch, feeds: Any, names: Sequence[str], outputs: Any, probed: Any) -> None:
+        guest(watch.judge)(feeds, names, outputs, probed)
+        self._recording.stop_if_faulty()
+
+    def fetching(self, original: Any) -> Any:
+        recording = self._recording
+
+        def run(session: Any, *args: Any, **kwargs: Any) -> Any:
+            watch = getattr(session, WATCH, None)
+            if watch is None or watch.recording is not recording:
+                watch = self._watch(session)
+                if watch is None:
+                    return original(session, *args, **kwargs)
+            names = args[0] if args else kwargs.get("output_names")
+            added: Sequence[str] = ()
+            if watch.probes:
+                names = _names_of(session, names)
+                added = [name for name in watch.probes if name not in names]
+                if args:
+                    args = ([*names, *added], *args[1:])
+                elif "output_names" in kwargs:
+                    kwargs["output_names"] = [*names, *added]
+            try:
+                outputs = original(session, *args, **kwargs)
+            except Exception as error:
+                if _NODE_FAILED in str(error):
+                    guest(watch.failed)(lambda: _feeds_in(args, kwargs), _names_of(session, names))
+                raise
+            if watch.is_plain and run_passes(outputs, watch.nodes):
+                return outputs[: -len(added)] if added else outputs
+            names = _names_of(session, names)
+            own, probed = outputs[: len(names)], outputs[len(names) :]
+            self._judge(watch, lambda: _feeds_in(args, kwargs), names, own, probed)
+            return own
+
+        return run
+
+    def calling_back(self, original: Any) -> Any:
+        def run_async(
+            session: Any,
+            output_names: Any,
+            input_feed: Any,
+            callback: Any,
+            user_data: Any,
+            run_options: Any = None,
+        ) -> Any:
+            if (watch := self._watch(session)) is None:
+                return original(session, output_names, input_feed, callback, user_data, run_options)
+            names, feeds, lines = _names_of(session, output_names), dict(input_feed), current_lines()
+
+            def finished(outputs: Any, data: Any, error: str) -> Any:
+                if not error:
+                    guest(watch.judge)(
+                        lambda: feeds, names, outputs[: len(names)], outputs[len(names) :], lines
+                    )
+                return callback(outputs[: len(names)], data, error)
+
+            self._recording.stop_if_faulty()  # not in the runtime's thread, which an exception would kill
+            fetches = names + [name for name in watch.probes if name not in names]
+            return original(session, fetches, input_feed, finished, user_data, run_options)
+
+        return run_async
+
+    def binding(self, original: Any) -> Any:
+        def run_with_iobinding(session: Any, iobinding: Any, run_options: Any = None) -> None:
+            watch = self._watch(session)
+            if watch is None:
+                return original(session, iobinding, run_options)  # type: ignore[no-any-return]
+            bound = bound_to(iobinding)
+            names = list(bound.outputs)
+            added = (
+                [name for name in watch.probes if name not in names] if bound.is_complete and names else []
+            )
+            saved = bound.save_overwritten()
+            with probing(iobinding, added):
+                original(session, iobinding, run_options)
+                outputs = iobinding.get_outputs()
+            own, probed = outputs[: len(outputs) - len(added)], outputs[len(outputs) - len(added) :]
+            names = names if bound.is_complete else [""] * len(own)
+            self._judge(watch, lambda: {**bound.feeds(), **saved}, names, own, probed)
+
+        return run_with_iobinding
+
+    def filling(self, original: Any) -> Any:
+        def run_with_ortvaluevector(
+            session: Any,
+            run_options: Any,
+            feed_names: Any,
+            feeds: Any,
+            fetch_names: Any,
+            fetches: Any,
+            fetch_devices: Any,
+        ) -> None:
+            original(session, run_options, feed_names, feeds, fetch_names, fetches, fetch_devices)
+            if watch := self._watch(session):
+                if watch.probes:
+                    recorder.unwatched("indices and divisors in runs by run_with_ortvaluevector", False)
+                given = dict(zip(feed_names, map(ort.OrtValue, feeds), strict=True))
+                self._judge(watch, lambda: given, fetch_names, list(map(ort.OrtValue, fetches)), [])
+
+        return run_with_ortvaluevector
+
+
+def _names_of(session: Any, output_names: Any) -> list[str]:
+    return list(output_names or (output.name for output in ort.InferenceSession.get_outputs(session)))
+
+
+def _feeds_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return args[1] if len(args) > 1 else kwargs.get("input_feed", kwargs.get("input_dict_ort_values"))

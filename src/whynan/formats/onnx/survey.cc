@@ -1,0 +1,154 @@
+#include "whynan/formats/onnx/survey.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "whynan/formats/onnx/onnx.h"
+#include "whynan/formats/onnx/schema.h"
+
+namespace whynan::onnx {
+namespace {
+
+// How far a value follows the model's inputs.
+enum class Range : uint8_t {
+  kFixed,  // not at all, or only their shapes
+  kTame,   // an integer, or a sum of such
+  kWild,
+};
+
+struct Known {
+  Range range = Range::kFixed;
+  const Step* producer = nullptr;
+  std::string_view tensor;  // of a stored one
+};
+using Scope = std::unordered_map<std::string_view, Known>;
+
+bool is_one_of(const Step& step, std::initializer_list<std::string_view> op_types) {
+  return std::find(op_types.begin(), op_types.end(), step.op_type) != op_types.end();
+}
+
+bool may_be_float(const graph::Type& type) {
+  return type.kind == graph::Type::kUnknown || is_inexact(type.dtype);
+}
+
+Known find(const Scope& scope, const Step& step, size_t input) {
+  const auto found = input < step.inputs.size() ? scope.find(step.inputs[input]) : scope.end();
+  return found != scope.end() ? found->second : Known{};
+}
+
+Range range_after(const Scope& scope, const Step& step) {
+  if (is_one_of(step, {"Shape", "Size"})) return Range::kFixed;
+  if (!step.bodies.empty() || step.op_type.starts_with("Random")) return Range::kWild;
+  Range range = Range::kFixed;
+  for (size_t input = 0; input < step.inputs.size(); ++input)
+    range = std::max(range, find(scope, step, input).range);
+  const bool stays_tame =
+      is_one_of(step, {"Add", "Cast", "Clip", "DequantizeLinear", "Expand", "Identity", "Max", "Min",
+                       "ReduceSum", "Reshape", "Squeeze", "Sub", "Unsqueeze"});
+  return range == Range::kTame && !stays_tame ? Range::kWild : range;
+}
+
+// sqrt(mean(...) + epsilon), which the runtime fuses into a layer or RMS norm.
+bool is_norm_divisor(const Scope& scope, const Known& divisor) {
+  const auto made_by = [](const Known& value, std::string_view op_type) {
+    return value.producer != nullptr && value.producer->op_type == op_type;
+  };
+  if (!made_by(divisor, "Sqrt")) return false;
+  const Known sum = find(scope, *divisor.producer, 0);
+  return made_by(sum, "Add") && (made_by(find(scope, *sum.producer, 0), "ReduceMean") ||
+                                 made_by(find(scope, *sum.producer, 1), "ReduceMean"));
+}
+
+// The inputs in which a non-finite value does harm and leaves no trace.
+std::vector<size_t> sink_inputs(const Scope& scope, const Step& step) {
+  if (step.op_type == "Div") return {1};
+  if (step.op_type == "Pow" && first_float_in(find(scope, step, 1).tensor).value_or(0) < 0) return {0};
+  if (step.op_type == "NonMaxSuppression") return {0, 1};
+  if (is_one_of(step, {"ArgMax", "ArgMin", "Bernoulli", "Hardmax", "LinearClassifier", "Multinomial",
+                       "Reciprocal", "SVMClassifier", "TopK"}))
+    return {0};
+  // The CPU provider clips their gates, which turns NaN into a number.
+  if (is_one_of(step, {"GRU", "LSTM", "RNN"})) return {0};
+  if (!is_one_of(step, {"Cast", "CastLike"}) || step.output_types.empty()) return {};
+  const DTypeKind kind = info(step.output_types[0].dtype).kind;
+  if (kind == DTypeKind::kSigned || kind == DTypeKind::kUnsigned) return {0};
+  return {};
+}
+
+class Surveyor {
+ public:
+  explicit Surveyor(Survey& found) : found_(found) {}
+
+  void visit(const Plan& plan, Scope scope, bool is_main) {
+    for (size_t index = 0; index < plan.inputs.size(); ++index) {
+      const DType type = dtype_of(plan.input_types[index]);
+      const bool is_float = type == DType::kUnknown || is_inexact(type);
+      scope.try_emplace(plan.inputs[index], Known{is_float ? Range::kWild : Range::kTame});
+      found_.has_float16 |= type == DType::kFloat16;
+    }
+    // Old models list their initializers as inputs too.
+    for (const auto& [name, stored] : plan.stored) scope[name] = {.tensor = stored.tensor};
+    for (const Step& step : plan.steps) {
+      ++found_.nodes;
+      note_sinks(scope, step, is_main);
+      for (const Plan& body : step.bodies) visit(body, scope_for(body, scope, step), false);
+      const Range range = range_after(scope, step);
+      for (size_t slot = 0; slot < step.outputs.size(); ++slot) {
+        const graph::Type& type = step.output_types[slot];
+        scope[step.outputs[slot]] = {may_be_float(type) ? range : std::min(range, Range::kTame), &step};
+        found_.has_float16 |= type.dtype == DType::kFloat16;
+      }
+    }
+  }
+
+ private:
+  static Scope scope_for(const Plan& body, const Scope& outer, const Step& step) {
+    Scope scope;
+    for (const std::string_view name : step.captures) {
+      if (const auto found = outer.find(name); found != outer.end()) scope[name].range = found->second.range;
+    }
+    for (size_t index = 0; step.kind == Step::Kind::kCall && index < body.inputs.size(); ++index)
+      scope[body.inputs[index]].range = find(outer, step, index).range;
+    return scope;
+  }
+
+  void note_sinks(const Scope& scope, const Step& step, bool is_main) {
+    found_.is_random |= step.op_type.starts_with("Random") || is_one_of(step, {"Bernoulli", "Multinomial"});
+    // A convolution is fused with its ReLU, which then skips NaN.
+    if (is_one_of(step, {"Conv", "DynamicQuantizeLinear", "GlobalMaxPool", "MaxPool", "IsInf", "IsNaN",
+                         "QuantizeLinear", "ReduceMax", "ReduceMin"}))
+      found_.has_fused_sinks |= find(scope, step, 0).range == Range::kWild;
+    for (const size_t input : sink_inputs(scope, step)) {
+      const Known operand = find(scope, step, input);
+      if (operand.range != Range::kWild) continue;
+      if (is_norm_divisor(scope, operand)) {
+        found_.has_fused_sinks = true;
+      } else if (!is_main) {
+        found_.has_inner_sinks = true;
+      } else if (std::count(found_.probes.begin(), found_.probes.end(), step.inputs[input]) == 0) {
+        found_.probes.push_back(step.inputs[input]);
+      }
+    }
+  }
+
+  Survey& found_;
+};
+
+}  // namespace
+
+Survey survey(const Program& program) {
+  Survey found;
+  Surveyor(found).visit(program.main, {}, true);
+  return found;
+}
+
+std::string more_outputs(std::span<const std::string> names) {
+  std::string bytes;
+  wire::Writer out(bytes);
+  wire::put_message(out, kModelGraph, [&](wire::Writer& graph) {
+    for (const std::string& name : names) wire::Writer(graph, 12).add_string(1, name);
+  });
+  return bytes;
+}
+
+}  // namespace whynan::onnx
