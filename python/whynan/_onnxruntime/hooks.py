@@ -23,6 +23,7 @@ from whynan._session import Session
 
 _CREATE = "_create_inference_session"
 _FIELDS = ("_model_path", "_model_bytes", "_sess_options", "_outputs_meta")
+_RUN_PARAMETERS = ["output_names", "input_feed", "run_options"]
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 # A model with probes is loaded from a copy.
 _LARGEST_PROBED_MODEL = 256 << 20
@@ -48,6 +49,9 @@ def _check_private_parts() -> None:
     for field in _FIELDS:
         if field not in names:
             raise AttributeError(f"InferenceSession has no {field}")
+    # A wrapper that lacked one of its parameters would break the program.
+    if list(inspect.signature(ort.InferenceSession.run).parameters)[1:] != _RUN_PARAMETERS:
+        raise TypeError("InferenceSession.run has other parameters")
 
 
 def _noting_library(original: Any) -> Any:

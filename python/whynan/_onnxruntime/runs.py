@@ -11,7 +11,7 @@ from whynan._core import recorder, run_passes
 from whynan._onnxruntime.bindings import bound_to, note_bindings, probing
 from whynan._onnxruntime.kernels import OwnSession
 from whynan._onnxruntime.tracer import current_lines
-from whynan._onnxruntime.watch import Watch
+from whynan._onnxruntime.watch import Feeds, Watch
 from whynan._patches import guest
 from whynan._session import Session
 
@@ -22,8 +22,8 @@ _NODE_FAILED = "Non-zero status code"
 def attach(recording: Session, watch_for_older: Callable[[Any], Watch]) -> None:
     runs = _Runs(recording, watch_for_older)
     patches = recording.patches
-    for name in ("run", "run_with_ort_values"):
-        patches.replace(ort.InferenceSession, name, runs.fetching)
+    patches.replace(ort.InferenceSession, "run", runs.fetching)
+    patches.replace(ort.InferenceSession, "run_with_ort_values", runs.fetching_ort_values)
     patches.replace(ort.InferenceSession, "run_async", runs.calling_back)
     patches.replace(ort.InferenceSession, "run_with_iobinding", runs.binding)
     patches.replace(ort.InferenceSession, "run_with_ortvaluevector", runs.filling)
@@ -45,42 +45,48 @@ class _Runs:
             watch.begin(self._recording)
         return watch
 
-    def _judge(self, watch: Watch, feeds: Any, names: Sequence[str], outputs: Any, probed: Any) -> None:
+    def _judge(self, watch: Watch, feeds: Feeds, names: Sequence[str], outputs: Any, probed: Any) -> None:
         guest(watch.judge)(feeds, names, outputs, probed)
         self._recording.stop_if_faulty()
 
     def fetching(self, original: Any) -> Any:
         recording = self._recording
 
-        def run(session: Any, *args: Any, **kwargs: Any) -> Any:
+        # A healthy run of a usual model is the hot path: no closure, no argument packing, one native call.
+        def run(session: Any, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
             watch = getattr(session, WATCH, None)
             if watch is None or watch.recording is not recording:
                 watch = self._watch(session)
                 if watch is None:
-                    return original(session, *args, **kwargs)
-            names = args[0] if args else kwargs.get("output_names")
-            added: Sequence[str] = ()
+                    return original(session, output_names, input_feed, run_options)
+            fetches = output_names
             if watch.probes:
-                names = _names_of(session, names)
-                added = [name for name in watch.probes if name not in names]
-                if args:
-                    args = ([*names, *added], *args[1:])
-                elif "output_names" in kwargs:
-                    kwargs["output_names"] = [*names, *added]
+                output_names = _names_of(session, output_names)
+                fetches = _with_probes(output_names, watch)
             try:
-                outputs = original(session, *args, **kwargs)
+                outputs = original(session, fetches, input_feed, run_options)
             except Exception as error:
                 if _NODE_FAILED in str(error):
-                    guest(watch.failed)(lambda: _feeds_in(args, kwargs), _names_of(session, names))
+                    guest(watch.failed)(_given(input_feed), _names_of(session, output_names))
                 raise
             if watch.is_plain and run_passes(outputs, watch.nodes):
-                return outputs[: -len(added)] if added else outputs
-            names = _names_of(session, names)
+                return outputs[: len(output_names)] if watch.probes else outputs
+            names = _names_of(session, output_names)
             own, probed = outputs[: len(names)], outputs[len(names) :]
-            self._judge(watch, lambda: _feeds_in(args, kwargs), names, own, probed)
+            self._judge(watch, _given(input_feed), names, own, probed)
             return own
 
         return run
+
+    def fetching_ort_values(self, original: Any) -> Any:
+        run = self.fetching(original)
+
+        def run_with_ort_values(
+            session: Any, output_names: Any, input_dict_ort_values: Any, run_options: Any = None
+        ) -> Any:
+            return run(session, output_names, input_dict_ort_values, run_options)
+
+        return run_with_ort_values
 
     def calling_back(self, original: Any) -> Any:
         def run_async(
@@ -103,7 +109,7 @@ class _Runs:
                 return callback(outputs[: len(names)], data, error)
 
             self._recording.stop_if_faulty()  # not in the runtime's thread, which an exception would kill
-            fetches = names + [name for name in watch.probes if name not in names]
+            fetches = _with_probes(names, watch)
             return original(session, fetches, input_feed, finished, user_data, run_options)
 
         return run_async
@@ -152,5 +158,9 @@ def _names_of(session: Any, output_names: Any) -> list[str]:
     return list(output_names or (output.name for output in ort.InferenceSession.get_outputs(session)))
 
 
-def _feeds_in(args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    return args[1] if len(args) > 1 else kwargs.get("input_feed", kwargs.get("input_dict_ort_values"))
+def _with_probes(names: list[str], watch: Watch) -> list[str]:
+    return names + [name for name in watch.probes if name not in names]
+
+
+def _given(feeds: Any) -> Feeds:
+    return lambda: feeds
