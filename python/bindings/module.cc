@@ -13,4 +13,5 @@ NB_MODULE(_core, module) {
   whynan::python::bind_dump_files(module);
   whynan::python::bind_grpc(module);
   whynan::python::bind_inspect(module);
+  whynan::python::bind_onnx(module);
 }

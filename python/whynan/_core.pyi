@@ -356,3 +356,57 @@ class Selection:
         pattern: str = "",
         filter: str = "",
     ) -> None: ...
+
+class Stored:
+    type: str
+    shape: list[int]
+    is_raw: bool
+    file: str
+    offset: int
+    length: int
+    def model(self, data: bytes) -> bytes: ...
+
+class StepKind(enum.Enum):
+    IF = ...
+    LOOP = ...
+    SCAN = ...
+    CALL = ...
+    NODE = ...
+
+class Step:
+    kind: StepKind
+    name: str
+    op_type: str
+    inputs: list[str]
+    outputs: list[str]
+    captures: list[str]
+    last_uses: list[str]
+    bodies: list[Plan]
+    def integers(self, attribute: str) -> list[int]: ...
+    def non_finite_fill(self) -> float | None: ...
+    def model_inputs(self) -> list[str]: ...
+
+class Plan:
+    inputs: list[str]
+    outputs: list[str]
+    stored: dict[str, Stored]
+    steps: list[Step]
+
+class Survey:
+    probes: list[str]
+    has_inner_sinks: bool
+    has_fused_sinks: bool
+    has_float16: bool
+    is_random: bool
+    nodes: int
+
+class Program:
+    main: Plan
+    data_files: set[str]
+    def __init__(self, model: object) -> None: ...
+    def survey(self) -> Survey: ...
+    def one_node_model(self, step: Step, types: Sequence[str]) -> bytes: ...
+
+def more_onnx_outputs(names: Sequence[str]) -> bytes: ...
+def neutral_onnx_op(op_type: str) -> tuple[str, bool, str]: ...
+def run_passes(outputs: list[Any], nodes: int) -> bool: ...

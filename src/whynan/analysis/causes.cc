@@ -341,8 +341,9 @@ std::string Case::element(std::string_view otherwise) const {
 
 std::string Case::variable(std::string_view otherwise) const {
   const std::vector<Frame>& frames = stack().frames;
-  const std::string name =
-      frames.empty() || frames[0].library ? "" : operand_name(frames[0].source, site().op);
+  // The line that runs an ONNX model does not spell its nodes.
+  const bool has_source = !frames.empty() && !frames[0].library && stack().runtime != Runtime::kOnnx;
+  const std::string name = has_source ? operand_name(frames[0].source, site().op) : "";
   return name.empty() ? std::string(otherwise) : name;
 }
 

@@ -116,6 +116,8 @@ std::string harm_done(const Case& found, const Sink& sink) {
     case kGradient:
       return "the gradients became " + value;
     case kDecision:
+      if (!op_traits(found.journal.site(sink.site).op).is(op_flag::kDecides | op_flag::kCasts))
+        return noun + " was turned into an arbitrary number";
       return noun + (op_traits(found.journal.site(sink.site).op).is(op_flag::kCasts)
                          ? " was cast to an integer"
                          : " decided an index or a sample");

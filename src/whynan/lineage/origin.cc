@@ -95,7 +95,7 @@ Sink sink_for(const Origin& origin, const Moment& now, Sink sink) {
 bool blamed_before(const Origin& a, const Origin& b) {
   const auto rank = [](const Origin& origin) {
     return std::tuple(origin.value_class != kNan, origin.is_deliberate_infinity(), origin.birth->record.id,
-                      origin.through_derivative);
+                      origin.through_derivative, origin.is_marker());
   };
   return rank(a) < rank(b);
 }
