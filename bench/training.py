@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,7 +37,7 @@ class Side:
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True)
         self.times: list[float] = []
-        self._answer()
+        self.greeting = self._answer()
 
     def _answer(self) -> str:
         assert self.process.stdout and self.process.stderr
@@ -47,12 +48,31 @@ class Side:
         print(steps, file=self.process.stdin, flush=True)
         return float(self._answer())
 
+    def close(self) -> None:
+        _, errors = self.process.communicate()
+        if self.process.returncode != 0:
+            sys.exit(errors)
+
     def peak_megabytes(self) -> float:
         """The peak resident size of the process, and of the one that it started."""
         pid = self.process.pid
         pids = [pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
         lines = [line for pid in pids for line in Path(f"/proc/{pid}/status").read_text().splitlines()]
         return sum(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
+
+
+def take_turns(sides: list[Side], steps: int, rounds: int) -> Iterator[None]:
+    """Warms up, and then yields after each round."""
+    for side in sides:
+        side.run(3 * steps)
+    for turn in range(rounds):
+        for side in random.Random(turn).sample(sides, len(sides)):
+            side.times.append(side.run(steps))
+        yield
+
+
+def median_ratio(side: Side, plain: Side) -> float:
+    return statistics.median(a / b for a, b in zip(side.times, plain.times, strict=True))
 
 
 def measure(name: str, rounds: int, scratch: Path) -> tuple[str, str]:
@@ -64,21 +84,12 @@ def measure(name: str, rounds: int, scratch: Path) -> tuple[str, str]:
     )
     anomaly = Side(sys.executable, STEPS, name, "anomaly")
     sides = [plain, ops, full, anomaly]
+    turns = take_turns(sides, work.steps_a_round, rounds)
+    extra = [ops.peak_megabytes() - plain.peak_megabytes() for _ in turns]
     for side in sides:
-        side.run(3 * work.steps_a_round)
-    extra = []
-    for turn in range(rounds):
-        for side in random.Random(turn).sample(sides, len(sides)):
-            side.times.append(side.run(work.steps_a_round))
-        extra.append(ops.peak_megabytes() - plain.peak_megabytes())
-    for side in sides:
-        _, errors = side.process.communicate()
-        if side.process.returncode != 0:
-            sys.exit(errors)
+        side.close()
 
-    ratios = [
-        statistics.median(a / b for a, b in zip(side.times, plain.times, strict=True)) for side in sides[1:]
-    ]
+    ratios = [median_ratio(side, plain) for side in sides[1:]]
     step = statistics.median(plain.times) / work.steps_a_round * 1e3
     shown = " | ".join(f"{ratio:.2f}\N{MULTIPLICATION SIGN}" for ratio in ratios)
     memory = f"{extra[rounds // 4]:.0f} MB | {extra[-1]:.0f} MB"

@@ -117,7 +117,6 @@ class Compiled:
                 results = Interpreter(self._site_of).run(self._graph(), arguments)[:result_count]
                 after = [read_variable(arguments[index], self.variable_types[index]) for index in before]
         except tf.errors.OpError:  # it has an op that only XLA can run
-            import traceback; traceback.print_exc()
             return None
         replayed = values_of(results + after)
         for value in replayed:

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from whynan._core import Role
 from whynan._core import tensorflow as native
@@ -31,13 +31,14 @@ class Birthplace:
     lines: list[Line]
     order: int = 0
     derivative_of: str = ""
+    forward_node: str = ""
     is_backward: bool = False
     is_taped: bool = False
     is_loss: bool = False
     variable: native.Variable | None = None
 
     def site(self, node: str, written_type: str, run_type: str) -> native.OpSite:
-        stack = stack_of(self.lines, node)
+        stack = stack_of(self.lines, self.forward_node or node)
         site = native.make_site(
             run_type, written_type, stack, self.derivative_of, self.is_backward, self.is_taped
         )
@@ -49,8 +50,14 @@ class Birthplace:
         return site
 
 
+class _Forward(NamedTuple):
+    lines: list[Line]
+    op_type: str
+    node: str
+
+
 class _Derivative(threading.local):
-    forward: tuple[list[Line], str] | None = None
+    forward: _Forward | None = None
     caller: FrameType | None = None
 
 
@@ -59,7 +66,7 @@ class Tracing:
         self.pipelines: list[weakref.ref[Any]] = []
         self._variables = variables
         self._places: weakref.WeakKeyDictionary[Any, dict[str, Birthplace]] = weakref.WeakKeyDictionary()
-        self._taped: dict[int, tuple[list[Line], str]] = {}
+        self._taped: dict[int, _Forward] = {}
         self._derivative = _Derivative()
         self._order = itertools.count(1)
 
@@ -81,7 +88,8 @@ class Tracing:
             inside = itertools.takewhile(lambda frame: frame is not caller, _frames_from(sys._getframe()))
             # A gradient that the program wrote has lines of its own.
             if all(is_library(f.f_code.co_filename) or f not in frames for f in inside):
-                place.lines, place.derivative_of = forward[0] or place.lines, forward[1]
+                place.lines = forward.lines or place.lines
+                place.derivative_of, place.forward_node = forward.op_type, forward.node
         if native.is_write(op.type):
             place.variable = self._variables.being_written(frames)
         if op.graph not in self._places:
@@ -111,12 +119,12 @@ class Tracing:
     def derivative(self, op: Any) -> contextlib.AbstractContextManager[None]:
         return self._differentiating(self._forward(op), sys._getframe(1))
 
-    def _forward(self, op: Any) -> tuple[list[Line], str]:
+    def _forward(self, op: Any) -> _Forward:
         place = self.birthplace(op)
-        return place.lines, place.derivative_of or op.type
+        return _Forward(place.lines, place.derivative_of or op.type, place.forward_node or op.name)
 
     @contextlib.contextmanager
-    def _differentiating(self, forward: tuple[list[Line], str] | None, caller: FrameType) -> Iterator[None]:
+    def _differentiating(self, forward: _Forward | None, caller: FrameType) -> Iterator[None]:
         state = self._derivative
         outer = state.forward, state.caller
         state.forward, state.caller = forward, caller

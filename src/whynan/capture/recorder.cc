@@ -199,7 +199,7 @@ void Recorder::follow_training(const CapturedOp& op, const Moment& moment) {
   if (moment.phase == Phase::kForward && op.raw.differentiable) steps_.update_over();
   for (const Operand& output : op.outputs) {
     TrackedStorage& storage = tracked(output);
-    storage.from_gradient = moment.phase != Phase::kForward && !storage.weight;
+    storage.from_gradient = moment.phase != Phase::kForward && !storage.weight && steps_.trains();
     if (storage.weight && moment.phase == Phase::kOptimizer) steps_.weight_updated();
   }
   keeper().set_steps(steps_.step(), steps_.trains());
