@@ -14,6 +14,11 @@ struct Buffer {
   void (*deallocate)(void* data, size_t length);
 };
 
+struct Output {
+  void* operation;
+  int index;
+};
+
 struct GraphOptimizer {
   size_t struct_size;
   void* extension;
@@ -31,34 +36,46 @@ struct GraphRegistration {
   GraphOptimizer* optimizer;
 };
 
-#define WHYNAN_TF_FUNCTIONS(F)                                                                  \
-  F(TF_NewStatus, void*())                                                                      \
-  F(TF_DeleteStatus, void(void*))                                                               \
-  F(TF_GetCode, int(const void*))                                                               \
-  F(TF_SetStatus, void(void*, int, const char*))                                                \
-  F(TF_Message, const char*(const void*))                                                       \
-  F(TF_GetAllOpList, Buffer*())                                                                 \
-  F(TF_DeleteBuffer, void(Buffer*))                                                             \
-  F(TF_NewOpDefinitionBuilder, void*(const char*))                                              \
-  F(TF_OpDefinitionBuilderAddAttr, void(void*, const char*))                                    \
-  F(TF_OpDefinitionBuilderAddInput, void(void*, const char*))                                   \
-  F(TF_OpDefinitionBuilderSetIsStateful, void(void*, bool))                                     \
-  F(TF_OpDefinitionBuilderSetShapeInferenceFunction, void(void*, void (*)(void*, void*)))       \
-  F(TF_RegisterOpDefinition, void(void*, void*))                                                \
-  F(TF_NewKernelBuilder,                                                                        \
-    void*(const char*, const char*, void* (*)(void*), void (*)(void*, void*), void (*)(void*))) \
-  F(TF_RegisterKernelBuilder, void(const char*, void*, void*))                                  \
-  F(TF_OpKernelConstruction_GetAttrInt64, void(void*, const char*, int64_t*, void*))            \
-  F(TF_GetInput, void(void*, int, void**, void*))                                               \
-  F(TF_GetIterId, int64_t(void*))                                                               \
-  F(TF_TensorData, void*(const void*))                                                          \
-  F(TF_NumDims, int(const void*))                                                               \
-  F(TF_Dim, int64_t(const void*, int))                                                          \
-  F(TF_DeleteTensor, void(void*))                                                               \
-  F(TFE_TensorHandleDataType, int(void*))                                                       \
-  F(TFE_TensorHandleNumDims, int(void*, void*))                                                 \
-  F(TFE_TensorHandleDim, int64_t(void*, int, void*))                                            \
-  F(TFE_TensorHandleDevicePointer, void*(void*, void*))                                         \
+#define WHYNAN_TF_FUNCTIONS(F)                                                                              \
+  F(TF_NewStatus, void*())                                                                                  \
+  F(TF_DeleteStatus, void(void*))                                                                           \
+  F(TF_GetCode, int(const void*))                                                                           \
+  F(TF_SetStatus, void(void*, int, const char*))                                                            \
+  F(TF_Message, const char*(const void*))                                                                   \
+  F(TF_GetAllOpList, Buffer*())                                                                             \
+  F(TF_DeleteBuffer, void(Buffer*))                                                                         \
+  F(TF_NewOpDefinitionBuilder, void*(const char*))                                                          \
+  F(TF_OpDefinitionBuilderAddAttr, void(void*, const char*))                                                \
+  F(TF_OpDefinitionBuilderAddInput, void(void*, const char*))                                               \
+  F(TF_OpDefinitionBuilderSetIsStateful, void(void*, bool))                                                 \
+  F(TF_OpDefinitionBuilderSetShapeInferenceFunction, void(void*, void (*)(void*, void*)))                   \
+  F(TF_RegisterOpDefinition, void(void*, void*))                                                            \
+  F(TF_NewKernelBuilder,                                                                                    \
+    void*(const char*, const char*, void* (*)(void*), void (*)(void*, void*), void (*)(void*)))             \
+  F(TF_RegisterKernelBuilder, void(const char*, void*, void*))                                              \
+  F(TF_OpKernelConstruction_GetAttrInt64, void(void*, const char*, int64_t*, void*))                        \
+  F(TF_NewGraph, void*())                                                                                   \
+  F(TF_DeleteGraph, void(void*))                                                                            \
+  F(TF_NewImportGraphDefOptions, void*())                                                                   \
+  F(TF_DeleteImportGraphDefOptions, void(void*))                                                            \
+  F(TF_GraphImportGraphDef, void(void*, const Buffer*, const void*, void*))                                 \
+  F(TF_GraphOperationByName, void*(void*, const char*))                                                     \
+  F(TF_NewSessionOptions, void*())                                                                          \
+  F(TF_DeleteSessionOptions, void(void*))                                                                   \
+  F(TF_SetConfig, void(void*, const void*, size_t, void*))                                                  \
+  F(TF_NewSession, void*(void*, const void*, void*))                                                        \
+  F(TF_SessionRun, void(void*, const Buffer*, const Output*, void* const*, int, const Output*, void**, int, \
+                        const void*, int, Buffer*, void*))                                                  \
+  F(TF_GetInput, void(void*, int, void**, void*))                                                           \
+  F(TF_GetIterId, int64_t(void*))                                                                           \
+  F(TF_TensorData, void*(const void*))                                                                      \
+  F(TF_NumDims, int(const void*))                                                                           \
+  F(TF_Dim, int64_t(const void*, int))                                                                      \
+  F(TF_DeleteTensor, void(void*))                                                                           \
+  F(TFE_TensorHandleDataType, int(void*))                                                                   \
+  F(TFE_TensorHandleNumDims, int(void*, void*))                                                             \
+  F(TFE_TensorHandleDim, int64_t(void*, int, void*))                                                        \
+  F(TFE_TensorHandleDevicePointer, void*(void*, void*))                                                     \
   F(TFE_TensorHandleBackingDeviceName, const char*(void*, void*))
 
 struct Api {

@@ -46,7 +46,7 @@ OpType::Kind kind_of(const TfOp& op) {
 OpType describe(std::string_view name) {
   const TfOp op = tfdbg::tf_op(name);
   Recorder& recorder = Recorder::instance();
-  OpType type{kind_of(op), &recorder.define_op(op.name, false), op.kind == TfOp::kUpdates};
+  OpType type{kind_of(op), &recorder.define_op(op.name, false), op.kind != TfOp::kDescribes};
   if (op.name == "string_format") type.op = &recorder.define_op("print", false, "item");
   if (type.kind != OpType::kWrites) return type;
   if (const size_t apply = op.name.find("apply_"); apply != std::string::npos) {
@@ -55,7 +55,7 @@ OpType describe(std::string_view name) {
   } else if (mentions(op.name, {"add", "sub"})) {
     // The old value is gone, so this is not followed element by element.
     type.arithmetic = OpType::kAdds;
-    type.op = &recorder.define_op(type.is_update ? "sub" : "add", false, "sum");
+    type.op = &recorder.define_op(op.kind == TfOp::kUpdates ? "sub" : "add", false, "sum");
   }
   return type;
 }
@@ -113,6 +113,8 @@ void follow_constant(const Place& place, Value& value) {
   values.introduce(place.stack, value);
 }
 
+std::atomic<int> late_steps = 0;
+
 void count(const OpSite& site, std::span<Value> inputs) {
   Recorder& recorder = Recorder::instance();
   if (site.variable.count == Variable::kNothing) {
@@ -120,13 +122,14 @@ void count(const OpSite& site, std::span<Value> inputs) {
       Values::instance().identify(input, false);
       return input.storage && input.storage->from_gradient;
     };
-    if (std::any_of(inputs.begin(), inputs.end(), is_from_gradient)) recorder.weight_updated();
+    if (site.place.reads_gradient || std::any_of(inputs.begin(), inputs.end(), is_from_gradient))
+      recorder.weight_updated();
     return;
   }
   if (site.variable.count == Variable::kSkippedStep && !inputs.empty())
     recorder.scaler_skipped(2 * load_at(inputs[0].view, 0));
-  recorder.optimizer_stepped();
-  Values::instance().next_step();
+  ++late_steps;
+  if (!site.counts_late) count_late_steps();
 }
 
 void follow_write(const OpSite& site, const Place& place, std::span<Value> inputs, std::span<Value> outputs) {
@@ -227,6 +230,13 @@ void follow(const OpSite& site, const Place& place, std::span<Value> inputs, std
   }
   if (site.is_loss && values.holds_origins())
     values.judge(SinkKind::kLoss, place.stack, "backward", outputs, {}, true);
+}
+
+void count_late_steps() {
+  for (int steps = late_steps.exchange(0); steps > 0; --steps) {
+    Recorder::instance().optimizer_stepped();
+    Values::instance().next_step();
+  }
 }
 
 void note_failure(std::string_view reason) {

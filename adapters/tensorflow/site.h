@@ -24,7 +24,7 @@ struct OpType {
 
   Kind kind = kIgnored;
   const Op* op = nullptr;
-  bool is_update = false;  // of a weight, whatever it is made from
+  bool passes_values = true;  // unlike an op that gives only a shape or a comparison
 
   // Whether a write can make a non-finite value of finite ones, so that the variable has to be read back.
   [[nodiscard]] bool needs_read_back(DType dtype) const;
@@ -50,6 +50,7 @@ struct OpSite {
   Variable variable;
   bool is_loss = false;
   bool checks_gradient = false;  // for a loss scaler
+  bool counts_late = false;      // nothing orders a graph's step counter after the rest of its step
   int64_t order = 0;             // in which the program made it
 
   // For a call that XLA compiles: the function, and the type of each input that is a variable, or else 0.
@@ -65,6 +66,9 @@ const Op& op_as_written(const OpType& written, const OpType& run);
 
 // Tells the recorder of an op that has run. The outputs of a write are its variable, if that was read back.
 void follow(const OpSite& site, const Place& place, std::span<Value> inputs, std::span<Value> outputs);
+
+// After a graph has run.
+void count_late_steps();
 
 // Records that something went unwatched by a fault of whynan's.
 void note_failure(std::string_view reason);

@@ -8,6 +8,7 @@
 #include "bindings.h"
 #include "held_value.h"
 #include "tensorflow/c_api.h"
+#include "tensorflow/kernel.h"
 #include "tensorflow/plugin.h"
 #include "tensorflow_eager.h"
 
@@ -93,8 +94,10 @@ void bind_tensorflow(nb::module_& parent) {
   module.def("register_probe", [](nb::handle describe_graph, nb::handle replay_call) {
     describe_callback = describe_graph.inc_ref();
     replay_callback = replay_call.inc_ref();
-    register_probe({describe, replay});
+    describe_graphs_with(describe);
+    register_probe(replay);
   });
+  module.def("count_late_steps", count_late_steps, WithoutGil());
   module.def("forget_stored_values", forget_stored_values);
 }
 

@@ -62,7 +62,9 @@ def _watch_eager_ops(session: Session, variables: frames.Variables) -> None:
             private.op_callbacks().append(native.op_callback)
 
     def leave_thread() -> None:
-        private.op_callbacks()[:] = [other for other in private.op_callbacks() if other is not native.op_callback]
+        private.op_callbacks()[:] = [
+            other for other in private.op_callbacks() if other is not native.op_callback
+        ]
 
     def blame_inputs(error: Any, _: Any) -> None:
         if values.holds_origins():

@@ -67,7 +67,9 @@ class Compiled:
         """Those that the function may write."""
         return {index: read_variable(arguments[index], self.variable_types[index]) for index in self._written}
 
-    def after_eager_call(self, arguments: Sequence[Any], before: dict[int, Any], results: Sequence[Any]) -> None:
+    def after_eager_call(
+        self, arguments: Sequence[Any], before: dict[int, Any], results: Sequence[Any]
+    ) -> None:
         outputs = values_of([*results, *self.read_variables(arguments).values()])
         if not self._passes(native.stack_here(), outputs):
             self._explain(native.stack_here(), list(arguments), before, len(results), outputs)
@@ -82,7 +84,9 @@ class Compiled:
             self._explain(stack, arguments, before, len(outputs) - len(before), outputs)
 
     def _passes(self, stack: int, outputs: list[Value]) -> bool:
-        recorder.unwatched("values that stay inside a TensorFlow function that XLA compiles", False)
+        recorder.unwatched(
+            "values that stay inside a TensorFlow function with no probes, as under XLA", False
+        )
         passes = values.passes(Place(_CALL, stack), outputs, self._op_count)
         if passes:
             self._count_step()
@@ -96,7 +100,12 @@ class Compiled:
             recorder.update_over()
 
     def _explain(
-        self, stack: int, arguments: list[Any], before: dict[int, Any], result_count: int, outputs: list[Value]
+        self,
+        stack: int,
+        arguments: list[Any],
+        before: dict[int, Any],
+        result_count: int,
+        outputs: list[Value],
     ) -> None:
         call = Place(_CALL, stack)
         inputs = values_of([before.get(index, argument) for index, argument in enumerate(arguments)])

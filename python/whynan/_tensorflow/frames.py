@@ -31,7 +31,8 @@ _code: dict[int, CodeType] = {}
 def lines_of(frames: Sequence[FrameType]) -> list[Line]:
     generated = private.source_map()
     places = [(frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name) for frame in frames]
-    return [Line(*generated.get(place[:2], place)) for place in places]
+    mapped = (generated.get(place[:2], place) for place in places)
+    return [Line(file, number, function or "<lambda>") for file, number, function in mapped]
 
 
 def role_of(lines: Sequence[Line]) -> Role:
@@ -42,7 +43,9 @@ def role_of(lines: Sequence[Line]) -> Role:
 
 
 def _is_shown(line: Line) -> bool:
-    if line.file.startswith(private.FOLDER) or os.path.basename(line.file).startswith("__autograph_generated"):
+    if line.file.startswith(private.FOLDER) or os.path.basename(line.file).startswith(
+        "__autograph_generated"
+    ):
         return False
     return not (is_library(line.file) and any(part in line.file for part in _WRAPPERS))
 

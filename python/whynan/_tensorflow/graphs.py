@@ -64,6 +64,7 @@ class Graphs:
                 results = original(function, *arguments)
             finally:
                 self._running.run = outer
+                native.count_late_steps()
                 if run.is_described:
                     self._watched[run.graph] = run.compiled
             if type(self._watched.get(run.graph)) is not list:
@@ -99,7 +100,9 @@ class Graphs:
         return Compiled(graph, self._tracing, lines_of(outside_frames()))
 
     def watch_sessions(self, original: Any) -> Any:
-        def run_session(session: Any, options: Any, feeds: Any, fetches: Any, targets: Any, *rest: Any) -> Any:
+        def run_session(
+            session: Any, options: Any, feeds: Any, fetches: Any, targets: Any, *rest: Any
+        ) -> Any:
             self._before_session(feeds)
             run = _Run(session.graph if private.is_local(session) else None, [*fetches, *targets], [*feeds])
             with self._describing(run):
@@ -117,6 +120,7 @@ class Graphs:
             yield
         finally:
             self._running.run = outer
+            native.count_late_steps()
 
     @guest
     def _before_session(self, feeds: dict[Any, Any]) -> None:
@@ -153,7 +157,9 @@ class Graphs:
         if run.graph in self._watched and _likeness(run.graph, nodes) < 0.5:
             return None
         ends, fed = ({private.node_name(end) for end in group} for group in (run.ends, run.fed))
-        request = native.Request(self._sites(run, nodes), "/job:localhost/" if ends else private.host(), ends, fed)
+        request = native.Request(
+            self._sites(run, nodes), "/job:localhost/" if ends else private.host(), ends, fed
+        )
         run.is_described = True
         return request
 
@@ -197,8 +203,12 @@ class Graphs:
 def _likeness(graph: Any, nodes: NamedNodes) -> float:
     """The share of the nodes that are the graph's."""
     names = Nodes(graph)
-    ops = [(names.op_named(name), op) for name, op in nodes if native.is_followed(op) and op != "TensorDataset"]
-    return sum(op is not None and (1 if op.type == op_type else 0.75) for op, op_type in ops) / max(len(ops), 1)
+    ops = [
+        (names.op_named(name), op) for name, op in nodes if native.is_followed(op) and op != "TensorDataset"
+    ]
+    return sum(op is not None and (1 if op.type == op_type else 0.75) for op, op_type in ops) / max(
+        len(ops), 1
+    )
 
 
 def _array_values(arrays: Any) -> list[Value]:

@@ -43,7 +43,9 @@ class Interpreter:
         if op.type in CALLS:
             return self.run(callee(op, "f").graph, inputs, iteration)
         if op.type.endswith("If"):
-            return self.run(callee(op, "then_branch" if inputs[0] else "else_branch").graph, inputs[1:], iteration)
+            return self.run(
+                callee(op, "then_branch" if inputs[0] else "else_branch").graph, inputs[1:], iteration
+            )
         if op.type.endswith("Case"):
             last = len(op.get_attr("branches")) - 1
             index = int(inputs[0]) if 0 <= int(inputs[0]) < last else last
@@ -67,7 +69,9 @@ class Interpreter:
 
 
 def _is_control_flow(op: Any) -> bool:
-    return op.type in CALLS or op.type in _PASSES or op.type.removeprefix("Stateless") in ("If", "Case", "While")
+    return (
+        op.type in CALLS or op.type in _PASSES or op.type.removeprefix("Stateless") in ("If", "Case", "While")
+    )
 
 
 def _in_order(graph: Any) -> list[Any]:

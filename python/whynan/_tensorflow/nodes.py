@@ -43,7 +43,9 @@ class Nodes:
                 function = callee(call, "f")
             elif call.type.endswith(("While", "If", "Case")) and (part := _PART.match(rest)):
                 rest = rest[part.end() :]
-                function = callee(call, "branches", int(part[2])) if part[2] else callee(call, _ATTRIBUTES[part[1]])
+                function = (
+                    callee(call, "branches", int(part[2])) if part[2] else callee(call, _ATTRIBUTES[part[1]])
+                )
             else:
                 continue
             if op := self._find(function.graph, rest):

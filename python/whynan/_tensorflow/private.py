@@ -106,7 +106,9 @@ def is_local(tf_session: Any) -> bool:
 
 def has_other_plugins() -> bool:
     """TensorFlow aborts if two of them optimise for one device."""
-    folders = [os.path.join(packages, "tensorflow-plugins") for packages in {*site.getsitepackages(), *sys.path}]
+    folders = [
+        os.path.join(packages, "tensorflow-plugins") for packages in {*site.getsitepackages(), *sys.path}
+    ]
     return "TF_PLUGGABLE_DEVICE_LIBRARY_PATH" in os.environ or any(
         os.path.isdir(folder) and os.listdir(folder) for folder in folders
     )

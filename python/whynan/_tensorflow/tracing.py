@@ -74,7 +74,9 @@ class Tracing:
         if place := self._places.get(op.graph, {}).get(op.name):
             return place
         # It was loaded, or traced before the watch began.
-        lines = [Line(frame.filename, frame.lineno, frame.name) for frame in reversed(op.traceback or [])]
+        lines = [
+            Line(frame.filename, frame.lineno, frame.name or "") for frame in reversed(op.traceback or [])
+        ]
         is_loaded = role_of(lines) == Role.LOADING or all(is_library(line.file) for line in lines)
         return Birthplace([] if is_loaded else lines)
 

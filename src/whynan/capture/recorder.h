@@ -24,6 +24,7 @@ struct Place {
   bool backward = false;              // part of any derivative
   bool differentiable = false;        // part of a forward pass that is being differentiated
   Shape iteration;
+  bool reads_gradient = false;  // where its inputs are not given
 };
 
 // One op as the recorder takes it.
@@ -78,6 +79,8 @@ class Recorder final : private Ledger {
   [[nodiscard]] bool defers() const { return defers_; }
   [[nodiscard]] bool may_hold_non_finite() const { return births_ > 0 || defers_; }
   [[nodiscard]] bool suspects_state() const { return lineage_.suspects_state(); }
+  [[nodiscard]] bool weights_are_ruined() const { return lineage_.weights_are_ruined(); }
+  [[nodiscard]] Level level() const { return options_.level; }
   [[nodiscard]] int64_t sink_count() const { return sinks_; }
 
   // Returns those on a device, for `judge_again`; null if they must be gathered anew each time.

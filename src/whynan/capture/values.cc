@@ -123,11 +123,13 @@ void Values::failed(const Place& place, std::span<Value> inputs, const std::stri
 bool Values::passes(const Place& call, std::span<Value> outputs, int64_t ops) {
   const std::span<const Health> healths = check_all(outputs);
   if (any_non_finite(healths)) return false;
-  locked([&] {
-    record(call, {}, outputs, healths, {});
-    if (ops > 1) Recorder::instance().count_ops(ops - 1);
-  });
+  passed(call, outputs, healths);
+  if (ops > 1) Recorder::instance().count_ops(ops - 1);
   return true;
+}
+
+void Values::passed(const Place& place, std::span<Value> outputs, std::span<const Health> healths) {
+  locked([&] { record(place, {}, outputs, healths, {}); });
 }
 
 void Values::introduce(uint32_t stack, Value& value) {

@@ -21,6 +21,8 @@ class Values {
   void failed(const Place& place, std::span<Value> inputs, const std::string& message);
   // A compiled program of `ops` ops has run. If its outputs are finite, that is recorded and true returned.
   bool passes(const Place& call, std::span<Value> outputs, int64_t ops);
+  // An op whose outputs the caller has found finite.
+  void passed(const Place& place, std::span<Value> outputs, std::span<const Health> healths);
   // A value from outside the runtime, such as a batch.
   void introduce(uint32_t stack, Value& value);
   // `names` is empty, or has one for each value.

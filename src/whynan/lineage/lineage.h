@@ -40,8 +40,9 @@ class Lineage {
   void note(const OutsideError& error) { arrivals_.note(error); }
 
   // Whether a value that no weight or buffer may hold was stored since the buffers were last judged.
-  // This alone may be asked from any thread.
+  // These two alone may be asked from any thread.
   [[nodiscard]] bool suspects_state() const { return suspicion_ && !harm_.weights_are_ruined(); }
+  [[nodiscard]] bool weights_are_ruined() const { return harm_.weights_are_ruined(); }
   void note_buffers_judged() { suspicion_ = false; }
   // Starts afresh for a new verdict.
   void forget() { harm_.forget(); }

@@ -22,7 +22,7 @@ constexpr std::array kElementwiseFamilies = {
            "log log2 log10 log1p logit sqrt acos asin acosh atanh erfinv xlogy special_xlog1py special_ndtri "
            "special_entr digamma"},
     Family{kElementwise | kDivides, "reciprocal rsqrt pow", 0},
-    Family{kElementwise | kDivides, "div floor_divide remainder fmod", 1},
+    Family{kElementwise | kDivides, "div div_no_nan floor_divide remainder fmod", 1},
     Family{kElementwise | kDivides, "addcdiv", 2},
     Family{kElementwise | kUnderflows, "sigmoid softplus erfc"},
     Family{kElementwise | kMoves | kClamps, "clamp clamp_min clamp_max hardtanh maximum minimum"},

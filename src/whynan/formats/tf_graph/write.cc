@@ -21,12 +21,14 @@ struct ValueWriter {
   void operator()(bool flag) const { out.add_bool(5, flag); }
   void operator()(graph::Type type) const { out.add_enum(6, type.code); }
   void operator()(std::span<const std::string_view> texts) const {
-    wire::Writer list(out, 1);
-    for (const std::string_view text : texts) list.add_bytes(2, text.data(), text.size());
+    wire::put_message(out, 1, [&](wire::Writer& list) {
+      for (const std::string_view text : texts) list.add_bytes(2, text.data(), text.size());
+    });
   }
   void operator()(std::span<const graph::Type> types) const {
-    wire::Writer list(out, 1);
-    for (const graph::Type type : types) list.add_enum(6, type.code);
+    wire::put_message(out, 1, [&](wire::Writer& list) {
+      for (const graph::Type type : types) list.add_enum(6, type.code);
+    });
   }
 
   wire::Writer& out;

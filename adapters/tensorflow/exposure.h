@@ -1,0 +1,34 @@
+#pragma once
+
+#include "segments.h"
+
+namespace whynan::tf_adapter {
+
+// Which tensors a probe has to look at as the graph runs: those that leave their segment, and those that an
+// op judges or could hide. Any other non-finite value either reaches one of them, or does no harm.
+class Exposure {
+ public:
+  Exposure(const graph::Body& body, const Request& request, const Segments& segments);
+
+  // The tensor whose memory this one shares, or itself.
+  [[nodiscard]] graph::Input root_of(graph::Input tensor) const;
+  // Whether the segment's probe can compute it again, and so need not hold it.
+  [[nodiscard]] bool is_left_out(const graph::Input& tensor, size_t segment) const;
+  // The inputs, or the tensors that they are made of, that can do harm in this op with a finite result.
+  [[nodiscard]] std::vector<graph::Input> judged_by(int32_t node) const;
+  [[nodiscard]] bool is_read(int32_t node, int32_t slot) const;
+
+ private:
+  [[nodiscard]] bool is_pure(int32_t node) const;
+  [[nodiscard]] bool is_alias(int32_t node) const;
+  [[nodiscard]] std::optional<graph::Input> source_of_infinity(graph::Input divisor) const;
+
+  const graph::Body& body_;
+  const Request& request_;
+  const Segments& segments_;
+  std::set<std::pair<int32_t, int32_t>> exposed_;
+  std::set<std::pair<int32_t, int32_t>> read_;
+  bool is_full_ = Recorder::instance().level() == Level::kFull;
+};
+
+}  // namespace whynan::tf_adapter
