@@ -24,6 +24,17 @@ Cause cause_in_derivative(const Case& found) {
     return format("{} is {}{}, and the slope of {} at {} is infinite", found.element(what), value,
                   found.share(), op, value);
   };
+  // JAX raises the base to a power again for the slope, so a NaN that the loss left out is born a second
+  // time.
+  if (found.stack().runtime == Runtime::kJax && found.is_nan() && found.operand(0).value_or(0) < 0 &&
+      op == "pow" && found.site().inner_op == "pow") {
+    return {
+        "where-gradient-trap",
+        format(
+            "{} is {}{}; the result of pow is left out there, but its slope is NaN too, and 0 × NaN is NaN",
+            found.element("the base"), number(*found.operand(0)), found.share()),
+        std::string(kGuardTheInput)};
+  }
   if (found.op_is({"sqrt", "rsqrt"})) {
     return {"sqrt-gradient-at-zero", slope("the input", "0"),
             format("{}({} + 1e-12), or use the square itself", op, x)};

@@ -22,6 +22,7 @@ bool has_time() { return Clock::duration(spent) < kFreeTime + (Clock::now() - kL
 // Which values hold which classes, and where those of the inputs were born.
 std::vector<int64_t> looks_of(const Replays::Call& call) {
   std::vector<int64_t> looks(call.tripped.begin(), call.tripped.end());
+  looks.push_back(call.place.stack);  // a library's function is called from many lines
   for (Value& input : call.inputs) {
     Values::instance().identify(input);
     for (const OriginPtr& origin : Values::instance().origins_of(input))

@@ -1,0 +1,142 @@
+#include "calls.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <utility>
+
+namespace whynan::xla {
+namespace {
+
+Health check_if_inexact(const Value& value) {
+  return is_inexact(value.view.dtype) ? whynan::check(value.view, {.threads = 1}) : Health{};
+}
+
+bool is_finite(const Value& value) { return !check_if_inexact(value).has_non_finite(); }
+
+uintptr_t home_of(const Value& value) { return reinterpret_cast<uintptr_t>(value.home); }
+
+std::vector<int64_t> tripped_among(std::span<const Value> probes) {
+  std::vector<int64_t> tripped;
+  for (size_t index = 0; index < probes.size(); ++index) {
+    const Health health = check_if_inexact(probes[index]);
+    for (const ValueClass kind : kBadClasses) {
+      if (holds(health, kind)) tripped.push_back(static_cast<int64_t>(index * kBadClasses.size() + kind));
+    }
+  }
+  return tripped;
+}
+
+}  // namespace
+
+Calls& Calls::instance() {
+  static auto* const calls = new Calls;  // never destroyed: XLA's threads may outlast the interpreter
+  return *calls;
+}
+
+Calls::Calls() {
+  const auto unlock = [] { instance().mutex_.unlock(); };
+  pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+}
+
+void* Calls::handle(ffi::CallFrame* frame) noexcept {
+  if (frame->extensions != nullptr && frame->extensions->type == ffi::kMetadataExtension) {
+    ffi::Metadata& metadata = *reinterpret_cast<ffi::MetadataQuery*>(frame->extensions)->metadata;
+    metadata.version = {sizeof(ffi::Version), nullptr, ffi::kMajorVersion, ffi::kMinorVersion};
+    metadata.traits = 0;
+    return nullptr;
+  }
+  Calls& calls = instance();
+  if (!calls.watching_) return nullptr;
+  try {
+    const auto* number = static_cast<const ffi::Scalar*>(frame->attributes.items[0]);
+    calls.check(*static_cast<const int64_t*>(number->value),
+                {frame->arguments.items, static_cast<size_t>(frame->arguments.size)});
+  } catch (const std::exception&) {
+    whynan_api()->unwatched("calls of compiled JAX functions that whynan failed to check", true);
+  }
+  calls.ended_ = true;
+  return nullptr;
+}
+
+int64_t Calls::define(Program program) {
+  const std::lock_guard lock(mutex_);
+  programs_.push_back(std::move(program));
+  return std::ssize(programs_) - 1;
+}
+
+void Calls::check(int64_t number, std::span<ffi::Buffer* const> buffers) {
+  const Program& program = [&]() -> const Program& {
+    const std::lock_guard lock(mutex_);
+    return programs_.at(static_cast<size_t>(number));
+  }();
+  if (buffers.size() != program.dtypes.size()) throw std::invalid_argument("compiled by another process");
+  std::vector<Value> values;
+  values.reserve(buffers.size());
+  for (const ffi::Buffer* buffer : buffers) {
+    const ShapeView shape(buffer->dims, static_cast<size_t>(buffer->rank));
+    values.push_back({{buffer->data, program.dtypes[values.size()], shape}, buffer->data});
+  }
+  const std::span<Value> ends = std::span(values).first(program.inputs + program.outputs);
+  std::vector<int64_t> tripped = tripped_among(std::span(values).subspan(ends.size()));
+  if (program.place.backward && !program.gradients.empty()) {
+    std::vector<uintptr_t> homes(program.inputs);
+    std::transform(ends.begin(), ends.begin() + std::ssize(homes), homes.begin(), home_of);
+    set_weights(std::move(homes));
+  }
+  const bool decides = !program.gradients.empty() && steps.undecided;
+  if (!tripped.empty() || decides || !passes(program, ends.first(program.inputs), ends.last(program.outputs)))
+    return keep_suspect(number, ends, std::move(tripped));
+  for (const auto& [site, times] : program.gradients) {
+    for (int64_t time = 0; time < times; ++time) steps.begin(site, true);
+    steps.end(site);
+  }
+}
+
+bool Calls::passes(const Program& program, std::span<Value> inputs, std::span<Value> outputs) {
+  const auto is_weight = [&](const Value& input) { return this->is_weight(home_of(input)); };
+  if (!program.is_one_op || (program.adds && std::any_of(inputs.begin(), inputs.end(), is_weight)))
+    return Values::instance().passes(program.place, outputs, program.ops);
+  if (!std::all_of(outputs.begin(), outputs.end(), is_finite)) return false;
+  Values::instance().observe(program.place, inputs, outputs);
+  return true;
+}
+
+bool Calls::is_weight(uintptr_t home) {
+  const std::lock_guard lock(mutex_);
+  return std::binary_search(weights_.begin(), weights_.end(), home);
+}
+
+void Calls::set_weights(std::vector<uintptr_t> homes) {
+  std::sort(homes.begin(), homes.end());
+  const std::lock_guard lock(mutex_);
+  weights_ = std::move(homes);
+}
+
+void Calls::keep_suspect(int64_t number, std::span<const Value> values, std::vector<int64_t> tripped) {
+  Suspect suspect{.program = number, .tripped = std::move(tripped)};
+  for (const Value& value : values) {
+    suspect.contents.emplace_back(static_cast<const char*>(value.view.data),
+                                  static_cast<size_t>(value.bytes()));
+    suspect.homes.push_back(home_of(value));
+  }
+  const std::lock_guard lock(mutex_);
+  suspects_.push_back(std::move(suspect));
+  has_suspects_ = true;
+}
+
+std::vector<Suspect> Calls::take_suspects() {
+  const std::lock_guard lock(mutex_);
+  has_suspects_ = false;
+  return std::exchange(suspects_, {});
+}
+
+void Calls::set_watching(bool watching) {
+  watching_ = watching;
+  ended_ = false;
+  take_suspects();
+  set_weights({});
+  steps.clear();
+}
+
+}  // namespace whynan::xla

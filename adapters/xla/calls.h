@@ -1,0 +1,66 @@
+#pragma once
+
+#include <deque>
+
+#include "ffi.h"
+#include "gradient_steps.h"
+#include "whynan/capture/values.h"
+
+namespace whynan::xla {
+
+// A compiled program, which ends by handing its inputs, its outputs and its probed values to `handle`.
+struct Program {
+  Place place;                // backward if it returns gradients
+  std::vector<DType> dtypes;  // of all three, in that order
+  size_t inputs = 0;
+  size_t outputs = 0;
+  int64_t ops = 0;
+  std::vector<std::pair<int64_t, int64_t>> gradients;  // each site, and how many times in a row
+  bool is_one_op = false;  // as the program sees it; what it makes of a gradient is then part of an update
+  bool adds = false;       // to a weight, which ends the update
+};
+
+// A call that has to be looked at op by op. XLA may reuse the memory, so these are copies.
+struct Suspect {
+  int64_t program = 0;
+  std::vector<std::string> contents;  // the inputs, then the outputs
+  std::vector<uintptr_t> homes;
+  std::vector<int64_t> tripped;  // each non-finite class of each probe, as one number
+};
+
+class Calls {
+ public:
+  static Calls& instance();
+  // An XLA FFI handler. Its one attribute is the number that `define` gave.
+  static void* handle(ffi::CallFrame* frame) noexcept;
+
+  int64_t define(Program program);
+  // Where the values are that the last gradient was taken for.
+  void set_weights(std::vector<uintptr_t> homes);
+  bool is_weight(uintptr_t home);
+  std::vector<Suspect> take_suspects();
+  [[nodiscard]] bool has_suspects() const { return has_suspects_; }
+  // Whether a call has ended since this was last asked.
+  bool take_ended() { return ended_.exchange(false); }
+  // Programs that were compiled under a watch may outlive it.
+  void set_watching(bool watching);
+
+  GradientSteps steps;
+
+ private:
+  Calls();
+
+  void check(int64_t number, std::span<ffi::Buffer* const> buffers);
+  bool passes(const Program& program, std::span<Value> inputs, std::span<Value> outputs);
+  void keep_suspect(int64_t number, std::span<const Value> values, std::vector<int64_t> tripped);
+
+  std::mutex mutex_;
+  std::deque<Program> programs_;
+  std::vector<uintptr_t> weights_;  // sorted
+  std::vector<Suspect> suspects_;
+  std::atomic<bool> has_suspects_ = false;
+  std::atomic<bool> ended_ = false;
+  std::atomic<bool> watching_ = false;
+};
+
+}  // namespace whynan::xla

@@ -1,0 +1,56 @@
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/vector.h>
+
+#include "../../adapters/xla/calls.h"
+#include "bindings.h"
+
+namespace whynan::python {
+namespace {
+
+namespace nb = nanobind;
+using xla::Calls;
+
+int64_t define(Calls& calls, const Place& place, const std::vector<uint8_t>& codes, size_t inputs,
+               size_t outputs, int64_t ops, std::vector<std::pair<int64_t, int64_t>> gradients,
+               bool is_one_op, bool adds) {
+  std::vector<DType> dtypes(codes.size());
+  std::transform(codes.begin(), codes.end(), dtypes.begin(), [](uint8_t code) { return DType{code}; });
+  return calls.define(
+      {place, std::move(dtypes), inputs, outputs, ops, std::move(gradients), is_one_op, adds});
+}
+
+nb::list take_suspects(Calls& calls) {
+  nb::list suspects;
+  for (xla::Suspect& suspect : calls.take_suspects()) {
+    nb::list contents;
+    for (std::string& content : suspect.contents) {
+      contents.append(nb::bytes(content.data(), content.size()));
+      std::string().swap(content);
+    }
+    suspects.append(nb::make_tuple(suspect.program, contents, suspect.homes, suspect.tripped));
+  }
+  return suspects;
+}
+
+}  // namespace
+
+void bind_xla(nb::module_& module) {
+  nb::class_<xla::GradientSteps>(module, "GradientSteps")
+      .def("repeats", &xla::GradientSteps::repeats, WithoutGil())
+      .def("begin", &xla::GradientSteps::begin, WithoutGil())
+      .def("end", &xla::GradientSteps::end, WithoutGil())
+      .def("set_undecided", [](xla::GradientSteps& steps, bool undecided) { steps.undecided = undecided; });
+  nb::class_<Calls>(module, "XlaCalls")
+      .def_prop_ro("handler", [](Calls&) { return nb::capsule(reinterpret_cast<void*>(&Calls::handle)); })
+      .def_prop_ro("steps", [](Calls& calls) { return &calls.steps; })
+      .def("define", define)
+      .def("set_weights", &Calls::set_weights)
+      .def("is_weight", &Calls::is_weight)
+      .def("set_watching", &Calls::set_watching, WithoutGil())
+      .def("take_suspects", take_suspects)
+      .def("has_suspects", &Calls::has_suspects)
+      .def("ended_well", [](Calls& calls) { return calls.take_ended() && !calls.has_suspects(); });
+  module.attr("xla_calls") = nb::cast(&Calls::instance(), nb::rv_policy::reference);
+}
+
+}  // namespace whynan::python

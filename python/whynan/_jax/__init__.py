@@ -1,0 +1,36 @@
+"""Watches JAX: each compiled call is checked as it ends, and a suspect one is replayed op by op."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from whynan._core import xla_calls
+from whynan._jax import internals, programs
+from whynan._jax.boundary import Boundary
+from whynan._jax.calls import Calls
+from whynan._jax.replay import ENTERED
+from whynan._jax.training import Training
+from whynan._patches import guest
+
+if TYPE_CHECKING:
+    from whynan._session import Session
+
+
+def attach(session: Session) -> None:
+    patches = session.patches
+    training = Training()
+    calls = Calls(session, training)
+    boundary = Boundary(session, calls, training)
+    # What was traced or compiled before has no probes, and what is compiled from now on must not stay.
+    internals.jax.clear_caches()
+    patches.callback(internals.jax.clear_caches)
+    xla_calls.set_watching(True)
+    patches.callback(xla_calls.set_watching, False)
+    internals.keep_own_lines(patches)
+    internals.mark_derivatives(patches, ENTERED)
+    internals.on_lowering(patches, programs.instrumented)
+    internals.on_call(patches, xla_calls.ended_well, guest(calls.after_call))
+    internals.on_gradient(patches, boundary.around_gradient)
+    internals.on_read(patches, boundary.escape)
+    internals.on_arrival(patches, boundary.arrive)
+    session.settle_hooks += guest(calls.finish), guest(training.finish)

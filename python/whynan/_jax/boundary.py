@@ -1,0 +1,142 @@
+"""What only Python sees: data that arrives, values that leave, and calls of grad."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from whynan._core import Place, Sink, values, xla_calls
+from whynan._jax import internals
+from whynan._jax.calls import Calls
+from whynan._jax.context import Context, live_context
+from whynan._jax.internals import FOLDER, Array, concrete, jax, thread
+from whynan._jax.jaxprs import LOSS, WEIGHTS, is_float
+from whynan._jax.ops import op_for
+from whynan._jax.slots import Slot, held_slot, kept
+from whynan._jax.training import Training
+from whynan._patches import guest
+from whynan._stacks import is_library, outside_frames
+
+if TYPE_CHECKING:
+    from whynan._session import Session
+
+# The parts of JAX that read an array for the program. The others read it for themselves.
+_READERS = {"array.py", "array_methods.py", "profiler.py", "tree_util.py", "tree.py", "traceback_util.py"}
+_READING_FUNCTIONS = {"device_get", "_device_get"}
+
+
+class Boundary:
+    def __init__(self, session: Session, calls: Calls, training: Training) -> None:
+        self._session = session
+        self._calls = calls
+        self._training = training
+        self._contexts: dict[object, Context] = {}
+        self._sites: dict[object, int] = {}
+
+    def _stack(self) -> int:
+        return live_context(self._contexts).stack
+
+    def arrive(self, data: Any, result: Any) -> None:
+        if thread.is_ours or isinstance(data, jax.Array):
+            return
+        sources = (
+            {id(leaf) for leaf in jax.tree_util.tree_leaves(data)} if not isinstance(result, Array) else ()
+        )
+        for array in jax.tree_util.tree_leaves(result):
+            if isinstance(array, Array) and id(array) not in sources and _is_on_host(array):
+                slot = held_slot(array)
+                if not slot.is_finite:
+                    values.identify(slot.value)
+                    if not slot.value.has_origins:
+                        values.introduce(self._stack(), slot.value)
+
+    def escape(self, array: Any) -> None:
+        if thread.is_ours or array.is_deleted() or not array.is_fully_addressable:
+            return
+        if not _is_read_by_program() or jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
+            return
+        slot = held_slot(array)
+        if not slot.is_finite or not is_float(array.aval):  # indices may have been picked by a NaN
+            is_loss = self._training.is_loss(slot)
+            values.judge(Sink.ESCAPE, self._stack(), "item", [slot.value], differentiable=is_loss)
+            self._session.stop_if_faulty()
+
+    def around_gradient(self, forward: Callable[[], Any], weights: Any) -> Any:
+        """`forward` gives the loss, the backward pass and any further results."""
+        if thread.is_ours or _is_inside_gradient():
+            return forward()
+        leaves = [leaf for leaf in jax.tree_util.tree_leaves(weights) if isinstance(leaf, jax.Array)]
+        site = self._site(leaves)
+        if internals.is_staging():
+            guest(_mark)(WEIGHTS, site, leaves)
+            results = forward()
+            guest(_mark)(LOSS, site, results[0])
+            return results
+        guest(self._begin)(site, leaves)
+        loss, backward, *rest = forward()
+        guest(self._judge_loss)(loss)
+
+        def followed(cotangent: Any) -> Any:
+            gradients = backward(cotangent)
+            guest(self._end)(site, gradients)
+            return gradients
+
+        return loss, followed, *rest
+
+    def _site(self, weights: list[Any]) -> int:
+        """One line may train several models in turn."""
+        frame = next((f for f in outside_frames() if not is_library(f.f_code.co_filename)), None)
+        key = frame and (frame.f_code.co_filename, frame.f_lineno), tuple(leaf.shape for leaf in weights)
+        return self._sites.setdefault(key, len(self._sites))
+
+    def _begin(self, site: int, weights: list[Any]) -> None:
+        self._calls.finish()
+        slots = _readable(weights)
+        xla_calls.set_weights([slot.value.home for slot in slots])
+        self._training.begin(site, [kept(slot) for slot in slots], self._stack())
+        self._session.stop_if_faulty()
+
+    def _judge_loss(self, loss: Any) -> None:
+        for slot in map(kept, _readable(loss)):
+            if not slot.is_finite:
+                values.identify(slot.value)
+                self._training.saw_loss(slot, self._stack())
+
+    def _end(self, site: int, gradients: Any) -> None:
+        slots = _readable(gradients)
+        finite = [slot.value for slot in slots if slot.is_finite]
+        values.passes(Place(op_for("grad"), 0, backward=True), finite, 1)
+        if len(finite) == len(slots) and not self._training.is_undecided:
+            xla_calls.steps.end(site)
+
+
+def _is_inside_gradient() -> bool:
+    return "jvp()" in internals.scopes_of(internals.current_source())
+
+
+def _mark(kind: str, site: int, marked: Any) -> None:
+    """An op that nothing uses survives vmap and scan in the jaxpr, and is dropped before it is compiled."""
+    with jax.named_scope(f"{kind}{site}"):
+        jax.lax.optimization_barrier(marked)
+
+
+def _is_on_host(array: Any) -> bool:
+    return (
+        is_float(array.aval) and array.is_fully_addressable and next(iter(array.devices())).platform == "cpu"
+    )
+
+
+def _readable(tree: Any) -> list[Slot]:
+    arrays = map(concrete, jax.tree_util.tree_leaves(tree))
+    return [held_slot(array) for array in arrays if isinstance(array, Array) and _is_on_host(array)]
+
+
+def _is_read_by_program() -> bool:
+    for frame in outside_frames():
+        code = frame.f_code
+        if not code.co_filename.startswith(FOLDER):
+            return True
+        if os.path.basename(code.co_filename) not in _READERS and code.co_name not in _READING_FUNCTIONS:
+            return False
+    return False

@@ -1,0 +1,142 @@
+"""After each compiled call: replays it if the check at its end found it suspect."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from whynan._core import Place, recorder, values, xla_calls
+from whynan._jax import programs
+from whynan._jax.context import Context, live_context
+from whynan._jax.internals import Array, core, jax, own_work, thread
+from whynan._jax.jaxprs import dtype_code, is_float, stored
+from whynan._jax.loops import CannotReplay
+from whynan._jax.ops import op_for, place_of
+from whynan._jax.programs import Program
+from whynan._jax.replay import Replay
+from whynan._jax.slots import Slot, held_slot, literal_slot, slot_of
+from whynan._jax.training import Training
+
+if TYPE_CHECKING:
+    from whynan._session import Session
+
+# A function of so few ops is replayed every time.
+_FEW_OPS = 8
+
+
+class Calls:
+    def __init__(self, session: Session, training: Training) -> None:
+        self._session = session
+        self._training = training
+        self._lock = threading.RLock()
+
+    def after_call(self, results: Any) -> None:
+        if thread.is_ours:
+            return
+        # A replay needs the caller's lines, and must come before any call that reads these results.
+        leaves = jax.tree_util.tree_leaves(results)
+        try:
+            for leaf in leaves[:1]:
+                getattr(leaf, "block_until_ready", bool)()
+        except jax.errors.JaxRuntimeError:
+            return  # the program meets it when it reads the result
+        xla_calls.ended_well()
+        if xla_calls.has_suspects():
+            self.finish(leaves)
+            self._session.stop_if_faulty()
+
+    def finish(self, results: Sequence[Any] = ()) -> None:
+        """Deals with every suspect so far."""
+        with self._lock:
+            for number, contents, homes, tripped in xla_calls.take_suspects():
+                program = programs.by_number.get(number)
+                if program is None:
+                    recorder.unwatched("calls of a JAX function that was gone before its replay", True)
+                    continue
+                context = live_context(program.contexts)
+                with own_work():
+                    outputs = self._examine(
+                        program, context, list(zip(contents, homes, strict=True)), tripped
+                    )
+                    _follow_copies(program, outputs, results)
+
+    def _examine(
+        self, program: Program, context: Context, buffers: list[tuple[bytes, int]], tripped: list[int]
+    ) -> list[Slot]:
+        jaxpr = program.jaxpr
+        avals = [jaxpr.invars[i].aval for i in program.inputs] + [
+            jaxpr.outvars[i].aval for i in program.outputs
+        ]
+        slots = [
+            slot_of(np.frombuffer(content, stored(aval).dtype).reshape(stored(aval).shape), home)
+            for (content, home), aval in zip(buffers, avals, strict=True)
+        ]
+        count = len(program.inputs)
+        inputs, outputs = list(map(_as_argument, slots[:count], avals)), slots[count:]
+        place = Place(op_for("jit"), context.stack)
+        call = place, [slot.value for slot in inputs], [slot.value for slot in outputs], tripped
+        is_decisive = (
+            bool(program.gradients) and self._training.is_undecided and all(o.is_finite for o in outputs)
+        )
+        if not program.replays.is_due(*call) and program.ops > _FEW_OPS and not is_decisive:
+            self._training.count(program.gradients)
+            return outputs
+        try:
+            twins = self._replay(program, inputs, context)
+        except Exception as error:
+            what = f"with {error}" if isinstance(error, CannotReplay) else f"({type(error).__name__})"
+            recorder.unwatched(f"the inside of a JAX function that could not be replayed {what}", False)
+            values.observe(place_of(program.name, context, ()), call[1], call[2], None)
+            return outputs
+        program.replays.settle(*call, [twin.value for twin in twins])
+        if program.gradients:
+            self._training.saw_results(twins)
+        return outputs
+
+    def _replay(self, program: Program, inputs: list[Slot], context: Context) -> list[Slot]:
+        given = dict(zip(program.inputs, inputs, strict=True))
+        arguments = [given.get(index) or _unused(var.aval) for index, var in enumerate(program.jaxpr.invars)]
+        closed = core.ClosedJaxpr(program.jaxpr, program.consts)
+        results = Replay(self._training).run(closed, arguments, context, ())
+        return [_as_tensor(results[index], context) for index in program.outputs]
+
+
+def _as_argument(slot: Slot, aval: Any) -> Slot:
+    slot.is_weight = xla_calls.is_weight(slot.value.home)
+    if slot.array.ndim or slot.is_finite:
+        return slot
+    values.identify(slot.value)
+    # A Python number, such as the -jnp.inf in a call of jnp.where, arrives as an array with no past.
+    is_number = not slot.value.has_origins and (aval.weak_type or np.isinf(slot.array))
+    return literal_slot(slot.array) if is_number else slot
+
+
+def _as_tensor(slot: Slot, context: Context) -> Slot:
+    if not slot.is_literal and (slot.is_finite or slot.value.has_origins):
+        return slot
+    tensor = slot_of(slot.array)
+    values.observe(
+        place_of("full" if slot.is_literal else "copy", context, ()), [slot.value], [tensor.value], None
+    )
+    return tensor
+
+
+def _unused(aval: Any) -> Slot:
+    """A stand-in for an input that no output needs, and that the compiled code was never given."""
+    if not dtype_code(aval) and getattr(aval, "dtype", None) != jax.dtypes.float0:
+        raise CannotReplay(f"an argument of type {aval}")
+    return slot_of((np.ones if is_float(aval) else np.zeros)(stored(aval).shape, stored(aval).dtype))
+
+
+def _follow_copies(program: Program, outputs: list[Slot], results: Sequence[Any]) -> None:
+    """XLA may have copied an output after the check, and a lone infinity cannot be known by its content."""
+    if len(results) != len(program.jaxpr.outvars):
+        return
+    for index, output in zip(program.outputs, outputs, strict=True):
+        if output.array.size == 1 and output.value.has_origins and isinstance(results[index], Array):
+            result = held_slot(results[index])
+            if result.array.tobytes() == output.array.tobytes():
+                values.inherit(result.value, output.value)

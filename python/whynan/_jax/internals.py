@@ -1,0 +1,326 @@
+"""Every private part of JAX that whynan uses. If one is missing, importing this or attaching raises."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from types import CodeType
+from typing import Any
+
+from whynan import _core
+from whynan._patches import Patches, guest
+
+
+def _private(module: str, names: str) -> Any:
+    """The module, once it is known to have these names."""
+    found = importlib.import_module(f"jax._src.{module}")
+    for name in names.split():
+        getattr(found, name)
+    return found
+
+
+jax: Any = importlib.import_module("jax")
+core = _private("core", "ClosedJaxpr Jaxpr Literal Var DropVar ShapedArray Primitive Tracer new_jaxpr_eqn")
+_private("core", "closed_call_p eval_context trace_ctx physical_aval jaxpr_as_fun")
+_ad = _private(
+    "interpreters.ad", "primitive_jvps primitive_transposes standard_jvp standard_jvp2 custom_lin_p"
+)
+_api = _private("api", "vjp _post_hook_state _nan_check_posthook")
+_mlir = _private("interpreters.mlir", "register_lowering lower_fun")
+_pe = _private("interpreters.partial_eval", "dce_rules dce_jaxpr DynamicJaxprTrace trace_to_jaxpr_dynamic")
+_pxla = _private("interpreters.pxla", "lower_sharding_computation ExecuteReplicated")
+_sources = _private("source_info_util", "_source_info_context SourceInfo Transform reset_name_stack")
+_shardings = _private("sharding_impls", "UNSPECIFIED")
+_callback = _private("callback", "_callback_op_sharding")
+Array = _private("array", "ArrayImpl").ArrayImpl
+UNSPECIFIED = _shardings.UNSPECIFIED
+
+FOLDER = os.path.dirname(jax.__file__) + os.sep
+# A scope of the name stack, followed by a primitive's name, for the ops of that primitive's derivative.
+DERIVATIVE = "whynan.derivative."
+# The same for a rule that also runs the primitive itself.
+RULE = "whynan.rule."
+_TARGET = "whynan_check"
+
+
+class _Thread(threading.local):
+    is_ours = False
+
+
+thread = _Thread()
+
+
+@contextlib.contextmanager
+def own_work() -> Iterator[None]:
+    """What runs here is not watched, and is no part of any trace or setting of the program's."""
+    was_ours, thread.is_ours = thread.is_ours, True
+    try:
+        with (
+            core.eval_context(),
+            jax.disable_jit(False),
+            jax.debug_nans(False),
+            jax.debug_infs(False),
+            jax.transfer_guard("allow"),
+        ):
+            yield
+    finally:
+        thread.is_ours = was_ours
+
+
+def is_staging() -> bool:
+    """Whether ops are now written to a jaxpr, rather than run."""
+    trace = core.trace_ctx.trace
+    while trace is not None and not isinstance(trace, _pe.DynamicJaxprTrace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
+
+
+def concrete(value: Any) -> Any:
+    """What the tracers of an eager grad, jvp or vmap stand for."""
+    while isinstance(value, core.Tracer):
+        value = getattr(value, "primal", None) if hasattr(value, "primal") else getattr(value, "val", None)
+    return value
+
+
+def current_source() -> Any:
+    """It has a traceback only while an op is redone for another line, as in a backward pass."""
+    return _sources._source_info_context.context
+
+
+def scopes_of(source: Any) -> tuple[str, ...]:
+    """Outermost first. A transformation is written as `jvp()`."""
+    return tuple(
+        f"{scope.name}()" if isinstance(scope, _sources.Transform) else scope.name
+        for scope in source.name_stack.stack
+    )
+
+
+def frames_of(source: Any) -> Iterator[tuple[CodeType, int]]:
+    """Innermost first, as far as the function being traced: a cached jaxpr has other callers later."""
+    traceback = source.traceback
+    for code, offset in zip(*traceback.raw_frames(), strict=True) if traceback else ():
+        if code.co_name.startswith("trace_to_jaxpr") and code.co_filename.startswith(FOLDER):
+            return
+        yield code, traceback.code_addr2line(code, offset)
+
+
+def needed_inputs(jaxpr: Any) -> list[bool]:
+    return list(_pe.dce_jaxpr(jaxpr.replace(constvars=[], invars=jaxpr.constvars + jaxpr.invars), True)[1])[
+        len(jaxpr.constvars) :
+    ]
+
+
+def define_primitive(name: str, function: Callable[..., Any]) -> Any:
+    """One whose result has the type of its first operand."""
+    primitive = core.Primitive(name)
+    primitive.def_abstract_eval(lambda first, *_: first)
+    _mlir.register_lowering(primitive, _mlir.lower_fun(function, multiple_results=False))
+    return primitive
+
+
+def _lower_check(context: Any, *operands: Any, program: Any) -> Sequence[Any]:
+    module = context.module_context
+    if tuple(module.platforms) != ("cpu",):
+        _core.recorder.unwatched(f"JAX computations on {', '.join(module.platforms)}", True)
+        return []
+    module.add_keepalive(program)
+    call = jax.ffi.build_ffi_lowering_function(_TARGET, has_side_effect=True)(
+        context, *operands, program=program.number
+    )
+    if module.axis_context.num_devices > 1:  # whole arrays, on the first device
+        _mlir.set_sharding(module, call, _callback._callback_op_sharding(module.axis_context, None, []))
+    return []
+
+
+# It has no effect that JAX knows of, since a function with one loses the fast dispatch.
+check_p = core.Primitive(_TARGET)
+check_p.multiple_results = True
+check_p.def_abstract_eval(lambda *_, program: [])
+_pe.dce_rules[check_p] = lambda _, eqn: ([True] * len(eqn.invars), eqn)
+_mlir.register_lowering(check_p, _lower_check)
+jax.ffi.register_ffi_target(_TARGET, _core.xla_calls.handler, platform="cpu")
+
+
+def on_lowering(patches: Patches, instrument: Callable[[Any], Any]) -> None:
+    def make(original: Any) -> Any:
+        def lower(closed: Any, *args: Any, **options: Any) -> Any:
+            runs_elsewhere = options["lowering_parameters"].for_export or options["lowering_platforms"]
+            return original(
+                closed if thread.is_ours or runs_elsewhere else instrument(closed), *args, **options
+            )
+
+        return lower
+
+    _require_arguments(_pxla.lower_sharding_computation, "lowering_parameters", "lowering_platforms")
+    patches.replace(_pxla, "lower_sharding_computation", make)
+
+
+def _require_arguments(function: Any, *names: str) -> None:
+    if missing := set(names) - set(inspect.signature(function).parameters):
+        raise TypeError(f"{function.__name__} takes no {missing.pop()}")
+
+
+def on_call(patches: Patches, is_fine: Callable[[], bool], hook: Callable[[Any], None]) -> None:
+    """`hook` gets the results of each compiled call, unless `is_fine`."""
+    state = _api._post_hook_state
+
+    def after_fast_call(function: Any, args: Any, kwargs: Any, results: Any) -> None:
+        if not is_fine():
+            hook(results)
+
+    def after_checked_call(function: Any, args: Any, kwargs: Any, results: Any) -> None:
+        after_fast_call(function, args, kwargs, results)
+        check_for_nans(function, args, kwargs, results)
+
+    class SharedState:
+        """JAX has room for one hook, and jax_debug_nans takes it and gives it back."""
+
+        def set_global(self, theirs: Any) -> None:
+            state.set_global(after_checked_call if theirs else after_fast_call)
+
+        def set_local(self, theirs: Any) -> None:
+            state.set_local(after_checked_call if theirs else after_fast_call)
+
+    def restore() -> None:
+        _api._post_hook_state = state
+        state.set_global(check_for_nans if state.get_global() is after_checked_call else None)
+        state.set_local(_private("config", "config_ext").config_ext.unset)
+
+    def slow_call(original: Any) -> Any:
+        def call(*args: Any) -> Any:
+            results = original(*args)
+            after_fast_call(None, None, None, results)
+            return results
+
+        return call
+
+    check_for_nans = _api._nan_check_posthook
+    _api._post_hook_state = SharedState()
+    _api._post_hook_state.set_global(state.get_global())
+    patches.callback(restore)
+    patches.replace(_pxla.ExecuteReplicated, "__call__", slow_call)
+
+
+def on_gradient(patches: Patches, around: Callable[[Callable[[], Any], Any], Any]) -> None:
+    """`around` gets the forward pass of each grad and value_and_grad to run, and its weights."""
+
+    def make(original: Any) -> Any:
+        def vjp(function: Any, *weights: Any, **options: Any) -> Any:
+            forward = functools.partial(original, function, *weights, **options)
+            is_of_loss = sys._getframe(1).f_code.co_name == "value_and_grad_f"
+            return around(forward, weights) if is_of_loss else forward()
+
+        return vjp
+
+    constants = getattr(_api.value_and_grad, "__wrapped__", _api.value_and_grad).__code__.co_consts
+    if not any(
+        getattr(code, "co_name", "") == "value_and_grad_f" and "vjp" in code.co_names for code in constants
+    ):
+        raise TypeError("value_and_grad does not call vjp")
+    patches.replace(_api, "vjp", make)
+
+
+def mark_derivatives(patches: Patches, entered: Collection[str]) -> None:
+    """JAX computes part of a derivative in the forward pass, and only the name stack can tell which."""
+
+    def marked(scope: str, rule: Any) -> Any:
+        def run(*args: Any, **params: Any) -> Any:
+            with _sources.extend_name_stack(scope):
+                return rule(*args, **params)
+
+        return rule and run
+
+    rules = _ad.primitive_jvps
+    originals = {primitive: rule for primitive, rule in rules.items() if primitive.name not in entered}
+    patches.callback(rules.update, originals)
+    for primitive, rule in originals.items():
+        if getattr(rule, "func", None) in (_ad.standard_jvp, _ad.standard_jvp2):
+            terms = [marked(DERIVATIVE + primitive.name, term) for term in rule.args[0]]
+            rules[primitive] = functools.partial(rule.func, terms, *rule.args[1:])
+        elif not isinstance(rule, functools.partial):  # the others are linear, or serve many primitives
+            rules[primitive] = marked(RULE + primitive.name, rule)
+
+
+@contextlib.contextmanager
+def _own_lines() -> Iterator[None]:
+    state = _sources._source_info_context
+    outer = state.context
+    state.context = _sources.SourceInfo(None, outer.name_stack)
+    try:
+        yield
+    finally:
+        state.context = outer
+
+
+def keep_own_lines(patches: Patches) -> None:
+    """While JAX transforms an op, all that it traces takes that op's line, and keeps it in the caches."""
+
+    @contextlib.contextmanager
+    def both(reset: Any) -> Iterator[None]:
+        with _own_lines(), reset:
+            yield
+
+    def reset_name_stack(original: Any) -> Any:
+        return lambda: both(original()) if sys._getframe(1).f_code.co_name == "trace_to_jaxpr" else original()
+
+    def lines_for(rule: Any) -> contextlib.AbstractContextManager[None]:
+        """A rule of JAX's own is best known by the line that it is the derivative of."""
+        file = getattr(getattr(rule, "debug_info", None), "func_filename", None) or FOLDER
+        return contextlib.nullcontext() if file.startswith(FOLDER) else _own_lines()
+
+    def trace_rule(original: Any) -> Any:
+        def trace(fun: Any, *args: Any, **options: Any) -> Any:
+            with lines_for(fun):
+                return original(fun, *args, **options)
+
+        return trace
+
+    def run_backward_rule(*args: Any, **params: Any) -> Any:
+        with lines_for(params.get("bwd")):
+            return transpose(*args, **params)
+
+    patches.replace(_sources, "reset_name_stack", reset_name_stack)
+    patches.replace(_pe, "trace_to_jaxpr_dynamic", trace_rule)
+    transpose = _ad.primitive_transposes[_ad.custom_lin_p]
+    _ad.primitive_transposes[_ad.custom_lin_p] = run_backward_rule
+    patches.callback(_ad.primitive_transposes.__setitem__, _ad.custom_lin_p, transpose)
+
+
+def on_read(patches: Patches, hook: Callable[[Any], None]) -> None:
+    """`hook` gets each array whose values are about to be read, while any value has an origin."""
+    original = vars(Array)["_value"]
+    holds_origins = _core.values.holds_origins
+    safe_hook = guest(hook)
+
+    def read(array: Any) -> Any:
+        if holds_origins():
+            safe_hook(array)
+        return original.fget(array)
+
+    Array._value = property(read)
+    patches.callback(setattr, Array, "_value", original)
+    _core.watch_buffer_reads(Array, safe_hook)
+    patches.callback(_core.watch_buffer_reads, Array, None)
+
+
+def on_arrival(patches: Patches, hook: Callable[[Any, Any], None]) -> None:
+    """`hook` gets the data that the program turns into arrays, and those arrays."""
+    safe_hook = guest(hook)
+
+    def make(original: Any) -> Any:
+        def convert(*args: Any, **options: Any) -> Any:
+            result = original(*args, **options)
+            if args:
+                safe_hook(args[0], result)
+            return result
+
+        return convert
+
+    for owner, name in (jax.numpy, "array"), (jax.numpy, "asarray"), (jax, "device_put"):
+        patches.replace(owner, name, make)

@@ -1,0 +1,74 @@
+"""What the probes and the replay both need to know of a jaxpr."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from whynan import _core
+from whynan._jax.internals import FOLDER, core, jax, scopes_of
+
+# Each primitive that only calls a jaxpr, and the parameter that holds it.
+CALLS = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "checkpoint": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+    "custom_vjp_call": "call_jaxpr",
+}
+PRINTS = {"debug_print", "debug_callback"}
+# Scopes of the unused barriers that mark a gradient's weights and loss. The site's number follows.
+WEIGHTS = "whynan.weights."
+LOSS = "whynan.loss."
+
+
+def opened(jaxpr: Any) -> Any:
+    return jaxpr.jaxpr if isinstance(jaxpr, core.ClosedJaxpr) else jaxpr
+
+
+def inner_jaxprs(eqn: Any) -> Iterator[Any]:
+    for param in eqn.params.values():
+        for item in param if isinstance(param, tuple) else [param]:
+            if isinstance(item, core.ClosedJaxpr | core.Jaxpr):
+                yield opened(item)
+
+
+def all_eqns(jaxpr: Any) -> Iterator[Any]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in inner_jaxprs(eqn):
+            yield from all_eqns(inner)
+
+
+def mark_of(eqn: Any) -> tuple[str, int]:
+    """WEIGHTS or LOSS, and the site. A gradient inside another is only part of that one's forward pass."""
+    scopes = scopes_of(eqn.source_info) if eqn.primitive.name == "optimization_barrier" else ()
+    if scopes and scopes[-1].startswith((WEIGHTS, LOSS)) and "jvp()" not in scopes:
+        kind, _, site = scopes[-1].rpartition(".")
+        return kind + ".", int(site)
+    return "", 0
+
+
+def is_jax_function(jaxpr: Any) -> bool:
+    return (jaxpr.debug_info.func_filename or FOLDER).startswith(FOLDER)
+
+
+def is_float(aval: Any) -> bool:
+    return isinstance(aval, core.ShapedArray) and bool(jax.dtypes.issubdtype(aval.dtype, np.inexact))
+
+
+def is_key(aval: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key))
+
+
+def stored(aval: Any) -> Any:
+    """The type as it is in memory: a random key is some integers."""
+    return core.physical_aval(aval)
+
+
+def dtype_code(aval: Any) -> int:
+    """0 for what whynan cannot read, such as a token, a reference or packed 4-bit numbers."""
+    return _core.dtype_named(stored(aval).dtype.name) if isinstance(aval, core.ShapedArray) else 0

@@ -1,0 +1,157 @@
+"""Replays scan and while_loop. A long loop runs its uneventful iterations compiled."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from whynan._core import recorder, values
+from whynan._jax.context import Context
+from whynan._jax.evaluate import compiled
+from whynan._jax.jaxprs import all_eqns, stored
+from whynan._jax.ops import place_of
+from whynan._jax.probes import folded
+from whynan._jax.programs import gradients_in
+from whynan._jax.slots import Slot, slot_of
+from whynan._values import rerun_by
+
+if TYPE_CHECKING:
+    from whynan._jax.replay import Replay
+
+Iteration = tuple[int, ...]
+
+# So many ops take about as long to replay as a body takes to compile.
+_OPS_BEFORE_COMPILING = 2000
+# After so many, an iteration that is non-finite in the same way as an earlier one takes that one's origins.
+_OPS_BEFORE_SKIPPING = 20000
+
+
+class CannotReplay(Exception):
+    """The op would change the program's state, or needs what a replay does not have."""
+
+
+def calls_host(eqn: Any) -> bool:
+    has_effect = any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
+    return has_effect or eqn.primitive.name in ("pure_callback", "io_callback")
+
+
+def _classes(array: Any) -> tuple[bool, ...]:
+    return (bool(np.isnan(array).any()), bool((array == np.inf).any()), bool((array == -np.inf).any()))
+
+
+def _looks(slots: list[Slot]) -> tuple[object, ...]:
+    with np.errstate(all="ignore"):
+        return tuple(slot.is_finite or _classes(slot.array) for slot in slots)
+
+
+class Body:
+    def __init__(self, closed: Any) -> None:
+        self._closed = closed
+        self._gradients = gradients_in(closed.jaxpr)
+        self._is_pure = not any(calls_host(eqn) or eqn.effects for eqn in all_eqns(closed.jaxpr))
+        self._ops = 0
+        self._compiled: Any = None
+        self._twins: dict[object, list[Slot]] = {}
+
+    def run(self, replay: Replay, arguments: list[Slot], context: Context, at: Iteration) -> list[Slot]:
+        looks = None
+        if self._is_pure and self._ops > _OPS_BEFORE_COMPILING:
+            self._compiled = self._compiled or compiled(folded(self._closed, 0))
+            tripped, *results = map(slot_of, self._compiled(np.float32(0), *(a.array for a in arguments)))
+            looks = _looks([tripped, *results, *arguments])
+            is_clean = tripped.is_finite and all(result.is_finite for result in results)
+            if (is_clean and not replay.training.is_undecided) or self._inherit(results, looks):
+                replay.training.count(self._gradients)
+                return results
+        start = replay.ops
+        results = replay.run(self._closed, arguments, context, at)
+        self._ops += replay.ops - start
+        self._twins[looks] = results
+        return results
+
+    def _inherit(self, results: list[Slot], looks: object) -> bool:
+        if self._ops < _OPS_BEFORE_SKIPPING or looks not in self._twins:
+            return False
+        pairs = zip(results, self._twins[looks], strict=True)
+        if not all(result.is_finite or values.inherit(result.value, twin.value) for result, twin in pairs):
+            return False
+        recorder.unwatched("loop iterations that were not replayed, as they looked like earlier ones", False)
+        return True
+
+
+def _body(replay: Replay, closed: Any) -> Body:
+    return replay.bodies.get(closed) or replay.bodies.setdefault(closed, Body(closed))
+
+
+def part_of(whole: Slot, index: Any, context: Context) -> Slot:
+    part = slot_of(whole.array[index])
+    if not part.is_finite and not (whole.value.has_origins and values.inherit(part.value, whole.value)):
+        rerun = rerun_by([whole.array.shape], lambda wide: [wide[0][index]])
+        values.observe(place_of("slice", context, ()), [whole.value], [part.value], rerun)
+    return part
+
+
+def joined(array: Any, parts: list[Slot], context: Context) -> Slot:
+    """`array` is made of `parts`, and of finite values. The first part of each kind speaks for the rest."""
+    whole = slot_of(array)
+    firsts = {looks: part for part, looks in zip(parts[::-1], _looks(parts)[::-1], strict=True)}
+    values.observe(place_of("stack", context, ()), [p.value for p in firsts.values()], [whole.value], None)
+    return whole
+
+
+def scan(replay: Replay, eqn: Any, operands: list[Slot], context: Context, at: Iteration) -> list[Slot]:
+    params = eqn.params
+    first, carried = params["num_consts"], params["num_carry"]
+    consts, carry, sequences = (
+        operands[:first],
+        operands[first : first + carried],
+        operands[first + carried :],
+    )
+    stacks = [np.zeros(stored(var.aval).shape, stored(var.aval).dtype) for var in eqn.outvars[carried:]]
+    bad_rows: list[dict[int, Slot]] = [{} for _ in stacks]
+    body = _body(replay, params["jaxpr"])
+    for index in range(params["length"])[:: -1 if params["reverse"] else 1]:
+        rows = [whole.rows.get(index) or part_of(whole, index, context) for whole in sequences]
+        results = body.run(replay, consts + carry + rows, context, (*at, index))
+        carry = results[:carried]
+        for stack, bad, row in zip(stacks, bad_rows, results[carried:], strict=True):
+            stack[index] = row.array
+            if not row.is_finite:
+                bad[index] = row
+    stacked = [
+        joined(stack, list(bad.values()), context) for stack, bad in zip(stacks, bad_rows, strict=True)
+    ]
+    for whole, bad in zip(stacked, bad_rows, strict=True):
+        whole.rows = bad
+    return carry + stacked
+
+
+def while_loop(replay: Replay, eqn: Any, operands: list[Slot], context: Context, at: Iteration) -> list[Slot]:
+    params = eqn.params
+    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    test, body = _body(replay, params["cond_jaxpr"]), _body(replay, params["body_jaxpr"])
+    carry = operands[second:]
+    for index in range(_MOST_ITERATIONS):
+        goes_on = test.run(replay, operands[:first] + carry, context, (*at, index))[0].array
+        if not goes_on.any():
+            return carry
+        results = body.run(replay, operands[first:second] + carry, context, (*at, index))
+        # Under vmap, the cases that have finished keep their values.
+        carry = [_chosen(goes_on, new, old, context) for new, old in zip(results, carry, strict=True)]
+    raise CannotReplay("while")
+
+
+# Rounding may keep a replay from ever meeting a tolerance that the compiled loop met.
+_MOST_ITERATIONS = 1 << 20
+
+
+def _chosen(takes_new: Any, new: Slot, old: Slot, context: Context) -> Slot:
+    if takes_new.all():
+        return new
+    which = slot_of(takes_new.reshape(takes_new.shape + (1,) * (new.array.ndim - takes_new.ndim)))
+    chosen = slot_of(np.where(which.array, new.array, old.array))
+    values.observe(
+        place_of("select_n", context, ()), [which.value, new.value, old.value], [chosen.value], None
+    )
+    return chosen

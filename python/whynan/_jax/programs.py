@@ -1,0 +1,101 @@
+"""Ends each program that JAX compiles with a call that checks it."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import numpy as np
+
+from whynan._core import Place, Replays, define_op, recorder, xla_calls
+from whynan._jax import internals
+from whynan._jax.context import Context, live_context
+from whynan._jax.internals import core, jax, scopes_of
+from whynan._jax.jaxprs import WEIGHTS, all_eqns, dtype_code, inner_jaxprs, is_jax_function, mark_of
+from whynan._jax.ops import neutral_name
+from whynan._jax.probes import probed
+
+by_number: weakref.WeakValueDictionary[int, Program] = weakref.WeakValueDictionary()
+_instrumented: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+class Program:
+    """A jaxpr as it was traced, with the loss that `grad` leaves unused. Its executables keep it alive."""
+
+    def __init__(self, closed: Any, inputs: list[int], outputs: list[int], checked: list[Any]) -> None:
+        self.jaxpr, self.consts = closed.jaxpr, closed.consts
+        self.inputs, self.outputs = inputs, outputs  # the positions of those that the check is given
+        self.gradients = gradients_in(self.jaxpr)
+        self.replays = Replays()
+        self.contexts: dict[object, Context] = {}
+        names = [eqn.primitive.name for eqn in all_eqns(self.jaxpr)]
+        self.ops = len(names)
+        is_own = is_jax_function(self.jaxpr)
+        self.name = neutral_name(self.jaxpr.debug_info.func_name) if is_own else "jit"
+        is_layer = "dot_general" in names or "conv_general_dilated" in names
+        # One of JAX's own functions is called from many lines, which only a replay tells apart.
+        stack = 0 if is_own else live_context({}).stack
+        self.number = np.int64(
+            xla_calls.define(
+                Place(define_op("jit", False), stack, backward=_returns_gradients(self.jaxpr)),
+                [dtype_code(var.aval) for var in checked],
+                len(inputs),
+                len(outputs),
+                self.ops,
+                self.gradients,
+                is_own and not is_layer and not self.gradients,
+                self.name in ("add", "sub"),
+            )
+        )
+        by_number[int(self.number)] = self
+
+
+def gradients_in(jaxpr: Any) -> list[tuple[int, int]]:
+    """The site of each gradient that a run takes, and how many times in a row."""
+    found = []
+    for eqn in jaxpr.eqns:
+        kind, site = mark_of(eqn)
+        inner = next(filter(None, map(gradients_in, inner_jaxprs(eqn))), [])
+        if kind == WEIGHTS:
+            found.append((site, 1))
+        elif inner and eqn.primitive.name == "scan":
+            found += [(inner[0][0], inner[0][1] * eqn.params["length"]), *inner[1:]]
+        else:
+            found += inner
+    return found
+
+
+def _returns_gradients(jaxpr: Any) -> bool:
+    outputs = {var for var in jaxpr.outvars if isinstance(var, core.Var)}
+    producers = (eqn for eqn in jaxpr.eqns if not outputs.isdisjoint(eqn.outvars))
+    return any("transpose()" in scopes_of(eqn.source_info) for eqn in producers)
+
+
+def instrumented(closed: Any) -> Any:
+    if closed not in _instrumented:
+        try:
+            _instrumented[closed] = _with_check(closed)
+        except Exception as error:
+            recorder.unwatched(f"a JAX function that could not be probed ({type(error).__name__})", True)
+            return closed
+    return _instrumented[closed]
+
+
+def _with_check(closed: Any) -> Any:
+    own = closed.jaxpr.outvars
+    inner = probed(closed.jaxpr)
+    jaxpr = inner.jaxpr
+    is_output = {var for var in own if isinstance(var, core.Var)}
+    probes = [*jaxpr.outvars[len(own) :], *(jaxpr.invars[index] for index in inner.inputs)]
+    probes = [var for var in probes if var not in is_output]
+    needed = internals.needed_inputs(jaxpr.replace(outvars=own + probes))
+    if any(isinstance(var.aval, jax.ref.AbstractRef) for var in jaxpr.invars + jaxpr.constvars):
+        recorder.unwatched("what JAX functions write to mutable references", False)
+    inputs = [index for index, var in enumerate(jaxpr.invars) if needed[index] and dtype_code(var.aval)]
+    outputs = [index for index, var in enumerate(own) if dtype_code(var.aval)]
+    checked = [*(jaxpr.invars[index] for index in inputs), *(own[index] for index in outputs), *probes]
+    program = Program(closed, inputs, outputs, checked)
+    check = core.new_jaxpr_eqn(checked, [], internals.check_p, {"program": program}, set())
+    return closed.replace(
+        jaxpr=jaxpr.replace(eqns=[*jaxpr.eqns, check], outvars=own, debug_info=closed.jaxpr.debug_info)
+    )

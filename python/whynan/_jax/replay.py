@@ -1,0 +1,148 @@
+"""Runs a jaxpr again, one equation at a time, and shows each to the recorder."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from whynan._core import Sink, Value, values
+from whynan._jax import loops, shards
+from whynan._jax.context import Context
+from whynan._jax.evaluate import evaluate
+from whynan._jax.internals import core
+from whynan._jax.jaxprs import CALLS, LOSS, PRINTS, WEIGHTS, inner_jaxprs, is_float, mark_of, opened, stored
+from whynan._jax.loops import CannotReplay, Iteration
+from whynan._jax.ops import TESTS, place_of
+from whynan._jax.slots import Slot, held_slot, literal_slot, slot_of
+from whynan._jax.training import Training
+from whynan._values import rerun_by
+
+ENTERED = {*CALLS, "scan", "while", "cond", "shard_map", "optimization_barrier"}
+_IDENTITIES = {
+    *("copy", "stop_gradient", "optimization_barrier", "name", "device_put"),
+    *("sharding_constraint", "reshard", "pvary", "pcast"),
+}
+
+
+class Replay:
+    def __init__(self, training: Training) -> None:
+        self.training = training
+        self.ops = 0
+        self.bodies: dict[Any, loops.Body] = {}
+
+    def run(self, closed: Any, arguments: Sequence[Slot], context: Context, at: Iteration) -> list[Slot]:
+        jaxpr = opened(closed)
+        slots = self.bind(closed, arguments)
+        last_uses = {var: eqn for eqn in jaxpr.eqns for var in eqn.invars if isinstance(var, core.Var)}
+        last_uses.update((var, None) for var in jaxpr.outvars if isinstance(var, core.Var))
+        for eqn in jaxpr.eqns:
+            results = self.apply(eqn, self.read(slots, eqn.invars), context.of(eqn), at)
+            slots.update(zip(eqn.outvars, results, strict=True))
+            for var in (*eqn.invars, *eqn.outvars):
+                if isinstance(var, core.Var) and last_uses.get(var, eqn) is eqn:
+                    slots.pop(var, None)
+        return self.read(slots, jaxpr.outvars)
+
+    @staticmethod
+    def bind(closed: Any, arguments: Sequence[Slot]) -> dict[Any, Slot]:
+        jaxpr = opened(closed)
+        consts = [held_slot(const) for const in getattr(closed, "consts", ())]
+        return dict(zip(jaxpr.constvars + jaxpr.invars, [*consts, *arguments], strict=True))
+
+    @staticmethod
+    def read(slots: dict[Any, Slot], atoms: Sequence[Any]) -> list[Slot]:
+        return [slots[atom] if isinstance(atom, core.Var) else _constant(atom) for atom in atoms]
+
+    def apply(self, eqn: Any, operands: list[Slot], context: Context, at: Iteration) -> list[Slot]:
+        name = eqn.primitive.name
+        self.ops += 1
+        if name in CALLS:
+            return self.run(eqn.params[CALLS[name]], operands, context, at)
+        if name == "cond":
+            branches = eqn.params["branches"]
+            return self.run(branches[_branch(eqn, int(operands[0].array))], operands[1:], context, at)
+        if enter := {"scan": loops.scan, "while": loops.while_loop, "shard_map": shards.shard_map}.get(name):
+            return enter(self, eqn, operands, context, at)
+        if name in _IDENTITIES:
+            self._follow_mark(eqn, operands, context)
+            return operands
+        if name in PRINTS:
+            values.judge(Sink.ESCAPE, context.stack, "print", _tensors(operands))
+            return []
+        if eqn.effects and not eqn.outvars and not any(inner_jaxprs(eqn)):
+            return []
+        if loops.calls_host(eqn):
+            raise CannotReplay(name)
+        return self.compute(eqn, operands, context, at)
+
+    def compute(self, eqn: Any, operands: list[Slot], context: Context, at: Iteration) -> list[Slot]:
+        name = eqn.primitive.name
+        results = [slot_of(array) for array in evaluate(eqn, [operand.array for operand in operands])]
+        # JAX lists a select's cases by the value of the condition, so the false one is first.
+        is_where = name == "select_n" and len(operands) == 3
+        order = [0, 2, 1] if is_where else range(len(operands))
+        inputs = [operands[index].value for index in order]
+        shapes = [operands[index].array.shape for index in order]
+        if name == "integer_pow":
+            inputs.append(Value(float(eqn.params["y"])))
+            shapes.append(())
+
+        def in_float64(stand_ins: list[Any]) -> list[Any]:
+            arrays = [stand_ins[index] for index in order]
+            for index, (operand, var) in enumerate(zip(operands, eqn.invars, strict=True)):
+                if arrays[index] is None:
+                    arrays[index] = operand.array.astype(np.float64) if is_float(var.aval) else operand.array
+            return evaluate(eqn, arrays, wide=True)
+
+        shown = "select" if name == "select_n" and not is_where else name
+        outputs = [result.value for result in results]
+        values.observe(place_of(shown, context, at), inputs, outputs, rerun_by(shapes, in_float64))
+        self._follow_training(eqn, operands, results, context)
+        return results
+
+    def _follow_mark(self, eqn: Any, operands: list[Slot], context: Context) -> None:
+        kind, site = mark_of(eqn)
+        if kind == WEIGHTS and not context.is_differentiated:
+            self.training.begin(site, operands, context.stack)
+        elif kind == LOSS and not context.is_differentiated:
+            self.training.saw_loss(operands[0], context.stack)
+
+    def _follow_training(self, eqn: Any, operands: list[Slot], results: list[Slot], context: Context) -> None:
+        name = eqn.primitive.name
+        if not results:
+            return
+        result = results[0]
+        result.is_differentiated = context.is_differentiated and any(
+            operand.is_differentiated or operand.is_weight for operand in operands
+        )
+        if (
+            name == "mul"
+            and result.is_differentiated
+            and not result.array.ndim
+            and is_float(eqn.outvars[0].aval)
+        ):
+            result.scale = next((float(o.array) for o in operands if not o.is_differentiated), 0)
+        elif context.is_differentiated or context.is_transposed:
+            return
+        elif name in ("add", "sub") and any(operand.is_weight for operand in operands):
+            if not result.is_finite and result.value.is_from_gradient:
+                self.training.saw_update(result, context.stack)
+        elif name in TESTS and not operands[0].is_finite and not context.tests_for_itself:
+            self.training.saw_test(operands[0], context.stack)
+
+
+def _constant(literal: Any) -> Slot:
+    if np.ndim(literal.val):
+        return held_slot(literal.val)
+    with np.errstate(all="ignore"):
+        return literal_slot(np.asarray(held_slot(literal.val).array, stored(literal.aval).dtype))
+
+
+def _branch(eqn: Any, index: int) -> int:
+    return min(max(index, 0), len(eqn.params["branches"]) - 1)
+
+
+def _tensors(slots: Sequence[Slot]) -> list[Value]:
+    return [slot.value for slot in slots if not slot.is_literal]

@@ -1,0 +1,56 @@
+"""The values of a replay."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from whynan._core import Value
+from whynan._jax.internals import concrete, jax, own_work
+from whynan._values import value_of
+
+
+@dataclass(eq=False)
+class Slot:
+    array: Any
+    value: Value
+    is_literal: bool = False
+    is_weight: bool = False
+    is_differentiated: bool = False
+    scale: float = 0  # for a product of a loss and a plain number, that number
+    rows: dict[int, Slot] = field(default_factory=dict)  # the non-finite ones, if a loop stacked it
+
+    @cached_property
+    def is_finite(self) -> bool:
+        return self.value.is_finite()
+
+
+def slot_of(array: Any, home: int = 0) -> Slot:
+    """With no `home`, only this slot knows what becomes of it."""
+    array = np.asarray(array, order="C")
+    value = value_of(array)
+    value.home = home
+    return Slot(array, value)
+
+
+def literal_slot(array: Any) -> Slot:
+    if array.ndim or not jax.dtypes.issubdtype(array.dtype, np.floating):
+        return slot_of(array)
+    return Slot(array, Value(float(array)), is_literal=True)
+
+
+def held_slot(array: Any) -> Slot:
+    """For an array of the program's. It may share that array's memory, so it must not be kept."""
+    with own_work():
+        array = concrete(array)
+        is_key = isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+        held = np.asarray(jax.random.key_data(array) if is_key else array, order="C")
+    return slot_of(held, held.ctypes.data)
+
+
+def kept(slot: Slot) -> Slot:
+    """A copy with the same origins: a view would stop the program from donating its array."""
+    return slot_of(slot.array.copy(), slot.value.home)

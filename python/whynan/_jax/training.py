@@ -1,0 +1,159 @@
+"""Finds the steps, the losses and the weights of a program that has only functions and arrays.
+
+A bad loss or gradient is judged when the next step begins, since only then does it show whether the program
+applied it or skipped it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from whynan._core import Operand, Sink, recorder, values, xla_calls
+from whynan._jax.slots import Slot
+
+_steps = xla_calls.steps
+
+
+@dataclass
+class _Step:
+    """What has gone wrong in the step that is under way. Each value comes with its stack."""
+
+    losses: list[tuple[Slot, int]] = field(default_factory=list)
+    tested: list[tuple[Slot, int]] = field(default_factory=list)
+    updates: list[tuple[Slot, int]] = field(default_factory=list)
+    weights: dict[int, Sequence[Slot]] = field(default_factory=dict)  # by site, where they were replayed
+    scale: float = 0
+    guards_itself: bool = False  # a compiled step tested its values, and returned no bad update
+
+    def __bool__(self) -> bool:
+        return bool(self.losses or self.tested or self.updates)
+
+
+class Training:
+    def __init__(self) -> None:
+        self._step = _Step()
+        self._has_begun = False
+        self._is_in_step = False
+        self._has_scaler = False
+        self._skips = 0
+
+    @property
+    def is_undecided(self) -> bool:
+        return bool(self._step)
+
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Gradients here are other shards of one that has begun."""
+        was_in_step, self._is_in_step = self._is_in_step, True
+        try:
+            yield
+        finally:
+            self._is_in_step = was_in_step
+
+    def begin(self, site: int, weights: Sequence[Slot], stack: int) -> None:
+        """A gradient is about to be taken for `weights`."""
+        for weight in weights:
+            weight.is_weight = True
+        if self._is_in_step:
+            return
+        tensors = [weight for weight in weights if not weight.is_literal]
+        is_ruined = self._has_begun and any(map(_is_spoilt, tensors))
+        is_skipped = False
+        if is_ruined or _steps.repeats(site):
+            updates = self._step.updates
+            is_skipped = (
+                not is_ruined and _are_equal(self._step.weights.get(site), weights) and bool(self._step)
+            )
+            counts = self._close(is_skipped, is_ruined)
+            if is_ruined:
+                values.judge(
+                    Sink.WEIGHT, updates[0][1] if updates else stack, "update", [t.value for t in tensors]
+                )
+            is_skipped = not counts
+        _steps.begin(site, not is_skipped)
+        self._step.weights[site] = weights
+        self._has_begun = True
+
+    def count(self, gradients: Sequence[tuple[int, int]]) -> None:
+        """For gradients that were not replayed."""
+        for site, times in gradients:
+            if self._step and _steps.repeats(site):
+                self._close(self._step.guards_itself, False)
+            for _ in range(times):
+                _steps.begin(site, True)
+
+    def saw_loss(self, loss: Slot, stack: int) -> None:
+        self._step.scale = loss.scale
+        if not loss.is_finite and not loss.is_literal:
+            self._note(self._step.losses, loss, stack)
+
+    def saw_test(self, tested: Slot, stack: int) -> None:
+        if not tested.is_literal and (tested.value.is_from_gradient or self.is_loss(tested)):
+            self._note(self._step.tested, tested, stack)
+
+    def saw_update(self, weight: Slot, stack: int) -> None:
+        self._note(self._step.updates, weight, stack)
+
+    def saw_results(self, results: Sequence[Slot]) -> None:
+        """Those of a compiled function that took a gradient."""
+        step = self._step
+        if step.tested and not any(_is_spoilt(result) and result.array.ndim for result in results):
+            step.updates.clear()
+            step.guards_itself = True
+
+    def is_loss(self, slot: Slot) -> bool:
+        return bool(self._step.losses) and slot.array.size == 1 and not slot.is_finite
+
+    def finish(self) -> None:
+        step = self._step
+        is_skipped = step.guards_itself or (bool(step.tested) and not step.updates)
+        counts = self._close(is_skipped, bool(step.updates))
+        if step.updates:
+            values.judge(
+                Sink.WEIGHT, step.updates[0][1], "update", [weight.value for weight, _ in step.updates]
+            )
+        # A program that would have gone on has not stopped for the one batch that it skipped.
+        has_gone_on = step.guards_itself and self._skips == 1
+        if (counts and (recorder.step() > 0 or step.updates)) or has_gone_on:
+            recorder.weight_updated()
+
+    def _note(self, found: list[tuple[Slot, int]], slot: Slot, stack: int) -> None:
+        found.append((slot, stack))
+        _steps.set_undecided(True)
+
+    def _close(self, is_skipped: bool, is_applied: bool) -> bool:
+        """Judges the step, and says whether it counts as one."""
+        step, self._step = self._step, _Step()
+        _steps.set_undecided(False)
+        is_scaled = is_skipped and (step.scale > 1 or (self._has_scaler and step.scale > 0))
+        self._skips = self._skips + 1 if is_skipped else 0
+        if is_scaled:
+            self._has_scaler = True
+            recorder.scaler_stepped(recorder.step(), [Operand.scalar(step.scale), Operand.scalar(1)])
+        is_guarded = not is_scaled and not is_applied and (is_skipped or bool(step.tested))
+        for loss, stack in step.losses:
+            values.judge(
+                Sink.ESCAPE if is_guarded else Sink.LOSS, stack, "grad", [loss.value], differentiable=True
+            )
+        if is_skipped:
+            for tested, stack in step.tested:
+                values.judge(Sink.GRADIENT if is_scaled else Sink.ESCAPE, stack, "isfinite", [tested.value])
+        return is_scaled or not is_skipped
+
+
+def _is_spoilt(slot: Slot) -> bool:
+    """By an update: what a gradient is taken for may also be data, or hold a mask."""
+    if slot.is_finite or slot.is_literal:
+        return False
+    values.identify(slot.value)
+    return slot.value.has_origins and slot.value.is_from_gradient
+
+
+def _are_equal(before: Sequence[Slot] | None, after: Sequence[Slot]) -> bool:
+    return before is not None and all(
+        np.array_equal(a.array, b.array) for a, b in zip(before, after, strict=True)
+    )
