@@ -8,6 +8,8 @@
 namespace whynan::xla {
 namespace {
 
+thread_local bool has_ended = false;
+
 Health check_if_inexact(const Value& value) {
   return is_inexact(value.view.dtype) ? whynan::check(value.view, {.threads = 1}) : Health{};
 }
@@ -55,9 +57,11 @@ void* Calls::handle(ffi::CallFrame* frame) noexcept {
   } catch (const std::exception&) {
     whynan_api()->unwatched("calls of compiled JAX functions that whynan failed to check", true);
   }
-  calls.ended_ = true;
+  has_ended = true;
   return nullptr;
 }
+
+bool Calls::take_ended() { return std::exchange(has_ended, false); }
 
 int64_t Calls::define(Program program) {
   const std::lock_guard lock(mutex_);
@@ -94,6 +98,13 @@ void Calls::check(int64_t number, std::span<ffi::Buffer* const> buffers) {
 }
 
 bool Calls::passes(const Program& program, std::span<Value> inputs, std::span<Value> outputs) {
+  // A training step's outputs need no record. Small blocks that outlast it would keep the allocator from
+  // giving the next step the same memory, which is still in the cache.
+  if (!program.gradients.empty() && !program.place.backward && !Values::instance().holds_origins()) {
+    std::vector<Value> homeless(outputs.begin(), outputs.end());
+    for (Value& output : homeless) output.home = nullptr;
+    return Values::instance().passes(program.place, homeless, program.ops);
+  }
   const auto is_weight = [&](const Value& input) { return this->is_weight(home_of(input)); };
   if (!program.is_one_op || (program.adds && std::any_of(inputs.begin(), inputs.end(), is_weight)))
     return Values::instance().passes(program.place, outputs, program.ops);
@@ -133,7 +144,7 @@ std::vector<Suspect> Calls::take_suspects() {
 
 void Calls::set_watching(bool watching) {
   watching_ = watching;
-  ended_ = false;
+  has_ended = false;
   take_suspects();
   set_weights({});
   steps.clear();

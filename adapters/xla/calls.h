@@ -40,8 +40,8 @@ class Calls {
   bool is_weight(uintptr_t home);
   std::vector<Suspect> take_suspects();
   [[nodiscard]] bool has_suspects() const { return has_suspects_; }
-  // Whether a call has ended since this was last asked.
-  bool take_ended() { return ended_.exchange(false); }
+  // Whether a call has ended on this thread since this was last asked. XLA runs small ones on the caller's.
+  static bool take_ended();
   // Programs that were compiled under a watch may outlive it.
   void set_watching(bool watching);
 
@@ -59,7 +59,6 @@ class Calls {
   std::vector<uintptr_t> weights_;  // sorted
   std::vector<Suspect> suspects_;
   std::atomic<bool> has_suspects_ = false;
-  std::atomic<bool> ended_ = false;
   std::atomic<bool> watching_ = false;
 };
 

@@ -49,7 +49,7 @@ void bind_xla(nb::module_& module) {
       .def("set_watching", &Calls::set_watching, WithoutGil())
       .def("take_suspects", take_suspects)
       .def("has_suspects", &Calls::has_suspects)
-      .def("ended_well", [](Calls& calls) { return calls.take_ended() && !calls.has_suspects(); });
+      .def("ended_well", [](Calls& calls) { return Calls::take_ended() && !calls.has_suspects(); });
   module.attr("xla_calls") = nb::cast(&Calls::instance(), nb::rv_policy::reference);
 }
 

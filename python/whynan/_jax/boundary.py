@@ -58,6 +58,8 @@ class Boundary:
             return
         slot = held_slot(array)
         if not slot.is_finite or not is_float(array.aval):  # indices may have been picked by a NaN
+            if not slot.is_finite:
+                self._training.saw_escape(slot)
             is_loss = self._training.is_loss(slot)
             values.judge(Sink.ESCAPE, self._stack(), "item", [slot.value], differentiable=is_loss)
             self._session.stop_if_faulty()

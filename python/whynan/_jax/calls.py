@@ -43,7 +43,6 @@ class Calls:
                 getattr(leaf, "block_until_ready", bool)()
         except jax.errors.JaxRuntimeError:
             return  # the program meets it when it reads the result
-        xla_calls.ended_well()
         if xla_calls.has_suspects():
             self.finish(leaves)
             self._session.stop_if_faulty()
@@ -75,7 +74,9 @@ class Calls:
             for (content, home), aval in zip(buffers, avals, strict=True)
         ]
         count = len(program.inputs)
-        inputs, outputs = list(map(_as_argument, slots[:count], avals)), slots[count:]
+        self._training.expect(program.gradients)
+        inputs = [_as_argument(slot, aval, context) for slot, aval in zip(slots[:count], avals, strict=False)]
+        outputs = slots[count:]
         place = Place(op_for("jit"), context.stack)
         call = place, [slot.value for slot in inputs], [slot.value for slot in outputs], tripped
         is_decisive = (
@@ -104,14 +105,18 @@ class Calls:
         return [_as_tensor(results[index], context) for index in program.outputs]
 
 
-def _as_argument(slot: Slot, aval: Any) -> Slot:
+def _as_argument(slot: Slot, aval: Any, context: Context) -> Slot:
     slot.is_weight = xla_calls.is_weight(slot.value.home)
-    if slot.array.ndim or slot.is_finite:
+    if slot.is_finite:
         return slot
     values.identify(slot.value)
+    if slot.value.has_origins:
+        return slot
     # A Python number, such as the -jnp.inf in a call of jnp.where, arrives as an array with no past.
-    is_number = not slot.value.has_origins and (aval.weak_type or np.isinf(slot.array))
-    return literal_slot(slot.array) if is_number else slot
+    if not slot.array.ndim and (aval.weak_type or np.isinf(slot.array)):
+        return literal_slot(slot.array)
+    values.introduce(context.stack, slot.value)
+    return slot
 
 
 def _as_tensor(slot: Slot, context: Context) -> Slot:

@@ -12,7 +12,23 @@ from whynan._stacks import Line, define_stack, line_of, outside_frames
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Functions that JAX takes apart. What goes wrong inside one is told by its name.
-_COMPOSITES = {"softmax", "log_softmax", "logsumexp", "mean", "var", "std", "hypot", "logit", "xlogy"}
+_COMPOSITES = {
+    "softmax",
+    "log_softmax",
+    "logsumexp",
+    "mean",
+    "var",
+    "std",
+    "hypot",
+    "logit",
+    "xlogy",
+    "sum",
+    "inv",
+    "solve",
+    "slogdet",
+    "prod",
+    "cumprod",
+}
 # Where JAX tests for NaN and infinity for its own purposes.
 _SELF_TESTING = tuple(
     os.path.join(FOLDER, "_src", part)
@@ -57,12 +73,15 @@ class Context:
     def tests_for_itself(self) -> bool:
         return any(line.file.startswith(_SELF_TESTING) for line in self._inside_jax)
 
-    def derivative_of(self, primitive: str) -> str:
+    def derivative_of(self, primitive: str, passes_on: bool) -> str:
         """The primitive whose built-in derivative an op is part of, if any."""
         for scope in self._scopes:
             if scope.startswith(DERIVATIVE):
                 return scope.removeprefix(DERIVATIVE)
-            if scope.startswith(RULE) and (self.is_transposed or scope != RULE + primitive):
+            # Such a rule also prepares the op's operands and trims its results.
+            if scope.startswith(RULE) and (
+                self.is_transposed or not (passes_on or scope == RULE + primitive)
+            ):
                 return scope.removeprefix(RULE)
         return ""
 

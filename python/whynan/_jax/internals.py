@@ -9,7 +9,7 @@ import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from types import CodeType
 from typing import Any
 
@@ -31,13 +31,13 @@ _private("core", "closed_call_p eval_context trace_ctx physical_aval jaxpr_as_fu
 _ad = _private(
     "interpreters.ad", "primitive_jvps primitive_transposes standard_jvp standard_jvp2 custom_lin_p"
 )
-_api = _private("api", "vjp _post_hook_state _nan_check_posthook")
+_api = _private("api", "value_and_grad vjp _post_hook_state _nan_check_posthook")
 _mlir = _private("interpreters.mlir", "register_lowering lower_fun")
 _pe = _private("interpreters.partial_eval", "dce_rules dce_jaxpr DynamicJaxprTrace trace_to_jaxpr_dynamic")
 _pxla = _private("interpreters.pxla", "lower_sharding_computation ExecuteReplicated")
 _sources = _private("source_info_util", "_source_info_context SourceInfo Transform reset_name_stack")
-_shardings = _private("sharding_impls", "UNSPECIFIED")
-_callback = _private("callback", "_callback_op_sharding")
+_shardings = _private("sharding_impls", "UNSPECIFIED _internal_use_concrete_mesh")
+_mesh = _private("mesh", "empty_concrete_mesh")
 Array = _private("array", "ArrayImpl").ArrayImpl
 UNSPECIFIED = _shardings.UNSPECIFIED
 
@@ -124,18 +124,29 @@ def define_primitive(name: str, function: Callable[..., Any]) -> Any:
     return primitive
 
 
-def _lower_check(context: Any, *operands: Any, program: Any) -> Sequence[Any]:
+def _lower_check(context: Any, *operands: Any, program: Any) -> Any:
     module = context.module_context
     if tuple(module.platforms) != ("cpu",):
         _core.recorder.unwatched(f"JAX computations on {', '.join(module.platforms)}", True)
         return []
     module.add_keepalive(program)
-    call = jax.ffi.build_ffi_lowering_function(_TARGET, has_side_effect=True)(
-        context, *operands, program=program.number
-    )
-    if module.axis_context.num_devices > 1:  # whole arrays, on the first device
-        _mlir.set_sharding(module, call, _callback._callback_op_sharding(module.axis_context, None, []))
-    return []
+    if (devices := getattr(module.axis_context, "num_devices", 1)) > 1:
+        # Gathered, the operands are the same on each device. XLA drops a side effect's own sharding.
+        avals = [core.physical_aval(aval) for aval in context.avals_in]
+        whole = context.replace(avals_in=[core.ShapedArray(aval.shape, aval.dtype) for aval in avals])
+        with _shardings._internal_use_concrete_mesh(_mesh.empty_concrete_mesh):
+            return _mlir.lower_fun(functools.partial(_check_on_first, devices, program))(whole, *operands)
+    return jax.ffi.ffi_lowering(_TARGET, has_side_effect=True)(context, *operands, program=program.number)
+
+
+def _check_on_first(devices: int, program: Any, *operands: Any) -> Any:
+    def on_each(*wholes: Any) -> Any:
+        is_first = jax.lax.axis_index(_TARGET) == 0
+        return jax.lax.cond(is_first, lambda: check_p.bind(*wholes, program=program), lambda: [])
+
+    mesh = jax.sharding.AbstractMesh((devices,), (_TARGET,))
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.shard_map(on_each, mesh=mesh, in_specs=jax.P(), out_specs=[], check_vma=False)(*operands)
 
 
 # It has no effect that JAX knows of, since a function with one loses the fast dispatch.
@@ -145,15 +156,23 @@ check_p.def_abstract_eval(lambda *_, program: [])
 _pe.dce_rules[check_p] = lambda _, eqn: ([True] * len(eqn.invars), eqn)
 _mlir.register_lowering(check_p, _lower_check)
 jax.ffi.register_ffi_target(_TARGET, _core.xla_calls.handler, platform="cpu")
+# Or JAX's error messages would take a hook's frame for the user's line.
+_sources.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
 def on_lowering(patches: Patches, instrument: Callable[[Any], Any]) -> None:
     def make(original: Any) -> Any:
         def lower(closed: Any, *args: Any, **options: Any) -> Any:
             runs_elsewhere = options["lowering_parameters"].for_export or options["lowering_platforms"]
-            return original(
-                closed if thread.is_ours or runs_elsewhere else instrument(closed), *args, **options
-            )
+            if thread.is_ours or runs_elsewhere:
+                return original(closed, *args, **options)
+            try:
+                return original(instrument(closed), *args, **options)
+            except Exception as error:
+                problem = type(error).__name__
+            lowered = original(closed, *args, **options)  # which raises if the error was the program's own
+            _core.recorder.unwatched(f"a JAX function that could not be probed ({problem})", True)
+            return lowered
 
         return lower
 
@@ -243,7 +262,7 @@ def mark_derivatives(patches: Patches, entered: Collection[str]) -> None:
         if getattr(rule, "func", None) in (_ad.standard_jvp, _ad.standard_jvp2):
             terms = [marked(DERIVATIVE + primitive.name, term) for term in rule.args[0]]
             rules[primitive] = functools.partial(rule.func, terms, *rule.args[1:])
-        elif not isinstance(rule, functools.partial):  # the others are linear, or serve many primitives
+        elif not isinstance(rule, functools.partial):  # the others are linear, or do the op in other terms
             rules[primitive] = marked(RULE + primitive.name, rule)
 
 

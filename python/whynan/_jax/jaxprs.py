@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -50,6 +51,26 @@ def mark_of(eqn: Any) -> tuple[str, int]:
         kind, _, site = scopes[-1].rpartition(".")
         return kind + ".", int(site)
     return "", 0
+
+
+_live: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+
+
+def live_eqns(jaxpr: Any) -> list[Any]:
+    """Those that an output, an effect or a mark needs. The whole forward pass of a jitted `init` is dead."""
+    if jaxpr not in _live:
+        needed = {var for var in jaxpr.outvars if isinstance(var, core.Var)}
+        eqns = []
+        for eqn in reversed(jaxpr.eqns):
+            if eqn.effects or not needed.isdisjoint(eqn.outvars) or _holds_mark(eqn):
+                needed.update(var for var in eqn.invars if isinstance(var, core.Var))
+                eqns.append(eqn)
+        _live[jaxpr] = eqns[::-1]
+    return _live[jaxpr]
+
+
+def _holds_mark(eqn: Any) -> bool:
+    return bool(mark_of(eqn)[0]) or any(_holds_mark(e) for inner in inner_jaxprs(eqn) for e in inner.eqns)
 
 
 def is_jax_function(jaxpr: Any) -> bool:

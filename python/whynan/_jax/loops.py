@@ -25,6 +25,8 @@ Iteration = tuple[int, ...]
 _OPS_BEFORE_COMPILING = 2000
 # After so many, an iteration that is non-finite in the same way as an earlier one takes that one's origins.
 _OPS_BEFORE_SKIPPING = 20000
+# Rounding may keep a replay from ever meeting a tolerance that the compiled loop met.
+_MOST_ITERATIONS = 1 << 18
 
 
 class CannotReplay(Exception):
@@ -140,10 +142,6 @@ def while_loop(replay: Replay, eqn: Any, operands: list[Slot], context: Context,
         # Under vmap, the cases that have finished keep their values.
         carry = [_chosen(goes_on, new, old, context) for new, old in zip(results, carry, strict=True)]
     raise CannotReplay("while")
-
-
-# Rounding may keep a replay from ever meeting a tolerance that the compiled loop met.
-_MOST_ITERATIONS = 1 << 20
 
 
 def _chosen(takes_new: Any, new: Slot, old: Slot, context: Context) -> Slot:

@@ -10,14 +10,12 @@ from whynan._jax.context import Context
 _NAMES = {
     "add_any": "add",
     "broadcast_in_dim": "broadcast_to",
-    "cholesky": "linalg_cholesky",
     "concatenate": "cat",
     "conv_general_dilated": "convolution",
     "convert_element_type": "cast",
     "copy": "clone",
+    "custom_linear_solve": "solve",
     "dot_general": "matmul",
-    "eig": "linalg_eig",
-    "eigh": "linalg_eigh",
     "erf_inv": "erfinv",
     "integer_pow": "pow",
     "is_finite": "isfinite",
@@ -35,7 +33,6 @@ _NAMES = {
     "scatter-add": "scatter_add",
     "select_n": "where",
     "subtract": "sub",
-    "svd": "linalg_svd",
     "top_k": "topk",
 }
 # Ops that the table lacks, or that differ from their namesakes there: JAX's sign gives NaN for NaN.
@@ -71,8 +68,9 @@ def op_for(primitive: str, composite: str = "", is_mute: bool = False) -> int:
     return define_op(composite or name, primitive in _ELEMENTWISE, _LIKE.get(primitive, name))
 
 
-def place_of(primitive: str, context: Context, iteration: tuple[int, ...]) -> Place:
-    forward = context.derivative_of(primitive)
+def place_of(primitive: str, context: Context, iteration: tuple[int, ...], passes_on: bool = False) -> Place:
+    """An op `passes_on` if it reads a non-finite value of the forward pass."""
+    forward = context.derivative_of(primitive, passes_on)
     is_backward = bool(forward) or context.is_transposed
     is_mute = primitive in TESTS and (is_backward or context.tests_for_itself)
     return Place(

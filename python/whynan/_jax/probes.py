@@ -10,7 +10,7 @@ import numpy as np
 
 from whynan._jax import internals
 from whynan._jax.internals import UNSPECIFIED, core, jax
-from whynan._jax.jaxprs import CALLS, LOSS, PRINTS, dtype_code, is_float, mark_of, opened
+from whynan._jax.jaxprs import CALLS, LOSS, PRINTS, dtype_code, is_float, live_eqns, mark_of, opened
 
 _DECIDES = {"argmax", "argmin", "sort", "top_k", "approx_top_k", "is_finite"}
 # Their result is finite if their one tensor operand is, or else NaN, which does not vanish.
@@ -30,7 +30,7 @@ def _fold(total: Any, *values: Any) -> Any:
 
 
 _fold_p = internals.define_primitive("whynan_fold", _fold)
-_zeros_p = jax.lax.broadcast_in_dim_p
+_ZERO = core.Literal(np.float32(0), core.ShapedArray((), np.dtype(np.float32)))
 
 
 @dataclass
@@ -52,7 +52,7 @@ def probed(jaxpr: Any) -> Probed:
 def _at_risk(eqn: Any) -> list[Any]:
     name, operands = eqn.primitive.name, eqn.invars
     if name == "div":
-        return operands[1:]  # type: ignore[no-any-return]
+        return [operands[1]]
     if name == "pow":
         is_growing = isinstance(operands[1], core.Literal) and np.all(operands[1].val >= 0)
         return [] if is_growing else [operands[0]]
@@ -81,10 +81,9 @@ def _source_of(eqn: Any) -> Any:
     """The operand to probe in place of the result, if the op can hardly overflow. None if there is none."""
     name = eqn.primitive.name
     tensors = [operand for operand in eqn.invars if not isinstance(operand, core.Literal)]
-    first = eqn.invars[0] if eqn.invars else None
     is_wide = _is_wide(eqn.outvars[0].aval)
-    if name == "div" and is_wide and not eqn.invars[1].aval.shape and first.aval.shape:  # type: ignore[union-attr]
-        return first  # a mean, or Adam's correction
+    if name == "div" and is_wide and not eqn.invars[1].aval.shape and eqn.invars[0].aval.shape:
+        return eqn.invars[0]  # a mean, or Adam's correction
     keeps = name in _KEEPS_FINITE or (is_wide and name in ("add", "sub"))
     keeps = keeps or (name == "convert_element_type" and is_wide and eqn.invars[0].aval.dtype != np.float64)
     has_finite_literals = all(np.all(np.isfinite(o.val)) for o in eqn.invars if isinstance(o, core.Literal))
@@ -100,7 +99,7 @@ class _Surgery:
 
     def result(self) -> Probed | None:
         jaxpr = self._jaxpr
-        for eqn in jaxpr.eqns:
+        for eqn in live_eqns(jaxpr):
             for operand in _at_risk(eqn):
                 # An infinite divisor does harm only by way of an overflow, but a NaN counts everywhere else.
                 self._want(operand, eqn.primitive.name in ("div", "rsqrt", "pow", "integer_pow"))
@@ -175,7 +174,7 @@ class _Surgery:
         invars = [*test.jaxpr.invars[:at], core.Var(aval), *test.jaxpr.invars[at:]]
         zeros = core.Var(aval)
         spread = {"shape": aval.shape, "broadcast_dimensions": (), "sharding": None}
-        self._eqns.append(core.new_jaxpr_eqn([_ZERO], [zeros], _zeros_p, spread, set()))
+        self._eqns.append(core.new_jaxpr_eqn([_ZERO], [zeros], jax.lax.broadcast_in_dim_p, spread, set()))
         at += params["body_nconsts"]
         return eqn.replace(
             invars=[*eqn.invars[:at], zeros, *eqn.invars[at:]],
@@ -198,16 +197,13 @@ class _Surgery:
         )
 
 
-_ZERO = core.Literal(np.float32(0), core.ShapedArray((), np.dtype(np.float32)))
-
-
 def has_probes(closed: Any) -> bool:
     inner = probed(closed.jaxpr)
     return bool(inner.count or inner.inputs)
 
 
 def folded(closed: Any, at: int, aval: Any = _ZERO.aval) -> Any:
-    """With one more input, at `at`, and one more output, the first: that input, unless a probe has tripped."""
+    """With one more input, at `at`, and one more output, the first: that input, unless a probe trips."""
     inner = probed(closed.jaxpr)
     jaxpr, own = inner.jaxpr, len(closed.jaxpr.outvars)
     before, after = core.Var(aval), core.Var(aval)

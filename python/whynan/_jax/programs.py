@@ -73,11 +73,7 @@ def _returns_gradients(jaxpr: Any) -> bool:
 
 def instrumented(closed: Any) -> Any:
     if closed not in _instrumented:
-        try:
-            _instrumented[closed] = _with_check(closed)
-        except Exception as error:
-            recorder.unwatched(f"a JAX function that could not be probed ({type(error).__name__})", True)
-            return closed
+        _instrumented[closed] = _with_check(closed)
     return _instrumented[closed]
 
 

@@ -12,7 +12,18 @@ from whynan._jax import loops, shards
 from whynan._jax.context import Context
 from whynan._jax.evaluate import evaluate
 from whynan._jax.internals import core
-from whynan._jax.jaxprs import CALLS, LOSS, PRINTS, WEIGHTS, inner_jaxprs, is_float, mark_of, opened, stored
+from whynan._jax.jaxprs import (
+    CALLS,
+    LOSS,
+    PRINTS,
+    WEIGHTS,
+    inner_jaxprs,
+    is_float,
+    live_eqns,
+    mark_of,
+    opened,
+    stored,
+)
 from whynan._jax.loops import CannotReplay, Iteration
 from whynan._jax.ops import TESTS, place_of
 from whynan._jax.slots import Slot, held_slot, literal_slot, slot_of
@@ -35,9 +46,10 @@ class Replay:
     def run(self, closed: Any, arguments: Sequence[Slot], context: Context, at: Iteration) -> list[Slot]:
         jaxpr = opened(closed)
         slots = self.bind(closed, arguments)
-        last_uses = {var: eqn for eqn in jaxpr.eqns for var in eqn.invars if isinstance(var, core.Var)}
+        eqns = live_eqns(jaxpr)
+        last_uses = {var: eqn for eqn in eqns for var in eqn.invars if isinstance(var, core.Var)}
         last_uses.update((var, None) for var in jaxpr.outvars if isinstance(var, core.Var))
-        for eqn in jaxpr.eqns:
+        for eqn in eqns:
             results = self.apply(eqn, self.read(slots, eqn.invars), context.of(eqn), at)
             slots.update(zip(eqn.outvars, results, strict=True))
             for var in (*eqn.invars, *eqn.outvars):
@@ -98,7 +110,8 @@ class Replay:
 
         shown = "select" if name == "select_n" and not is_where else name
         outputs = [result.value for result in results]
-        values.observe(place_of(shown, context, at), inputs, outputs, rerun_by(shapes, in_float64))
+        passes_on = any(not (operand.is_finite or operand.value.is_from_gradient) for operand in operands)
+        values.observe(place_of(shown, context, at, passes_on), inputs, outputs, rerun_by(shapes, in_float64))
         self._follow_training(eqn, operands, results, context)
         return results
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from whynan._core import values
 from whynan._jax.context import Context
-from whynan._jax.jaxprs import CALLS, opened, stored
+from whynan._jax.jaxprs import CALLS, live_eqns, opened, stored
 from whynan._jax.loops import Iteration, joined, part_of
 from whynan._jax.ops import place_of
 from whynan._jax.slots import Slot, slot_of
@@ -69,7 +69,7 @@ class _Mesh:
     ) -> list[list[Slot]]:
         replay, jaxpr = self._replay, opened(closed)
         slots = [replay.bind(closed, own) for own in arguments]
-        for eqn in jaxpr.eqns:
+        for eqn in live_eqns(jaxpr):
             operands = [replay.read(own, eqn.invars) for own in slots]
             for own, results in zip(slots, self._apply(eqn, operands, context.of(eqn), at), strict=True):
                 own.update(zip(eqn.outvars, results, strict=True))

@@ -16,6 +16,8 @@ from whynan._core import Operand, Sink, recorder, values, xla_calls
 from whynan._jax.slots import Slot
 
 _steps = xla_calls.steps
+# A smaller factor of the loss is a weight of the model's, and no loss scale.
+_LEAST_FIRST_SCALE = 128
 
 
 @dataclass
@@ -61,7 +63,9 @@ class Training:
         if self._is_in_step:
             return
         tensors = [weight for weight in weights if not weight.is_literal]
-        is_ruined = self._has_begun and any(map(_is_spoilt, tensors))
+        is_ruined = self._has_begun and any(
+            _is_spoilt(tensor, bool(self._step.updates)) for tensor in tensors
+        )
         is_skipped = False
         if is_ruined or _steps.repeats(site):
             updates = self._step.updates
@@ -78,6 +82,11 @@ class Training:
         self._step.weights[site] = weights
         self._has_begun = True
 
+    def expect(self, gradients: Sequence[tuple[int, int]]) -> None:
+        """What a compiled step does before its gradient is part of that step."""
+        if gradients and not self._step and _steps.repeats(gradients[0][0]):
+            recorder.weight_updated()
+
     def count(self, gradients: Sequence[tuple[int, int]]) -> None:
         """For gradients that were not replayed."""
         for site, times in gradients:
@@ -90,6 +99,8 @@ class Training:
         self._step.scale = loss.scale
         if not loss.is_finite and not loss.is_literal:
             self._note(self._step.losses, loss, stack)
+            # This alone is a skipped batch. It keeps the loss's place before whatever its gradient does.
+            values.judge(Sink.ESCAPE, stack, "grad", [loss.value], differentiable=True)
 
     def saw_test(self, tested: Slot, stack: int) -> None:
         if not tested.is_literal and (tested.value.is_from_gradient or self.is_loss(tested)):
@@ -105,12 +116,25 @@ class Training:
             step.updates.clear()
             step.guards_itself = True
 
+    def saw_escape(self, slot: Slot) -> None:
+        """An infinite loss is only a warning as a result, so its gradient's NaN would take the first place."""
+        step = self._step
+        if not step.tested and not self._is_scaled(step) and not self.is_loss(slot):
+            for loss, stack in step.losses:
+                if np.isinf(loss.array).any():
+                    values.judge(Sink.LOSS, stack, "grad", [loss.value], differentiable=True)
+
     def is_loss(self, slot: Slot) -> bool:
         return bool(self._step.losses) and slot.array.size == 1 and not slot.is_finite
 
     def finish(self) -> None:
         step = self._step
-        is_skipped = step.guards_itself or (bool(step.tested) and not step.updates)
+        # With no next step to show it, a tested gradient may as well have been cleaned and applied.
+        is_skipped = (
+            bool(step.tested)
+            and not step.updates
+            and bool(step.losses or self._skips or self._is_scaled(step))
+        )
         counts = self._close(is_skipped, bool(step.updates))
         if step.updates:
             values.judge(
@@ -125,32 +149,33 @@ class Training:
         found.append((slot, stack))
         _steps.set_undecided(True)
 
+    def _is_scaled(self, step: _Step) -> bool:
+        return step.scale >= _LEAST_FIRST_SCALE or (self._has_scaler and step.scale > 0)
+
     def _close(self, is_skipped: bool, is_applied: bool) -> bool:
         """Judges the step, and says whether it counts as one."""
         step, self._step = self._step, _Step()
         _steps.set_undecided(False)
-        is_scaled = is_skipped and (step.scale > 1 or (self._has_scaler and step.scale > 0))
+        is_scaled = is_skipped and self._is_scaled(step)
         self._skips = self._skips + 1 if is_skipped else 0
         if is_scaled:
             self._has_scaler = True
             recorder.scaler_stepped(recorder.step(), [Operand.scalar(step.scale), Operand.scalar(1)])
         is_guarded = not is_scaled and not is_applied and (is_skipped or bool(step.tested))
-        for loss, stack in step.losses:
-            values.judge(
-                Sink.ESCAPE if is_guarded else Sink.LOSS, stack, "grad", [loss.value], differentiable=True
-            )
+        for loss, stack in () if is_guarded else step.losses:
+            values.judge(Sink.LOSS, stack, "grad", [loss.value], differentiable=True)
         if is_skipped:
             for tested, stack in step.tested:
                 values.judge(Sink.GRADIENT if is_scaled else Sink.ESCAPE, stack, "isfinite", [tested.value])
         return is_scaled or not is_skipped
 
 
-def _is_spoilt(slot: Slot) -> bool:
+def _is_spoilt(slot: Slot, follows_bad_update: bool = False) -> bool:
     """By an update: what a gradient is taken for may also be data, or hold a mask."""
     if slot.is_finite or slot.is_literal:
         return False
     values.identify(slot.value)
-    return slot.value.has_origins and slot.value.is_from_gradient
+    return slot.value.has_origins and (follows_bad_update or slot.value.is_from_gradient)
 
 
 def _are_equal(before: Sequence[Slot] | None, after: Sequence[Slot]) -> bool:

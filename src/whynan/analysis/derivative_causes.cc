@@ -55,7 +55,7 @@ Cause cause_in_derivative(const Case& found) {
             format("the input is 0{}, where {} has no derivative", found.share(), op),
             "add a small number under the root, or move the input off 0"};
   }
-  if (found.op_is({"linalg_eigh", "linalg_eig", "linalg_svd"})) {
+  if (found.op_is({"linalg_eigh", "linalg_eig", "linalg_svd", "eigh", "eig", "svd"})) {
     return {
         "repeated-eigenvalues",
         format("two values of {} are equal, and the derivative divides by their difference", op),
