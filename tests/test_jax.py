@@ -168,6 +168,29 @@ def test_gradients_that_the_program_cleans_do_no_harm():
     assert report["verdict"] == "healthy"
 
 
+def test_a_hand_written_loss_scale_pardons_overflow():
+    report, _ = watched(
+        """
+        w, scale = jnp.ones(2), 2.0**16
+        for _ in range(5):
+            g = jax.grad(lambda w: scale * (w.astype(jnp.float16) * 3).astype(float).sum())(w)
+            w, scale = (w - 0.1 * g / scale, scale) if jnp.isfinite(g).all() else (w, scale / 2)
+        print(scale)
+        """
+    )
+    assert (report["verdict"], report["stdout"]) == ("healthy", "16384.0\n")
+
+
+def test_a_median_passes_on_the_blame():
+    report, path = watched(
+        """
+        logs = jnp.log(np.array([1.0, -1.0, 2.0]))  # born
+        print(jnp.median(logs))
+        """
+    )
+    assert_blamed(report, path, op="log")
+
+
 def test_several_devices():
     body = """
         jax.config.update("jax_num_cpu_devices", 2)

@@ -6,6 +6,8 @@ import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from whynan._core import Place, Sink, values, xla_calls
 from whynan._jax import internals
 from whynan._jax.calls import Calls
@@ -17,6 +19,7 @@ from whynan._jax.slots import Slot, held_slot, kept
 from whynan._jax.training import Training
 from whynan._patches import guest
 from whynan._stacks import is_library, outside_frames
+from whynan._values import value_of
 
 if TYPE_CHECKING:
     from whynan._session import Session
@@ -39,6 +42,8 @@ class Boundary:
 
     def arrive(self, data: Any, result: Any) -> None:
         if thread.is_ours or isinstance(data, jax.Array):
+            return
+        if type(data) is np.ndarray and data.flags.c_contiguous and value_of(data).is_finite():
             return
         sources = (
             {id(leaf) for leaf in jax.tree_util.tree_leaves(data)} if not isinstance(result, Array) else ()

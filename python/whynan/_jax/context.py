@@ -34,6 +34,7 @@ _SELF_TESTING = tuple(
     os.path.join(FOLDER, "_src", part)
     for part in ("ops", "nn", "scipy", "random", "lax/other.py", "lax/special.py", "numpy/linalg.py")
 )
+_REDUCTIONS = os.path.join(FOLDER, "_src", "numpy", "reductions.py")
 _OPTIMIZERS = "/optax/", "/optimizers/", "/example_libraries/optimizers.py"
 _MOST_CALL_SITES = 256
 
@@ -72,6 +73,10 @@ class Context:
     @cached_property
     def tests_for_itself(self) -> bool:
         return any(line.file.startswith(_SELF_TESTING) for line in self._inside_jax)
+
+    @cached_property
+    def is_in_reduction(self) -> bool:
+        return any(line.file == _REDUCTIONS for line in self._inside_jax)
 
     def derivative_of(self, primitive: str, passes_on: bool) -> str:
         """The primitive whose built-in derivative an op is part of, if any."""

@@ -21,10 +21,6 @@ def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any) -> A
     return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
 
 
-def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *operands, **_: function(*operands)
-
-
 # XLA takes 10 ms or more to compile an op. These have the same results in NumPy.
 _MOVES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
@@ -37,29 +33,26 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "squeeze": lambda x, *, dimensions: x.squeeze(dimensions),
     "transpose": lambda x, *, permutation: x.transpose(permutation),
 }
-_ARITHMETIC = {
-    name: _plain(function)
-    for name, function in {
-        "abs": np.abs,
-        "add": np.add,
-        "add_any": np.add,
-        "convert_element_type": np.asarray,
-        "div": np.divide,
-        "eq": np.equal,
-        "ge": np.greater_equal,
-        "gt": np.greater,
-        "is_finite": np.isfinite,
-        "le": np.less_equal,
-        "lt": np.less,
-        "max": np.maximum,
-        "min": np.minimum,
-        "mul": np.multiply,
-        "ne": np.not_equal,
-        "neg": np.negative,
-        "sqrt": np.sqrt,
-        "square": np.square,
-        "sub": np.subtract,
-    }.items()
+_ARITHMETIC: dict[str, Callable[..., Any]] = {
+    "abs": np.abs,
+    "add": np.add,
+    "add_any": np.add,
+    "convert_element_type": np.asarray,
+    "div": np.divide,
+    "eq": np.equal,
+    "ge": np.greater_equal,
+    "gt": np.greater,
+    "is_finite": np.isfinite,
+    "le": np.less_equal,
+    "lt": np.less,
+    "max": np.maximum,
+    "min": np.minimum,
+    "mul": np.multiply,
+    "ne": np.not_equal,
+    "neg": np.negative,
+    "sqrt": np.sqrt,
+    "square": np.square,
+    "sub": np.subtract,
 }
 _PLAIN_FLOATS = np.float16, np.float32, np.float64
 
@@ -78,7 +71,7 @@ def evaluate(eqn: Any, operands: Sequence[Any], wide: bool = False) -> list[Any]
         and not eqn.params.get("out_dtype")
     ):
         with np.errstate(all="ignore"):
-            exact = np.asarray(_ARITHMETIC[name](*operands, **eqn.params))
+            exact = np.asarray(_ARITHMETIC[name](*operands))
             return [exact if wide else _flushed(exact.astype(result.dtype))]
     params = tuple((key, _replayed(key, value, wide)) for key, value in eqn.params.items())
     function = _compiled_op(eqn.primitive, params, tuple(_key_type(var.aval) for var in eqn.invars))

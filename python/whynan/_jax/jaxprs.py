@@ -74,7 +74,7 @@ def _holds_mark(eqn: Any) -> bool:
 
 
 def is_jax_function(jaxpr: Any) -> bool:
-    return (jaxpr.debug_info.func_filename or FOLDER).startswith(FOLDER)
+    return str(jaxpr.debug_info.func_filename or FOLDER).startswith(FOLDER)
 
 
 def is_float(aval: Any) -> bool:

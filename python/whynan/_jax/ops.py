@@ -46,6 +46,7 @@ _LIKE = {
     "psum": "add",
     "reduce_precision": "abs",
     "scatter-sub": "scatter_add",
+    "select": "slice",
     "sign": "clone",
 }
 _ELEMENTWISE = {

@@ -26,7 +26,7 @@ from whynan._jax.jaxprs import (
 )
 from whynan._jax.loops import CannotReplay, Iteration
 from whynan._jax.ops import TESTS, place_of
-from whynan._jax.slots import Slot, held_slot, literal_slot, slot_of
+from whynan._jax.slots import Slot, filler_slot, held_slot, literal_slot, slot_of
 from whynan._jax.training import Training
 from whynan._values import rerun_by
 
@@ -70,6 +70,8 @@ class Replay:
     def apply(self, eqn: Any, operands: list[Slot], context: Context, at: Iteration) -> list[Slot]:
         name = eqn.primitive.name
         self.ops += 1
+        if context.is_in_reduction:
+            operands = [filler_slot(o.array) if o.is_literal and np.isnan(o.array) else o for o in operands]
         if name in CALLS:
             return self.run(eqn.params[CALLS[name]], operands, context, at)
         if name == "cond":
@@ -87,6 +89,8 @@ class Replay:
             return []
         if loops.calls_host(eqn):
             raise CannotReplay(name)
+        if any(operand.is_filler for operand in operands):
+            return _fill(eqn, operands, context, at)
         return self.compute(eqn, operands, context, at)
 
     def compute(self, eqn: Any, operands: list[Slot], context: Context, at: Iteration) -> list[Slot]:
@@ -138,12 +142,24 @@ class Replay:
         ):
             result.scale = next((float(o.array) for o in operands if not o.is_differentiated), 0)
         elif context.is_differentiated or context.is_transposed:
-            return
+            if context.is_transposed and result.array.dtype == np.float16 and np.isinf(result.array).any():
+                self.training.saw_half_overflow()
         elif name in ("add", "sub") and any(operand.is_weight for operand in operands):
             if not result.is_finite and result.value.is_from_gradient:
                 self.training.saw_update(result, context.stack)
         elif name in TESTS and not operands[0].is_finite and not context.tests_for_itself:
             self.training.saw_test(operands[0], context.stack)
+
+
+def _fill(eqn: Any, operands: list[Slot], context: Context, at: Iteration) -> list[Slot]:
+    """A median is NaN if any element is, by a select. That NaN takes the element's origin."""
+    arrays = evaluate(eqn, [operand.array for operand in operands])
+    if len(operands) == 1:
+        return [filler_slot(array) for array in arrays]
+    results = [slot_of(array) for array in arrays]
+    inputs = [operand.value for operand in operands]
+    values.observe(place_of("select", context, at), inputs, [result.value for result in results], None)
+    return results
 
 
 def _constant(literal: Any) -> Slot:

@@ -18,6 +18,7 @@ class Slot:
     array: Any
     value: Value
     is_literal: bool = False
+    is_filler: bool = False
     is_weight: bool = False
     is_differentiated: bool = False
     scale: float = 0  # for a product of a loss and a plain number, that number
@@ -40,6 +41,11 @@ def literal_slot(array: Any) -> Slot:
     if array.ndim or not jax.dtypes.issubdtype(array.dtype, np.floating):
         return slot_of(array)
     return Slot(array, Value(float(array)), is_literal=True)
+
+
+def filler_slot(array: Any) -> Slot:
+    """The NaN that a reduction of JAX's returns in place of a result. To the recorder, it is only a shape."""
+    return Slot(array, slot_of(np.zeros_like(array)).value, is_filler=True)
 
 
 def held_slot(array: Any) -> Slot:

@@ -18,6 +18,7 @@ from whynan._jax.slots import Slot
 _steps = xla_calls.steps
 # A smaller factor of the loss is a weight of the model's, and no loss scale.
 _LEAST_FIRST_SCALE = 128
+_MOST_HALVINGS = 32
 
 
 @dataclass
@@ -29,6 +30,7 @@ class _Step:
     updates: list[tuple[Slot, int]] = field(default_factory=list)
     weights: dict[int, Sequence[Slot]] = field(default_factory=dict)  # by site, where they were replayed
     scale: float = 0
+    overflowed_half: bool = False  # in the backward pass
     guards_itself: bool = False  # a compiled step tested its values, and returned no bad update
 
     def __bool__(self) -> bool:
@@ -102,6 +104,9 @@ class Training:
             # This alone is a skipped batch. It keeps the loss's place before whatever its gradient does.
             values.judge(Sink.ESCAPE, stack, "grad", [loss.value], differentiable=True)
 
+    def saw_half_overflow(self) -> None:
+        self._step.overflowed_half = True
+
     def saw_test(self, tested: Slot, stack: int) -> None:
         if not tested.is_literal and (tested.value.is_from_gradient or self.is_loss(tested)):
             self._note(self._step.tested, tested, stack)
@@ -117,7 +122,7 @@ class Training:
             step.guards_itself = True
 
     def saw_escape(self, slot: Slot) -> None:
-        """An infinite loss is only a warning as a result, so its gradient's NaN would take the first place."""
+        """An infinite loss alone is only a warning, so its gradient's NaN would take the first place."""
         step = self._step
         if not step.tested and not self._is_scaled(step) and not self.is_loss(slot):
             for loss, stack in step.losses:
@@ -150,7 +155,10 @@ class Training:
         _steps.set_undecided(True)
 
     def _is_scaled(self, step: _Step) -> bool:
-        return step.scale >= _LEAST_FIRST_SCALE or (self._has_scaler and step.scale > 0)
+        if step.scale:
+            return step.scale >= _LEAST_FIRST_SCALE or self._has_scaler
+        # An eager product is not replayed while it is finite, so there the scale is never seen.
+        return step.overflowed_half and not step.losses and self._skips < _MOST_HALVINGS
 
     def _close(self, is_skipped: bool, is_applied: bool) -> bool:
         """Judges the step, and says whether it counts as one."""
@@ -160,7 +168,7 @@ class Training:
         self._skips = self._skips + 1 if is_skipped else 0
         if is_scaled:
             self._has_scaler = True
-            recorder.scaler_stepped(recorder.step(), [Operand.scalar(step.scale), Operand.scalar(1)])
+            recorder.scaler_stepped(recorder.step(), [Operand.scalar(step.scale or 1), Operand.scalar(1)])
         is_guarded = not is_scaled and not is_applied and (is_skipped or bool(step.tested))
         for loss, stack in () if is_guarded else step.losses:
             values.judge(Sink.LOSS, stack, "grad", [loss.value], differentiable=True)
