@@ -101,8 +101,9 @@ bool Calls::passes(const Program& program, std::span<Value> inputs, std::span<Va
   // A training step's outputs need no record. Small blocks that outlast it would keep the allocator from
   // giving the next step the same memory, which is still in the cache.
   if (!program.gradients.empty() && !program.place.backward && !Values::instance().holds_origins()) {
-    std::vector<Value> homeless(outputs.begin(), outputs.end());
-    for (Value& output : homeless) output.home = nullptr;
+    std::vector<Value> homeless;
+    homeless.reserve(program.telling.size());
+    for (const size_t index : program.telling) homeless.push_back({outputs[index].view});
     return Values::instance().passes(program.place, homeless, program.ops);
   }
   const auto is_weight = [&](const Value& input) { return this->is_weight(home_of(input)); };

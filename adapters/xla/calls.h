@@ -14,6 +14,7 @@ struct Program {
   std::vector<DType> dtypes;  // of all three, in that order
   size_t inputs = 0;
   size_t outputs = 0;
+  std::vector<size_t> telling;  // if these outputs are finite, all are
   int64_t ops = 0;
   std::vector<std::pair<int64_t, int64_t>> gradients;  // each site, and how many times in a row
   bool is_one_op = false;  // as the program sees it; what it makes of a gradient is then part of an update

@@ -11,12 +11,12 @@ namespace nb = nanobind;
 using xla::Calls;
 
 int64_t define(Calls& calls, const Place& place, const std::vector<uint8_t>& codes, size_t inputs,
-               size_t outputs, int64_t ops, std::vector<std::pair<int64_t, int64_t>> gradients,
-               bool is_one_op, bool adds) {
+               size_t outputs, std::vector<size_t> telling, int64_t ops,
+               std::vector<std::pair<int64_t, int64_t>> gradients, bool is_one_op, bool adds) {
   std::vector<DType> dtypes(codes.size());
   std::transform(codes.begin(), codes.end(), dtypes.begin(), [](uint8_t code) { return DType{code}; });
-  return calls.define(
-      {place, std::move(dtypes), inputs, outputs, ops, std::move(gradients), is_one_op, adds});
+  return calls.define({place, std::move(dtypes), inputs, outputs, std::move(telling), ops,
+                       std::move(gradients), is_one_op, adds});
 }
 
 nb::list take_suspects(Calls& calls) {

@@ -15,6 +15,9 @@ from whynan._jax.jaxprs import WEIGHTS, all_eqns, dtype_code, inner_jaxprs, is_j
 from whynan._jax.ops import neutral_name
 from whynan._jax.probes import probed
 
+# So many first operands of these ops make the result non-finite wherever they are.
+_CARRIED_OPERANDS = {"add": 2, "sub": 2, "mul": 2, "div": 1, "neg": 1}
+
 by_number: weakref.WeakValueDictionary[int, Program] = weakref.WeakValueDictionary()
 _instrumented: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -35,12 +38,19 @@ class Program:
         is_layer = "dot_general" in names or "conv_general_dilated" in names
         # One of JAX's own functions is called from many lines, which only a replay tells apart.
         stack = 0 if is_own else live_context({}).stack
+        results = [self.jaxpr.outvars[index] for index in outputs]
+        shown = _shown_by_others(self.jaxpr, results)
         self.number = np.int64(
             xla_calls.define(
                 Place(define_op("jit", False), stack, backward=_returns_gradients(self.jaxpr)),
                 [dtype_code(var.aval) for var in checked],
                 len(inputs),
                 len(outputs),
+                [
+                    place
+                    for place, var in enumerate(results)
+                    if not isinstance(var, core.Var) or var not in shown
+                ],
                 self.ops,
                 self.gradients,
                 is_own and not is_layer and not self.gradients,
@@ -63,6 +73,17 @@ def gradients_in(jaxpr: Any) -> list[tuple[int, int]]:
         else:
             found += inner
     return found
+
+
+def _shown_by_others(jaxpr: Any, results: list[Any]) -> set[Any]:
+    """Values that cannot be non-finite unless a later result is, as Adam's mean shows in the new weights."""
+    checked = {var for var in results if isinstance(var, core.Var)}
+    shown: set[Any] = set()
+    for eqn in reversed(jaxpr.eqns):
+        operands = eqn.invars[: _CARRIED_OPERANDS.get(eqn.primitive.name, 0)]
+        if operands and eqn.outvars[0].aval.size and (eqn.outvars[0] in checked or eqn.outvars[0] in shown):
+            shown.update(var for var in operands if isinstance(var, core.Var))
+    return shown
 
 
 def _returns_gradients(jaxpr: Any) -> bool:
