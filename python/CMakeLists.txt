@@ -7,8 +7,9 @@ add_subdirectory(${PROJECT_SOURCE_DIR}/adapters/tensorflow adapters/tensorflow)
 
 nanobind_add_module(_core NOSTRIP NB_DOMAIN whynan NB_SUPPRESS_WARNINGS
   bindings/capture.cc bindings/debug_ops.cc bindings/dump_files.cc bindings/graph.cc bindings/grpc.cc
-  bindings/health.cc bindings/inspect.cc bindings/module.cc bindings/onnx.cc bindings/tensorflow.cc bindings/tensorflow_eager.cc
-  bindings/values.cc)
+  bindings/health.cc bindings/inspect.cc bindings/module.cc bindings/onnx.cc bindings/tensorflow.cc
+  bindings/tensorflow_eager.cc bindings/values.cc bindings/xla.cc ../adapters/xla/calls.cc
+  ../adapters/xla/gradient_steps.cc)
 target_compile_definitions(_core PRIVATE WHYNAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_core PRIVATE whynan_capture whynan_debug_ops whynan_debug_server whynan_graph
   whynan_inspect whynan_models whynan_report whynan_tensorflow)
@@ -16,5 +17,5 @@ set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)  # where the CUDA 
 install(TARGETS _core LIBRARY DESTINATION whynan COMPONENT python)
 
 # An adapter is built on first use, against the user's own framework.
-install(DIRECTORY ${PROJECT_SOURCE_DIR}/adapters DESTINATION whynan/_native COMPONENT python)
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/adapters/torch DESTINATION whynan/_native/adapters COMPONENT python)
 add_custom_target(whynan_package DEPENDS _core whynan_cli $<TARGET_NAME_IF_EXISTS:whynan_cuda>)

@@ -1,4 +1,4 @@
-"""The loop of the JAX workloads. Prints the first call's seconds; then seconds a step for each count."""
+"""The loop of the JAX workloads. Prints the first call's seconds; then answers counts with seconds."""
 
 from __future__ import annotations
 
@@ -27,17 +27,17 @@ def serve(model: nn.Module, inputs: Any, targets: Any) -> None:
         updates, state = optimizer.update(gradients, state, params)
         return optax.apply_updates(params, updates), state, loss
 
-    def seconds_a_step(count: int) -> float:
+    def seconds_for(count: int) -> float:
         nonlocal params, state
         start = time.perf_counter()
         for _ in range(count):
             params, state, _loss = step(params, state, inputs, targets)
         jax.block_until_ready(params)
-        return (time.perf_counter() - start) / count
+        return time.perf_counter() - start
 
     if "checker" in sys.argv:
         jax.config.update("jax_debug_nans", True)
         jax.config.update("jax_debug_infs", True)
-    print(seconds_a_step(1), flush=True)
+    print(seconds_for(1), flush=True)
     for line in sys.stdin:
-        print(seconds_a_step(int(line)), flush=True)
+        print(seconds_for(int(line)), flush=True)

@@ -13,6 +13,7 @@ version: str
 api: object
 recorder: Recorder
 values: Values
+xla_calls: XlaCalls
 WRITTEN: int
 DIFFERENTIABLE: int
 WEIGHT: int
@@ -166,6 +167,35 @@ class Replays:
     ) -> None: ...
 
 def watch_buffer_reads(type: type, callback: Callable[[Any], object] | None) -> None: ...
+
+class GradientSteps:
+    def repeats(self, site: int) -> bool: ...
+    def begin(self, site: int, updated: bool) -> None: ...
+    def end(self, site: int) -> None: ...
+    def set_undecided(self, undecided: bool) -> None: ...
+
+class XlaCalls:
+    handler: object
+    steps: GradientSteps
+    def define(
+        self,
+        place: Place,
+        dtypes: Sequence[int],
+        inputs: int,
+        outputs: int,
+        telling: Sequence[int],
+        ops: int,
+        gradients: Sequence[tuple[int, int]],
+        is_one_op: bool,
+        adds: bool,
+        /,
+    ) -> int: ...
+    def set_weights(self, homes: Sequence[int]) -> None: ...
+    def is_weight(self, home: int) -> bool: ...
+    def set_watching(self, watching: bool) -> None: ...
+    def take_suspects(self) -> list[tuple[int, list[bytes], list[int], list[int]]]: ...
+    def has_suspects(self) -> bool: ...
+    def ended_well(self) -> bool: ...
 
 class Call:
     def __init__(

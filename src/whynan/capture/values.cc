@@ -4,6 +4,8 @@
 
 #include <cstring>
 
+#include "whynan/lineage/elements.h"
+
 namespace whynan {
 namespace {
 
@@ -188,10 +190,13 @@ bool Values::inherit(Value& value, const Origins& origins) {
 }
 
 bool Values::inherit(Value& value, Value& twin) {
-  const bool is_equal = twin.storage && value.view.dtype == twin.view.dtype &&
+  // A replay rounds in its own way, and may give a NaN the other sign.
+  const auto classes = [](const Value& of) { return classes_of(of.view, of.view.shape); };
+  const bool is_alike = twin.storage && value.view.dtype == twin.view.dtype &&
                         value.bytes() == twin.bytes() &&
-                        std::memcmp(value.view.data, twin.view.data, value.bytes()) == 0;
-  if (!is_equal) return inherit(value, origins_of(twin));
+                        (std::memcmp(value.view.data, twin.view.data, value.bytes()) == 0 ||
+                         (twin.storage->taint && classes(value) == classes(twin)));
+  if (!is_alike) return inherit(value, origins_of(twin));
   locked([&] {
     value.storage = twin.storage;
     keep(value);
