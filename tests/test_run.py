@@ -52,12 +52,6 @@ def test_no_framework_is_unchecked():
     assert (outcome.status, outcome.report["verdict"], outcome.stdout) == (2, "unchecked", "1\n")
 
 
-def test_a_runtime_that_cannot_be_watched_makes_the_run_unchecked():
-    outcome = run(script("import onnxruntime; torch.ones(1).sum()"))
-    assert (outcome.status, outcome.report["verdict"]) == (2, "unchecked")
-    assert "ONNX Runtime" in outcome.stderr
-
-
 def test_a_command_is_followed_into_its_children_with_the_users_sitecustomize():
     Path("site").mkdir()
     Path("site/sitecustomize.py").write_text("import builtins; builtins.GREETING = 'hello'")

@@ -121,7 +121,8 @@ bool Judge::is_doubtful_infinity(const Sink& sink, const Birth& birth) const {
 Judgement Judge::weigh_escape(const Sink& sink, const Birth& birth) const {
   const Stack& stack = journal_.stack_of(sink.site);
   if (sink.elements > 1 && skips_non_finite(stack)) return {Severity::kNone, Circumstance::kHandled};
-  if (std::isinf(sink.value) && is_doubtful_infinity(sink, birth)) {
+  // What leaves an ONNX model is its answer, and no metric.
+  if (std::isinf(sink.value) && stack.runtime != Runtime::kOnnx && is_doubtful_infinity(sink, birth)) {
     const bool is_log_space = sink.elements > 1 && sink.value < 0;
     return {is_log_space ? Severity::kNone : Severity::kWarning, Circumstance::kInfiniteMetric};
   }
