@@ -46,7 +46,7 @@ void bind_health(nb::module_& module) {
       .def_ro("max_remainder", &Health::max_remainder)
       .def_ro("mean", &Health::mean)
       .def_prop_ro("variance", &Health::variance)
-      .def("merge", &merge)
+      .def("merge", [](const Health& one, const Health& other) { return merge(one, other); })
       .def("negate", &negate);
 
   module.def("instruction_set", &instruction_set);

@@ -33,7 +33,7 @@ def rerun_by(shapes: Sequence[Sequence[int]], run: Callable[[list[Any]], Sequenc
 
     def at(address: int, shape: Sequence[int]) -> np.ndarray[Any, Any]:
         memory = (ctypes.c_double * int(np.prod(shape))).from_address(address)
-        return np.frombuffer(memory, np.float64).reshape(shape)
+        return np.ctypeslib.as_array(memory).reshape(shape)
 
     def rerun(addresses: list[int], output: int, result: int, count: int) -> bool:
         stand_ins = [at(a, shape).copy() if a else None for a, shape in zip(addresses, shapes, strict=True)]

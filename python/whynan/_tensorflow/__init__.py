@@ -33,7 +33,7 @@ def _load_plugin() -> None:
         return _graphs.describe(nodes) if _graphs else None
 
     native.load_api(private.LIBRARY)
-    native.register_probe(describe, guest(lambda *call: _graphs and _graphs.replay(*call)))
+    native.register_probe(describe, guest(lambda *call: _graphs.replay(*call) if _graphs else None))
     if not private.has_other_plugins():
         private.load_plugin(_core.__file__)
 

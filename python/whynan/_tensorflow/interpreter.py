@@ -77,10 +77,10 @@ def _is_control_flow(op: Any) -> bool:
 def _in_order(graph: Any) -> list[Any]:
     """As they were made, but a gradient gives a loop inputs that were made after it."""
     ops = graph.get_operations()
-    position = {op: index for index, op in enumerate(ops)}
+    position = {op: float(index) for index, op in enumerate(ops)}
     needs = {op: [tensor.op for tensor in op.inputs] + op.control_inputs for op in ops}
     for op in graphlib.TopologicalSorter(needs).static_order():
-        position[op] = max([position[op], *(position[other] + 1e-6 for other in needs[op])])  # type: ignore[list-item]
+        position[op] = max([position[op], *(position[other] + 1e-6 for other in needs[op])])
     return sorted(ops, key=position.__getitem__)
 
 

@@ -54,7 +54,8 @@ std::string operand_name(std::string_view source, std::string_view op) {
   if (!receiver.empty() && (!receiver.ends_with('.') || receiver.starts_with('.'))) return "";
   if (!receiver.empty()) receiver.remove_suffix(1);
   const bool is_function = receiver.empty() || receiver == "F" ||
-                           mentions(receiver, {"torch", "np", "numpy", "jnp", "tf", "functional", "linalg", "ops", "keras", "jax", "lax"});
+                           mentions(receiver, {"torch", "np", "numpy", "jnp", "tf", "functional", "linalg",
+                                               "ops", "keras", "jax", "lax"});
   const bool wants_divisor = op_traits(op).divisor > 0;
   if (op_traits(op).divisor > 1) return "";
   if (is_function == wants_divisor) return is_function ? "" : std::string(receiver);

@@ -9,7 +9,7 @@
 namespace whynan::tfdbg {
 namespace {
 
-using testing::ElementsAre;
+using ::testing::ElementsAre;
 
 std::vector<std::string> sent;
 std::deque<std::string> replies;
@@ -25,7 +25,7 @@ struct ScriptedCall : GrpcCall {
   }
 };
 
-class GrpcSinkTest : public testing::Test {
+class GrpcSinkTest : public ::testing::Test {
  protected:
   GrpcSinkTest() {
     sent.clear();

@@ -72,7 +72,8 @@ std::optional<size_t> first_of(const TensorView& view, ValueClass kind) {
     // As in Health, each part counts by itself.
     const Shape strides = strides_for(view, view.shape);
     const auto first_in = [&](int offset) {
-      return first_of({static_cast<const char*>(view.data) + offset, part, view.shape, strides}, kind);
+      return first_of(TensorView{static_cast<const char*>(view.data) + offset, part, view.shape, strides},
+                      kind);
     };
     first = first_in(0);
     const std::optional<size_t> imaginary = first_in(info(part).size);
