@@ -43,6 +43,17 @@ def test_a_fetched_random_op_keeps_its_state():
     assert watched(path)["stdout"] == watched(path, None)["stdout"]
 
 
+def test_a_replay_leaves_the_random_state_alone():
+    path = program("""
+        @tf.function(jit_compile=True)
+        def mask():
+            return tf.where(tf.random.uniform([8], seed=3) < 2, -np.inf, 0.0)
+        mask()
+        print(tf.random.uniform([8], seed=3).numpy())
+    """)
+    assert watched(path)["stdout"] == watched(path, None)["stdout"]
+
+
 def test_a_saved_model_has_no_probes(tmp_path):
     path = program("""
         module = tf.Module()

@@ -70,7 +70,7 @@ class Divider {
     place.reads_gradient = std::any_of(inputs.begin(), inputs.end(), [&](const Input& input) {
       return is_float(type_of(body_, input)) && from_gradient_[input.node];
     });
-    from_gradient_[index] = place.backward || (place.reads_gradient && !place.differentiable);
+    from_gradient_[index] = place.backward || (*place.reads_gradient && !place.differentiable);
   }
 
   [[nodiscard]] bool is_worth_probing(int32_t index) const {

@@ -122,7 +122,8 @@ void count(const OpSite& site, std::span<Value> inputs) {
       Values::instance().identify(input, false);
       return input.storage && input.storage->from_gradient;
     };
-    if (site.place.reads_gradient || std::any_of(inputs.begin(), inputs.end(), is_from_gradient))
+    if (site.place.reads_gradient ? *site.place.reads_gradient
+                                  : std::any_of(inputs.begin(), inputs.end(), is_from_gradient))
       recorder.weight_updated();
     return;
   }
@@ -153,6 +154,10 @@ void follow_write(const OpSite& site, const Place& place, std::span<Value> input
     }
   }
   count(site, inputs);
+  // The variable may keep this memory, and is no gradient.
+  for (const Value& value : site.type->arithmetic == OpType::kNone && outputs.empty() ? inputs : outputs) {
+    if (value.storage) value.storage->from_gradient = false;
+  }
 }
 
 }  // namespace

@@ -5,6 +5,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <future>
+
 #include "bindings.h"
 #include "held_value.h"
 #include "tensorflow/c_api.h"
@@ -22,7 +24,28 @@ using namespace tf_adapter;
 nb::handle describe_callback;
 nb::handle replay_callback;
 
+// Runs that this thread has started from Python, and for which it has let go of the GIL.
+thread_local int own_runs = 0;
+
+// The TFLite converter holds the GIL while it waits for threads that optimise graphs.
+bool is_gil_to_be_had() {
+  constexpr auto kPatience = std::chrono::seconds(2);
+  static std::mutex mutex;
+  static auto& attempt = *new std::future<void>;
+  const std::lock_guard lock(mutex);
+  if (attempt.valid() && attempt.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
+  attempt = std::async(std::launch::async, [] { const nb::gil_scoped_acquire acquire; });
+  return attempt.wait_for(kPatience) == std::future_status::ready;
+}
+
 std::optional<Request> describe(const graph::Body& body) {
+  // The only other graphs to probe are tf.data's.
+  const auto is_element = [](const graph::Node& node) {
+    return node.op == "_Arg" && node.name.starts_with("args_");
+  };
+  if (own_runs == 0 && (std::none_of(body.nodes.begin(), body.nodes.end(), is_element) ||
+                        PyGILState_Check() != 0 || !is_gil_to_be_had()))
+    return std::nullopt;
   std::vector<std::pair<std::string_view, std::string_view>> nodes;
   for (const graph::Node& node : body.nodes) nodes.emplace_back(node.name, node.op);
   const nb::gil_scoped_acquire acquire;
@@ -63,6 +86,7 @@ void bind_sites(nb::module_& module) {
       .def_ro("sink", &Variable::sink)
       .def_ro("count", &Variable::count);
   nb::class_<OpSite>(module, "OpSite")
+      .def_ro("place", &OpSite::place)
       .def_rw("variable", &OpSite::variable)
       .def_rw("is_loss", &OpSite::is_loss)
       .def_rw("checks_gradient", &OpSite::checks_gradient)
@@ -97,7 +121,14 @@ void bind_tensorflow(nb::module_& parent) {
     describe_graphs_with(describe);
     register_probe(replay);
   });
-  module.def("count_late_steps", count_late_steps, WithoutGil());
+  module.def("begin_run", [] { ++own_runs; });
+  module.def(
+      "end_run",
+      [] {
+        --own_runs;
+        count_late_steps();
+      },
+      WithoutGil());
   module.def("forget_stored_values", forget_stored_values);
 }
 

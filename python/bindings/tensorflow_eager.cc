@@ -199,7 +199,7 @@ void bind_tensorflow_eager(nb::module_& module) {
   module.def("op_callback", op_callback, "op_type"_a, "inputs"_a, "attrs"_a.none(), "outputs"_a.none(),
              "op_name"_a.none() = nb::none(), "graph"_a.none() = nb::none());
   module.def("introduce", [](nb::handle tensor) { as_guest([&] { introduce(tensor); }); });
-  module.def("value_of", value_of);
+  module.def("value_of", value_of, "tensor"_a.none());
   module.def("stack_here", [] { return stack_here().id; });
   module.def("call_gradient", call_gradient, "gradient"_a, "attributes"_a.none(), "arguments"_a);
   module.def("count_pauses", [](int change) { return thread.pauses += change; });

@@ -4,7 +4,7 @@ import enum
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from whynan._core import Sink, Value
+from whynan._core import Place, Sink, Value
 
 class Count(enum.Enum):
     NOTHING = ...
@@ -17,6 +17,7 @@ class Variable:
     def __init__(self, sink: Sink | None, name: str, count: Count) -> None: ...
 
 class OpSite:
+    place: Place
     variable: Variable
     is_loss: bool
     checks_gradient: bool
@@ -32,7 +33,8 @@ def register_probe(
     describe: Callable[[list[tuple[str, str]]], Request | None],
     replay: Callable[[str, int, list[Value], list[Value]], None],
 ) -> None: ...
-def count_late_steps() -> None: ...
+def begin_run() -> None: ...
+def end_run() -> None: ...
 def forget_stored_values() -> None: ...
 def make_site(
     op_type: str, written_type: str, stack: int, forward_type: str, backward: bool, differentiable: bool

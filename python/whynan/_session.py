@@ -46,7 +46,7 @@ class Session:
         current = self
         self._start()
         _core.values.clear()
-        self.patches.precede(threading.Thread, "_bootstrap_inner", self._enter_thread)
+        self.patches.precede(threading.Thread, "_bootstrap_inner", self.enter_thread)
         self.on_import("numpy", self._attach_numpy)
         for module, name, adapter in _FRAMEWORKS:
             self.on_import(module, functools.partial(self._attach, module, name, adapter))
@@ -99,7 +99,7 @@ class Session:
             patches.enter_context(self.patches)
             self.patches = patches
 
-    def _enter_thread(self, _: threading.Thread) -> None:
+    def enter_thread(self, *_: object) -> None:
         for hook in self.thread_hooks:
             hook()
 

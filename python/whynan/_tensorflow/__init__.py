@@ -16,7 +16,7 @@ from whynan._patches import guest
 from whynan._stacks import outside_frames
 from whynan._tensorflow import frames, private
 from whynan._tensorflow.compiled import read_variable, values_of
-from whynan._tensorflow.graphs import Graphs, NamedNodes
+from whynan._tensorflow.graphs import Graphs, NamedNodes, without_probes
 from whynan._tensorflow.tracing import Tracing
 
 if TYPE_CHECKING:
@@ -52,6 +52,8 @@ def attach(session: Session) -> None:
     patches.follow(*private.CREATE_OP, tracing.note_op)
     patches.replace(*private.CALL_FUNCTION, graphs.watch_calls)
     patches.replace(*private.RUN_SESSION, graphs.watch_sessions)
+    patches.replace(*private.OPTIMISE_FOR_EXPORT, without_probes)
+    patches.precede(*private.CALL_PYTHON, session.enter_thread)  # which may be one of TensorFlow's
     for hook in private.OTHER_SESSION_RUNS:
         patches.precede(*hook, lambda *_: recorder.unwatched("a session's partial runs and callables", True))
 
@@ -67,7 +69,7 @@ def _watch_eager_ops(session: Session, variables: frames.Variables) -> None:
         ]
 
     def blame_inputs(error: Any, _: Any) -> None:
-        if values.holds_origins():
+        if values.holds_origins() and error.code == tf.errors.INVALID_ARGUMENT:
             wrapper = outside_frames()[0]  # the function that TensorFlow generates for the op
             inputs = values_of([*wrapper.f_locals.values()])
             place = Place(define_op(wrapper.f_code.co_name, False), native.stack_here())

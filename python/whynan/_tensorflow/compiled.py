@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
+import time
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,6 +21,8 @@ from whynan._tensorflow.nodes import callee
 from whynan._tensorflow.tracing import Tracing
 
 _CALL = define_op("call", False)
+_MOST_OPS_TO_SPOT_CHECK = 500
+_SECONDS_FOR_SPOT_CHECKS = 0.25
 
 
 @contextlib.contextmanager
@@ -59,6 +63,16 @@ class Compiled:
         self._op_count = len(ops)
         writes = [place.variable for op in ops if (place := tracing.birthplace(op)).variable is not None]
         self._counts_step = any(write.count == native.Count.STEP for write in writes)
+        self._scales_loss = any(write.count == native.Count.SKIPPED_STEP for write in writes)
+        self._draws = any("Random" in op.type or op.type == "Multinomial" for op in ops)
+        # Where the replay is sure to compute what the call did, it may also look for harm that stays inside.
+        self._takes_spot_checks = (
+            self.can_replay
+            and len(ops) <= _MOST_OPS_TO_SPOT_CHECK
+            and not (self._draws or writes)
+            and not any(output.dtype == tf.float16 for op in ops for output in op.outputs)
+        )
+        self._spot_check_seconds = 0.0
         self._updates = any(write.sink == Sink.WEIGHT for write in writes)
         read_only = private.read_only_inputs(graph)
         self._written = [i for i, code in enumerate(self.variable_types) if code and i not in read_only]
@@ -71,22 +85,30 @@ class Compiled:
         self, arguments: Sequence[Any], before: dict[int, Any], results: Sequence[Any]
     ) -> None:
         outputs = values_of([*results, *self.read_variables(arguments).values()])
-        if not self._passes(native.stack_here(), outputs):
-            self._explain(native.stack_here(), list(arguments), before, len(results), outputs)
+        stack = native.stack_here()
+        if not self._passes(stack, values_of([*before.values()]), outputs):
+            self._explain(stack, list(arguments), before, len(results), outputs)
+        elif self._takes_spot_checks and self._spot_check_seconds < _SECONDS_FOR_SPOT_CHECKS:
+            start = time.perf_counter()
+            with contextlib.suppress(tf.errors.OpError):
+                self._replay(Interpreter(self._site_of), list(arguments), before, 0)
+            self._spot_check_seconds += time.perf_counter() - start
 
     def after_call_in_graph(self, stack: int, inputs: list[Value], outputs: list[Value]) -> None:
         """A variable is among the inputs as it was before, and follows the outputs as it is now."""
-        if self._passes(stack, outputs):
+        if self._passes(stack, list(itertools.compress(inputs, self.variable_types)), outputs):
             return
         with private.eager_mode():
             arguments = [_tensor_like(value) for value in inputs]
             before = {index: arguments[index] for index, code in enumerate(self.variable_types) if code}
             self._explain(stack, arguments, before, len(outputs) - len(before), outputs)
 
-    def _passes(self, stack: int, outputs: list[Value]) -> bool:
+    def _passes(self, stack: int, variables_before: list[Value], outputs: list[Value]) -> bool:
         recorder.unwatched(
             "values that stay inside a TensorFlow function with no probes, as under XLA", False
         )
+        if self._scales_loss and any(map(_is_halved, reversed(variables_before), reversed(outputs))):
+            return False  # the scaler has skipped the step, and only a replay can say why
         passes = values.passes(Place(_CALL, stack), outputs, self._op_count)
         if passes:
             self._count_step()
@@ -111,22 +133,31 @@ class Compiled:
         inputs = values_of([before.get(index, argument) for index, argument in enumerate(arguments)])
         if self.can_replay and not self._replays.is_due(call, inputs, outputs, ()):
             return self._count_step()
-        replayed = self._replay(arguments, before, result_count) if self.can_replay else None
-        if replayed is not None:
+        interpreter = Interpreter(self._site_of)
+        try:
+            replayed = self._replay(interpreter, arguments, before, result_count) if self.can_replay else []
+        except tf.errors.OpError as error:
+            replayed = []
+            # Where TensorFlow refuses an argument, such as a label out of range, XLA gives NaN.
+            if isinstance(error, tf.errors.InvalidArgumentError) and interpreter.last_site is not None:
+                call = interpreter.last_site.place
+        is_reproduced = all(
+            a.is_finite() or not b.is_finite() for a, b in zip(outputs, replayed, strict=False)
+        )
+        if replayed and (is_reproduced or not self._draws):
             return self._replays.settle(call, inputs, outputs, (), replayed)
         recorder.unwatched("ops inside a TensorFlow function that could not be replayed", False)
         values.observe(call, inputs, outputs, None)
         values.judge(Sink.BUFFER, stack, "call", outputs[len(outputs) - len(before) :])
 
-    def _replay(self, arguments: list[Any], before: dict[int, Any], result_count: int) -> list[Value] | None:
-        try:
-            with paused():
-                for index, content in before.items():
-                    arguments[index] = _new_variable(content)
-                results = Interpreter(self._site_of).run(self._graph(), arguments)[:result_count]
-                after = [read_variable(arguments[index], self.variable_types[index]) for index in before]
-        except tf.errors.OpError:  # it has an op that only XLA can run
-            return None
+    def _replay(
+        self, interpreter: Interpreter, arguments: list[Any], before: dict[int, Any], result_count: int
+    ) -> list[Value]:
+        with paused():
+            for index, content in before.items():
+                arguments[index] = _new_variable(content)
+            results = interpreter.run(self._graph(), arguments)[:result_count]
+            after = [read_variable(arguments[index], self.variable_types[index]) for index in before]
         replayed = values_of(results + after)
         for value in replayed:
             values.identify(value)
@@ -147,6 +178,13 @@ def _all_ops(graph: Any) -> Iterator[Any]:
         for attribute in op.op_def.attr:
             if attribute.type == "func":
                 yield from _all_ops(callee(op, attribute.name).graph)
+
+
+def _is_halved(before: Value, after: Value) -> bool:
+    if before.shape or after.shape or not before.dtype == after.dtype == "float32":
+        return False
+    old, new = np.frombuffer(before.content() + after.content(), np.float32)
+    return bool(old > 0 and new == old / 2)
 
 
 def _new_variable(content: Any) -> Any:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +23,8 @@ from whynan._tensorflow.tracing import Birthplace, Tracing
 from whynan._values import value_of
 
 NamedNodes = list[tuple[str, str]]  # each with its op type
+# What a tf.data function's arguments and results amount to.
+_PIPELINE_ENDS = {"_Arg": "IteratorGetNext", "_Retval": "TensorDataset"}
 
 
 @dataclass
@@ -35,17 +36,38 @@ class _Run:
     fed: Sequence[Any] = ()
     is_described: bool = False
     compiled: list[Compiled] = field(default_factory=list)
+    outer: _Run | None = None
+
+    def __enter__(self) -> None:
+        self.outer, _running.run = _running.run, self
+        native.begin_run()
+
+    def __exit__(self, *_: object) -> None:
+        _running.run = self.outer
+        native.end_run()
 
 
 class _Running(threading.local):
     run: _Run | None = None
 
 
+_running = _Running()
+
+
+def without_probes(original: Any) -> Any:
+    """For a graph that is optimised in order to be saved."""
+
+    def optimise(*args: Any, **kwargs: Any) -> Any:
+        with _Run(None):
+            return original(*args, **kwargs)
+
+    return optimise
+
+
 class Graphs:
     def __init__(self, tracing: Tracing, after_call: Callable[[], None]) -> None:
         self._tracing = tracing
         self._after_call = after_call
-        self._running = _Running()
         # For each function's graph: the compiled calls inside it if it has probes, or else its own check.
         self._watched: weakref.WeakKeyDictionary[Any, list[Compiled] | Compiled] = weakref.WeakKeyDictionary()
         self._compiled: weakref.WeakValueDictionary[str, Compiled] = weakref.WeakValueDictionary()
@@ -59,12 +81,10 @@ class Graphs:
             before: dict[int, Any] = {}
             if type(self._watched.get(run.graph)) is not list:
                 self._before_unprobed_call(function, arguments, before)
-            outer, self._running.run = self._running.run, run
             try:
-                results = original(function, *arguments)
+                with run:
+                    results = original(function, *arguments)
             finally:
-                self._running.run = outer
-                native.count_late_steps()
                 if run.is_described:
                     self._watched[run.graph] = run.compiled
             if type(self._watched.get(run.graph)) is not list:
@@ -77,7 +97,7 @@ class Graphs:
     @guest
     def _before_unprobed_call(self, function: Any, arguments: Sequence[Any], before: dict[int, Any]) -> None:
         graph = function.graph
-        if graph not in self._watched and private.must_compile(function):
+        if graph not in self._watched and (private.must_compile(function) or not private.runs_plugin()):
             self._watched[graph] = self._compile(graph)
         if isinstance(compiled := self._watched.get(graph), Compiled):
             before.update(compiled.read_variables(arguments))
@@ -105,22 +125,13 @@ class Graphs:
         ) -> Any:
             self._before_session(feeds)
             run = _Run(session.graph if private.is_local(session) else None, [*fetches, *targets], [*feeds])
-            with self._describing(run):
+            with run:
                 results = original(session, options, feeds, fetches, targets, *rest)
             self._after_session(session, run, results)
             self._after_call()
             return results
 
         return run_session
-
-    @contextlib.contextmanager
-    def _describing(self, run: _Run) -> Iterator[None]:
-        outer, self._running.run = self._running.run, run
-        try:
-            yield
-        finally:
-            self._running.run = outer
-            native.count_late_steps()
 
     @guest
     def _before_session(self, feeds: dict[Any, Any]) -> None:
@@ -146,16 +157,17 @@ class Graphs:
             compiled.after_call_in_graph(stack, inputs, outputs)
 
     def describe(self, nodes: NamedNodes) -> native.Request | None:
-        run = self._running.run
-        if run is None:
-            graph = self._pipeline_of(nodes)
-            nodes = [(name, "TensorDataset" if op == "_Retval" else op) for name, op in nodes]
-            return graph and native.Request(self._sites(_Run(graph), nodes), private.host(), set(), set())
-        # After the graph come the functions that it did not inline, which XLA may be about to compile.
-        if run.is_described or run.graph is None or isinstance(self._watched.get(run.graph), Compiled):
+        run = _running.run
+        if run is not None and run.graph is None:
             return None
-        if run.graph in self._watched and _likeness(run.graph, nodes) < 0.5:
-            return None
+        # After a graph come the functions that it calls. Only tf.data's are sure never to meet XLA.
+        if (
+            run is None
+            or run.is_described
+            or isinstance(self._watched.get(run.graph), Compiled)
+            or (run.graph in self._watched and _likeness(run.graph, nodes) < 0.5)
+        ):
+            return self._describe_pipeline(nodes, 0.5 if run is None else 0.9)
         ends, fed = ({private.node_name(end) for end in group} for group in (run.ends, run.fed))
         request = native.Request(
             self._sites(run, nodes), "/job:localhost/" if ends else private.host(), ends, fed
@@ -163,13 +175,16 @@ class Graphs:
         run.is_described = True
         return request
 
-    def _pipeline_of(self, nodes: NamedNodes) -> Any:
-        """tf.data optimises its functions on threads of its own, so they are known by their nodes."""
+    def _describe_pipeline(self, nodes: NamedNodes, least_likeness: float) -> native.Request | None:
+        """tf.data optimises its functions when it likes, so they are known by their nodes."""
         if not any(name.startswith("args_") and op == "_Arg" for name, op in nodes):
             return None
         graphs = [graph for reference in reversed(self._tracing.pipelines) if (graph := reference())]
-        best = max(graphs, key=lambda g: (_likeness(g, nodes), -len(g.get_operations())), default=None)
-        return best if best is not None and _likeness(best, nodes) > 0.5 else None
+        best = max(graphs, key=lambda graph: _likeness(graph, nodes), default=None)
+        if best is None or _likeness(best, nodes) <= least_likeness:
+            return None
+        nodes = [(name, _PIPELINE_ENDS.get(op, op)) for name, op in nodes]
+        return native.Request(self._sites(_Run(best), nodes), private.host(), set(), set())
 
     def _sites(self, run: _Run, nodes: NamedNodes) -> list[native.OpSite]:
         names = Nodes(run.graph)
@@ -203,9 +218,7 @@ class Graphs:
 def _likeness(graph: Any, nodes: NamedNodes) -> float:
     """The share of the nodes that are the graph's."""
     names = Nodes(graph)
-    ops = [
-        (names.op_named(name), op) for name, op in nodes if native.is_followed(op) and op != "TensorDataset"
-    ]
+    ops = [(names.op_named(name), op) for name, op in nodes if native.is_followed(op) and op != "Const"]
     return sum(op is not None and (1 if op.type == op_type else 0.75) for op, op_type in ops) / max(
         len(ops), 1
     )

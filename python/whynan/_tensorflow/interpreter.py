@@ -16,10 +16,13 @@ from whynan._tensorflow.nodes import CALLS, callee
 # XLA leaves these out too.
 _EFFECTS = {"Assert", "Print", "PrintV2", "NoOp"}
 _PASSES = {"CheckNumerics", "CheckNumericsV2"}
+# Eager ops with the same seeds share one state, so a replay must not use the program's.
+_OWN_SEED = 0x7768796E
 
 
 class Interpreter:
     def __init__(self, site_of: Callable[[Any], native.OpSite]) -> None:
+        self.last_site: native.OpSite | None = None
         self._site_of = site_of
         self._plans: dict[Any, list[tuple[Any, tuple[Any, ...], native.OpSite | None]]] = {}
 
@@ -33,6 +36,7 @@ class Interpreter:
             if op.type == "Const":
                 results[op] = [tf.constant(tf.make_ndarray(op.get_attr("value")), op.outputs[0].dtype)]
             else:
+                self.last_site = site
                 results[op] = private.run_op(op.type, inputs, attributes, len(op.outputs))
             native.follow(site, inputs, results[op], iteration)
         return [results[tensor.op][tensor.value_index] for tensor in graph.outputs]
@@ -90,7 +94,9 @@ def _attributes(op: Any) -> tuple[Any, ...]:
         if attribute.name not in op.node_def.attr:
             continue
         value = op.get_attr(attribute.name)
-        if attribute.type == "shape":
+        if attribute.name == "seed":
+            value = _OWN_SEED
+        elif attribute.type == "shape":
             value = tf.TensorShape(value)
         elif attribute.type == "list(shape)":
             value = [tf.TensorShape(shape) for shape in value]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import site
 import sys
@@ -15,7 +16,8 @@ from tensorflow.python.eager import backprop, context, execute, imperative_grad,
 from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import auto_control_deps_utils, constant_op, ops
 from tensorflow.python.framework import op_callbacks as callbacks
-from tensorflow.python.ops import gradients_util, handle_data_util
+from tensorflow.python.grappler import tf_optimizer
+from tensorflow.python.ops import gradients_util, handle_data_util, script_ops
 from tensorflow.python.util import tf_stack
 
 if not tf.__version__.startswith("2."):
@@ -38,6 +40,8 @@ MAKE_TENSOR: Hook = constant_op, "convert_to_eager_tensor"
 TO_NUMPY: Hook = ops._EagerTensorBase, "_numpy"
 RAISE_OP_ERROR: Hook = ops, "raise_from_not_ok_status"
 CALLBACKS_IN_GRAPHS: Hook = callbacks, "should_invoke_op_callbacks"
+OPTIMISE_FOR_EXPORT: Hook = tf_optimizer, "OptimizeGraph"
+CALL_PYTHON: Hook = script_ops.FuncRegistry, "__call__"
 EXECUTE: Hook = execute, "execute"
 
 LIBRARY: str = _pywrap_tfe.__file__
@@ -104,6 +108,17 @@ def is_local(tf_session: Any) -> bool:
     return not tf_session._target
 
 
+def names_in_use(graph: Any) -> dict[str, int]:
+    """In lower case, each with how often it has been asked for."""
+    return graph._names_in_use  # type: ignore[no-any-return]
+
+
+def runs_plugin() -> bool:
+    options = tf.config.optimizer.get_experimental_options()
+    return not has_other_plugins() and not options.get("disable_meta_optimizer")
+
+
+@functools.cache
 def has_other_plugins() -> bool:
     """TensorFlow aborts if two of them optimise for one device."""
     folders = [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 import sys
 import threading
 import weakref
@@ -64,6 +65,7 @@ class _Derivative(threading.local):
 class Tracing:
     def __init__(self, variables: Variables) -> None:
         self.pipelines: list[weakref.ref[Any]] = []
+        self._pipeline_names: dict[str, int] = {}
         self._variables = variables
         self._places: weakref.WeakKeyDictionary[Any, dict[str, Birthplace]] = weakref.WeakKeyDictionary()
         self._taped: dict[int, _Forward] = {}
@@ -94,11 +96,19 @@ class Tracing:
                 place.derivative_of, place.forward_node = forward.op_type, forward.node
         if native.is_write(op.type):
             place.variable = self._variables.being_written(frames)
+        if getattr(op.graph, "name", "").startswith("Dataset_"):
+            self._note_pipeline_op(op)
+        self._places.setdefault(op.graph, {})[op.name] = place
+
+    def _note_pipeline_op(self, op: Any) -> None:
+        """Two maps that both take a log are told apart as Log and Log_1."""
+        names = private.names_in_use(op.graph)
         if op.graph not in self._places:
-            self._places[op.graph] = {}
-            if getattr(op.graph, "name", "").startswith("Dataset_"):
-                self.pipelines = [*(graph for graph in self.pipelines if graph()), weakref.ref(op.graph)]
-        self._places[op.graph][op.name] = place
+            self.pipelines = [*(graph for graph in self.pipelines if graph()), weakref.ref(op.graph)]
+            names.update(self._pipeline_names)
+        name = re.sub(r"_\d+$", "", op.name.lower())
+        if op.inputs and name in names and native.is_followed(op.type):
+            self._pipeline_names[name] = names[name]
 
     def note_taped(self, attributes: Any, output: Any) -> None:
         """The tape hands an op's attributes to its gradient, so their identity names the op."""

@@ -85,6 +85,7 @@ Cause cause_through_derivative(const Case& found, Cause birth) {
       format("; the loss leaves it out, but the derivative of {} at {} multiplies it by 0, which is NaN",
              found.journal.site(entry->site).op, place(found.journal.stack_of(entry->site)));
   const BirthKind kind = found.birth.kind;
+  if (found.site().phase == Phase::kInput) return birth;
   if (kind == BirthKind::kExternal || kind == BirthKind::kLiteral) {
     return {"masked-after-the-loss", birth.explanation,
             "drop or replace these entries before they are computed with, not after"};

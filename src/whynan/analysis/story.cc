@@ -224,8 +224,8 @@ Finding tell(const Case& found, const Sink& worst, Severity severity) {
     finding.explanation +=
         format("; magnitudes had been growing since step {}, first in {} at {}{}: from {} to {} by step {}",
                growth.first_step, found.journal.site(growth.site).op, place(first),
-               first.name.empty() ? "" : " in module " + first.name, number(growth.from), number(growth.to),
-               growth.last_step);
+               first.name.empty() ? "" : (first.names_node() ? ", node " : " in module ") + first.name,
+               number(growth.from), number(growth.to), growth.last_step);
   }
   return finding;
 }

@@ -157,8 +157,9 @@ Phase Recorder::phase_of(const CapturedOp& op) const {
     return input.storage != nullptr && tracked(input).from_gradient;
   };
   const bool in_model = op.place != nullptr ? op_of(op).traits.is(op_flag::kContracts) : stack.in_module;
-  const bool has_gradient = (op.place != nullptr && op.place->reads_gradient) ||
-                            std::any_of(op.inputs.begin(), op.inputs.end(), reads_gradient);
+  const bool has_gradient = op.place != nullptr && op.place->reads_gradient
+                                ? *op.place->reads_gradient
+                                : std::any_of(op.inputs.begin(), op.inputs.end(), reads_gradient);
   const bool updates = stack.role == Role::kOptimizer || (!in_model && has_gradient);
   return updates ? Phase::kOptimizer : Phase::kForward;
 }

@@ -24,7 +24,7 @@ struct Place {
   bool backward = false;              // part of any derivative
   bool differentiable = false;        // part of a forward pass that is being differentiated
   Shape iteration;
-  bool reads_gradient = false;  // where its inputs are not given
+  std::optional<bool> reads_gradient;  // where the graph says so; otherwise the inputs do
 };
 
 // One op as the recorder takes it.
