@@ -76,6 +76,7 @@ class ProbeBuilder {
  private:
   // Of the other inputs, lineage needs a select's condition, and indices that a NaN may have picked.
   [[nodiscard]] bool wants_input(const OpSite& site, const Input& input) const {
+    if (site.type->kind == OpType::kIgnored) return false;  // a loop's exit has its input in another frame
     const Type type = type_of(body_, input);
     if (type.kind != Type::kNumber || (type.is_reference && site.type->kind == OpType::kWrites)) return false;
     return is_float(type) || site.place.op->traits.is(op_flag::kElementwise) ||

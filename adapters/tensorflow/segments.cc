@@ -70,6 +70,8 @@ class Divider {
     place.reads_gradient = std::any_of(inputs.begin(), inputs.end(), [&](const Input& input) {
       return is_float(type_of(body_, input)) && from_gradient_[input.node];
     });
+    // Grappler merges equal constants, so a gradient's seed may stand for the model's own 1.
+    if (request_.sites[index].type->kind == OpType::kConstant) return;
     from_gradient_[index] = place.backward || (*place.reads_gradient && !place.differentiable);
   }
 

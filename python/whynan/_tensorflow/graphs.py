@@ -25,6 +25,8 @@ from whynan._values import value_of
 NamedNodes = list[tuple[str, str]]  # each with its op type
 # What a tf.data function's arguments and results amount to.
 _PIPELINE_ENDS = {"_Arg": "IteratorGetNext", "_Retval": "TensorDataset"}
+# These compute nothing, but give the result of a function or of a loop.
+_MAY_BE_LOSS = ("Identity", "Exit")
 
 
 @dataclass
@@ -191,7 +193,7 @@ class Graphs:
         caller = lines_of(outside_frames())
         sites = []
         for name, op_type in nodes:
-            op = names.op_named(name) if native.is_followed(op_type) or op_type == "Identity" else None
+            op = names.op_named(name) if native.is_followed(op_type) or op_type in _MAY_BE_LOSS else None
             place = self._tracing.birthplace(op) if op else Birthplace([])
             if not native.is_followed(op_type) and not place.is_loss:
                 sites.append(native.make_site(op_type, op_type, 0, "", False, False))

@@ -15,5 +15,5 @@ def body(i, h):
 _, h = v1.while_loop(lambda i, h: i < 6, body, (0, 1.0))
 op = v1.train.GradientDescentOptimizer(0.1).minimize(h)
 with v1.train.MonitoredTrainingSession() as s:
-    s.run(op)
+    s.run([op, h])
     print(s.run(w))
