@@ -30,6 +30,7 @@ endforeach()
 include(cmake/Package.cmake)
 
 if(WHYNAN_TESTS)
+  add_subdirectory(bench/many_ranks)
   add_subdirectory(bench/plain_read)
 endif()
 

@@ -20,6 +20,7 @@ TIMEOUT = 500
 OPS_INSIDE = {"norm": ["sqrt", "linalg_vector_norm"], "std": ["var"]}
 PRELOADED = {
     "torch": ["torch", "torch._dynamo", "transformers.modeling_utils", "pytest"],
+    "distributed": ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"],
     "tensorflow": ["tensorflow", "keras"],
     "jax": ["jax", "optax", "flax.linen", "flax.nnx"],
     "onnxruntime": ["onnx", "onnxruntime"],

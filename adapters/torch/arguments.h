@@ -19,6 +19,9 @@ enum Role : char {
   kScalars = 'l',
   kOption = 'k',
   kDType = 'd',
+  kGroup = 'g',
+  kPeer = 'p',
+  kTag = 't',
 };
 
 inline bool is_scalar_operand(Role role, const c10::IValue& value) {

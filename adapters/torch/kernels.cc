@@ -35,6 +35,7 @@
 #include <deque>
 #include <unordered_map>
 
+#include "collectives.h"
 #include "flat_map.h"
 #include "tensors.h"
 #include "watched_call.h"
@@ -79,6 +80,7 @@ bool is_composite(const c10::OperatorHandle& op) {
 
 OpPlan plan_for(const c10::OperatorHandle& op) {
   OpPlan plan = ask_plan(op.schema().name(), op.schema().overload_name());
+  plan.is_collective = plan.roles.find(kGroup) != std::string::npos;
   // On the CPU a foreach op is a loop over plain ones.
   const bool is_loop = op.schema().name().starts_with("aten::_foreach_") && host_device == 0;
   plan.is_made_of_ops_on_host =
@@ -105,6 +107,11 @@ void boxed_kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit
   if (plan == nullptr) return op.redispatchBoxed(keys, stack);
   const size_t start = stack->size() - plan->roles.size();
   const Arguments arguments{*plan, {stack->end() - std::ssize(plan->roles), stack->end()}};
+  if (plan->is_collective) {
+    announce_collective(arguments);
+    const c10::impl::ExcludeDispatchKeyGuard hide_inner_ops(kKey);
+    return op.redispatchBoxed(keys, stack);
+  }
   WatchedCall call(op, arguments, *thread);
   try {
     op.redispatchBoxed(keys, stack);

@@ -20,6 +20,7 @@ struct OpPlan {
   bool introduces = false;              // its output was filled out of our sight
   std::string gap;                      // what to report as unwatched on each call
   bool is_made_of_ops_on_host = false;  // though a GPU has a kernel for the whole
+  bool is_collective = false;
 };
 
 struct PythonCallbacks {

@@ -28,13 +28,16 @@ WhynanOperand scalar_operand(const c10::IValue& value, uint32_t lane = 0) {
 
 }  // namespace
 
+uint64_t running_node() {
+  const auto node = torch::autograd::get_current_node();
+  return node ? node_number(node->thread_id(), node->sequence_nr()) : 0;
+}
+
 WatchedCall::WatchedCall(const c10::OperatorHandle& op, const Arguments& arguments, ThreadState& thread)
     : op_(op), arguments_(arguments), thread_(thread), nodes_before_(at::sequence_number::peek()) {
   call_.op = arguments.plan.op;
   call_.stack = current_stack();
-  if (const auto node = torch::autograd::get_current_node()) {
-    call_.running_node = node_number(node->thread_id(), node->sequence_nr());
-  }
+  call_.running_node = running_node();
   gather_inputs();
   call_.differentiable = takes_gradients_ && c10::GradMode::is_enabled();
   if (writes_) api->before(&call_);

@@ -16,6 +16,9 @@ struct ThreadState {
   bool inside_in_place_op = false;
 };
 
+// See WhynanCall.
+uint64_t running_node();
+
 // Tells the recorder of one call. The op runs between the constructor and `finish` or `fail`.
 class WatchedCall {
  public:

@@ -115,6 +115,13 @@ void bind_operands(nb::module_& module) {
             call.send(whynan_api()->after);
           },
           nb::arg("outputs"), nb::arg("rerun").none())
+      .def("exchange",
+           [](OwnedCall& call, nb::list outputs, const std::string& group, int64_t rank, int64_t peer,
+              int64_t tag) {
+             call.outputs = std::move(outputs);
+             const WhynanPeers peers{group.c_str(), rank, peer, tag};
+             call.send([&](const WhynanCall* raw) { whynan_api()->exchange(raw, &peers); });
+           })
       .def("failed", [](OwnedCall& call, const std::string& message) {
         call.send([&](const WhynanCall* raw) { whynan_api()->failed(raw, message.c_str()); });
       });
@@ -185,6 +192,7 @@ void bind_hooks(nb::module_& module) {
           },
           WithoutGil())
       .def("finish", &Recorder::finish, WithoutGil())
+      .def("join_job", &Recorder::join_job, WithoutGil())
       .def("mark", &Recorder::mark, WithoutGil())
       .def("report", &Recorder::report, WithoutGil())
       .def("is_recording", &Recorder::is_recording)

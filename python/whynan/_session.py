@@ -108,7 +108,7 @@ current: Session | None = None
 
 
 def _rank() -> int:
-    rank = os.environ.get("RANK", "")
+    rank = os.environ.get("WHYNAN_RANK") or os.environ.get("RANK", "")
     return int(rank) if rank.isdecimal() else 0
 
 

@@ -78,18 +78,19 @@ def _finding(found: dict[str, Any]) -> Finding:
 
 @contextlib.contextmanager
 def watch(
-    *, out: str | os.PathLike[str] | None = None, level: str = "ops", stop_on_fault: bool = False
+    *, out: str | os.PathLike[str] | None = None, join: bool = False, level: str = "ops", stop_on_fault: bool = False
 ) -> Iterator[Run]:
     """Watches the calling thread, and the threads that it starts, for the length of a `with` block.
 
-    The trace goes to `out`, or by default to the next folder in whynan-runs/. Inside `whynan run` or another
-    `watch`, the block joins that recording, with its folder and level, and still has a verdict of its own.
+    The trace goes to `out`, or by default to the next folder in whynan-runs/. With `join`, a job's other ranks
+    write to `out` too. Inside `whynan run` or another `watch`, the block joins that recording, with its
+    folder and level, and still has a verdict of its own.
     """
     if level not in ("ops", "full"):
         raise ValueError(f"level must be 'ops' or 'full', not {level!r}")
     outer = _session.current
     session = outer or _session.Session(
-        _core.create_run_folder(Path(out) if out else "").absolute(), "", level
+        _core.create_run_folder(Path(out) if out else "", join).absolute(), "", level
     )
     if outer is None:
         session.begin()

@@ -44,6 +44,15 @@ def is_readable(tensor: torch.Tensor) -> bool:
     )
 
 
+def plain_parts(value: object) -> list[torch.Tensor]:
+    """The tensor itself, or those that it wraps, such as a DTensor's local shard."""
+    if not isinstance(value, torch.Tensor):
+        return []
+    if not hasattr(value, "__tensor_flatten__") or value.is_nested:
+        return [value]
+    return [part for name in value.__tensor_flatten__()[0] for part in plain_parts(getattr(value, name))]
+
+
 def device_of(tensor: torch.Tensor) -> int:
     return 1 + tensor.get_device() if tensor.is_cuda else _core.host_device()
 

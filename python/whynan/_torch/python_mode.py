@@ -65,6 +65,9 @@ class PythonCapture:
         if not plan.op or self._thread.paused:
             return func(*args, **kwargs)
         arguments = _bind(func, plan, args, kwargs)
+        if schema.GROUP in plan.roles:
+            guest(self._announce_collective)(plan, arguments)
+            return func(*args, **kwargs)
         inputs = [operand for _, role, given in arguments for operand in self._operands(plan, given, role)]
         call = _core.Call(plan.op, stacks.current(), [i for i in inputs if i], *self._nodes())
         if any(role == schema.WRITTEN for _, role, _ in arguments):
@@ -81,6 +84,18 @@ class PythonCapture:
             [output for output in written if output], partial(_rerun, func, arguments) if can_rerun else None
         )
         return result
+
+    def _announce_collective(self, plan: schema.Plan, arguments: Arguments) -> None:
+        def operands(*roles: str) -> list[_core.Operand]:
+            tensors = (t for _, role, given in arguments if role in roles for t in _tensors(given))
+            return [operand_of(self, tensor) for tensor in tensors if is_readable(tensor)]
+
+        given = {role: value for _, role, value in arguments}
+        group = torch.distributed.ProcessGroup.unbox(given[schema.GROUP])
+        inputs, outputs = operands(schema.READ, schema.WRITTEN), operands(schema.OUT, schema.WRITTEN)
+        _core.Call(plan.op, stacks.current(), inputs, *self._nodes()).exchange(
+            outputs, group.group_name, group.rank(), given.get(schema.PEER, -1), given.get(schema.TAG, 0)
+        )
 
     def _operands(self, plan: schema.Plan, given: Any, role: str | None) -> list[_core.Operand | None]:
         """Of one argument, or with no role of one output."""

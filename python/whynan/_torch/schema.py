@@ -14,6 +14,7 @@ STATISTICS = "b"  # written while training, though the schema does not say so
 OPTION = "k"  # a number that matters only if it is not finite
 SCALARS = "l"  # one for each lane
 DTYPE = "d"
+GROUP, PEER, TAG = "g", "p", "t"  # of a collective
 
 _NEUTRAL_NAMES = {
     "to_copy": "cast",
@@ -47,6 +48,21 @@ _GPU_ATTENTION = {
     for kernel in ("flash", "efficient", "cudnn")
 }
 _OPS_WITH_LANES = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_adagrad", "_fused_sgd")
+
+# By the start of c10d's name, without underscores.
+_COLLECTIVES = {
+    "allreduce": "all_reduce",
+    "allgather": "all_gather",
+    "alltoall": "all_to_all",
+    "reducescatter": "reduce_scatter",
+    "reduce": "reduce_to_rank",
+    "gather": "gather_to_rank",
+    "scatter": "scatter_from_rank",
+    "broadcast": "broadcast_from_rank",
+    "send": "send",
+    "recv": "recv",
+}
+_PEER_ROLES = {"process_group": GROUP, "root_rank": PEER, "src": PEER, "dst": PEER, "tag": TAG}
 
 
 class Plan(NamedTuple):
@@ -82,11 +98,28 @@ def _role(argument: Any, op: str, has_training_flag: bool, has_lanes: bool) -> s
     return DTYPE if kind == "ScalarType" else OTHER
 
 
+def _plan_collective(name: str, overload: str) -> Plan:
+    base = name.partition("::")[2].replace("_", "")
+    op = next((op for start, op in _COLLECTIVES.items() if base.startswith(start)), None)
+    if op is None:
+        return Plan(0, gap="" if "barrier" in base else f"the collective {name}")
+    tensor_roles = {"input": READ, "output": OUT, "tensors": {"send": READ, "recv": OUT}.get(op, WRITTEN)}
+    roles = (
+        tensor_roles.get(argument.name.partition("_")[0], OTHER)
+        if "Tensor" in str(argument.type)
+        else _PEER_ROLES.get(argument.name, OTHER)
+        for argument in torch._C._get_schema(name, overload).arguments
+    )
+    return Plan(_core.define_op(op, False), "".join(roles))
+
+
 @cache
 def plan_for(name: str, overload: str) -> Plan:
     namespace, _, base = name.partition("::")
+    if namespace == "c10d":
+        return _plan_collective(name, overload)
     if "c10d" in namespace:
-        return Plan(0, gap="collectives between ranks")
+        return Plan(0)  # a functional collective, which calls one of those
     # record_stream says that it writes its tensor, which another stream may be writing in fact.
     if namespace in ("profiler", "prim") or base == "record_stream":
         return Plan(0)

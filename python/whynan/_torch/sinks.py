@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from whynan._core import Held, Sink, recorder
 from whynan._patches import guest
-from whynan._torch.capture import Capture, device_of, frames, is_readable, operand_of, stacks
+from whynan._torch.capture import Capture, device_of, frames, is_readable, operand_of, plain_parts, stacks
 
 if TYPE_CHECKING:
     from whynan._session import Session
@@ -51,7 +51,8 @@ class Sinks:
 
     def _judge(self, kind: Sink, op: str, tensors: Named) -> Held:
         with torch._C.DisableTorchFunction():
-            readable = [(name, t) for name, t in tensors if isinstance(t, torch.Tensor) and is_readable(t)]
+            plain = ((name, part) for name, tensor in tensors for part in plain_parts(tensor))
+            readable = [(name, part) for name, part in plain if is_readable(part)]
             operands = [operand_of(self._capture, tensor) for _, tensor in readable]
         return recorder.judge(kind, stacks.current(), op, operands, [name for name, _ in readable])
 
@@ -155,7 +156,7 @@ class Sinks:
         @guest
         def note_skip(scaler: Any, optimizer: torch.optim.Optimizer, step: int, updates: int) -> None:
             tensors = scaler._scale, *scaler._found_inf_per_device(optimizer).values()
-            recorder.scaler_stepped(step, [operand_of(self._capture, tensor) for tensor in tensors])
+            recorder.scaler_stepped(step, [operand_of(self._capture, part) for t in tensors for part in plain_parts(t)])
             # A fused optimizer has stepped, and skipped the update by itself.
             if self._updates == updates:
                 self._judge_modules()

@@ -55,8 +55,10 @@ Cause from_outside(const Case& found) {
     return {"non-finite-in-checkpoint", format("{} was already {} in the file", where, value),
             "load an earlier checkpoint, and watch the run that wrote this one"};
   }
+  const Shape& index = found.birth.index;
+  const std::string cell = index.size() == 2 ? format(", in row {}, column {}", index[0], index[1]) : "";
   return {std::isnan(found.birth.value) ? "nan-in-input" : "inf-in-input",
-          format("{} was already {} when it entered the framework", where, value),
+          format("{} was already {} when it entered the framework{}", where, value, cell),
           "clean, impute or drop the value where the data is prepared"};
 }
 
@@ -283,6 +285,13 @@ Cause from_compiled_code(const Case& found) {
       "the compiler may fold away"};
 }
 
+Cause from_unknown_rank(const Case& found) {
+  return {"received-from-another-rank",
+          format("{} arrived by {}{}, and no trace here says which rank sent it", found.value(),
+                 found.site().op, found.share()),
+          "give whynan explain the folders of all the job's machines, and run every rank under whynan"};
+}
+
 Cause cause_of_birth(const Case& found) {
   const BirthKind kind = found.birth.kind;
   if (kind == BirthKind::kLiteral || kind == BirthKind::kExternal || kind == BirthKind::kUninitialised)
@@ -355,6 +364,7 @@ std::string Case::share() const {
 
 Cause cause_of(const Case& found) {
   if (found.birth.kind == BirthKind::kUnrecorded) return from_unrecorded_op(found);
+  if (found.birth.kind == BirthKind::kReceived) return from_unknown_rank(found);
   Cause cause = cause_of_birth(found);
   if (found.circumstance == Circumstance::kScaleCollapse) {
     return {"loss-scale-collapse", cause.explanation + "; it recurs however low the loss scale goes",

@@ -26,6 +26,20 @@ std::string counted(int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", grouped(count), noun, count == 1 ? "" : "s");
 }
 
+std::string rank_list(std::span<const int64_t> ranks) {
+  constexpr size_t kMostRanges = 12;
+  std::vector<std::string> ranges;
+  size_t first = 0;
+  for (size_t last = 0; last < ranks.size() && ranges.size() < kMostRanges; ++last) {
+    if (last + 1 < ranks.size() && ranks[last + 1] - 1 == ranks[last]) continue;
+    ranges.push_back(first == last ? std::to_string(ranks[last])
+                                   : fmt::format("{}-{}", ranks[first], ranks[last]));
+    first = last + 1;
+  }
+  return fmt::format("rank{} {}{}", ranks.size() == 1 ? "" : "s", fmt::join(ranges, ", "),
+                     first < ranks.size() ? fmt::format(" and {} more", ranks.size() - first) : "");
+}
+
 std::string subscript(const Shape& index) {
   return index.empty() ? "" : fmt::format("[{}]", fmt::join(index, ", "));
 }

@@ -25,6 +25,12 @@ struct Stop {
   int64_t line = 0;
 };
 
+// How a value left the rank of its birth.
+struct Spread {
+  Stop collective;
+  std::vector<int64_t> ranks;  // that it reached, by that and any later one
+};
+
 struct Finding {
   Severity severity = Severity::kFault;
   std::string cause;
@@ -40,6 +46,16 @@ struct Finding {
   Birth birth;
   std::vector<Stop> path;
   std::optional<Growth> growth;
+  std::vector<int64_t> ranks;  // every one on which that line gave birth in that step
+  std::optional<Spread> spread;
+};
+
+// The state of a distributed job's ranks. Each list is sorted.
+struct Roll {
+  int64_t count = 0;
+  std::vector<int64_t> missing;     // with no journal
+  std::vector<int64_t> killed;      // or still running
+  std::vector<int64_t> terminated;  // by SIGTERM
 };
 
 // A site whose non-finite values did no harm.
@@ -63,6 +79,7 @@ struct Report {
   int64_t ops = 0;
   int64_t steps = 0;
   bool has_ranks = false;
+  Roll ranks;
   std::string trace;
 };
 

@@ -89,7 +89,10 @@ bool Judge::is_in_skipped_step(const Sink& sink, const Birth& birth) const {
 
 bool Judge::follows_from_overflow(const Sink& sink, const Birth& birth) const {
   const auto zero = first_wrong_zero_.find(sink.step.value_or(0));
-  return birth.kind == BirthKind::kOverflow ||
+  const auto elsewhere = journal_.born_elsewhere.find(birth.id);
+  // A value whose sender is unknown gets the benefit of the doubt: that rank has a verdict of its own.
+  return birth.kind == BirthKind::kOverflow || birth.kind == BirthKind::kReceived ||
+         (elsewhere != journal_.born_elsewhere.end() && elsewhere->second.follows_overflow) ||
          (zero != first_wrong_zero_.end() && zero->second < birth.sequence);
 }
 
@@ -136,6 +139,10 @@ Judgement Judge::weigh_escape(const Sink& sink, const Birth& birth) const {
 }
 
 Judgement Judge::weigh(const Sink& sink, const Birth& birth) const {
+  if (sink.standing != Standing::kComputed) return {};
+  // For all that this rank knows, it is a marker or a mask.
+  if (live_ && birth.kind == BirthKind::kReceived && sink.kind != kLoss && !sink.through_derivative)
+    return {};
   if (!is_state(sink.kind) && is_in_skipped_step(sink, birth) && follows_from_overflow(sink, birth)) {
     const bool collapses = collapsing_steps_.contains(sink.step.value_or(-1));
     if (collapses && (sink.kind == kLoss || sink.kind == kGradient))
@@ -160,6 +167,7 @@ Judgement Judge::weigh(const Sink& sink, const Birth& birth) const {
     case kException:
       return weigh_guarded(birth);
     case kHandoff:
+    case kSent:
       return {};
     default:  // erased, saturated, latent, or of a kind that a later release added
       return {Severity::kWarning};

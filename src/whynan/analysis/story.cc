@@ -16,14 +16,12 @@ namespace {
 using fmt::format;
 using enum SinkKind;
 
-Stop stop_at(const Stack& stack, std::string text) {
-  const Frame* frame = stack.user_frame();
-  return frame != nullptr ? Stop{std::move(text), frame->file, frame->line} : Stop{std::move(text)};
-}
+bool is_collective(const Site& site) { return op_traits(site.op).is(op_flag::kExchanges); }
 
 // The function that the user's line called, where a library ran the op; else the op.
 std::string called(const Journal& journal, uint32_t site) {
   const Stack& stack = journal.stack_of(site);
+  if (is_collective(journal.site(site))) return journal.site(site).op;
   if (stack.runtime != Runtime::kTorch) {
     const std::string& op = journal.site(site).op;
     if (!stack.names_node() || stack.name.empty()) return op == kUnknownOp ? "a result" : op;
@@ -151,7 +149,7 @@ std::vector<Stop> path_of(const Case& found, const Sink& sink) {
     const Site& site = journal.site(hop.site);
     const bool turns_nan = std::isnan(hop.value) && !std::exchange(was_nan, std::isnan(hop.value));
     const bool turns_phase = std::exchange(phase, site.phase) != site.phase;
-    const bool enters_backward = turns_phase && site.phase == Phase::kBackward;
+    const bool enters_backward = turns_phase && site.phase == Phase::kBackward && !is_collective(site);
     Stop stop = stop_at(journal.stack_of(hop.site), turns_nan         ? formula(journal, hop)
                                                     : enters_backward ? "backward of " + site.op
                                                                       : called(journal, hop.site));
@@ -160,7 +158,8 @@ std::vector<Stop> path_of(const Case& found, const Sink& sink) {
     };
     // Besides the turning points, one stop shows which way the value went.
     const bool is_new = !is_on_line(previous) && !is_on_line(end);
-    if (!turns_nan && !enters_backward && !(is_new && (turns_phase || (path.size() == 1 && passed++ == 0))))
+    if (!turns_nan && !enters_backward && !is_collective(site) &&
+        !(is_new && (turns_phase || (path.size() == 1 && passed++ == 0))))
       continue;
     path.push_back(previous = stop);
   }
@@ -169,6 +168,11 @@ std::vector<Stop> path_of(const Case& found, const Sink& sink) {
 }
 
 }  // namespace
+
+Stop stop_at(const Stack& stack, std::string text) {
+  const Frame* frame = stack.user_frame();
+  return frame != nullptr ? Stop{std::move(text), frame->file, frame->line} : Stop{std::move(text)};
+}
 
 int gravity(SinkKind kind) {
   if (kind == kWrongZero) return -1;

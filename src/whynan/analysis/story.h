@@ -4,6 +4,8 @@
 
 namespace whynan {
 
+Stop stop_at(const Stack& stack, std::string text);
+
 // The finding for a case. `worst` is the gravest sink that the same birth reached.
 Finding tell(const Case& found, const Sink& worst, Severity severity);
 

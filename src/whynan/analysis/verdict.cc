@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstring>
 
+#include "whynan/analysis/coverage.h"
+#include "whynan/analysis/exchanges.h"
 #include "whynan/analysis/growth.h"
+#include "whynan/analysis/phrases.h"
 #include "whynan/analysis/story.h"
 
 namespace whynan {
@@ -23,6 +25,26 @@ struct Culprit {
   const Sink* worst = nullptr;
   Judgement judgement;
 };
+
+// A birth as the process that gave it recorded it.
+struct Home {
+  const std::string* process = nullptr;
+  const Journal* journal = nullptr;
+  const Birth* birth = nullptr;
+  const Sink* departure = nullptr;  // if it was received
+};
+
+Home home_of(const Trace& trace, const Birthplace& place) {
+  const auto& [process, journal] = *trace.journals.find(place.process);
+  return {&process, &journal, &journal.births.at(place.birth), &journal.sinks[place.departure]};
+}
+
+Home home_of(const Trace& trace, const Culprit& culprit) {
+  const auto place = culprit.journal->born_elsewhere.find(culprit.birth->id);
+  if (place == culprit.journal->born_elsewhere.end())
+    return {culprit.process, culprit.journal, culprit.birth};
+  return home_of(trace, place->second);
+}
 
 const Birth* birth_of(const Journal& journal, const Sink& sink) {
   const auto found = journal.births.find(sink.birth);
@@ -72,7 +94,8 @@ void try_sinks(const std::string& process, const Journal& journal, const Analysi
   for (const BirthCount& births : journal.progress.births) counts[births.site] = births.count;
   std::set<uint32_t> listed;
   for (const auto& [id, birth] : journal.births) {
-    if (birth.sequence < options.since || birth.sequence > ruin) continue;
+    if (birth.sequence < options.since || birth.sequence > ruin || journal.born_elsewhere.contains(id))
+      continue;
     const Site& site = journal.site(birth.site);
     if (by_site.contains(birth.site) ||
         (site.phase == Phase::kBackward && guilty_stacks.contains(site.stack)))
@@ -86,13 +109,13 @@ void try_sinks(const std::string& process, const Journal& journal, const Analysi
   }
 }
 
-std::optional<Growth> growth_before(Trace& trace, const Culprit& culprit) {
-  const Birth& birth = *culprit.birth;
+std::optional<Growth> growth_before(Trace& trace, const Home& home) {
+  const Birth& birth = *home.birth;
   if (birth.kind != BirthKind::kOverflow || birth.step.value_or(0) == 0) return std::nullopt;
   // An import numbers its sites anew each time that it is read.
   if (trace.replay) return std::nullopt;
   GrowthTracker tracker;
-  read_events(trace, *culprit.process, [&](const Record& record) {
+  read_events(trace, *home.process, [&](const Record& record) {
     const auto* event = std::get_if<Event>(&record);
     if (event != nullptr) tracker.add(*event);
     return event == nullptr || event->sequence < birth.sequence;
@@ -100,15 +123,27 @@ std::optional<Growth> growth_before(Trace& trace, const Culprit& culprit) {
   return tracker.growth_until(*birth.step);
 }
 
+// The growth's site is one of the journal at `home`, which may have been read without it.
+void add_growth_site(const Trace& trace, const Home& home, Growth& growth, Journal& journal) {
+  const Journal whole = unabridged(trace, *home.process);
+  constexpr uint32_t kId = UINT32_MAX;
+  journal.stacks[kId] = whole.stack_of(growth.site);
+  journal.sites[kId] = whole.site(growth.site);
+  journal.sites[kId].stack = kId;
+  growth.site = kId;
+}
+
 // A value from outside may have been born in another of the run's processes, such as a data loader's worker.
-std::optional<Culprit> sender_of(const Trace& trace, const Culprit& culprit) {
+std::optional<Culprit> sender_of(const Trace& trace, const Culprit& culprit, const Home& home) {
   if (culprit.birth->kind != BirthKind::kExternal || !culprit.birth->operands.empty()) return std::nullopt;
   std::optional<Culprit> sender;
+  const int64_t time = (home.departure != nullptr ? home.departure : culprit.first)->time;
   for (const auto& [process, journal] : trace.journals) {
+    // A rank's workers share its clock, and no other process need.
+    if (journal.process.rank != home.journal->process.rank) continue;
     for (const Sink& sink : journal.sinks) {
-      const bool matches = sink.kind == SinkKind::kHandoff && &journal != culprit.journal &&
-                           sink.elements == element_count(culprit.birth->shape) &&
-                           sink.time <= culprit.first->time &&
+      const bool matches = sink.kind == SinkKind::kHandoff && &journal != home.journal &&
+                           sink.elements == element_count(culprit.birth->shape) && sink.time <= time &&
                            std::isnan(sink.value) == std::isnan(culprit.birth->value);
       if (matches && birth_of(journal, sink) != nullptr && (!sender || sink.time < sender->first->time)) {
         sender = Culprit{&process, &journal, birth_of(journal, sink), &sink, &sink};
@@ -121,10 +156,13 @@ std::optional<Culprit> sender_of(const Trace& trace, const Culprit& culprit) {
 Finding finding_for(Trace& trace, const Culprit& culprit, bool is_root) {
   // An overflow that also arrived somewhere as it is was not absorbed.
   const Sink& sink = culprit.first->kind == SinkKind::kWrongZero ? *culprit.worst : *culprit.first;
-  const Case found{*culprit.journal, *culprit.birth, sink, culprit.judgement.circumstance,
-                   is_root ? growth_before(trace, culprit) : std::nullopt};
+  const Home home = home_of(trace, culprit);
+  std::optional<Growth> growth = is_root ? growth_before(trace, home) : std::nullopt;
+  if (growth) add_growth_site(trace, home, *growth, trace.journals.at(*culprit.process));
+  const Case found{*culprit.journal, *culprit.birth, sink, culprit.judgement.circumstance, growth};
   Finding finding = tell(found, *culprit.worst, culprit.judgement.severity);
-  const std::optional<Culprit> sender = sender_of(trace, culprit);
+  finding.rank = home.journal->process.rank;
+  const std::optional<Culprit> sender = sender_of(trace, culprit, home);
   if (!sender) return finding;
   Finding source = tell({*sender->journal, *sender->birth, *sender->first}, *sender->first, finding.severity);
   source.path.back() = {"another process"};
@@ -132,80 +170,134 @@ Finding finding_for(Trace& trace, const Culprit& culprit, bool is_root) {
   source.harm = finding.harm;
   source.step = finding.step;  // a worker has no steps of its own
   source.inferred = true;
+  // The worker saw one sample, and the batch is what the program's author can look at.
+  if (const Shape& index = finding.birth.index; !index.empty() && finding.birth.shape != source.birth.shape) {
+    source.explanation += index.size() == 2
+                              ? fmt::format("; in the batch it is row {}, column {}", index[0], index[1])
+                              : "; in the batch it is element " + subscript(index);
+    source.birth.shape = finding.birth.shape;
+    source.birth.index = index;
+    source.birth.count = finding.birth.count;
+  }
   return source;
 }
 
-// The same op of the same module is one finding, however many lines call the model.
-auto place_in_model(const Culprit& culprit) {
-  const Site& site = culprit.journal->site(culprit.birth->site);
-  const Stack& stack = culprit.journal->stack_of(culprit.birth->site);
-  const int64_t line = stack.frames.empty() ? 0 : stack.frames.front().line;
-  return std::tuple(culprit.journal, stack.name, site.op, line, stack.name.empty() ? site.id : 0);
+// The same op of the same module is one finding, however many lines call the model or ranks run it.
+auto place_in_model(const Home& home) {
+  const Site& site = home.journal->site(home.birth->site);
+  const Stack& stack = home.journal->stack_of(home.birth->site);
+  const bool is_rank = home.journal->process.ranks > 0;
+  const Frame* own = stack.user_frame();
+  const int64_t call = !stack.name.empty() ? 0 : is_rank && own != nullptr ? own->line : site.id;
+  return std::tuple(is_rank ? nullptr : home.journal, stack.name, site.op,
+                    stack.frames.empty() ? 0 : stack.frames[0].line, call);
+}
+using PlaceInModel = decltype(place_in_model({}));
+
+// Sinks are in the order of harm within a process. Ranks are ordered by their steps and collectives, and
+// other processes by the clock.
+void sort_by_first_harm(const Trace& trace, std::vector<Culprit>& culprits) {
+  const bool one_process = std::all_of(culprits.begin(), culprits.end(), [&](const Culprit& culprit) {
+    return culprit.journal == culprits[0].journal && culprit.journal->born_elsewhere.empty();
+  });
+  const auto order = [&](const Culprit& culprit) {
+    const Home home = home_of(trace, culprit);
+    const Sink& sink = home.departure != nullptr ? *home.departure : *culprit.first;
+    const bool is_rank = home.journal->process.ranks > 0;
+    const auto when = one_process ? std::tuple<int64_t, int64_t, uint64_t>()
+                      : is_rank   ? std::tuple(sink.step.value_or(0), sink.exchanges, sink.sequence)
+                                  : std::tuple<int64_t, int64_t, uint64_t>(sink.time, 0, 0);
+    return std::tuple(culprit.judgement.severity != Severity::kFault, !is_rank, when,
+                      home.journal->process.rank, culprit.journal->process.rank, culprit.first);
+  };
+  std::sort(culprits.begin(), culprits.end(),
+            [&](const Culprit& a, const Culprit& b) { return order(a) < order(b); });
 }
 
-void add_gap(std::vector<Gap>& gaps, const Gap& gap) {
-  const auto same =
-      std::find_if(gaps.begin(), gaps.end(), [&](const Gap& known) { return known.what == gap.what; });
-  if (same == gaps.end()) {
-    gaps.push_back(gap);
-  } else {
-    same->count += gap.count;
+// Of the ranks that one birth harmed, the one that tells it best.
+const Culprit& best_witness(const Trace& trace, const std::vector<const Culprit*>& culprits) {
+  const Birth* first = home_of(trace, *culprits[0]).birth;
+  const auto merit = [&](const Culprit* culprit) {
+    const Home home = home_of(trace, *culprit);
+    return std::tuple(home.birth != first, culprit->judgement.severity != Severity::kFault,
+                      culprit->first->through_derivative, home.departure != nullptr);
+  };
+  return **std::min_element(culprits.begin(), culprits.end(),
+                            [&](auto* a, auto* b) { return merit(a) < merit(b); });
+}
+
+void add_ranks(const Trace& trace, const std::vector<const Culprit*>& culprits, Finding& finding) {
+  const Home first = home_of(trace, *culprits[0]);
+  const auto is_twin = [&, place = place_in_model(first)](const Home& home) {
+    return home.birth->step == first.birth->step && place_in_model(home) == place;
+  };
+  std::set<int64_t> born{finding.rank};
+  for (const Culprit* culprit : culprits) {
+    if (const Home home = home_of(trace, *culprit); is_twin(home)) born.insert(home.journal->process.rank);
   }
-}
+  finding.ranks.assign(born.begin(), born.end());
 
-void add_coverage(const Trace& trace, Report& report) {
-  for (const auto& [key, journal] : trace.journals) {
-    const Progress& progress = journal.progress;
-    report.ops += progress.ops;
-    report.steps = std::max(report.steps, progress.steps);
-    report.has_ranks = report.has_ranks || journal.process.rank != 0;
-    for (const Gap& gap : progress.gaps) add_gap(report.unwatched, gap);
-    if (progress.lost_events > 0)
-      add_gap(report.unwatched, {"events that were checked but not stored", progress.lost_events});
-    // Pools end their forked workers by signal as a matter of course.
-    if (!progress.finished && !journal.process.forked) {
-      report.cut_short = fmt::format("process {} did not finish", journal.process.pid);
+  std::set<int64_t> reached;
+  Home earliest;
+  for (const auto& [process, journal] : trace.journals) {
+    for (const auto& [id, place] : journal.born_elsewhere) {
+      const Home home = home_of(trace, place);
+      if (born.contains(journal.process.rank) || !is_twin(home)) continue;
+      reached.insert(journal.process.rank);
+      if (earliest.departure == nullptr || home.departure->exchanges < earliest.departure->exchanges)
+        earliest = home;
     }
   }
-  for (const Gap& gap : trace.damage) add_gap(report.unwatched, gap);
-  if (report.ops == 0 && !trace.replay)
-    report.unwatched.push_back({"the whole program: no op of a supported framework was seen", 1, true});
-  if (!trace.run) return;
-  report.program_status = trace.run->exit_status;
-  if (!trace.run->exit_status) report.cut_short = "it was killed, or is still going";
-  if (trace.run->signal != 0) {
-    report.cut_short = fmt::format("the program ended on signal {} ({})", trace.run->signal,
-                                   strsignal(static_cast<int>(trace.run->signal)));
+  if (reached.empty()) return;
+  const uint32_t site = earliest.departure->site;
+  finding.spread = {stop_at(earliest.journal->stack_of(site), earliest.journal->site(site).op),
+                    {reached.begin(), reached.end()}};
+}
+
+// Every rank repeats the harmless sources of the others.
+void merge_ignored(std::vector<Ignored>& ignored) {
+  std::map<std::tuple<std::string, Phase, std::string, std::string, std::string>, size_t> places;
+  std::vector<Ignored> merged;
+  for (Ignored& source : ignored) {
+    const auto [known, is_new] = places.try_emplace(
+        {source.op, source.phase, source.stack.name, place(source.stack), source.reason}, merged.size());
+    if (is_new) {
+      merged.push_back(std::move(source));
+    } else {
+      merged[known->second].count += source.count;
+    }
   }
+  ignored = std::move(merged);
 }
 
 }  // namespace
 
 Report analyse(Trace& trace, const AnalysisOptions& options) {
-  Report report;
-  report.trace = trace.folder.string();
+  Report report{.ranks = call_roll(trace), .trace = trace.folder.string()};
+  join_exchanges(trace, report.ranks.missing.empty() && trace.damage.empty());
   std::vector<Culprit> culprits;
-  for (const auto& [process, journal] : trace.journals)
+  for (const auto& [process, journal] : trace.journals) {
     try_sinks(process, journal, options, culprits, report.ignored);
-
-  // Sinks are in the order of harm within a process; between processes only the clock can tell.
-  const bool one_process = std::all_of(culprits.begin(), culprits.end(), [&](const Culprit& culprit) {
-    return culprit.journal == culprits[0].journal;
-  });
-  const auto order = [&](const Culprit& culprit) {
-    return std::tuple(culprit.judgement.severity != Severity::kFault, one_process ? 0 : culprit.first->time,
-                      culprit.first);
-  };
-  std::sort(culprits.begin(), culprits.end(),
-            [&](const Culprit& a, const Culprit& b) { return order(a) < order(b); });
-  std::set<decltype(place_in_model(Culprit{}))> told;
-  for (const Culprit& culprit : culprits) {
-    if (told.size() == kMostFindings) break;
-    if (!told.insert(place_in_model(culprit)).second) continue;
-    report.findings.push_back(finding_for(trace, culprit, report.findings.empty() && !options.live));
+    if (report.ranks.count > 1) merge_ignored(report.ignored);
   }
 
-  add_coverage(trace, report);
+  sort_by_first_harm(trace, culprits);
+  std::map<PlaceInModel, size_t> places;
+  std::vector<std::vector<const Culprit*>> groups;
+  for (const Culprit& culprit : culprits) {
+    const size_t group =
+        places.try_emplace(place_in_model(home_of(trace, culprit)), groups.size()).first->second;
+    if (group == groups.size()) groups.emplace_back();
+    groups[group].push_back(&culprit);
+  }
+  groups.resize(std::min(groups.size(), kMostFindings));
+  for (const std::vector<const Culprit*>& group : groups) {
+    report.findings.push_back(
+        finding_for(trace, best_witness(trace, group), report.findings.empty() && !options.live));
+    add_ranks(trace, group, report.findings.back());
+  }
+
+  add_coverage(trace, options, report);
   const Severity gravest = report.findings.empty() ? Severity::kNone : report.findings.front().severity;
   const bool is_blind =
       std::any_of(report.unwatched.begin(), report.unwatched.end(), [](const Gap& gap) { return gap.whole; });

@@ -8,9 +8,12 @@ namespace whynan {
 struct AnalysisOptions {
   uint64_t since = 0;  // leaves out the sinks before this sequence number
   bool live = false;   // see Judge
+  // The trace is meant to be the whole job's, and not one machine's part: a missing rank leaves it unchecked.
+  bool has_all_machines = false;
 };
 
-// Events are read only to see whether magnitudes grew before a fault; damage to them is added to `trace`.
+// Received values are traced to their births in `trace` itself. Events are read only to see whether
+// magnitudes grew before a fault; damage to them is added to `trace`.
 Report analyse(Trace& trace, const AnalysisOptions& options = {});
 
 }  // namespace whynan

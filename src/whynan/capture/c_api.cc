@@ -96,6 +96,24 @@ bool after(const WhynanCall* call) noexcept {
   return holds_origins;
 }
 
+void exchange(const WhynanCall* given, const WhynanPeers* peers) noexcept {
+  WhynanCall call = *given;
+  const std::string& op = static_cast<const Op*>(call.op)->name;
+  if (op == "broadcast_from_rank") (peers->rank == peers->peer ? call.output_count : call.input_count) = 0;
+  guarded([&](ThreadScratch& scratch) {
+    Recorder& recorder = Recorder::instance();
+    const Exchange exchange = recorder.begin_exchange(op, *peers);
+    CapturedOp captured = scratch.capture(call);
+    captured.exchange = &exchange;
+    if (touches_device(call)) {
+      recorder.after_remote(captured, nullptr);
+      recorder.launch();
+    } else {
+      recorder.after(captured, nullptr);
+    }
+  });
+}
+
 // From large blocks, for the reason that SiteTable gives. An adapter calls it under a lock of its own.
 void* new_storage() noexcept {
   constexpr size_t kBlock = 2048;
@@ -137,6 +155,7 @@ const WhynanApi* whynan_api() {
       .before = whynan::before,
       .after = whynan::after,
       .failed = whynan::failed,
+      .exchange = whynan::exchange,
       .unwatched = whynan::unwatched,
       .host_device = []() -> uint8_t { return whynan::host_deferral() > 0 ? 1 : 0; },
       .use_pool = [](int (*threads)(),

@@ -51,6 +51,14 @@ struct WhynanCall {
   void* context;
 };
 
+// The ranks of a collective or of a message.
+struct WhynanPeers {
+  const char* group;  // its name, which is the same on all of them
+  int64_t rank;       // ours, in the group
+  int64_t peer;       // the root, or the other end; -1 for none or any
+  int64_t tag;
+};
+
 // No function throws. Any thread may call them.
 struct WhynanApi {
   uint8_t (*dtype_named)(const char* name);  // 0 for a type that whynan cannot read
@@ -61,6 +69,8 @@ struct WhynanApi {
   void (*before)(const WhynanCall* call);
   bool (*after)(const WhynanCall* call);  // whether an operand's record holds origins, which must not be lost
   void (*failed)(const WhynanCall* call, const char* message);
+  // For a collective, before it starts. Its inputs may be sent and its outputs filled; one may be both.
+  void (*exchange)(const WhynanCall* call, const WhynanPeers* peers);
   void (*unwatched)(const char* what, bool whole);
   uint8_t (*host_device)();  // what to give as `device` for a CPU tensor: 0, except under WHYNAN_DEFER
   // The host's thread pool, for large tensors.

@@ -4,20 +4,16 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <random>
 #include <utility>
+
+#include "whynan/trace/run_folder.h"
 
 namespace whynan {
 namespace {
 
 constexpr auto kFlushPeriod = std::chrono::milliseconds(500);
 constexpr int64_t kOpsBetweenClockReads = 16;
-// Once a site has harmed one kind of sink this often, only one such sink in so many steps is written.
-constexpr int64_t kMostRepeats = 128;
-constexpr int64_t kStepsBetweenRepeats = 100;
-
-// A pid alone repeats across containers and machines that share the folder.
-std::string process_key() { return fmt::format("p{}-{:08x}", getpid(), std::random_device()()); }
+constexpr int64_t kStepsBetweenRepeats = 100;  // past kMostRepeatedSinks
 
 bool mark_as_new(std::vector<bool>& seen, uint32_t id) {
   if (id < seen.size() && seen[id]) return false;
@@ -28,9 +24,23 @@ bool mark_as_new(std::vector<bool>& seen, uint32_t id) {
 }  // namespace
 
 JournalKeeper::JournalKeeper(const SiteTable& sites, const RecordingOptions& options, bool forked)
-    : sites_(sites), writer_(options.folder, process_key(), options.spill) {
-  add(Process{getpid(), options.rank, options.level, forked});
+    : sites_(sites),
+      writer_(options.folder, unique_key(fmt::format("p{}", getpid())), options.spill),
+      process_{getpid(), options.rank, options.level, forked} {
+  add(process_);
   writer_.flush_journal();
+}
+
+void JournalKeeper::join_job(int64_t rank, int64_t ranks) {
+  process_.rank = rank;
+  process_.ranks = ranks;
+  add(process_);
+  writer_.flush_journal();
+}
+
+void JournalKeeper::note_termination() {
+  progress_.terminated = true;
+  flush();
 }
 
 void JournalKeeper::add(const Record& record) {
@@ -84,7 +94,7 @@ void JournalKeeper::count_birth(const Birth& birth) {
 void JournalKeeper::add_sink(const Birth& birth, Sink sink) {
   Repeats& repeats = repeats_[{birth.site, sink.kind}];
   const int64_t step = sink.step.value_or(0);
-  if (repeats.count >= kMostRepeats && step < repeats.last_step + kStepsBetweenRepeats) return;
+  if (repeats.count >= kMostRepeatedSinks && step < repeats.last_step + kStepsBetweenRepeats) return;
   repeats = {repeats.count + 1, step};
   add_birth(birth);
   define_site(sink.site);

@@ -21,6 +21,8 @@ class JournalKeeper {
  public:
   JournalKeeper(const SiteTable& sites, const RecordingOptions& options, bool forked);
 
+  void join_job(int64_t rank, int64_t ranks);
+  void note_termination();
   void add_event(const EventView& event);
   void add_event(const Event& event);
   void count_ops(int64_t count) { progress_.ops += count; }
@@ -54,6 +56,7 @@ class JournalKeeper {
 
   const SiteTable& sites_;
   TraceWriter writer_;
+  Process process_;
   std::string encoded_journal_ = begin_block("");  // one block of memory, for the reason that SiteTable gives
   Progress progress_;
   std::vector<bool> defined_sites_;

@@ -33,6 +33,7 @@ struct LateOp {
   LateOperands outputs;
   std::vector<ValueId> ids;  // of the inputs that are tensors, and then of the outputs
   std::vector<Witness> witnesses;
+  std::optional<Exchange> exchange;
   std::forward_list<Landmarks> landmarks;
   bool saw_device_fail = false;  // its probe was the first that never came back
 

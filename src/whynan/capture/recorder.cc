@@ -28,7 +28,7 @@ const Op& op_of(const CapturedOp& op) { return *static_cast<const Op*>(op.raw.op
 
 // Those of forked processes, such as a data loader's, that have met harm since the given sequence number.
 std::map<std::string, Journal> journals_of_workers(const std::filesystem::path& folder, uint64_t since) try {
-  std::map<std::string, Journal> journals = read_trace(folder).journals;
+  std::map<std::string, Journal> journals = read_abridged({folder}).journals;
   std::erase_if(journals, [&](const auto& entry) {
     const Journal& journal = entry.second;
     return !journal.process.forked || journal.sinks.empty() || journal.sinks.back().sequence < since;
@@ -134,6 +134,7 @@ void Recorder::add_birth(Birth& birth) {
 
 void Recorder::add_sink(const Birth& birth, Sink sink) {
   ++sinks_;
+  sink.exchanges = exchanges_;
   if (rehearsing) sink.kind = SinkKind::kLatent;
   keeper().add_sink(birth, std::move(sink));
 }
@@ -169,7 +170,8 @@ OpCall Recorder::prepare(const CapturedOp& op) {
   enrol(op.outputs);
   const Phase phase = phase_of(op);
   // Derivative code in Python has lines of its own; the built-in kind takes those of its forward op.
-  const bool is_built_in = phase == Phase::kBackward && sites_.facts(op.raw.stack).role == Role::kEngine;
+  const bool is_built_in =
+      phase == Phase::kBackward && sites_.facts(op.raw.stack).role == Role::kEngine && op.exchange == nullptr;
   uint32_t forward = is_built_in ? sites_.site_of_node(op.raw.running_node) : 0;
   if (op.place != nullptr && op.place->derivative_of != nullptr)
     forward = sites_.site_for(op.raw.stack, *op.place->derivative_of, Phase::kForward);
@@ -178,7 +180,11 @@ OpCall Recorder::prepare(const CapturedOp& op) {
   if (op.raw.first_new_node != op.raw.end_new_node) {
     sites_.remember_nodes(op.raw.first_new_node, op.raw.end_new_node, forward != 0 ? forward : site);
   }
-  return {op_of(op).traits, now(site, phase), op.inputs, op.outputs};
+  return {.op = op_of(op).traits,
+          .moment = now(site, phase),
+          .inputs = op.inputs,
+          .outputs = op.outputs,
+          .exchange = op.exchange};
 }
 
 OpCall Recorder::next_call(const CapturedOp& op) {
@@ -288,7 +294,7 @@ bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
     }
     for (size_t index = 0; index < op.outputs.size(); ++index) {
       const Operand& output = op.outputs[index];
-      if (writes_values) ++output.storage->id.version;
+      if (writes_values || op.exchange != nullptr) ++output.storage->id.version;
       output_views_.push_back({output.storage->id, output.view.dtype, output.view.shape, &output.health,
                                hashes.empty() ? no_hash : hashes[index],
                                index == 0 && histogram ? &*histogram : nullptr});

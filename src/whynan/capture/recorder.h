@@ -33,6 +33,7 @@ struct CapturedOp {
   std::span<Operand> inputs;
   std::span<Operand> outputs;
   const Place* place = nullptr;  // with one, each output has been checked already
+  const Exchange* exchange = nullptr;
 };
 
 // The one recorder of a process. It checks each op's outputs, runs lineage and writes the trace. Thread-safe;
@@ -75,9 +76,13 @@ class Recorder final : private Ledger {
   // Waits for every result that devices still owe.
   void catch_up();
 
+  // The process has become a rank of a distributed job. `attempt` tells one start of the job from another.
+  void join_job(int64_t rank, int64_t ranks, const std::string& attempt);
+  Exchange begin_exchange(std::string_view op, const WhynanPeers& peers);
+
   // These let a hook skip gathering its tensors. Once there are ops on a device, the answers are late.
   [[nodiscard]] bool defers() const { return defers_; }
-  [[nodiscard]] bool may_hold_non_finite() const { return births_ > 0 || defers_; }
+  [[nodiscard]] bool may_hold_non_finite() const { return births_ > 0 || defers_ || exchanges_ > 0; }
   [[nodiscard]] bool suspects_state() const { return lineage_.suspects_state(); }
   [[nodiscard]] bool weights_are_ruined() const { return lineage_.weights_are_ruined(); }
   [[nodiscard]] Level level() const { return options_.level; }
@@ -125,6 +130,7 @@ class Recorder final : private Ledger {
   OpCall next_call(const CapturedOp& op);
   Moment sink_moment(uint32_t stack, const std::string& op);
   void add_event(const EventView& event);
+  void save_before_termination();
   void start_remote();
   // If not, the op is counted as unwatched.
   bool can_probe(std::span<const Operand> inputs, std::span<const Operand> outputs);
@@ -146,6 +152,9 @@ class Recorder final : private Ledger {
   std::atomic<bool> sampling_ = false;
   std::atomic<uint64_t> births_ = 0;
   std::atomic<int64_t> sinks_ = 0;
+  std::atomic<int64_t> exchanges_ = 0;
+  std::string attempt_;
+  std::map<std::string, int64_t> turns_;  // by channel
   RecordingOptions options_;
   uint32_t recording_number_ = 0;
   bool forked_ = false;

@@ -124,7 +124,7 @@ void RemoteOps::probe(OpCall& call, const std::shared_ptr<LateOp>& op, Depth dep
                              targets.size() == 1 &&
                              info(call.outputs[0].view.dtype).kind == DTypeKind::kFloat;
   int witnessed = has_witnesses ? 1 : 0;
-  for (size_t index = 0; index < call.inputs.size() && writes_values; ++index) {
+  for (size_t index = 0; index < call.inputs.size() && (writes_values || op->exchange); ++index) {
     const Operand& input = call.inputs[index];
     if (!is_on_device(input) || call.overwrites(input)) continue;
     Outlook& outlook = tracked(input).outlook;
@@ -148,11 +148,13 @@ void RemoteOps::after(OpCall& call, std::shared_ptr<LateOp> started, Depth depth
   std::vector<std::shared_ptr<Storage>> storages;
   for (const Operand& output : call.outputs) storages.push_back(send_away(tracked(output)));
   op->outputs.assign(call.outputs, std::move(storages));
+  if (call.exchange != nullptr) op->exchange = *call.exchange;
   probe(call, op, depth, all_types);
 
   const bool writes_values = !Lineage::skips_check(call.op);
   for (const Operand& output : call.outputs) {
-    if (writes_values) ++output.storage->id.version;
+    if (writes_values || op->exchange) ++output.storage->id.version;
+    if (op->exchange) tracked(output).outlook = {};
     if (writes_values) tracked(output).outlook.note_write(output);
     op->ids.push_back(output.storage->id);
   }
@@ -174,6 +176,7 @@ void RemoteOps::follow(LateOp& op, OpTraits traits, const Moment& moment, bool l
     lineage_.crashed(moment);
   }
   call.witnesses = op.witnesses;
+  if (op.exchange) call.exchange = &*op.exchange;
   if (lands_on_host) infer_copy(call);
   std::optional<SavedInputs> saved;
   if (std::any_of(call.inputs.begin(), call.inputs.end(), [](const Operand& input) { return input.written; }))

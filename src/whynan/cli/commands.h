@@ -15,6 +15,7 @@ namespace whynan::cli {
 
 struct RunOptions {
   std::string out;
+  bool joins = false;  // other launchers write to `out` too
   std::string level = "ops";
   bool stop_on_fault = false;
   OutputOptions output;
@@ -26,7 +27,7 @@ bool is_model_file(const std::string& path);
 int run(RunOptions options);
 
 struct ExplainOptions {
-  std::string path;
+  std::vector<std::string> paths;
   OutputOptions output;
 };
 int explain(const ExplainOptions& options);

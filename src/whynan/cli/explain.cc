@@ -5,8 +5,8 @@
 namespace whynan::cli {
 
 int explain(const ExplainOptions& options) {
-  Trace trace = open_trace(options.path);
-  return deliver(analyse(trace), options.output, stdout);
+  Trace trace = open_job({options.paths.begin(), options.paths.end()});
+  return deliver(analyse(trace, {.has_all_machines = true}), options.output, stdout);
 }
 
 }  // namespace whynan::cli

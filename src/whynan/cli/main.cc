@@ -17,8 +17,10 @@ void add_output_options(CLI::App& command, OutputOptions& options) {
 
 CLI::App& add_run(CLI::App& app, RunOptions& options) {
   CLI::App& command = *app.add_subcommand("run", "Run an unmodified program, then give the verdict");
-  command.add_option("--out", options.out, "Folder for the trace (default: the next in whynan-runs/)")
-      ->type_name("DIR");
+  CLI::Option* out =
+      command.add_option("--out", options.out, "Folder for the trace (default: the next in whynan-runs/)")
+          ->type_name("DIR");
+  command.add_flag("--join", options.joins, "Share that folder with the job's other machines")->needs(out);
   command.add_option("--level", options.level, "ops checks each op; full also summarises and hashes it")
       ->check(CLI::IsMember({"ops", "full"}));
   command.add_flag("--stop-on-fault", options.stop_on_fault,
@@ -38,10 +40,14 @@ CLI::App& add_run(CLI::App& app, RunOptions& options) {
 
 void add_explain(CLI::App& app, ExplainOptions& options) {
   CLI::App& command = *app.add_subcommand("explain", "Give the verdict for a stored trace or a tfdbg dump");
-  options.path = kRunsFolder;
-  command.add_option("path", options.path, "A trace or dump folder (default: the latest in whynan-runs/)");
+  options.paths = {std::string(kRunsFolder)};
+  command.add_option(
+      "paths", options.paths,
+      "A trace or dump folder, or those of one job's machines (default: the latest in whynan-runs/)");
   add_output_options(command, options.output);
-  command.footer("Example:\n  whynan explain whynan-runs/0007 --show-ignored");
+  command.footer(
+      "Examples:\n  whynan explain whynan-runs/0007 --show-ignored\n  whynan explain traces/node0 "
+      "traces/node1");
 }
 
 CLI::App& add_export(CLI::App& app, ExportOptions& options) {

@@ -40,6 +40,7 @@ void prepare_environment(const RunOptions& options, const fs::path& folder, cons
   setenv("PYTHONPATH", python_path.c_str(), 1);
   setenv("WHYNAN_TRACE", fs::absolute(folder).c_str(), 1);
   setenv("WHYNAN_SPILL", spill.c_str(), 1);
+  unsetenv("WHYNAN_RANK");
   setenv("WHYNAN_LEVEL", options.level.c_str(), 1);
   setenv("WHYNAN_STOP_ON_FAULT", options.stop_on_fault ? "1" : "", 1);
 }
@@ -49,7 +50,7 @@ void add_notes(Trace& trace) {
   const fs::path notes = trace.folder / "unwatched.txt";
   std::error_code error;
   if (!fs::exists(notes, error)) return;
-  TraceWriter writer(trace.folder, "notes");
+  TraceWriter writer(trace.folder, unique_key("notes"));
   Progress progress{.finished = true};
   const MappedFile file(notes);
   for (std::string_view rest = file.bytes(); !rest.empty();) {
@@ -83,11 +84,11 @@ int run(RunOptions options) {
                              from_launcher("WHYNAN_PACKAGE") + "/_boot/run_model.py");
     options.command.insert(options.command.begin(), from_launcher("WHYNAN_PYTHON"));
   }
-  const fs::path folder = create_run_folder(options.out);
+  const fs::path folder = create_run_folder(options.out, options.joins);
   const fs::path spill = create_spill();
   prepare_environment(options, folder, spill);
 
-  TraceWriter writer(folder, "run", spill);
+  TraceWriter writer(folder, options.joins ? unique_key("run") : "run", spill);
   writer.add(Run{options.command});
   writer.flush_journal();
   const Ending ending = run_child(options.command);
@@ -96,7 +97,7 @@ int run(RunOptions options) {
 
   if (is_model && ending.status == kUsageStatus) return kUsageStatus;  // it has said what is wrong
 
-  Trace trace = read_trace(folder, spill);
+  Trace trace = read_abridged({folder}, spill);
   keep_spill(spill, trace);
   add_notes(trace);
   const Report report = analyse(trace);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "whynan/lineage/birth.h"
+#include "whynan/lineage/exchange.h"
 #include "whynan/lineage/operand_values.h"
 
 namespace whynan {
@@ -54,6 +55,14 @@ void Arrivals::adopt(const Operand& operand, ValueClass kind, const Moment& now)
   const std::optional<size_t> position = first_of(operand, kind);
   if (!position) return;
   Storage& storage = *operand.storage;
+  if (!storage.taint) storage.taint = std::make_unique<Taint>();
+  if (const Receipt* receipt = receipt_for(operand, *position)) {
+    if (receipt->own[kind]) return storage.taint->adopt(receipt->own[kind]);
+    LiveBirth birth{.record = describe_birth(operand.view, summary_of(operand), kind, *position)};
+    birth.record.kind = BirthKind::kReceived;
+    birth.record.received = receipt->exchange;
+    return storage.taint->adopt(ledger_.give_birth(std::move(birth), receipt->moment));
+  }
   Moment moment = storage.arrival.site != 0 ? storage.arrival : now;
   if (storage.scanned) moment = {moment.site, now.sequence, now.step};  // written behind the runtime's back
   const SiteHints hints = ledger_.hints(moment.site);
@@ -71,7 +80,6 @@ void Arrivals::adopt(const Operand& operand, ValueClass kind, const Moment& now)
       moment = error->moment;
     }
   }
-  if (!storage.taint) storage.taint = std::make_unique<Taint>();
   storage.taint->adopt(ledger_.give_birth(std::move(birth), moment));
 }
 

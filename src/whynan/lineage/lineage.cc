@@ -5,6 +5,7 @@
 #include "whynan/base/words.h"
 #include "whynan/lineage/attribution.h"
 #include "whynan/lineage/estimates.h"
+#include "whynan/lineage/exchange.h"
 #include "whynan/lineage/true_values.h"
 
 namespace whynan {
@@ -67,6 +68,7 @@ void note_write(const OpCall& call, const Operand& output) {
     storage.scanned = is_inexact(output.view.dtype) && output.health.knows(Health::kFlags);
     storage.arrival_kind = BirthKind::kExternal;
     storage.arrival = call.moment;
+    storage.receipts.clear();
     if (is_finite) storage.taint.reset();
   } else if (storage.taint && is_finite) {
     storage.taint->note_finite_write();
@@ -108,7 +110,8 @@ void Lineage::find_sources(OpCall& call, bool in_place) {
     if (input.storage->decided_by) harm_.inspect_indices(input, call.moment);
     if (!input.has_values()) continue;
     // Any other unscanned value shows in the output, and look_again finds it then.
-    const bool is_due = in_place || call.op.is(kDecides | kCasts) || input.covers_storage();
+    const bool is_due = in_place || call.op.is(kDecides | kCasts) || input.covers_storage() ||
+                        !input.storage->receipts.empty();
     if (input.is_remote() || (!input.storage->scanned && is_due)) {
       arrivals_.scan(input, call.moment);
     }
@@ -209,6 +212,7 @@ void Lineage::follow(OpCall& call) {
 
 SavedInputs Lineage::before(OpCall& call) {
   mark_unread(call);
+  note_delivery(call);
   find_sources(call, true);
   SavedInputs saved{std::move(call.sources)};
   for (const Operand& input : call.inputs) {
@@ -223,6 +227,10 @@ SavedInputs Lineage::before(OpCall& call) {
 }
 
 void Lineage::after(OpCall& call, SavedInputs* saved) {
+  if (call.exchange != nullptr) {
+    find_sources(call, true);
+    return note_exchange(call, ledger_);
+  }
   if (skips_check(call.op)) return introduce(call);
   mark_unread(call);
   const bool is_finite = std::none_of(call.outputs.begin(), call.outputs.end(),
@@ -257,8 +265,8 @@ void Lineage::judge(SinkKind kind, const Moment& now, std::span<Operand> tensors
     const Operand& tensor = tensors[index];
     harm_.inspect_indices(tensor, now);
     if (!tensor.has_values()) continue;
-    if ((!tensor.storage->scanned || tensor.is_remote()) && kind != SinkKind::kEscape)
-      arrivals_.scan(tensor, now);
+    const bool is_due = kind != SinkKind::kEscape || !tensor.storage->receipts.empty();
+    if ((!tensor.storage->scanned || tensor.is_remote()) && is_due) arrivals_.scan(tensor, now);
     arrivals_.collect(tensor, index, now, sources);
   }
   std::unordered_map<const LiveBirth*, std::pair<int64_t, size_t>> hits;  // how many tensors, and the last

@@ -15,7 +15,9 @@ class Lineage {
   explicit Lineage(Ledger& ledger) : ledger_(ledger), arrivals_(ledger), harm_(ledger) {}
 
   // Whether an op's outputs need no check before `after`.
-  static bool skips_check(const OpTraits& op) { return op.is(op_flag::kAllocates | op_flag::kIntroduces); }
+  static bool skips_check(const OpTraits& op) {
+    return op.is(op_flag::kAllocates | op_flag::kIntroduces | op_flag::kExchanges);
+  }
 
   // Whether such an op's output is scanned all the same.
   static bool scans_on_arrival(const OpTraits& op, const Operand& output);

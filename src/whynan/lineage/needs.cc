@@ -30,7 +30,7 @@ Need need_for(const OpCall& call, size_t input, const Outlook& outlook) {
   if (!operand.has_values())
     return call.op.is(kElementwise) && !is_overwritten ? Need::kIfNonFinite : Need::kNever;
   const bool is_told = outlook.tells_all_of(operand);
-  if (is_overwritten) return is_told ? Need::kNever : Need::kAlways;
+  if (is_overwritten || call.op.is(kExchanges)) return is_told ? Need::kNever : Need::kAlways;
   const bool is_new = !outlook.scanned && (operand.covers_storage() || call.op.is(kDecides | kCasts));
   // A result that leaves is tiny, and a replayed graph may have written it out of our sight.
   if (is_new || (!is_told && may_absorb(call)) || call.op.is(kEscapes) || is_divisor_of_a_tensor(call, input))

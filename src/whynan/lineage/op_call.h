@@ -9,6 +9,16 @@
 
 namespace whynan {
 
+// Part of a storage that a collective fills. No program reads it before that completes, so it is scanned by
+// the first op that does: whynan never waits, and a buffer's old content is never looked at.
+struct Receipt {
+  Exchange exchange;
+  Moment moment;
+  int64_t begin = 0;  // in bytes
+  int64_t end = 0;
+  std::array<OriginPtr, 3> own;  // by class: what this rank can explain by itself
+};
+
 // What lineage remembers of one block of memory, which any number of views may share.
 struct Storage {
   ValueId id;
@@ -22,6 +32,7 @@ struct Storage {
   std::unique_ptr<Taint> taint;
   OriginPtr decided_by;  // for indices: the NaN that picked them, which does harm once they are used
   uint32_t decided_at = 0;
+  std::vector<Receipt> receipts;
 
   [[nodiscard]] bool has_origins() const { return taint || decided_by; }
 };
@@ -77,6 +88,7 @@ struct OpCall {
   Rerun rerun;  // empty where the runtime or the op does not allow it
   std::vector<Source> sources;
   std::span<const Witness> witnesses;
+  const Exchange* exchange = nullptr;  // for op_flag::kExchanges
 
   [[nodiscard]] bool overwrites(const Operand& input) const {
     return input.storage != nullptr && std::any_of(inputs.begin(), inputs.end(), [&](const Operand& other) {

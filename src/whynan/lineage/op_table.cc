@@ -85,6 +85,9 @@ constexpr std::array kMixingFamilies = {
            "argmax argmin max min topk sort kthvalue median mode multinomial bernoulli poisson searchsorted "
            "bucketize sign"},
     Family{kSortsNanLast, "sort"},
+    Family{kExchanges | kArithmetic, "all_reduce reduce_scatter reduce_to_rank"},
+    Family{kExchanges,
+           "all_gather all_to_all gather_to_rank scatter_from_rank broadcast_from_rank send recv"},
     Family{kKeepsMasks, "add sub neg log_softmax"},
 };
 

@@ -32,6 +32,7 @@ enum Flag : uint32_t {
   kUnderflows = 1U << 21,  // a zero that it gives is usually a tiny number
   kContracts = 1U << 22,   // a matrix product or a convolution: what a layer is made of
   kKeepsMasks = 1U << 23,  // a mask that it meets is, as a rule, still one afterwards
+  kExchanges = 1U << 24,   // it sends its inputs to other ranks, and fills its outputs some time later
 };
 }  // namespace op_flag
 

@@ -51,6 +51,19 @@ Json of_growth(const Growth& growth) {
           {"to", strict(growth.to)}};
 }
 
+Json of_spread(const Spread& spread) {
+  const Stop& stop = spread.collective;
+  return {{"op", stop.text}, {"file", stop.file}, {"line", stop.line}, {"ranks", spread.ranks}};
+}
+
+Json of_roll(const Roll& roll) {
+  if (roll.count == 0) return {};
+  return {{"count", roll.count},
+          {"missing", roll.missing},
+          {"killed", roll.killed},
+          {"terminated", roll.terminated}};
+}
+
 Json of_finding(const Finding& finding) {
   return {{"severity", name_of(finding.severity)},
           {"cause", finding.cause},
@@ -59,6 +72,8 @@ Json of_finding(const Finding& finding) {
           {"step", or_null(finding.step)},
           {"iteration", finding.birth.iteration},
           {"rank", finding.rank},
+          {"ranks", finding.ranks},
+          {"spread", or_null(finding.spread, of_spread)},
           {"name", finding.stack.name},
           {"stack", list(finding.stack.frames, of_frame)},
           {"harm", finding.harm},
@@ -91,6 +106,7 @@ std::string to_json(const Report& report) {
                      {"unwatched", list(report.unwatched, of_gap)},
                      {"cut_short", report.cut_short.empty() ? Json() : Json(report.cut_short)},
                      {"program_status", or_null(report.program_status)},
+                     {"ranks", of_roll(report.ranks)},
                      {"ops", report.ops},
                      {"steps", report.steps},
                      {"trace", report.trace}};

@@ -122,7 +122,7 @@ TEST(Terminal, ControlCharactersAreShownAndNeverObeyed) {
     const Finding finding{
         .op = text, .stack = stack, .harm = text, .explanation = text, .fix = text, .path = {{text, text}}};
     const Ignored source{.op = text, .stack = stack, .reason = text};
-    return to_terminal({verdict, {finding, finding}, {source}, {{text}}, text, 0, 1, 1, false, text},
+    return to_terminal({verdict, {finding, finding}, {source}, {{text}}, text, 0, 1, 1, false, {}, text},
                        {.show_ignored = true});
   };
   for (const Verdict verdict : {Verdict::kHealthy, Verdict::kFault}) {

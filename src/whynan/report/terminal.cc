@@ -28,6 +28,10 @@ std::string what_ran(const std::string& op, Phase phase, const Stack& stack) {
 
 std::string place_if_known(const Stack& stack) { return stack.frames.empty() ? "" : place(stack) + "  "; }
 
+std::string stop_text(const Stop& stop) {
+  return stop.file.empty() ? stop.text : format("{} ({})", stop.text, place(stop.file, stop.line));
+}
+
 std::string gap_text(const Gap& gap) {
   return gap.count > 1 ? format("{} ({})", gap.what, grouped(gap.count)) : gap.what;
 }
@@ -61,9 +65,16 @@ class Page {
   }
   void row(std::string_view label, std::string_view text) { styled_row(label, inert(text)); }
 
+  [[nodiscard]] std::string on_ranks(const Finding& finding) const {
+    if (!report_.has_ranks) return "";
+    return ", on " + rank_list(finding.ranks.empty() ? std::span(&finding.rank, 1) : finding.ranks);
+  }
+
   void add_healthy_line() {
     std::vector<std::string> parts{counted(report_.ops, "op") + " checked"};
     if (report_.steps > 0) parts[0] += " in " + counted(report_.steps, "step");
+    if (report_.ranks.count > 1)
+      parts[0] += " on " + counted(report_.ranks.count - std::ssize(report_.ranks.missing), "rank");
     if (!report_.ignored.empty())
       parts.push_back(counted(std::ssize(report_.ignored), "harmless source") + " ignored");
     for (const Gap& gap : report_.unwatched) parts.push_back("unwatched: " + gap_text(gap));
@@ -83,8 +94,9 @@ class Page {
       if (&finding == report_.findings.data()) {
         add_root_cause(finding);
       } else {
-        row("also", format("{}{}: {}", place_if_known(finding.stack),
-                           what_ran(finding.op, finding.phase, finding.stack), finding.harm));
+        row("also",
+            format("{}{}{}: {}", place_if_known(finding.stack),
+                   what_ran(finding.op, finding.phase, finding.stack), on_ranks(finding), finding.harm));
       }
     }
   }
@@ -98,7 +110,7 @@ class Page {
       ran += format(", in loop iteration {}", fmt::join(finding.birth.iteration, "."));
     if (finding.step && !finding.harm.ends_with(format(" {}", *finding.step)))
       ran += format(", at step {}", *finding.step);
-    if (report_.has_ranks) ran += format(", on rank {}", finding.rank);
+    ran += on_ranks(finding);
     const Frame* frame = finding.stack.user_frame();
     if (finding.birth.kind == BirthKind::kUnrecorded) {
       row("born", "in an op that was not recorded");
@@ -114,11 +126,11 @@ class Page {
     }
     row("why", finding.explanation + (finding.inferred ? " [inferred]" : ""));
     std::vector<std::string> stops;
-    for (const Stop& stop : finding.path) {
-      stops.push_back(stop.file.empty() ? stop.text
-                                        : format("{} ({})", stop.text, place(stop.file, stop.line)));
-    }
+    for (const Stop& stop : finding.path) stops.push_back(stop_text(stop));
     row("path", format("{}", fmt::join(stops, " → ")));
+    if (finding.spread)
+      row("spread",
+          format("by {} to {}", stop_text(finding.spread->collective), rank_list(finding.spread->ranks)));
     row("fix", finding.fix);
   }
 

@@ -166,6 +166,16 @@ void read_record(pbf_reader& in, std::string_view process, const RecordHandler& 
   }
 }
 
+// The id of the next record, if that is a stack.
+std::optional<uint32_t> stack_ahead(pbf_reader in) {
+  constexpr uint32_t kStackIndex = 2;
+  static_assert(std::is_same_v<std::variant_alternative_t<kStackIndex, Record>, Stack>);
+  if (in.tag() != schema::kFirstRecordField + kStackIndex) return std::nullopt;
+  expect(in, pbf_wire_type::length_delimited);
+  pbf_reader stack = in.get_message();
+  return stack.next(1, pbf_wire_type::varint) ? stack.get_uint32() : 0;
+}
+
 // Writes the same bytes as `write`, for the one record that every op pays for. Its messages are under 128
 // bytes, so each length is one byte that is filled in afterwards.
 class ShortMessage {
@@ -274,7 +284,7 @@ void append_event(std::string& block, const EventView& event) {
   append_record(block, std::move(owned));
 }
 
-void decode_block(std::string_view block, const RecordHandler& handle) try {
+void decode_block(std::string_view block, const RecordHandler& handle, const StackFilter& wants) try {
   pbf_reader in(block.data(), block.size());
   uint32_t version = 0;
   if (in.next() && in.tag() == schema::kVersionField) read(in, version);
@@ -287,6 +297,9 @@ void decode_block(std::string_view block, const RecordHandler& handle) try {
   while (in.next()) {
     if (in.tag() == schema::kProcessField) {
       read(in, process);
+    } else if (const std::optional<uint32_t> stack = wants ? stack_ahead(in) : std::nullopt;
+               stack && !wants(*stack)) {
+      in.skip();
     } else {
       read_record(in, process, handle);
     }

@@ -31,9 +31,10 @@ std::string begin_block(std::string_view process);
 void append_record(std::string& block, const Record& record);
 void append_event(std::string& block, const EventView& event);
 
+using StackFilter = std::function<bool(uint32_t id)>;  // stacks are most of a journal, and slow to decode
 using RecordHandler = std::function<void(std::string_view process, Record&& record)>;
 
 // Skips fields that it does not know. Throws Error for a malformed block or a newer format version.
-void decode_block(std::string_view block, const RecordHandler& handle);
+void decode_block(std::string_view block, const RecordHandler& handle, const StackFilter& wants = {});
 
 }  // namespace whynan

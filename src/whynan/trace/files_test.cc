@@ -147,7 +147,7 @@ TEST_F(Files, AnUnwritableFolderSendsTheJournalToTheSpill) {
   EXPECT_EQ(read_trace("out").journals.at("z").loss_scales.size(), 1);
 
   const std::string all = shown(std::vector<LossScale>{{1}, {2}, {3}});
-  EXPECT_EQ(shown(read_trace("out", "memory").journals.at("z").loss_scales), all);
+  EXPECT_EQ(shown(read_abridged({"out"}, "memory").journals.at("z").loss_scales), all);
   fs::rename("memory", fs::path("out") / kSpillName);  // sorts before z.journal, and is read after it
   EXPECT_EQ(shown(read_trace("out").journals.at("z").loss_scales), all);
 }

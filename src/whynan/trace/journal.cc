@@ -42,6 +42,21 @@ void Journal::add(Record record) {
   }
 }
 
+void Journal::keep_cited_sites() {
+  std::unordered_map<uint32_t, Site> cited;
+  const auto keep = [&](uint32_t id) { cited.insert(sites.extract(id)); };
+  for (const auto& [id, birth] : births) {
+    keep(birth.site);
+    std::for_each(birth.masks.begin(), birth.masks.end(), keep);
+    for (const Evidence& operand : birth.operands) keep(operand.producer);
+  }
+  for (const Sink& sink : sinks) {
+    keep(sink.site);
+    for (const Hop& hop : sink.path) keep(hop.site);
+  }
+  sites = std::move(cited);
+}
+
 const Site& Journal::site(uint32_t id) const { return find_or_empty(sites, id); }
 
 const Stack& Journal::stack_of(uint32_t site_id) const { return find_or_empty(stacks, site(site_id).stack); }

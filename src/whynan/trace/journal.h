@@ -8,6 +8,14 @@
 
 namespace whynan {
 
+// Where a received value was born, once analysis has put that birth in the place of its arrival.
+struct Birthplace {
+  std::string process;
+  uint64_t birth = 0;
+  size_t departure = 0;           // the sink there by which it left
+  bool follows_overflow = false;  // an overflow had become a wrong zero there, earlier in the step
+};
+
 // All that one process recorded but its events: what a verdict is made from. Fed live or from a file.
 struct Journal {
   Process process;
@@ -17,8 +25,11 @@ struct Journal {
   std::vector<Sink> sinks;
   std::vector<LossScale> loss_scales;
   Progress progress;
+  std::map<uint64_t, Birthplace> born_elsewhere;
 
   void add(Record record);
+  // Drops the sites that no birth or sink names.
+  void keep_cited_sites();
 
   // An id that was never defined gives an empty site or stack.
   [[nodiscard]] const Site& site(uint32_t id) const;

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <set>
 
 #include "whynan/base/error.h"
 #include "whynan/base/file.h"
@@ -15,24 +16,24 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::vector<fs::path> files_named(const fs::path& folder, std::string_view prefix, std::string_view suffix) {
+std::vector<fs::path> files_ending(const fs::path& folder, std::string_view suffix) {
   std::vector<fs::path> files;
   std::error_code error;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, error)) {
-    const std::string name = entry.path().filename();
-    if (name.starts_with(prefix) && name.ends_with(suffix)) files.push_back(entry.path());
+    if (entry.path().extension() == suffix) files.push_back(entry.path());
   }
   std::sort(files.begin(), files.end());
   return files;
 }
 
 // Returns what stopped the reading, if damage did.
-std::optional<Gap> read_file(const fs::path& path, const RecordHandler& handle, const bool& stop) {
+std::optional<Gap> read_file(const fs::path& path, const RecordHandler& handle, const bool& stop,
+                             const StackFilter& wants = {}) {
   const MappedFile file(path);
   FrameReader frames(file.bytes());
   while (const auto block = frames.next()) {
     try {
-      decode_block(*block, handle);
+      decode_block(*block, handle, wants);
     } catch (const Error& error) {
       throw Error(fmt::format("{}, byte {}: {}", path.string(), frames.offset(), error.what()));
     }
@@ -46,42 +47,112 @@ std::optional<Gap> read_file(const fs::path& path, const RecordHandler& handle, 
              1, !torn};
 }
 
-}  // namespace
-
-Trace read_trace(const fs::path& folder, const fs::path& spill) {
-  Trace trace{folder};
-  std::vector<fs::path> files = files_named(folder, "", ".journal");
+std::vector<fs::path> journals_in(const fs::path& folder, const fs::path& spill) {
+  std::vector<fs::path> files = files_ending(folder, ".journal");
   // The spill continues the other journals, so it comes last.
   std::stable_partition(files.begin(), files.end(),
                         [](const fs::path& file) { return file.filename() != kSpillName; });
   if (!spill.empty()) files.push_back(spill);
-  if (files.empty()) {
-    std::error_code error;
-    throw Error(fmt::format("{}: {}", folder.string(),
-                            fs::exists(folder, error)
-                                ? "not a trace folder: it holds no .journal file, and no tfdbg dump"
-                                : "no such folder"));
-  }
+  if (!files.empty()) return files;
+  std::error_code error;
+  throw Error(fmt::format("{}: {}", folder.string(),
+                          fs::exists(folder, error)
+                              ? "not a trace folder: it holds no .journal file, and no tfdbg dump"
+                              : "no such folder"));
+}
+
+// A job has a launcher on each machine. The one that fared worst speaks for them all.
+void add_run(Trace& trace, Run run) {
+  const auto trouble = [](const Run& one) {
+    return std::tuple(!one.exit_status, one.signal, one.exit_status != 0);
+  };
+  if (!trace.run || trouble(run) > trouble(*trace.run)) trace.run = std::move(run);
+}
+
+// Returns the processes that it has records of.
+std::set<std::string> add_file(Trace& trace, const fs::path& file, const StackFilter& wants) {
+  std::set<std::string> processes;
+  std::optional<Run> run;
   const RecordHandler add = [&](std::string_view process, Record&& record) {
-    if (auto* run = std::get_if<Run>(&record)) {
-      trace.run = std::move(*run);
+    if (auto* launched = std::get_if<Run>(&record)) {
+      run = std::move(*launched);
     } else {
-      trace.journals[std::string(process)].add(std::move(record));
+      trace.journals[*processes.emplace(process).first].add(std::move(record));
     }
   };
-  for (const fs::path& file : files) {
-    if (auto gap = read_file(file, add, false)) trace.damage.push_back(std::move(*gap));
+  if (auto gap = read_file(file, add, false, wants)) trace.damage.push_back(std::move(*gap));
+  if (run) add_run(trace, std::move(*run));
+  return processes;
+}
+
+void add_cited_stacks(Journal& journal, const fs::path& file) {
+  journal.keep_cited_sites();
+  std::set<uint32_t> cited;
+  for (const auto& [id, site] : journal.sites) cited.insert(site.stack);
+  if (cited.empty()) return;
+  const RecordHandler add = [&](std::string_view, Record&& record) {
+    if (std::holds_alternative<Stack>(record)) journal.add(std::move(record));
+  };
+  read_file(file, add, false, [&](uint32_t id) { return cited.contains(id); });
+}
+
+const fs::path& home_of(const Trace& trace, const std::string& process) {
+  const auto home = trace.homes.find(process);
+  return home != trace.homes.end() ? home->second : trace.folder;
+}
+
+}  // namespace
+
+Trace read_trace(const fs::path& folder) {
+  Trace trace{folder};
+  for (const fs::path& file : journals_in(folder, {})) add_file(trace, file, {});
+  return trace;
+}
+
+Trace read_abridged(const std::vector<fs::path>& folders, const fs::path& spill) {
+  Trace trace{.folder = folders.at(0), .is_abridged = true};
+  for (const fs::path& folder : folders) {
+    const std::vector<fs::path> files = journals_in(folder, spill);
+    std::error_code error;
+    // What a spill continues may be cited there.
+    const bool has_spill =
+        files.back() == spill ? fs::file_size(spill, error) > 0 : files.back().filename() == kSpillName;
+    const StackFilter wants = has_spill ? StackFilter() : [](uint32_t) { return false; };
+    for (const fs::path& file : files) {
+      if (trace.homes.contains(file.stem())) continue;  // a copy, or a folder that was named twice
+      for (const std::string& process : add_file(trace, file, wants)) {
+        trace.homes.try_emplace(process, folder);
+        if (!has_spill) add_cited_stacks(trace.journals[process], file);
+      }
+    }
   }
   return trace;
+}
+
+Journal unabridged(const Trace& trace, const std::string& process) {
+  Journal journal = trace.journals.at(process);
+  const fs::path file = home_of(trace, process) / (process + ".journal");
+  const RecordHandler add = [&](std::string_view, Record&& record) {
+    if (std::holds_alternative<Stack>(record) || std::holds_alternative<Site>(record))
+      journal.add(std::move(record));
+  };
+  std::error_code error;
+  if (trace.is_abridged && fs::exists(file, error)) read_file(file, add, false);
+  return journal;
 }
 
 void read_events(Trace& trace, const std::string& process, const std::function<bool(const Record&)>& handle) {
   bool stop = false;
   const RecordHandler pass = [&](std::string_view, Record&& record) { stop = stop || !handle(record); };
-  for (const fs::path& file : files_named(trace.folder, process + ".", ".events")) {
-    if (stop) break;
+  const fs::path& home = home_of(trace, process);
+  const auto [listing, is_new] = trace.segments.try_emplace(home);
+  std::vector<fs::path>& files = listing->second;
+  if (is_new) files = files_ending(home, ".events");
+  const std::string prefix = process + ".";
+  for (auto file = std::lower_bound(files.begin(), files.end(), home / prefix);
+       file != files.end() && !stop && file->filename().string().starts_with(prefix); ++file) {
     try {
-      if (const auto gap = read_file(file, pass, stop)) trace.damage.push_back({gap->what, 1});
+      if (const auto gap = read_file(*file, pass, stop)) trace.damage.push_back({gap->what, 1});
     } catch (const Error& error) {
       trace.damage.push_back({error.what(), 1});  // the verdict rests on the journals alone
     }

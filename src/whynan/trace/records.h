@@ -31,6 +31,7 @@ struct Process {
   int64_t rank = 0;
   Level level = Level::kUnknown;
   bool forked = false;
+  int64_t ranks = 0;  // of the distributed job that it has joined; 0 for any other process
 };
 
 struct Frame {
@@ -109,6 +110,14 @@ enum class BirthKind : uint8_t {
   kPole = 5,
   kDomain = 6,
   kUnrecorded = 7,  // the site is where the value was first seen
+  kReceived = 8,    // the site is the collective that brought it
+};
+
+// Names one collective or message alike on every rank that takes part, with no clock.
+struct Exchange {
+  std::string channel;  // a group of ranks, or one direction between two of them
+  int64_t turn = 0;     // from 1
+  auto operator<=>(const Exchange&) const = default;
 };
 
 // How much of a birth's tensor was recorded. Without an element, its shape is just the number of elements;
@@ -140,6 +149,7 @@ struct Birth {
   std::vector<uint32_t> masks;       // sites of the infinities that this op made harmful
   BirthDetail detail = BirthDetail::kElement;
   Shape iteration;  // of each loop of the runtime's around it, from 0, the outermost first
+  std::optional<Exchange> received;
 };
 
 struct Hop {
@@ -165,7 +175,14 @@ enum class SinkKind : uint8_t {
   kHandoff = 13,    // to another process, where it is a value from outside
   kCrash = 14,
   kLatent = 15,  // in a rehearsal alone: the real run computed in a wider type
+  kSent = 16,    // to other ranks, whose births name the same exchange
 };
+
+// What the receiver of a value cannot tell from the value.
+enum class Standing : uint8_t { kComputed = 0, kMarker = 1, kMask = 2, kSilenced = 3 };
+
+// Once a site has harmed one kind of sink this often, most further such sinks are left out.
+inline constexpr int64_t kMostRepeatedSinks = 128;
 
 struct Sink {
   uint64_t birth = 0;
@@ -187,6 +204,9 @@ struct Sink {
   int64_t time = 0;             // microseconds since 1970
   bool entered_layers = false;  // the forward pass took its birth through a matrix product
   bool inferred = false;        // the harm was estimated, or another birth shared the value's tensor
+  int64_t exchanges = 0;        // that the process had begun, which orders harm between ranks
+  std::optional<Exchange> sent;
+  Standing standing = Standing::kComputed;
 };
 
 // Written when a loss scaler is first met, and for each step that it skips.
@@ -216,6 +236,7 @@ struct Progress {
   int64_t lost_events = 0;
   std::vector<Gap> gaps;
   std::vector<BirthCount> births;
+  bool terminated = false;  // SIGTERM ended it, after this was written
 };
 
 // The position in this list, plus kFirstRecordField, is the stored field number: add at the end.

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <charconv>
 #include <fstream>
+#include <random>
 
 #include "whynan/base/error.h"
 
@@ -13,6 +14,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
+// Shorter numbers are those of a job's machines or ranks.
+constexpr size_t kDigits = 4;
+
 int64_t highest_number(const fs::path& runs) {
   int64_t highest = 0;
   std::error_code error;
@@ -20,12 +24,15 @@ int64_t highest_number(const fs::path& runs) {
     const std::string name = entry.path().filename();
     int number = 0;
     const char* end = name.data() + name.size();
-    if (std::from_chars(name.data(), end, number).ptr == end) highest = std::max<int64_t>(highest, number);
+    if (name.size() >= kDigits && std::from_chars(name.data(), end, number).ptr == end)
+      highest = std::max<int64_t>(highest, number);
   }
   return highest;
 }
 
-fs::path numbered(const fs::path& runs, int64_t number) { return runs / fmt::format("{:04}", number); }
+fs::path numbered(const fs::path& runs, int64_t number) {
+  return runs / fmt::format("{:0{}}", number, kDigits);
+}
 
 }  // namespace
 
@@ -36,10 +43,10 @@ bool holds_trace(const fs::path& folder) {
                      [](const fs::directory_entry& entry) { return entry.path().extension() == ".journal"; });
 }
 
-fs::path create_run_folder(const fs::path& out) {
+fs::path create_run_folder(const fs::path& out, bool joins) {
   std::error_code error;
   if (!out.empty()) {
-    if (holds_trace(out))
+    if (!joins && holds_trace(out))
       throw Error(fmt::format("{}: already holds a trace; choose another folder", out.string()));
     fs::create_directories(out, error);
     return out;
@@ -51,6 +58,22 @@ fs::path create_run_folder(const fs::path& out) {
     fs::path folder = numbered(runs, number);
     if (fs::create_directory(folder, error) || error) return folder;
   }
+}
+
+std::vector<fs::path> folders_of_run(const fs::path& path) {
+  const fs::path run = latest_run(path);
+  std::vector<fs::path> parts;
+  std::error_code error;
+  if (holds_trace(run)) return {run};
+  for (const fs::directory_entry& entry : fs::directory_iterator(run, error)) {
+    if (holds_trace(entry.path())) parts.push_back(entry.path());
+  }
+  std::sort(parts.begin(), parts.end());
+  return parts.empty() ? std::vector{run} : parts;
+}
+
+std::string unique_key(std::string_view prefix) {
+  return fmt::format("{}-{:08x}", prefix, std::random_device()());
 }
 
 fs::path latest_run(const fs::path& path) {

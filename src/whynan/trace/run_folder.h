@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <string_view>
+#include <vector>
 
 namespace whynan {
 
@@ -12,10 +13,15 @@ bool holds_trace(const std::filesystem::path& folder);
 
 // Creates the folder for a new trace: `out`, or if that is empty the next number in whynan-runs/. A folder
 // that cannot be created is returned all the same, and the writer reports it. Throws Error if `out` holds a
-// trace.
-std::filesystem::path create_run_folder(const std::filesystem::path& out);
+// trace that is not to be joined.
+std::filesystem::path create_run_folder(const std::filesystem::path& out, bool joins = false);
 
 // The highest-numbered run in a folder of runs; any other path as it is.
 std::filesystem::path latest_run(const std::filesystem::path& path);
+// That, or its subfolders if they hold the trace: one for each machine of a job.
+std::vector<std::filesystem::path> folders_of_run(const std::filesystem::path& path);
+
+// For a file's name. A pid alone repeats across containers and machines that share the folder.
+std::string unique_key(std::string_view prefix);
 
 }  // namespace whynan

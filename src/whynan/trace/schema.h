@@ -36,7 +36,8 @@ WHYNAN_MEMBERS(StoredHealth, &T::known, &T::flags, &T::count, &T::largest, &T::n
                &T::negative, &T::zero, &T::positive, &T::subnormal, &T::min, &T::max, &T::mean,
                &T::deviation);
 WHYNAN_MEMBERS(Run, &T::command, &T::exit_status, &T::signal);
-WHYNAN_MEMBERS(Process, &T::pid, &T::rank, &T::level, &T::forked);
+WHYNAN_MEMBERS(Process, &T::pid, &T::rank, &T::level, &T::forked, &T::ranks);
+WHYNAN_MEMBERS(Exchange, &T::channel, &T::turn);
 WHYNAN_MEMBERS(Frame, &T::file, &T::line, &T::function, &T::source, &T::library);
 WHYNAN_MEMBERS(Stack, &T::id, &T::frames, &T::name, &T::role, &T::following, &T::runtime);
 WHYNAN_MEMBERS(Site, &T::id, &T::stack, &T::op, &T::phase, &T::inner_op);
@@ -47,15 +48,17 @@ WHYNAN_MEMBERS(Event, &T::sequence, &T::site, &T::step, &T::inputs, &T::outputs)
 WHYNAN_MEMBERS(Evidence, &T::value, &T::dtype, &T::health, &T::producer);
 WHYNAN_MEMBERS(Birth, &T::id, &T::sequence, &T::site, &T::step, &T::kind, &T::value, &T::dtype, &T::shape,
                &T::index, &T::count, &T::operands, &T::true_value, &T::inferred, &T::masks, &T::detail,
-               &T::iteration);
+               &T::iteration, &T::received);
 WHYNAN_MEMBERS(Hop, &T::site, &T::value, &T::operands);
 WHYNAN_MEMBERS(Sink, &T::birth, &T::sequence, &T::site, &T::step, &T::kind, &T::value, &T::path, &T::elements,
                &T::name, &T::tensors_hit, &T::tensors, &T::through_derivative, &T::spread, &T::tested,
-               &T::differentiable, &T::true_value, &T::time, &T::entered_layers, &T::inferred);
+               &T::differentiable, &T::true_value, &T::time, &T::entered_layers, &T::inferred, &T::exchanges,
+               &T::sent, &T::standing);
 WHYNAN_MEMBERS(LossScale, &T::step, &T::scale, &T::skipped);
 WHYNAN_MEMBERS(Gap, &T::what, &T::count, &T::whole);
 WHYNAN_MEMBERS(BirthCount, &T::site, &T::count);
-WHYNAN_MEMBERS(Progress, &T::ops, &T::steps, &T::trains, &T::finished, &T::lost_events, &T::gaps, &T::births);
+WHYNAN_MEMBERS(Progress, &T::ops, &T::steps, &T::trains, &T::finished, &T::lost_events, &T::gaps, &T::births,
+               &T::terminated);
 
 #undef WHYNAN_MEMBERS
 

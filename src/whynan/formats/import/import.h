@@ -7,6 +7,8 @@ namespace whynan {
 // Reads a whynan trace, the latest of a folder of them, or a tfdbg v1 or v2 dump. Throws Error for anything
 // else.
 Trace open_trace(const std::filesystem::path& path);
+// The same, abridged, and merged from all the folders of one job.
+Trace open_job(const std::vector<std::filesystem::path>& paths);
 
 namespace tfdbg {
 

@@ -1,0 +1,89 @@
+#include "whynan/lineage/exchange.h"
+
+#include <set>
+
+namespace whynan {
+namespace {
+
+constexpr size_t kMostSends = 4;
+constexpr size_t kMostReceipts = 1024;
+
+Standing standing_of(const Origin& origin) {
+  if (origin.birth->silenced) return Standing::kSilenced;
+  if (origin.is_deliberate_infinity()) return Standing::kMask;
+  return origin.is_marker() && !origin.birth->loaded ? Standing::kMarker : Standing::kComputed;
+}
+
+void expect(const Operand& output, Receipt receipt) {
+  Storage& storage = *output.storage;
+  // A mask that is broadcast over itself, as a model's buffers are, stays a mask.
+  for (const ValueClass kind : {kPosInf, kNegInf}) {
+    const OriginPtr old = storage.taint ? storage.taint->origin_of(kind) : nullptr;
+    if (old && old->is_deliberate_infinity() && !receipt.own[kind]) receipt.own[kind] = old;
+  }
+  receipt.begin = output.offset;
+  receipt.end = output.offset + output.elements() * info(output.view.dtype).size;
+  std::erase_if(storage.receipts,
+                [&](const Receipt& old) { return old.begin < receipt.end && receipt.begin < old.end; });
+  if (storage.receipts.size() == kMostReceipts) storage.receipts.erase(storage.receipts.begin());
+  if (output.covers_storage()) {
+    storage.taint.reset();
+  } else if (storage.taint) {
+    storage.taint->note_finite_write();
+  }
+  storage.producer = receipt.moment.site;
+  storage.scanned = false;
+  storage.receipts.push_back(std::move(receipt));
+}
+
+}  // namespace
+
+void note_exchange(OpCall& call, Ledger& ledger) {
+  std::stable_sort(call.sources.begin(), call.sources.end(), [](const Source& a, const Source& b) {
+    const Standing first = standing_of(*a.origin);
+    const Standing second = standing_of(*b.origin);
+    return first != second ? first < second : blamed_before(*a.origin, *b.origin);
+  });
+  Receipt receipt{*call.exchange, call.moment};
+  std::set<std::pair<const LiveBirth*, ValueClass>> sent;
+  for (const auto& [operand, origin] : call.sources) {
+    const Standing standing = standing_of(*origin);
+    const bool is_first_of_class =
+        std::none_of(sent.begin(), sent.end(),
+                     [kind = origin->value_class](const auto& one) { return one.second == kind; });
+    if (!is_first_of_class && sent.size() >= kMostSends) continue;
+    if (!sent.emplace(origin->birth.get(), origin->value_class).second) continue;
+    ledger.add_sink(origin->birth->record, sink_for(*origin, call.moment,
+                                                    {.kind = SinkKind::kSent,
+                                                     .elements = call.inputs[operand].elements(),
+                                                     .sent = *call.exchange,
+                                                     .standing = standing}));
+    // A marker of ours must not hide another rank's fault.
+    if (is_first_of_class && (standing == Standing::kComputed || standing == Standing::kMask))
+      receipt.own[origin->value_class] = pass_through(origin, call.moment, origin->value_class, false);
+  }
+  for (const Operand& output : call.outputs) expect(output, receipt);
+}
+
+void note_delivery(const OpCall& call) {
+  if (!call.op.is(op_flag::kCasts) || call.inputs.size() < 2) return;
+  const Operand& target = call.inputs[0];
+  const Operand& source = call.inputs[1];
+  if (target.storage == nullptr || source.storage == nullptr || !target.written) return;
+  const Receipt* receipt = receipt_for(target, 0);
+  if (receipt == nullptr || source.storage->producer != 0) return;
+  source.storage->receipts = {*receipt};
+  source.storage->receipts[0].begin = 0;
+  source.storage->receipts[0].end = source.storage_bytes;
+}
+
+const Receipt* receipt_for(const Operand& tensor, size_t position) {
+  const int64_t skipped = tensor.view.strides.empty() ? static_cast<int64_t>(position) : 0;
+  const int64_t byte = tensor.offset + skipped * info(tensor.view.dtype).size;
+  const std::vector<Receipt>& receipts = tensor.storage->receipts;
+  const auto found = std::find_if(receipts.begin(), receipts.end(),
+                                  [&](const Receipt& one) { return one.begin <= byte && byte < one.end; });
+  return found != receipts.end() ? &*found : nullptr;
+}
+
+}  // namespace whynan
