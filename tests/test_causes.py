@@ -1,4 +1,4 @@
-"""docs/causes.md lists every cause, and each of its examples gives the cause that it stands under."""
+"""docs/causes/ lists every cause, and each of its examples gives the cause that it stands under."""
 
 import re
 import runpy
@@ -12,7 +12,9 @@ import whynan
 
 ROOT = Path(__file__).parents[1]
 SOURCES = [ROOT / "src/whynan/analysis" / name for name in ("causes.cc", "derivative_causes.cc")]
-INTRODUCTION, *SECTIONS = re.split(r"^### ", (ROOT / "docs/causes.md").read_text("utf-8"), flags=re.M)
+INTRODUCTION = (ROOT / "docs/causes.md").read_text("utf-8")
+PAGES = sorted((ROOT / "docs/causes").glob("*.md"))
+SECTIONS = [part for page in PAGES for part in re.split(r"^## ", page.read_text("utf-8"), flags=re.M)[1:]]
 
 
 def heading(section):

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import PRELUDE, TESTS, TIMEOUT, WHYNAN, assert_blamed, gaps, reporting, run, script, watch
+from harness import PRELUDE, TESTS, TIMEOUT, WHYNAN, assert_as_labelled, assert_blamed, gaps, labels, reporting, run, script, watch
 
 IMPORTS = PRELUDE + (
     f"import os, sys; sys.path.insert(0, {str(TESTS)!r}); import torch.distributed as dist; from ranks import *\n"
@@ -237,6 +237,13 @@ def test_a_missing_rank_leaves_a_job_unchecked():
 
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+
+
+@pytest.mark.parametrize(("path", "label"), labels("zoo", "torch.distributed"))
+def test_spawned_ranks_by_command(path, label):
+    outcome = run(path, env=LOOPBACK)
+    assert_as_labelled(outcome.report, path, label)
+    assert (outcome.report["findings"][0]["rank"], outcome.report["cut_short"]) == (1, None)
 
 
 def test_a_killed_rank_loses_no_other_ranks_trace():
