@@ -214,14 +214,14 @@ def test_a_missing_rank_is_named():
         """
         def work(rank):
             def loss_of(y, step):
-                return (y.square().sum() * (1 - 2 * (rank == 2))).log()  # born
+                return (y.square().sum() * (1 - 2 * (rank == 2))).sqrt()  # born
             train(parallel(Masked(), "ddp"), loss_of, steps=1)
         """,
         3,
     )
     shutil.copytree("trace/2", "copy")
     partial = reporting("explain", "trace/0", "trace/2", "copy")
-    assert_blamed(partial.report, path, op="log", rank=2)
+    assert_blamed(partial.report, path, op="sqrt", rank=2)
     assert partial.report["ranks"]["missing"] == [1] and "rank 1: no trace" in partial.stdout
     assert "by all_reduce" in partial.stdout and "to rank 0\n" in partial.stdout
 
@@ -269,7 +269,7 @@ def test_two_machines_share_one_folder():
         import sys, pathlib, torch.distributed as dist
         rank = int(sys.argv[1])
         dist.init_process_group("gloo", pathlib.Path("store").absolute().as_uri(), world_size=2, rank=rank)
-        total = torch.ones(2) / (1 - rank)  # born
+        total = torch.zeros(2) / (1 - rank)  # born
         dist.all_reduce(total)
         print(total.tolist() if rank == 0 else "")
         dist.barrier()
@@ -279,7 +279,9 @@ def test_two_machines_share_one_folder():
         for rank in "01"
     ]
     assert [machine.wait(TIMEOUT) for machine in machines][0] == 1
-    assert_blamed(reporting("explain", "trace").report, path, op="div", rank=1)
+    report = reporting("explain", "trace").report
+    assert_blamed(report, path, op="div", rank=1)
+    assert (report["ignored"], report["cut_short"]) == ([], None)
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])

@@ -215,6 +215,23 @@ def test_function_transforms_and_subclasses_work(mode):
     assert report["stdout"] == watch(path, None)["stdout"]
 
 
+@pytest.mark.parametrize(
+    ("context", "make"),
+    [("FlopCounterMode(display=False)", "x"), ("contextlib.nullcontext()", "TwoTensor(x.abs(), x)")],
+)
+def test_ops_below_a_dispatch_mode_or_a_subclass_are_seen(context, make):
+    path = script(f"""
+        import contextlib
+        from torch.testing._internal.two_tensor import TwoTensor
+        from torch.utils.flop_counter import FlopCounterMode
+        x = torch.tensor([1.0, -1.0], requires_grad=True)
+        with {context}:
+            y = {make}.log()  # born
+            y.sum().backward()
+    """)
+    assert_blamed(watch(path), path, op="log", phase="forward")
+
+
 TRAINING = """
     import hashlib
     body = nn.Sequential(nn.Conv1d(8, 8, 3, padding=1), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.GELU())

@@ -37,6 +37,7 @@
 
 #include "collectives.h"
 #include "flat_map.h"
+#include "subclasses.h"
 #include "tensors.h"
 #include "watched_call.h"
 
@@ -104,7 +105,10 @@ Watching how_to_watch(const c10::OperatorHandle& op, DispatchKeySet keys) {
 void boxed_kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
   keys = keys & kBelowUs;
   const auto [plan, thread] = how_to_watch(op, keys);
-  if (plan == nullptr) return op.redispatchBoxed(keys, stack);
+  if (plan == nullptr) {
+    const InsidePythonDispatch watch_inside(keys);
+    return op.redispatchBoxed(keys, stack);
+  }
   const size_t start = stack->size() - plan->roles.size();
   const Arguments arguments{*plan, {stack->end() - std::ssize(plan->roles), stack->end()}};
   if (plan->is_collective) {
@@ -135,7 +139,10 @@ class TypedKernel<Result(Parameters...)> final : public c10::OperatorKernel {
   Result operator()(DispatchKeySet keys, Parameters... parameters) {
     keys = keys & kBelowUs;
     const auto [plan, thread] = how_to_watch(op_, keys);
-    if (plan == nullptr) return redispatch_(keys, parameters...);
+    if (plan == nullptr) {
+      const InsidePythonDispatch watch_inside(keys);
+      return redispatch_(keys, parameters...);
+    }
     Arguments arguments{*plan};
     (arguments.values.emplace_back(parameters), ...);
     WatchedCall call(op_, arguments, *thread);

@@ -118,8 +118,9 @@ def plan_for(name: str, overload: str) -> Plan:
     namespace, _, base = name.partition("::")
     if namespace == "c10d":
         return _plan_collective(name, overload)
-    if "c10d" in namespace:
-        return Plan(0)  # a functional collective, which calls one of those
+    # A functional collective calls one of those, and FSDP's own ops are made of plain copies.
+    if "c10d" in namespace or namespace == "fsdp":
+        return Plan(0)
     # record_stream says that it writes its tensor, which another stream may be writing in fact.
     if namespace in ("profiler", "prim") or base == "record_stream":
         return Plan(0)

@@ -82,8 +82,9 @@ void add_coverage(const Trace& trace, const AnalysisOptions& options, Report& re
     for (const Gap& gap : progress.gaps) add_gap(report.unwatched, gap);
     if (progress.lost_events > 0)
       add_gap(report.unwatched, {"events that were checked but not stored", progress.lost_events});
-    // Pools end their forked workers by signal as a matter of course.
-    if (!progress.finished && !journal.process.forked) {
+    // Pools end their forked workers by signal as a matter of course, and idle helpers outlive the program.
+    const bool is_idle = progress.ops == 0 && trace.run && trace.run->exit_status == 0;
+    if (!progress.finished && !journal.process.forked && !is_idle) {
       report.cut_short = fmt::format("process {} did not finish", journal.process.pid);
     }
   }

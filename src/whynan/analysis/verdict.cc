@@ -168,7 +168,7 @@ Finding finding_for(Trace& trace, const Culprit& culprit, bool is_root) {
   source.path.back() = {"another process"};
   source.path.insert(source.path.end(), finding.path.begin() + 1, finding.path.end());
   source.harm = finding.harm;
-  source.step = finding.step;  // a worker has no steps of its own
+  source.step = culprit.first->step;  // a worker has no steps of its own, and its batch may come early
   source.inferred = true;
   // The worker saw one sample, and the batch is what the program's author can look at.
   if (const Shape& index = finding.birth.index; !index.empty() && finding.birth.shape != source.birth.shape) {
@@ -270,6 +270,16 @@ void merge_ignored(std::vector<Ignored>& ignored) {
   ignored = std::move(merged);
 }
 
+// A value may do its harm only on other ranks.
+void drop_the_guilty(Report& report) {
+  for (const Finding& finding : report.findings) {
+    std::erase_if(report.ignored, [&](const Ignored& source) {
+      return source.op == finding.op && source.phase == finding.phase &&
+             source.stack.name == finding.stack.name && place(source.stack) == place(finding.stack);
+    });
+  }
+}
+
 }  // namespace
 
 Report analyse(Trace& trace, const AnalysisOptions& options) {
@@ -297,6 +307,7 @@ Report analyse(Trace& trace, const AnalysisOptions& options) {
     add_ranks(trace, group, report.findings.back());
   }
 
+  if (report.ranks.count > 1) drop_the_guilty(report);
   add_coverage(trace, options, report);
   const Severity gravest = report.findings.empty() ? Severity::kNone : report.findings.front().severity;
   const bool is_blind =

@@ -51,18 +51,45 @@ const OutsideError* Arrivals::cause_of(double value, const Moment& arrival) cons
   return &*cause;
 }
 
+OriginPtr Arrivals::receive(const Receipt& receipt, const Operand& operand, ValueClass kind,
+                            size_t position) {
+  if (receipt.own[kind]) return receipt.own[kind];
+  LiveBirth birth{.record = describe_birth(operand.view, summary_of(operand), kind, position)};
+  birth.record.kind = BirthKind::kReceived;
+  birth.record.received = receipt.exchange;
+  return ledger_.give_birth(std::move(birth), receipt.moment);
+}
+
+void Arrivals::replace_hidden_origins(const Operand& operand) {
+  if (operand.is_remote() || !operand.view.strides.empty()) return;
+  const int size = info(operand.view.dtype).size;
+  for (Receipt& receipt : operand.storage->receipts) {
+    const int64_t begin = std::max(receipt.begin, operand.offset);
+    const int64_t end = std::min(receipt.end, operand.offset + operand.elements() * size);
+    if (!receipt.hides_origins || begin >= end) continue;
+    receipt.hides_origins = end - begin < receipt.end - receipt.begin;
+    const std::array shape{(end - begin) / size};
+    const Operand part{.view = {static_cast<const char*>(operand.view.data) + begin - operand.offset,
+                                operand.view.dtype, shape},
+                       .storage = operand.storage,
+                       .offset = begin,
+                       .storage_bytes = operand.storage_bytes};
+    Labels labels;
+    for (const ValueClass kind : kBadClasses) {
+      if (const auto position = first_of(part, kind))
+        labels.by_class[kind] = receive(receipt, part, kind, *position);
+    }
+    operand.storage->taint->write(part, labels);
+  }
+}
+
 void Arrivals::adopt(const Operand& operand, ValueClass kind, const Moment& now) {
   const std::optional<size_t> position = first_of(operand, kind);
   if (!position) return;
   Storage& storage = *operand.storage;
   if (!storage.taint) storage.taint = std::make_unique<Taint>();
-  if (const Receipt* receipt = receipt_for(operand, *position)) {
-    if (receipt->own[kind]) return storage.taint->adopt(receipt->own[kind]);
-    LiveBirth birth{.record = describe_birth(operand.view, summary_of(operand), kind, *position)};
-    birth.record.kind = BirthKind::kReceived;
-    birth.record.received = receipt->exchange;
-    return storage.taint->adopt(ledger_.give_birth(std::move(birth), receipt->moment));
-  }
+  if (const Receipt* receipt = receipt_for(operand, *position))
+    return storage.taint->adopt(receive(*receipt, operand, kind, *position));
   Moment moment = storage.arrival.site != 0 ? storage.arrival : now;
   if (storage.scanned) moment = {moment.site, now.sequence, now.step};  // written behind the runtime's back
   const SiteHints hints = ledger_.hints(moment.site);
@@ -113,6 +140,7 @@ void Arrivals::scan(const Operand& operand, const Moment& now) {
       if (holds(health, kind)) adopt(operand, kind, now);
     }
   } else {
+    replace_hidden_origins(operand);
     for (const ValueClass kind : operand.storage->taint->contents(operand).strangers)
       adopt(operand, kind, now);
   }

@@ -29,6 +29,8 @@ class Arrivals {
   void collect(const Operand& operand, size_t index, const Moment& now, std::vector<Source>& sources);
 
  private:
+  OriginPtr receive(const Receipt& receipt, const Operand& operand, ValueClass kind, size_t position);
+  void replace_hidden_origins(const Operand& operand);
   void adopt(const Operand& operand, ValueClass kind, const Moment& now);
   [[nodiscard]] const OutsideError* cause_of(double value, const Moment& arrival) const;
 

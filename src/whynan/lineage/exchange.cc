@@ -26,11 +26,9 @@ void expect(const Operand& output, Receipt receipt) {
   std::erase_if(storage.receipts,
                 [&](const Receipt& old) { return old.begin < receipt.end && receipt.begin < old.end; });
   if (storage.receipts.size() == kMostReceipts) storage.receipts.erase(storage.receipts.begin());
-  if (output.covers_storage()) {
-    storage.taint.reset();
-  } else if (storage.taint) {
-    storage.taint->note_finite_write();
-  }
+  if (output.covers_storage()) storage.taint.reset();
+  if (storage.taint) storage.taint->note_finite_write();
+  receipt.hides_origins = storage.taint != nullptr;
   storage.producer = receipt.moment.site;
   storage.scanned = false;
   storage.receipts.push_back(std::move(receipt));
@@ -71,10 +69,21 @@ void note_delivery(const OpCall& call) {
   const Operand& source = call.inputs[1];
   if (target.storage == nullptr || source.storage == nullptr || !target.written) return;
   const Receipt* receipt = receipt_for(target, 0);
-  if (receipt == nullptr || source.storage->producer != 0) return;
+  if (receipt == nullptr || source.storage->taint) return;
+  // No op was seen to make that memory, so its record may be that of an earlier tensor at the same address.
+  const bool is_part_of_sum = target.covers_storage() && source.storage_bytes > target.storage_bytes;
+  if (source.storage->producer != 0 && !is_part_of_sum) return;
+  source.storage->scanned = false;
   source.storage->receipts = {*receipt};
   source.storage->receipts[0].begin = 0;
   source.storage->receipts[0].end = source.storage_bytes;
+}
+
+void note_overwrite(const Operand& output) {
+  const int64_t end = output.offset + output.elements() * info(output.view.dtype).size;
+  for (Receipt& receipt : output.storage->receipts) {
+    if (receipt.begin < end && output.offset < receipt.end) receipt.hides_origins = false;
+  }
 }
 
 const Receipt* receipt_for(const Operand& tensor, size_t position) {

@@ -172,6 +172,7 @@ void Lineage::store(const OpCall& call, const Operand& output, const Labels& lab
   Storage& storage = *output.storage;
   if (!storage.taint) storage.taint = std::make_unique<Taint>();
   storage.taint->write(output, labels);
+  note_overwrite(output);
   const bool updates_weight = storage.weight && call.moment.phase == Phase::kOptimizer &&
                               !ledger_.hints(call.moment.site).in_optimizer;
   const auto look_at = [&](const OriginPtr& origin) {

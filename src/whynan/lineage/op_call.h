@@ -17,6 +17,7 @@ struct Receipt {
   int64_t begin = 0;  // in bytes
   int64_t end = 0;
   std::array<OriginPtr, 3> own;  // by class: what this rank can explain by itself
+  bool hides_origins = false;    // the storage's taint still describes what this part held before
 };
 
 // What lineage remembers of one block of memory, which any number of views may share.

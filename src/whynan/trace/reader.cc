@@ -151,6 +151,7 @@ void read_events(Trace& trace, const std::string& process, const std::function<b
   const std::string prefix = process + ".";
   for (auto file = std::lower_bound(files.begin(), files.end(), home / prefix);
        file != files.end() && !stop && file->filename().string().starts_with(prefix); ++file) {
+    if (std::error_code error; !fs::exists(*file, error) && !error) continue;  // thinned since the listing
     try {
       if (const auto gap = read_file(*file, pass, stop)) trace.damage.push_back({gap->what, 1});
     } catch (const Error& error) {
