@@ -7,7 +7,20 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import PRELUDE, TESTS, TIMEOUT, WHYNAN, assert_as_labelled, assert_blamed, gaps, labels, reporting, run, script, watch
+from harness import (
+    PRELUDE,
+    TESTS,
+    TIMEOUT,
+    WHYNAN,
+    assert_as_labelled,
+    assert_blamed,
+    gaps,
+    labels,
+    reporting,
+    run,
+    script,
+    watch,
+)
 
 IMPORTS = PRELUDE + (
     f"import os, sys; sys.path.insert(0, {str(TESTS)!r}); import torch.distributed as dist; from ranks import *\n"
@@ -21,6 +34,7 @@ ENGINES = pytest.mark.parametrize(
         ("ddp", 2, "deferred"),
         ("fsdp", 2, "native"),
         ("fsdp", 4, "native"),
+        ("fsdp", 2, "python"),
         ("fsdp", 2, "deferred"),
     ],
 )
@@ -94,8 +108,10 @@ def test_a_derivative_that_harms_only_the_shard_of_another_rank():
     assert "reduce_scatter" in [stop["text"] for stop in found["path"]]
 
 
-def test_tensor_parallel_shards_are_watched():
-    path, report = job("""
+@pytest.mark.parametrize("mode", ["native", "python"])
+def test_tensor_parallel_shards_are_watched(mode):
+    path, report = job(
+        """
         from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
         class Block(nn.Module):
             def __init__(self):
@@ -108,7 +124,9 @@ def test_tensor_parallel_shards_are_watched():
             plan = {"up": ColwiseParallel(use_local_output=False), "down": RowwiseParallel()}
             model = parallelize_module(Block(), dist.device_mesh.init_device_mesh("cpu", (2,)), plan)
             train(model, lambda y, step: y.sum(), steps=1)
-    """)
+    """,
+        modes=(mode,),
+    )
     found = assert_blamed(report, path, op="log", phase="forward", rank=1, ranks=[1])
     assert (found["spread"]["op"], found["spread"]["ranks"]) == ("all_reduce", [0])
 
@@ -139,6 +157,34 @@ def test_every_collective_is_an_edge(exchange):
             return y.tolist() if rank == 0 else None
     """)
     assert assert_blamed(report, path, cause="log-of-negative", rank=1)["spread"]["ranks"] == [0]
+
+
+@pytest.mark.parametrize("mode", ["native", "python"])
+def test_a_communication_hook_is_followed_into_its_callback(mode):
+    path, report = job(
+        """
+        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+        def work(rank):
+            model = parallel(Masked(), "ddp")
+            model.register_comm_hook(None, fp16_compress_hook)
+            train(model, lambda y, step: (y.sum() * (1 - rank)).abs().sqrt(), steps=1)  # born
+        """,
+        modes=(mode,),
+    )
+    assert_blamed(report, path, op="sqrt", phase="backward", rank=1)
+    assert len(report["findings"]) == 1
+
+
+def test_the_dry_run_of_a_pipeline_is_no_alarm():
+    _, report = job("""
+        from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+        def work(rank):
+            torch.use_deterministic_algorithms(True)  # fills the tensors of the dry run with NaN
+            stage = PipelineStage(nn.Linear(4, 4), rank, 2, torch.device("cpu"))
+            schedule = ScheduleGPipe(stage, 2, nn.MSELoss())
+            schedule.step(target=torch.ones(2, 4)) if rank else schedule.step(torch.ones(2, 4))
+    """)
+    assert_quiet(report)
 
 
 def test_a_value_is_followed_down_a_pipeline():

@@ -78,7 +78,11 @@ def _finding(found: dict[str, Any]) -> Finding:
 
 @contextlib.contextmanager
 def watch(
-    *, out: str | os.PathLike[str] | None = None, join: bool = False, level: str = "ops", stop_on_fault: bool = False
+    *,
+    out: str | os.PathLike[str] | None = None,
+    join: bool = False,
+    level: str = "ops",
+    stop_on_fault: bool = False,
 ) -> Iterator[Run]:
     """Watches the calling thread, and the threads that it starts, for the length of a `with` block.
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from whynan._core import recorder
 from whynan._imports import when_imported
 from whynan._torch.capture import Capture
-from whynan._torch.distributed import follow_rank
+from whynan._torch.distributed import follow_callbacks, follow_rank
 from whynan._torch.native import BuildError, NativeCapture
 from whynan._torch.sinks import Sinks
 from whynan._torch.streams import share_streams
@@ -35,6 +35,7 @@ def attach(session: Session) -> None:
     share_streams()
     Sinks(session, capture).install()
     follow_rank(session.patches)
+    follow_callbacks(session.patches, capture)
     session.patches.enter_context(capture.watching())
     session.thread_hooks.append(capture.watch_new_thread)
     if threading.current_thread() is not threading.main_thread() and not capture.watch_main_thread():

@@ -1,4 +1,4 @@
-"""Tells the recorder which rank of which job this process is."""
+"""Tells the recorder which rank this process is, and follows a collective into its callbacks."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 
 from whynan._core import recorder
 from whynan._patches import Patches
+from whynan._torch.capture import Capture
 
 
 def follow_rank(patches: Patches) -> None:
@@ -16,6 +17,23 @@ def follow_rank(patches: Patches) -> None:
         return
     patches.precede(torch.distributed.distributed_c10d, "_update_default_pg", _join)
     _join(torch.distributed.group.WORLD)
+
+
+def follow_callbacks(patches: Patches, capture: Capture) -> None:
+    """DDP's communication hooks finish their work in these, on a thread of the backend's own."""
+
+    def make(original: Any) -> Any:
+        def add(future: Any, callback: Any) -> Any:
+            def watched(done: Any) -> Any:
+                with capture.watching_callback():
+                    return callback(done)
+
+            return original(future, watched)
+
+        return add
+
+    for method in "then", "add_done_callback":
+        patches.replace(torch._C.Future, method, make)
 
 
 def _join(world: Any) -> None:

@@ -115,9 +115,15 @@ class NativeCapture:
             self._adapter.watch_thread(False)
             self._adapter.activate(False)
 
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return self._thread_watched(False)
+
+    def watching_callback(self) -> contextlib.AbstractContextManager[None]:
+        return self._thread_watched(True)
+
     @contextlib.contextmanager
-    def paused(self) -> Iterator[None]:
-        was_watched = self._adapter.watch_thread(False)
+    def _thread_watched(self, on: bool) -> Iterator[None]:
+        was_watched = self._adapter.watch_thread(on)
         try:
             yield
         finally:

@@ -22,6 +22,7 @@ from whynan._torch.capture import device_of, is_readable, operand_of, stacks
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 Arguments = list[tuple[Any, str, Any]]  # the schema's entry, its role and its value
 
 
@@ -46,6 +47,9 @@ class PythonCapture:
             yield
         finally:
             self._thread.paused = was_paused
+
+    def watching_callback(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext() if torch._C._len_torch_dispatch_stack() else self.watching()
 
     def watch_new_thread(self) -> None:
         _Mode(self).__enter__()  # type: ignore[no-untyped-call]
@@ -138,8 +142,10 @@ class _Mode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not recorder.is_recording() or _is_view(func):
+        if not recorder.is_recording() or _is_view(func) or torch._C._get_dispatch_mode(_FAKE) is not None:
             return func(*args, **kwargs)
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # the subclass takes over, and its ops on plain tensors come back here
         if _is_made_of_ops(func) and (keys := _keys_to_take_apart(func, list(_tensors(args)))):
             with self:
                 return func.redispatch(keys, *args, **kwargs)
@@ -158,6 +164,8 @@ def _is_view(func: Any) -> bool:
 
 @cache
 def _is_made_of_ops(func: Any) -> bool:
+    if func.namespace in ("fsdp", "_c10d_functional"):
+        return True
     if func.namespace != "aten" or not torch._C._dispatch_has_kernel(func.name()):
         return False
     has_kernel = partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())

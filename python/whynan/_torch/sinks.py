@@ -156,7 +156,9 @@ class Sinks:
         @guest
         def note_skip(scaler: Any, optimizer: torch.optim.Optimizer, step: int, updates: int) -> None:
             tensors = scaler._scale, *scaler._found_inf_per_device(optimizer).values()
-            recorder.scaler_stepped(step, [operand_of(self._capture, part) for t in tensors for part in plain_parts(t)])
+            recorder.scaler_stepped(
+                step, [operand_of(self._capture, part) for t in tensors for part in plain_parts(t)]
+            )
             # A fused optimizer has stepped, and skipped the update by itself.
             if self._updates == updates:
                 self._judge_modules()

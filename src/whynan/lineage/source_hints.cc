@@ -5,7 +5,14 @@
 namespace whynan {
 namespace {
 
+// A library that learns a model's shapes runs it on unwritten tensors, and drops the results.
+bool is_dry_run(const Frame& frame) {
+  return frame.library && mentions(frame.function, {"inference"}) &&
+         mentions(frame.function, {"shape", "metadata"});
+}
+
 bool is_silenced(const Frame& frame) {
+  if (is_dry_run(frame)) return true;
   std::string packed;
   for (const char letter : frame.source) {
     const auto byte = static_cast<unsigned char>(letter);
