@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 WHYNAN = Path(sys.executable).with_name("whynan")
 GENERATOR = ROOT / "build/dev/bench/many_ranks/many_ranks"
 # Ranks, by the steps that each has run.
-SIZES = {7: (256, 1024), 28: (1024,)}
+SIZES = {10: (256, 1024), 40: (1024,)}
 
 
 def explain(trace: Path, ranks: int) -> tuple[float, float]:

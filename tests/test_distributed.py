@@ -22,9 +22,7 @@ from harness import (
     watch,
 )
 
-IMPORTS = PRELUDE + (
-    f"import os, sys; sys.path.insert(0, {str(TESTS)!r}); import torch.distributed as dist; from ranks import *\n"
-)
+IMPORTS = PRELUDE + (f"import os, sys; sys.path.insert(0, {str(TESTS)!r}); from ranks import *\n")
 ENGINES = pytest.mark.parametrize(
     ("engine", "count", "mode"),
     [
@@ -324,7 +322,8 @@ def test_two_machines_share_one_folder():
         subprocess.Popen([WHYNAN, "run", "--join", "--out", "trace", path, rank], env=os.environ | LOOPBACK)
         for rank in "01"
     ]
-    assert [machine.wait(TIMEOUT) for machine in machines][0] == 1
+    statuses = [machine.wait(TIMEOUT) for machine in machines]
+    assert statuses[0] == 1
     report = reporting("explain", "trace").report
     assert_blamed(report, path, op="div", rank=1)
     assert (report["ignored"], report["cut_short"]) == ([], None)
@@ -342,7 +341,8 @@ def test_a_nan_in_a_batch_has_its_row_and_column(method):
         if __name__ == "__main__":
             model = nn.Linear(3, 1)
             opt = torch.optim.SGD(model.parameters(), lr=0.1)
-            for x in torch.utils.data.DataLoader(Rows(), 4, num_workers=2, multiprocessing_context={method!r}):
+            rows = torch.utils.data.DataLoader(Rows(), 4, num_workers=2, multiprocessing_context={method!r})
+            for x in rows:
                 model(x).sum().backward()
                 opt.step()
     """)

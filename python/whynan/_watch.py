@@ -86,9 +86,9 @@ def watch(
 ) -> Iterator[Run]:
     """Watches the calling thread, and the threads that it starts, for the length of a `with` block.
 
-    The trace goes to `out`, or by default to the next folder in whynan-runs/. With `join`, a job's other ranks
-    write to `out` too. Inside `whynan run` or another `watch`, the block joins that recording, with its
-    folder and level, and still has a verdict of its own.
+    The trace goes to `out`, or by default to the next folder in whynan-runs/. With `join`, a job's other
+    ranks write to `out` too. Inside `whynan run` or another `watch`, the block joins that recording, with
+    its folder and level, and still has a verdict of its own.
     """
     if level not in ("ops", "full"):
         raise ValueError(f"level must be 'ops' or 'full', not {level!r}")
