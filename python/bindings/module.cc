@@ -15,4 +15,5 @@ NB_MODULE(_core, module) {
   whynan::python::bind_grpc(module);
   whynan::python::bind_inspect(module);
   whynan::python::bind_onnx(module);
+  whynan::python::bind_tables(module);
 }

@@ -12,6 +12,17 @@
 #include "whynan/base/error.h"
 
 namespace whynan::cli {
+namespace {
+
+std::vector<char*> argv_of(const std::vector<std::string>& command) {
+  std::vector<char*> arguments;
+  arguments.reserve(command.size() + 1);
+  for (const std::string& word : command) arguments.push_back(const_cast<char*>(word.c_str()));
+  arguments.push_back(nullptr);
+  return arguments;
+}
+
+}  // namespace
 
 std::string from_launcher(const char* name) {
   const char* value = std::getenv(name);
@@ -21,11 +32,7 @@ std::string from_launcher(const char* name) {
 }
 
 Ending run_child(const std::vector<std::string>& command) {
-  std::vector<char*> arguments;
-  arguments.reserve(command.size() + 1);
-  for (const std::string& word : command) arguments.push_back(const_cast<char*>(word.c_str()));
-  arguments.push_back(nullptr);
-
+  const std::vector<char*> arguments = argv_of(command);
   sigset_t awaited;
   sigset_t original;
   sigemptyset(&awaited);
@@ -55,6 +62,18 @@ Ending run_child(const std::vector<std::string>& command) {
   }
   sigprocmask(SIG_SETMASK, &original, nullptr);
   return WIFSIGNALED(status) ? Ending{128 + WTERMSIG(status), WTERMSIG(status)} : Ending{WEXITSTATUS(status)};
+}
+
+void become_python(const std::string& module, std::vector<std::string> arguments) {
+  const std::string python = from_launcher("WHYNAN_PYTHON");
+  // The working folder leaves the path first, or a grpc.py of the user's would be imported.
+  const std::string program = fmt::format(
+      "import sys; sys.path = [entry for entry in sys.path if entry]\n"
+      "from {} import main; sys.exit(main(*sys.argv[1:]))",
+      module);
+  arguments.insert(arguments.begin(), {python, "-c", program});
+  execv(python.c_str(), argv_of(arguments).data());
+  throw Error(fmt::format("{}: cannot be run: {}", python, std::strerror(errno)));
 }
 
 }  // namespace whynan::cli

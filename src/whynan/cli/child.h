@@ -17,4 +17,8 @@ std::string from_launcher(const char* name);
 // to us alone. Throws Error if it cannot be started.
 Ending run_child(const std::vector<std::string>& command);
 
+// Turns this process into the launcher's interpreter, which exits with `module`'s `main(*arguments)`. Throws
+// Error if it cannot be started.
+[[noreturn]] void become_python(const std::string& module, std::vector<std::string> arguments);
+
 }  // namespace whynan::cli

@@ -33,7 +33,7 @@ struct ExplainOptions {
 int explain(const ExplainOptions& options);
 
 struct ExportOptions {
-  std::string path;
+  std::vector<std::string> paths;
   std::string format;
   std::string out;
 };

@@ -51,16 +51,21 @@ void add_explain(CLI::App& app, ExplainOptions& options) {
 }
 
 CLI::App& add_export(CLI::App& app, ExportOptions& options) {
-  CLI::App& command = *app.add_subcommand("export", "Hand a trace or a tfdbg dump to TensorBoard");
-  options.path = kRunsFolder;
-  command.add_option("path", options.path, "A trace or dump folder (default: the latest in whynan-runs/)");
+  CLI::App& command = *app.add_subcommand("export", "Hand a trace or a tfdbg dump to TensorBoard, or to SQL");
+  options.paths = {std::string(kRunsFolder)};
+  command.add_option("paths", options.paths,
+                     "A trace or dump folder; for parquet, also those of one job's machines (default: the "
+                     "latest in whynan-runs/)");
   command
       .add_option("--to", options.format,
-                  "tensorboard: each module's health; tfdbg2: every op, for Debugger V2")
+                  "tensorboard: each module's health; tfdbg2: every op, for Debugger V2; parquet: tables for "
+                  "DuckDB, pandas or Spark")
       ->required()
-      ->check(CLI::IsMember({"tensorboard", "tfdbg2"}));
+      ->check(CLI::IsMember({"tensorboard", "tfdbg2", "parquet"}));
   command.add_option("-o,--out", options.out, "Folder to write to")->required()->type_name("DIR");
-  command.footer("Example:\n  whynan export whynan-runs/0007 --to tfdbg2 -o logs");
+  command.footer(
+      "Examples:\n  whynan export whynan-runs/0007 --to tfdbg2 -o logs\n"
+      "  whynan export traces/node0 traces/node1 --to parquet -o tables");
   return command;
 }
 

@@ -1,20 +1,10 @@
-#include <fmt/core.h>
-#include <unistd.h>
-
 #include <CLI/CLI.hpp>
-#include <cstring>
 
-#include "whynan/base/error.h"
 #include "whynan/cli/child.h"
 #include "whynan/cli/commands.h"
 
 namespace whynan::cli {
 namespace {
-
-// The working folder leaves the path first, or a grpc.py of the user's would be imported.
-constexpr const char* kProgram =
-    "import sys; sys.path = [entry for entry in sys.path if entry]\n"
-    "from whynan.tfdbg._console import main; sys.exit(main(*sys.argv[1:]))";
 
 struct ServeOptions {
   int port = 0;
@@ -27,21 +17,11 @@ struct ServeOptions {
 
 // gRPC's transport is Python's, so this process becomes the interpreter.
 int serve(const ServeOptions& options) {
-  const std::string python = from_launcher("WHYNAN_PYTHON");
-  std::vector<std::string> words = {python,
-                                    "-c",
-                                    kProgram,
-                                    options.out,
-                                    options.host,
-                                    std::to_string(options.port),
+  std::vector<std::string> words = {options.out, options.host, std::to_string(options.port),
                                     std::to_string(options.max_disk)};
   for (const std::string& key : options.watches) words.push_back("watch " + key);
   for (const std::string& key : options.breakpoints) words.push_back("break " + key);
-  std::vector<char*> arguments(words.size() + 1);
-  std::transform(words.begin(), words.end(), arguments.begin(),
-                 [](std::string& word) { return word.data(); });
-  execv(python.c_str(), arguments.data());
-  throw Error(fmt::format("{}: cannot be run: {}", python, std::strerror(errno)));
+  become_python("whynan.tfdbg._console", std::move(words));
 }
 
 }  // namespace

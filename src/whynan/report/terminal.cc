@@ -32,10 +32,6 @@ std::string stop_text(const Stop& stop) {
   return stop.file.empty() ? stop.text : format("{} ({})", stop.text, place(stop.file, stop.line));
 }
 
-std::string gap_text(const Gap& gap) {
-  return gap.count > 1 ? format("{} ({})", gap.what, grouped(gap.count)) : gap.what;
-}
-
 class Page {
  public:
   Page(const Report& report, const TerminalOptions& options) : report_(report), options_(options) {}
@@ -146,6 +142,10 @@ class Page {
 };
 
 }  // namespace
+
+std::string gap_text(const Gap& gap) {
+  return gap.count > 1 ? format("{} ({})", gap.what, grouped(gap.count)) : gap.what;
+}
 
 std::string inert(std::string_view text) {
   std::string shown;

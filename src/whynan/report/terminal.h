@@ -15,6 +15,9 @@ bool wants_colour(int descriptor);
 // One line for a healthy run. Control characters in the user's text are shown, never obeyed.
 std::string to_terminal(const Report& report, const TerminalOptions& options = {});
 
+// What was not watched, and how often.
+std::string gap_text(const Gap& gap);
+
 // A user's text with its control characters spelled out, so that it cannot drive the terminal.
 std::string inert(std::string_view text);
 
