@@ -181,13 +181,13 @@ def test_lost_events_are_listed(traces):
     next(Path("job/node2").glob("*.events")).unlink()
     torn = next(Path("job/node0").glob("*.events"))
     os.truncate(torn, torn.stat().st_size - 1)
-    outcome = export("job")
+    outcome = export(Path("job").rename(os.fsdecode(b"j\xffb")))  # which the damage quotes as it is
     query = tables()
     [(damage, _), (absence, count)] = query(
         "SELECT what, count FROM unwatched WHERE what NOT LIKE '%forked%'"
     )
     assert outcome.status == 0 and damage in outcome.stderr and absence in outcome.stderr
-    assert torn.name in damage and "deleted" in absence
+    assert f"j\ufffdb/node0/{torn.name}" in damage and "deleted" in absence
     assert query("SELECT sum(ops - events), list(rank ORDER BY rank) FROM processes WHERE events < ops") == [
         (count, [0, 2])
     ]
@@ -204,6 +204,17 @@ def test_a_dump_exports_too(dump, says_how):
         FROM findings JOIN sites USING (rank, op, name) JOIN events USING (rank, process, site)
         WHERE finding = 0 AND non_finite
     """) == [(found["op"], says_how)]
+
+
+def test_each_client_of_a_dump_is_a_rank():
+    shutil.copytree(REFERENCE / "dump_v1", "dump")
+    shutil.copytree(REFERENCE / "dump_v1_two_devices", "dump/client-1")
+    assert export("dump").status == 0
+    query = tables()
+    counts = query("""
+        SELECT rank, count(*) FROM events JOIN sites USING (rank, process, site) GROUP BY rank ORDER BY rank
+    """)
+    assert counts == query("SELECT rank, events FROM processes ORDER BY rank") and counts[1] == (1, 8)
 
 
 def test_refusals_leave_everything_as_it_was(job, traces):
