@@ -134,10 +134,7 @@ def test_a_worker_has_its_own_ids_within_its_rank(job):
         SELECT op, function FROM {joined} JOIN processes USING (rank, process)
         WHERE forked ORDER BY sequence LIMIT 1
     """) == [("ones", "__getitem__")]
-    # A worker that ends abruptly takes its last events with it.
-    assert job("SELECT count FROM unwatched") == job(
-        "SELECT count(*) FROM processes WHERE NOT finished GROUP BY forked"
-    )
+    assert job("SELECT count(*) FROM processes WHERE NOT finished") == [(0,)]
 
 
 def test_unknown_health_is_null(job):

@@ -10,7 +10,6 @@ import sys
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from whynan import _core, _numpy
 from whynan._core import recorder
@@ -47,6 +46,8 @@ class Session:
         self._start()
         _core.values.clear()
         self.patches.precede(threading.Thread, "_bootstrap_inner", self.enter_thread)
+        # This is how multiprocessing's children leave.
+        self.patches.precede(os, "_exit", lambda *_, **__: self.end())
         self.on_import("numpy", self._attach_numpy)
         for module, name, adapter in _FRAMEWORKS:
             self.on_import(module, functools.partial(self._attach, module, name, adapter))
@@ -128,12 +129,10 @@ def join_run() -> None:
     if environment.get("WHYNAN_STOP_ON_FAULT"):
         session.stop_since = recorder.mark()
 
-    def finish(*_: Any) -> None:
+    def finish() -> None:
         error = getattr(sys, "last_value", None)
         if isinstance(error, Exception):
             recorder.crashed()
         session.end()
 
     atexit.register(finish)
-    # This is how multiprocessing's children leave.
-    session.patches.precede(os, "_exit", finish)
