@@ -1,4 +1,4 @@
-"""A loop for bench/training.py and gpu.py. Runs as many steps as each input line says; answers in seconds."""
+"""A loop for the benchmarks. Runs as many steps as each input line says; answers in seconds."""
 
 from __future__ import annotations
 
@@ -44,6 +44,8 @@ def main() -> None:
     device = "cuda" if "cuda" in options else "cpu"
     with torch.device(device):
         model, loss = {"gpt2": gpt2, "gpt2_124m": gpt2_124m, "mlp": mlp}[name]()
+    if "compiled" in options:
+        model.compile()
     if "bfloat16" in options:
         loss = torch.autocast(device, torch.bfloat16)(loss)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)

@@ -153,12 +153,6 @@ def test_two_first_uses_at_once_build_once():
     assert len(outcome.report["findings"]) == 2
 
 
-def test_compiled_code_runs_and_is_listed_as_unwatched():
-    outcome = run(script("print(torch.compile(lambda x: x.sin() + 1)(torch.zeros(4)).sum().item())"))
-    assert (outcome.status, outcome.stdout) == (0, "4.0\n")
-    assert "ops inside torch.compile" in gaps(outcome.report)
-
-
 @pytest.mark.parametrize(
     ("words", "message"),
     [

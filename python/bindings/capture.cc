@@ -5,6 +5,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "owned_operand.h"
 #include "whynan/base/error.h"
 #include "whynan/capture/operand_list.h"
 #include "whynan/report/json.h"
@@ -15,23 +16,6 @@ namespace whynan::python {
 namespace {
 
 namespace nb = nanobind;
-
-// A WhynanOperand that owns its shape and strides.
-struct OwnedOperand {
-  WhynanOperand raw{};
-  Shape shape;
-  Shape strides;
-};
-
-std::vector<WhynanOperand> raw_operands(const std::vector<OwnedOperand*>& owned) {
-  std::vector<WhynanOperand> raw;
-  for (const OwnedOperand* operand : owned) {
-    raw.push_back(operand->raw);
-    raw.back().shape = operand->shape.data();
-    raw.back().strides = operand->strides.empty() ? nullptr : operand->strides.data();
-  }
-  return raw;
-}
 
 // A WhynanCall, for an adapter that is written in Python.
 struct OwnedCall {
@@ -254,6 +238,7 @@ void bind_capture(nb::module_& module) {
   bind_operands(module);
   bind_sites(module);
   bind_hooks(module);
+  bind_region(module);
 }
 
 }  // namespace whynan::python

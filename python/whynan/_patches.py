@@ -46,10 +46,17 @@ class Patches(contextlib.ExitStack):
         self.replace(owner, name, make)
 
 
+def is_traced() -> bool:
+    """Whether a compiler is reading the caller, and not running it. An adapter puts its own test here."""
+    return False
+
+
 def guest(hook: Callable[..., object]) -> Callable[..., None]:
     """A failure in `hook` is reported as a blind spot, and never reaches the program."""
 
     def guarded(*args: Any, **kwargs: Any) -> None:
+        if is_traced():
+            return
         try:
             hook(*args, **kwargs)
         except Exception as error:

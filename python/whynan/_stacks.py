@@ -66,7 +66,7 @@ class Stacks:
 
     def current(self) -> int:
         frames = outside_frames()
-        key: list[Any] = []
+        key: list[Any] = [self._context()]
         for frame in frames:
             self._code[id(frame.f_code)] = frame.f_code
             key += id(frame.f_code), frame.f_lineno
@@ -75,9 +75,16 @@ class Stacks:
         digest = hash(tuple(key))  # a long tuple that stayed would fragment the program's heap
         return self._ids.get(digest) or self._ids.setdefault(digest, self._define(frames))
 
-    def _define(self, frames: list[FrameType]) -> int:
+    def _context(self) -> int:
+        """What a stack depends on besides its frames."""
+        return 0
+
+    def _lines(self, frames: list[FrameType]) -> list[Line]:
         runtime = self._runtime
-        lines = [line_of(frame) for frame in frames if not (runtime and runtime.is_plumbing(frame.f_code))]
+        return [line_of(frame) for frame in frames if not (runtime and runtime.is_plumbing(frame.f_code))]
+
+    def _define(self, frames: list[FrameType]) -> int:
+        runtime, lines = self._runtime, self._lines(frames)
         if runtime is None:
             return define_stack(lines, _core.Runtime.TORCH)
         return define_stack(lines, runtime.kind, runtime.name_of(frames), runtime.role_of(frames))

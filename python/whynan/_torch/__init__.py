@@ -7,8 +7,9 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
+import torch
+
 from whynan._core import recorder
-from whynan._imports import when_imported
 from whynan._torch.capture import Capture
 from whynan._torch.distributed import follow_rank
 from whynan._torch.native import BuildError, NativeCapture
@@ -33,18 +34,22 @@ def _capture() -> Capture:
 def attach(session: Session) -> None:
     capture = _capture()
     share_streams()
-    Sinks(session, capture).install()
+    sinks = Sinks(session, capture)
+    sinks.install()
     follow_rank(session.patches)
     session.patches.enter_context(capture.watching())
     session.thread_hooks.append(capture.watch_new_thread)
     if threading.current_thread() is not threading.main_thread() and not capture.watch_main_thread():
         recorder.unwatched("the main thread, since torch was first imported on another", True)
-    when_imported("torch._inductor.output_code", lambda: _count_compiled_calls(session))
+    session.on_import("torch._dynamo", lambda: _watch_compiler(session, capture, sinks))
 
 
-def _count_compiled_calls(session: Session) -> None:
-    graph = getattr(sys.modules["torch._inductor.output_code"], "CompiledFxGraph", None)
-    if graph is not None and recorder.is_recording():
-        session.patches.precede(
-            graph, "__call__", lambda *_: recorder.unwatched("ops inside torch.compile", False)
-        )
+def _watch_compiler(session: Session, capture: Capture, sinks: Sinks) -> None:
+    try:
+        from whynan._torch.compiled import Compiler
+
+        Compiler(capture, sinks.after_step).install(session.patches)
+    except Exception as error:
+        what = f"torch.compile, which whynan cannot hook ({type(error).__name__}: {error!s:.200})"
+        # Every optimizer imports Dynamo, so this counts only once something is compiled.
+        session.patches.precede(torch._dynamo, "optimize", lambda *_, **__: recorder.unwatched(what, True))

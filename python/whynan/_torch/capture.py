@@ -9,11 +9,11 @@ from typing import Protocol
 import torch
 
 from whynan import _core
-from whynan._stacks import Stacks
 from whynan._torch.frames import TorchFrames
+from whynan._torch.graph_stacks import GraphStacks
 
 frames = TorchFrames()
-stacks = Stacks(frames)
+stacks = GraphStacks(frames)
 
 
 class Capture(Protocol):

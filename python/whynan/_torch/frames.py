@@ -28,12 +28,16 @@ _LOADERS = {
 }
 
 
+def is_update_file(file: str) -> bool:
+    return file.startswith(_UPDATE_FILES)
+
+
 class TorchFrames:
     kind = Runtime.TORCH
 
     def __init__(self) -> None:
         # By id, since a module may define its own equality.
-        self._names: dict[int, tuple[weakref.ref[torch.nn.Module], str]] = {}
+        self._names: dict[int, tuple[weakref.ref[torch.nn.Module], str, str]] = {}
         self._roots: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
 
     def roots(self) -> list[torch.nn.Module]:
@@ -60,6 +64,16 @@ class TorchFrames:
             self._learn(modules[-1], frames)
         return next(name for module in modules if (name := self._known_name(module)))
 
+    def path_of(self, frames: list[FrameType]) -> str:
+        """After `name_of`: the same, but empty for an outermost module."""
+        modules = (module for frame in frames if (module := self.module_in(frame)) is not None)
+        return next((self._names[id(module)][2] for module in modules if self._known_name(module)), "")
+
+    def meet(self, module: torch.nn.Module, frames: list[FrameType]) -> None:
+        """A module that runs with no frame of its own."""
+        if not self._known_name(module):
+            self._learn(module, frames)
+
     def role_of(self, frames: list[FrameType]) -> Role:
         if not frames or frames[0].f_code is _ENGINE:
             return Role.ENGINE
@@ -67,14 +81,14 @@ class TorchFrames:
             code = frame.f_code
             if code is MODULE_CALL or code.co_name == "closure":
                 break
-            if code.co_filename.startswith(_UPDATE_FILES):
+            if is_update_file(code.co_filename):
                 return Role.OPTIMIZER
             if code.co_name in _LOADERS and is_library(code.co_filename):
                 return Role.LOADING
         return Role.PLAIN
 
     def _known_name(self, module: torch.nn.Module) -> str:
-        reference, name = self._names.get(id(module), (lambda: None, ""))
+        reference, name, _ = self._names.get(id(module), (lambda: None, "", ""))
         return name if reference() is module else ""
 
     def _learn(self, outermost: torch.nn.Module, frames: list[FrameType]) -> None:
@@ -91,5 +105,6 @@ class TorchFrames:
             holders, key=lambda holder: holder[0], default=(0, type(outermost).__name__, outermost)
         )
         self._roots[id(root)] = root
-        for path, module in root.named_modules():
-            self._names[id(module)] = (weakref.ref(module), path or label)
+        for name, module in root.named_modules():
+            path = ".".join(part for part in name.split(".") if part != "_orig_mod")  # torch.compile's wrapper
+            self._names[id(module)] = (weakref.ref(module), path or label, path)

@@ -136,6 +136,10 @@ class _Mode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first op would import all of torch.compile
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or torch.compile would run eagerly
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not recorder.is_recording() or _is_view(func):

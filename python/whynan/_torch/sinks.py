@@ -40,7 +40,7 @@ class Sinks:
             torch.optim.Optimizer, "add_param_group", lambda *_, **__: recorder.expect_optimizer()
         )
         patches.callback(register_optimizer_step_pre_hook(guest(self._before_step)).remove)
-        patches.callback(register_optimizer_step_post_hook(guest(self._after_step)).remove)
+        patches.callback(register_optimizer_step_post_hook(guest(self.after_step)).remove)
         patches.precede(torch.amp.GradScaler, "scale", self._note_scaler)
         patches.replace(torch.amp.GradScaler, "step", self._scaled_step)
         for method, op in {"tolist": "tolist", "numpy": "numpy", "__reduce_ex__": "save"}.items():
@@ -109,7 +109,7 @@ class Sinks:
             self._judge_gradients(optimizer)
             self._session.stop_if_faulty()
 
-    def _after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    def after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         if recorder.suspects_state() or recorder.defers():
             self._judge_lasting(optimizer, lambda: self._judge_update(optimizer))
             self._judge_modules()
@@ -166,8 +166,9 @@ class Sinks:
         judge_gradients = guest(self._judge_gradients)
 
         def step(scaler: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
-            if not scaler.is_enabled():
+            if not scaler.is_enabled() or torch.compiler.is_dynamo_compiling():
                 return original(scaler, optimizer, *args, **kwargs)
+            guest(self._note_scaler)(scaler)  # if `scale` was compiled
             judge_gradients(optimizer)
             before = recorder.step(), self._updates
             result = original(scaler, optimizer, *args, **kwargs)
@@ -191,8 +192,8 @@ def _is_nested_step(optimizer: torch.optim.Optimizer) -> bool:
     wrappers = 0
     while frame.f_back is not None:
         frame = frame.f_back
-        wrappers += frame.f_code is _STEP_WRAPPER and frame.f_locals.get("self") is optimizer
+        wrappers += frame.f_code is STEP_WRAPPER and frame.f_locals.get("self") is optimizer
     return wrappers > 1
 
 
-_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
+STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__

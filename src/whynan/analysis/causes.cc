@@ -8,6 +8,7 @@
 
 #include "whynan/analysis/phrases.h"
 #include "whynan/analysis/source_text.h"
+#include "whynan/trace/compiled_call.h"
 #include "whynan/lineage/op_table.h"
 
 namespace whynan {
@@ -285,6 +286,14 @@ Cause from_compiled_code(const Case& found) {
       "the compiler may fold away"};
 }
 
+Cause from_compiled_call(const Case& found) {
+  return {"inside-compiled-code",
+          format("the compiled code gave {}{}, and the op is not known: the call could not be run again op by "
+                 "op on the same values",
+                 found.value(), found.share()),
+          "run again with backend=\"eager\" or TORCH_COMPILE_DISABLE=1, where every op is watched"};
+}
+
 Cause from_unknown_rank(const Case& found) {
   return {"received-from-another-rank",
           format("{} arrived by {}{}, and no trace here says which rank sent it", found.value(),
@@ -298,6 +307,7 @@ Cause cause_of_birth(const Case& found) {
     return from_outside(found);
   if (found.site().phase == Phase::kInput) return from_host_library(found);
   if (found.site().op == kCompiledOp) return from_compiled_code(found);
+  if (found.site().op == kCompiledCallOp) return from_compiled_call(found);
   if (!found.birth.masks.empty()) return from_masks(found);
   if (kind == BirthKind::kOverflow) return from_overflow(found);
   return found.site().inner_op.empty() ? from_singularity(found) : cause_in_derivative(found);

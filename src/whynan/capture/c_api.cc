@@ -46,12 +46,6 @@ void guarded(Work work) noexcept {
   }
 }
 
-bool touches_device(const WhynanCall& call) {
-  const auto is_on_device = [](const WhynanOperand& operand) { return operand.device != 0; };
-  return std::any_of(call.inputs, call.inputs + call.input_count, is_on_device) ||
-         std::any_of(call.outputs, call.outputs + call.output_count, is_on_device);
-}
-
 // The probes of all the lanes share their launches.
 template <class Work>
 void on_device(const WhynanCall& call, Work work) noexcept {

@@ -1,23 +1,7 @@
 #include "whynan/capture/replays.h"
 
-#include <bit>
-
 namespace whynan {
 namespace {
-
-using Clock = std::chrono::steady_clock;
-
-// What a process may spend on calls that look like earlier ones.
-constexpr auto kFreeTime = std::chrono::seconds(2);
-constexpr int kShareOfTime = 50;
-// After that, one in so many at most.
-constexpr uint64_t kLeastPeriod = 64;
-constexpr size_t kMostLikenesses = 256;
-
-const Clock::time_point kLoaded = Clock::now();
-std::atomic<Clock::rep> spent = 0;
-
-bool has_time() { return Clock::duration(spent) < kFreeTime + (Clock::now() - kLoaded) / kShareOfTime; }
 
 // Which values hold which classes, and where those of the inputs were born.
 std::vector<int64_t> looks_of(const Replays::Call& call) {
@@ -38,18 +22,12 @@ std::vector<int64_t> looks_of(const Replays::Call& call) {
 }  // namespace
 
 bool Replays::is_due(const Call& call) {
-  const std::vector<int64_t> looks = looks_of(call);
-  const std::lock_guard lock(mutex_);
-  start_ = Clock::now();
-  const auto like = seen_.find(looks);
-  if (like == seen_.end()) return true;
-  const uint64_t calls = ++like->second.calls;
-  if (has_time() || (calls >= kLeastPeriod && std::has_single_bit(calls))) return true;
+  const std::optional<Likenesses::Likeness> like = likenesses_.stand_in_for(looks_of(call));
+  if (!like) return true;
   for (size_t index = 0; index < call.outputs.size(); ++index) {
-    if (!Values::instance().inherit(call.outputs[index], like->second.origins[index])) return true;
+    if (!Values::instance().inherit(call.outputs[index], like->origins[index])) return true;
   }
-  Recorder::instance().unwatched("compiled calls that were not replayed, as they looked like earlier ones",
-                                 false);
+  Likenesses::count_as_unwatched();
   return false;
 }
 
@@ -67,12 +45,7 @@ void Replays::settle(const Call& call, std::span<Value> replayed) {
     }
     origins.push_back(values.origins_of(output));
   }
-  const std::vector<int64_t> looks = looks_of(call);
-  const std::lock_guard lock(mutex_);
-  if (seen_.size() == kMostLikenesses) seen_.clear();
-  const auto [like, is_new] = seen_.try_emplace(looks);
-  like->second.origins = std::move(origins);
-  if (!is_new) spent += (Clock::now() - start_).count();
+  likenesses_.remember(looks_of(call), {std::move(origins)});
 }
 
 }  // namespace whynan

@@ -1,7 +1,6 @@
 #pragma once
 
-#include <chrono>
-
+#include "whynan/capture/likenesses.h"
 #include "whynan/capture/values.h"
 
 namespace whynan {
@@ -17,21 +16,13 @@ class Replays {
     std::span<const int64_t> tripped;
   };
 
-  // A call that looks new always is. One that looks like earlier ones is while time allows, and now and then
-  // after that; otherwise its outputs take the origins of the last one replayed.
+  // See Likenesses. If not, the outputs have taken the origins of the last call that was.
   bool is_due(const Call& call);
   // `replayed` has a twin for each output. What they do not explain is the compiled code's own doing.
   void settle(const Call& call, std::span<Value> replayed);
 
  private:
-  struct Likeness {
-    uint64_t calls = 0;
-    std::vector<Values::Origins> origins;
-  };
-
-  std::mutex mutex_;
-  std::map<std::vector<int64_t>, Likeness> seen_;
-  std::chrono::steady_clock::time_point start_;
+  Likenesses likenesses_;
 };
 
 }  // namespace whynan

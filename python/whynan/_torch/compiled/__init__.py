@@ -1,0 +1,123 @@
+"""Watches torch.compile. Each region runs as compiled; its graph is kept, to be replayed on a fault."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dynamo import convert_frame
+from torch._dynamo.backends.distributed import DDPOptimizer
+from torch._dynamo.output_graph import OutputGraph
+
+from whynan._core import recorder
+from whynan._imports import when_imported
+from whynan._patches import Patches, guest
+from whynan._stacks import outside_frames
+from whynan._torch.capture import Capture, frames, stacks
+from whynan._torch.compiled.graphs import Graph
+from whynan._torch.compiled.hiding import hide_from_dynamo
+from whynan._torch.compiled.region import Region, compiled_code, is_in_compiled_code
+from whynan._torch.compiled.steps import Optimizers, follow_traced_steps, take_traced_steps
+from whynan._torch.graph_stacks import modules_of
+
+Backend = Callable[..., Callable[..., Any]]
+
+
+class Compiler:
+    def __init__(self, capture: Capture, after_step: Callable[[torch.optim.Optimizer], None]) -> None:
+        self._capture = capture
+        self._after_step = guest(after_step)
+
+    def install(self, patches: Patches) -> None:
+        hide_from_dynamo()
+        follow_traced_steps(patches)
+        # Not around the making of guards, which remember the thread's dispatch keys, and so ours.
+        patches.replace(convert_frame, "trace_frame", self._unwatched)
+        patches.replace(OutputGraph, "_call_user_compiler", self._compile_graph)
+        patches.precede(DDPOptimizer, "compile_fn", self._watch_buckets)
+        when_imported("torch._inductor.output_code", guest(lambda: _count_strangers(patches)))
+
+    def _unwatched(self, original: Any) -> Any:
+        def trace_frame(*args: Any, **kwargs: Any) -> Any:
+            take_traced_steps()  # of an attempt that was given up
+            with compiled_code(self._capture):
+                return original(*args, **kwargs)
+
+        return trace_frame
+
+    def _compile_graph(self, original: Any) -> Any:
+        def compile_graph(output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+            backend = functools.partial(original, output)
+            # What is exported or saved must be torch's own.
+            if output.export or getattr(output, "package", None) is not None:
+                return backend(module, *args, **kwargs)
+            guest(_meet_modules)(output, module)
+            optimizers = take_traced_steps()
+            if not _splits_for_ddp(output.compiler_fn):
+                backend = functools.partial(self._compile, backend)
+            compiled = backend(module, *args, **kwargs)
+            return functools.partial(self._run_steps, compiled, optimizers) if optimizers else compiled
+
+        return compile_graph
+
+    def _run_steps(self, compiled: Callable[..., Any], optimizers: Optimizers, *args: Any) -> Any:
+        results = compiled(*args)
+        for reference in optimizers:
+            if (optimizer := reference()) is not None:
+                self._after_step(optimizer)
+        return results
+
+    def _watch_buckets(self, optimizer: Any, *_: Any, **__: Any) -> None:
+        """DDP cuts a graph into a region for each bucket of gradients."""
+        backend = optimizer.backend_compile_fn
+        if getattr(backend, "func", None) != self._compile:
+            optimizer.backend_compile_fn = functools.partial(self._compile, backend)
+
+    def _compile(self, backend: Backend, module: Any, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        try:
+            graph = Graph(module)  # before the backend rewrites it
+        except Exception as error:
+            graph = None
+            recorder.unwatched(f"a graph of torch.compile's ({type(error).__name__}: {error!s:.200})", True)
+        compiled = backend(module, *args, **kwargs)
+        if compiled is module or getattr(compiled, "__self__", None) is module:
+            guest(_watch_in_place)(module)
+            return compiled
+        return compiled if graph is None else Region(self._capture, graph, compiled).run
+
+
+def _splits_for_ddp(backend: Any) -> bool:
+    inner = getattr(backend, "_torchdynamo_orig_backend", backend)
+    return isinstance(getattr(inner, "__self__", None), DDPOptimizer)
+
+
+def _watch_in_place(module: Any) -> None:
+    """The backend runs the graph as it is, so each op is seen, and lacks only its line."""
+    for part in module.modules():
+        if isinstance(part, torch.fx.GraphModule):
+            torch.fx._lazy_graph_module._LazyGraphModule.force_recompile(part)
+            stacks.add_graph(part)
+
+
+def _meet_modules(output: Any, graph: Any) -> None:
+    """Modules that Dynamo has inlined are never seen to run, but their weights and buffers need names."""
+    callers = outside_frames()
+    frames.name_of(callers)
+    scopes = {"L": output.local_scope, "G": output.global_scope}
+    variables = {(path.scope, path.variable) for node in graph.graph.nodes for path in modules_of(node)}
+    for scope, variable in sorted(variables):
+        if isinstance(module := scopes[scope].get(variable), torch.nn.Module):
+            frames.meet(module, callers)
+
+
+def _count_strangers(patches: Patches) -> None:
+    from torch._inductor.output_code import CompiledFxGraph
+
+    def count(*_: Any) -> None:
+        if not is_in_compiled_code():
+            recorder.unwatched("Inductor code that was not compiled by torch.compile under whynan", False)
+
+    if recorder.is_recording():
+        patches.precede(CompiledFxGraph, "__call__", count)

@@ -1,0 +1,233 @@
+"""Stands around the code that a backend has made of one graph, forward and backward."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from whynan import _core
+from whynan._core import recorder
+from whynan._patches import guest
+from whynan._torch.capture import Capture, is_readable, operand_of, plain_parts, stacks
+from whynan._torch.compiled import replay
+from whynan._torch.compiled.graphs import Graph
+from whynan._torch.compiled.inputs import Inputs
+from whynan._torch.compiled.replay import Outcome, Tangent
+
+# Inductor has random numbers of its own, so a replay may need a few draws to meet the same fault.
+_MOST_DRAWS = 4
+
+
+class _Thread(threading.local):
+    is_in_compiled_code = False
+
+
+_thread = _Thread()
+
+
+def is_in_compiled_code() -> bool:
+    return _thread.is_in_compiled_code
+
+
+@contextlib.contextmanager
+def compiled_code(capture: Capture) -> Iterator[None]:
+    """Its ops are not the program's: they work on fake tensors, or on buffers that kernels fill unseen."""
+    was_in, _thread.is_in_compiled_code = _thread.is_in_compiled_code, True
+    try:
+        with capture.paused():
+            yield
+    finally:
+        _thread.is_in_compiled_code = was_in
+
+
+class _Call:
+    """One call, from its forward pass to its backward pass."""
+
+    def __init__(self, inputs: Inputs) -> None:
+        self.inputs = inputs
+        self.stack = stacks.caller()
+        self.first_node = torch._C._autograd._get_sequence_nr()
+        self.outputs: dict[int, tuple[int, bool]] = {}  # for each of the node's, see Tangent
+
+
+class _Part(NamedTuple):
+    place: int  # of the value that it is, or is part of
+    tensor: torch.Tensor
+
+
+class Region:
+    def __init__(self, capture: Capture, graph: Graph, compiled: Callable[..., Any]) -> None:
+        self._capture = capture
+        self._graph = graph
+        self._compiled = compiled
+        self._forward = _core.Region(graph.may_hide_harm)
+        self._backward = _core.Region(False)
+        self._has_run = False
+        self._draws = False
+        self._functions: set[type] = set()
+
+    def run(self, *args: Any) -> Any:
+        if is_in_compiled_code() or not recorder.is_recording():
+            return self._compiled(*args)
+        calls: list[_Call] = []
+        given = [*self._graph.held, *args]
+        guest(self._begin)(given, calls)
+        with compiled_code(self._capture):
+            results = self._compiled(*args)
+        for call in calls:
+            guest(self._end)(call, given, tree_leaves(results))
+        return results
+
+    def _begin(self, args: Sequence[Any], calls: list[_Call]) -> None:
+        with torch._C.DisableTorchFunction():
+            # Only the first call shows for certain what is written, and whether random numbers are drawn.
+            to_copy = self._graph.written if self._has_run else range(len(args))
+            calls.append(_Call(Inputs(self._capture, args, to_copy, self._draws or not self._has_run)))
+
+    def _end(self, call: _Call, args: Sequence[Any], outputs: list[Any]) -> None:
+        graph, inputs = self._graph, call.inputs
+        with torch._C.DisableTorchFunction():
+            if not self._has_run:
+                self._learn(inputs)
+            written = sorted(graph.written)
+            inputs.note_written(graph.written)
+            results = [*outputs, *(args[index] for index in written)]
+            is_differentiable = self._follow_backward(call, outputs)
+            again = partial(replay.replay_forward, graph, inputs, written)
+            # Another view of what was written no longer shows what the call was given.
+            overwritten = self._storages(results[len(outputs) :])
+            given = [value for value in inputs.values if not overwritten or not self._storages([value]) & overwritten]
+            self._check(self._forward, call, given, results, again, is_differentiable)
+            if is_differentiable:
+                inputs.keep_for_backward()
+
+    def _learn(self, inputs: Inputs) -> None:
+        self._has_run = True
+        self._graph.written |= inputs.changed()
+        with self._capture.paused():
+            self._draws = inputs.generator is not None and not inputs.generator.equal(torch.get_rng_state())
+
+    def _follow_backward(self, call: _Call, outputs: list[Any]) -> bool:
+        """AOTAutograd makes one autograd function of the whole region. False if there is no derivative."""
+        for index, output in enumerate(outputs):
+            if not isinstance(output, torch.Tensor) or not output.requires_grad:
+                continue
+            for of_base, tensor in enumerate((output, output._base)):
+                node: Any = None if tensor is None else tensor.grad_fn
+                function = getattr(node, "_forward_cls", None)
+                if tensor is not None and hasattr(function, "_aot_id") and node._sequence_nr() >= call.first_node:
+                    call.outputs.setdefault(tensor.output_nr, (index, bool(of_base)))
+                    node._whynan_call = call
+                    self._wrap_backward(function)
+                    break
+        return bool(call.outputs)
+
+    def _wrap_backward(self, function: Any) -> None:
+        if function in self._functions:
+            return
+        self._functions.add(function)
+        original = function.backward
+
+        def backward(node: Any, *args: Any) -> Any:
+            call = getattr(node, "_whynan_call", None)
+            if call is None or not recorder.is_recording():
+                return original(node, *args)
+            if not torch._C._autograd._get_current_graph_task_keep_graph():
+                del node._whynan_call
+            tangents = list(args[0] if isinstance(args[0], list) else args)  # the original empties its list
+            with compiled_code(self._capture):
+                gradients = original(node, *args)
+            guest(self._end_backward)(call, tangents, gradients)
+            return gradients
+
+        function.backward = staticmethod(backward)
+
+    def _end_backward(self, call: _Call, given: list[Any], gradients: Sequence[Any]) -> None:
+        inputs = call.inputs
+        tangents = [
+            Tangent(*call.outputs[number], value)
+            for number, value in enumerate(given)
+            if number in call.outputs and value is not None
+        ]
+        again = partial(replay.replay_backward, self._graph, inputs, tangents)
+        with torch._C.DisableTorchFunction():
+            self._check(self._backward, call, given, gradients, again, False)
+
+    def _check(
+        self,
+        side: _core.Region,
+        call: _Call,
+        given: Sequence[Any],
+        results: Sequence[Any],
+        again: Callable[[], Outcome],
+        is_differentiable: bool,
+    ) -> None:
+        sources = [part.tensor for part in _parts(given)]
+        known = {self._capture.storage_address(tensor) for tensor in sources}
+        parts = [part for part in _parts(results) if self._capture.storage_address(part.tensor) not in known]
+        outputs = self._operands(part.tensor for part in parts)
+        record = _core.RegionCall(call.stack, self._operands(sources), outputs, side is self._backward, is_differentiable)
+        recorder.count_ops(self._graph.ops)
+        if self._graph.has_collectives:
+            recorder.unwatched("collectives inside torch.compile", False)
+        if side.passes(record):
+            return
+        if not self._may_replay(call, results, again):
+            recorder.unwatched("suspect compiled calls that could not be replayed", False)
+            side.settle(record, [], [], False)
+            return
+        with replay.keeping_state(self._capture, call.inputs.generator):
+            for _ in range(_MOST_DRAWS if self._draws else 1):
+                outcome = replay.apart(self._graph, call.stack, again)
+                is_whole = len(outcome.twins) == len(results)
+                twins = [self._twin(outcome.twins[part.place]) for part in parts] if is_whole else []
+                others = self._operands(part.tensor for part in _parts([] if is_whole else [*outcome.twins, *outcome.others]))
+                if not outcome.twins or side.explains(record, twins, others):
+                    break
+        if not outcome.twins:
+            recorder.unwatched("suspect compiled calls that could not be replayed", False)
+        is_exact = is_whole and not (self._draws or call.inputs.lost or call.inputs.changed())
+        side.settle(record, twins, others, is_exact)
+
+    def _may_replay(self, call: _Call, results: Sequence[Any], again: Callable[[], Outcome]) -> bool:
+        if not call.inputs.can_replay:
+            return False
+        with self._capture.paused():
+            if not self._graph.has_float16 or not all(p.tensor.isfinite().all() for p in _parts(results)):
+                return True
+
+        # Inductor computes float16 in float32. Op by op, it may meet an overflow that the program has not.
+        def unseen() -> Outcome:
+            with self._capture.paused():
+                return again()
+
+        with replay.keeping_state(self._capture, call.inputs.generator), self._capture.paused():
+            twins = replay.apart(self._graph, call.stack, unseen).twins
+            return len(twins) == len(results) and all(map(_agree, twins, results))
+
+    def _storages(self, values: Sequence[Any]) -> set[int]:
+        return {self._capture.storage_address(part.tensor) for part in _parts(values)}
+
+    def _operands(self, tensors: Iterable[torch.Tensor]) -> list[_core.Operand]:
+        return [operand_of(self._capture, tensor) for tensor in tensors]
+
+    def _twin(self, value: Any) -> _core.Operand:
+        return operand_of(self._capture, value) if _parts([value]) else _core.Operand.scalar(0)
+
+
+def _parts(values: Sequence[Any]) -> list[_Part]:
+    # A collective may still be filling a tensor that has `trigger_wait`.
+    ready = ((place, value) for place, value in enumerate(values) if not hasattr(value, "trigger_wait"))
+    return [_Part(place, part) for place, value in ready for part in plain_parts(value) if is_readable(part)]
+
+
+def _agree(twin: Any, result: Any) -> bool:
+    if not isinstance(twin, torch.Tensor) or not isinstance(result, torch.Tensor) or not twin.is_floating_point():
+        return True
+    return twin.shape == result.shape and torch.allclose(twin.detach().float(), result.detach().float(), 0.1, 0.01)

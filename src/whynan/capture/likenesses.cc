@@ -1,0 +1,50 @@
+#include "whynan/capture/likenesses.h"
+
+#include <atomic>
+#include <bit>
+
+#include "whynan/capture/c_api.h"
+
+namespace whynan {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+// What a process may spend on calls that look like earlier ones.
+constexpr auto kFreeTime = std::chrono::seconds(2);
+constexpr int kShareOfTime = 50;
+// After that, one in so many at most.
+constexpr uint64_t kLeastPeriod = 64;
+constexpr size_t kMostLikenesses = 256;
+
+const Clock::time_point kLoaded = Clock::now();
+std::atomic<Clock::rep> spent = 0;
+
+bool has_time() { return Clock::duration(spent) < kFreeTime + (Clock::now() - kLoaded) / kShareOfTime; }
+
+}  // namespace
+
+std::optional<Likenesses::Likeness> Likenesses::stand_in_for(const Looks& looks) {
+  const std::lock_guard lock(mutex_);
+  start_ = Clock::now();
+  const auto like = seen_.find(looks);
+  if (like == seen_.end()) return std::nullopt;
+  const uint64_t calls = ++like->second.calls;
+  if (calls >= kLeastPeriod && std::has_single_bit(calls)) return std::nullopt;
+  if (!like->second.likeness.is_plain && has_time()) return std::nullopt;
+  return like->second.likeness;
+}
+
+void Likenesses::remember(const Looks& looks, Likeness likeness) {
+  const std::lock_guard lock(mutex_);
+  if (seen_.size() == kMostLikenesses) seen_.clear();
+  const auto [like, is_new] = seen_.try_emplace(looks);
+  like->second.likeness = std::move(likeness);
+  if (!is_new) spent += (Clock::now() - start_).count();
+}
+
+void Likenesses::count_as_unwatched() {
+  whynan_api()->unwatched("compiled calls that were not replayed, as they looked like earlier ones", false);
+}
+
+}  // namespace whynan

@@ -1,0 +1,328 @@
+"""torch.compile. Inductor takes seconds for each graph, so what does not depend on it uses aot_eager."""
+
+import os
+from pathlib import Path
+
+import pytest
+from harness import PRELUDE, TESTS, assert_blamed, gaps, reporting, script, watch
+
+COUNTERS = "from torch._dynamo.utils import counters\n"
+ON_GPU = "ops inside compiled code on a GPU, of which only the results are checked"
+LOOKED_ALIKE = "compiled calls that were not replayed, as they looked like earlier ones"
+
+
+def program(body, backend="aot_eager", prelude=""):
+    compiled = f"import functools; compiled = functools.partial(torch.compile, backend={backend!r})\n"
+    return script(body, prelude=PRELUDE + COUNTERS + compiled + prelude)
+
+
+def assert_quiet(report):
+    assert (report["verdict"], report["findings"], report["unwatched"]) == ("healthy", [], []), report
+
+
+def test_inductor_runs_as_it_would_unwatched_and_shares_its_cache():
+    """The first run fills the cache, the second is not watched, and the third finds the fault with it warm."""
+    path = program(
+        f"""
+        import os
+        os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "1"
+        torch.compiler.config.cache_key_tag = {os.fspath(Path.cwd())!r}
+
+        class Head(nn.Module):
+            def forward(self, x, target):
+                return (x - target).square().sum(-1).sqrt().mean()  # born
+
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.norm, self.drop, self.head = nn.BatchNorm1d(4), nn.Dropout(), Head()
+
+            def forward(self, x, kept):
+                return self.head(self.drop(self.norm(x)) * kept, 1 - kept.sum() / len(x))
+
+        model = compiled(Model())
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(3):
+            optimizer.zero_grad()
+            kept = torch.full((64, 1), 1.0 if step == 2 else 0.5)
+            model(torch.randn(64, 4), kept).backward()
+            optimizer.step()
+            print([value.tolist() for value in model.state_dict().values()], torch.rand(1).item())
+        print(dict(counters["stats"]), dict(counters["graph_break"]))
+        print(counters["aot_autograd"]["autograd_cache_hit"])
+        """,
+        "inductor",
+    )
+    cold, plain, warm = watch(path), watch(path, None), watch(path)
+    results = [report["stdout"].splitlines() for report in (cold, plain, warm)]
+    assert [lines.pop() for lines in results] == ["0", "1", "1"]
+    assert results[0] == results[1] == results[2]
+    for report in cold, warm:
+        assert_blamed(report, path, op="sqrt", phase="backward", step=2, name="head", cause="sqrt-gradient-at-zero")
+        assert report["unwatched"] == []
+
+
+def test_a_fault_of_the_compiled_code_alone_is_called_that():
+    path = program("""
+        def folding(graph, _):
+            for node in graph.graph.nodes:
+                node.args = tuple(0.0 if argument == 1e-8 else argument for argument in node.args)
+            graph.recompile()
+            return lambda *args: graph(*args)
+
+        entropy = torch.compile(lambda p: (p * torch.log(p + 1e-8)).sum(), backend=folding)
+        print(entropy(torch.zeros(3)).item())
+        """)
+    (finding,) = watch(path)["findings"]
+    assert finding["cause"] == "compiled-code-only"
+    assert "the same inputs are fine op by op" in finding["explanation"]
+
+
+@pytest.mark.parametrize(
+    ("backend", "mode"), [("aot_eager", "native"), ("eager", "native"), ("aot_eager", "python")]
+)
+def test_graph_breaks_and_dynamic_shapes(backend, mode):
+    path = program(
+        """
+        class Block(nn.Linear):
+            def forward(self, x):
+                x = super().forward(x)
+                torch._dynamo.graph_break()
+                return x * torch.log(x.detach().abs() * 0 + (x.shape[0] - 4))  # born
+
+        model = nn.Sequential(nn.Identity(), Block(2, 2))
+        model[1].compile(backend=compiled.keywords["backend"], dynamic=True)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for rows in 7, 6, 4:
+            model(torch.randn(rows, 2)).sum().backward()
+            optimizer.step()
+        print(counters["stats"]["unique_graphs"])
+        """,
+        backend,
+    )
+    report = watch(path, mode)
+    assert_blamed(report, path, op="log", phase="forward", step=2, name="1")
+    assert (report["stdout"], report["unwatched"]) == ("2\n", [])
+
+
+def test_a_value_from_outside_passes_through_a_region():
+    path = program("""
+        model = compiled(nn.Linear(3, 1))
+        batch = torch.zeros(2, 3) / 0  # born
+        model(batch).sum().backward()
+        """)
+    assert_blamed(watch(path), path, op="div", phase="forward")
+
+
+def test_a_gradient_from_outside_passes_back_through_a_region():
+    path = program("""
+        layer = nn.Linear(3, 1)
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        predict = compiled(lambda x: (layer(x) * 0).view(-1))
+        predict(torch.ones(2, 3)).sqrt().sum().backward()  # born
+        optimizer.step()
+        """)
+    finding = assert_blamed(watch(path), path, op="sqrt", phase="backward")
+    assert "weight" in finding["path"][-1]["text"] and "#" not in finding["path"][-1]["text"]
+
+
+def test_a_saved_tensor_keeps_its_origin_in_the_branch_that_where_leaves_out():
+    path = program("""
+        weight = torch.tensor([-1.0, 4.0], requires_grad=True)
+        optimizer = torch.optim.SGD([weight], lr=0.1)
+
+        def body(x):
+            root = x.sqrt()  # born
+            return torch.where(x > 0, root, 0).sum()
+
+        compiled(lambda x: torch.utils.checkpoint.checkpoint(body, x, use_reentrant=False))(weight).backward()
+        optimizer.step()
+        """)
+    assert_blamed(watch(path), path, op="sqrt", phase="backward", cause="where-gradient-trap")
+
+
+def test_masks_are_quiet_and_replayed_once():
+    path = program("""
+        calls = []
+
+        @torch.library.custom_op("test::counted", mutates_args=())
+        def counted(x: torch.Tensor) -> torch.Tensor:
+            calls.append(1)
+            return x.clone()
+
+        counted.register_fake(torch.empty_like)
+        give = compiled(lambda x: counted(x).masked_fill(x > 1, -math.inf))
+        take = compiled(lambda x: counted(x).softmax(-1))
+        for _ in range(20):
+            take(give(torch.arange(4.0))).tolist()
+        print(len(calls))
+        """)
+    report = watch(path)
+    assert_quiet(report)
+    assert report["stdout"] == "41\n"
+
+
+def test_a_nan_that_decides_an_index_is_found_though_no_output_shows_it():
+    path = program("""
+        def pick(x):
+            scores = x.log()  # born
+            return scores.argmax()
+
+        for x in 1.0, -1.0:
+            print(compiled(pick)(torch.full((3,), x)).item())
+        """)
+    assert_blamed(watch(path), path, op="log")
+
+
+def test_a_buffer_that_a_region_poisons():
+    path = program("""
+        class Tracker(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.register_buffer("level", torch.full((2,), 2.0))
+
+            def forward(self, x):
+                self.level.copy_((self.level - 1.5).sqrt())  # born
+                return x + 1
+
+        tracker = Tracker()
+        step = compiled(lambda x: tracker(x))
+        for _ in range(2):
+            step(torch.ones(2))
+            print(tracker.level[0].nan_to_num(-1).item())
+        """)
+    report = watch(path)
+    assert_blamed(report, path, op="sqrt", name="tracker")
+    assert [round(float(line), 2) for line in report["stdout"].split()] == [0.71, -1]
+
+
+@pytest.mark.parametrize("kind", ["Adam", "Inlined"])
+def test_a_compiled_optimizer_step(kind):
+    path = program(f"""
+        class Inlined(torch.optim.Optimizer):
+            @torch.no_grad()
+            def step(self):
+                for weight in self.param_groups[0]["params"]:
+                    weight.addcdiv_(weight.grad, weight.grad.abs(), value=-0.1)
+
+        Adam = lambda weights, _: torch.optim.Adam(weights, eps=0, betas=(0.0, 0.0))
+        weight = torch.ones(3, requires_grad=True)
+        optimizer = {kind}([weight], {{}})
+
+        @compiled
+        def update():
+            optimizer.step()  # born
+
+        for slope in 1, 1, 0:
+            optimizer.zero_grad()
+            (weight * slope).sum().backward()
+            update()
+        print(weight.tolist(), dict(counters["stats"]), sum(counters["graph_break"].values()))
+        """)
+    report = watch(path)
+    finding = report["findings"][0]
+    assert (finding["op"], finding["phase"], finding["step"]) == ("addcdiv", "optimizer", 2)
+    assert (report["steps"], report["unwatched"]) == (3, [])
+    assert report["stdout"] == watch(path, None)["stdout"]
+
+
+@pytest.mark.parametrize("mode", ["native", "deferred"])
+def test_a_whole_step_with_autocast_and_a_scaler_is_quiet(mode):
+    path = program("""
+        model = nn.Sequential(nn.Linear(4, 4), nn.Dropout(), nn.Linear(4, 1))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        scaler = torch.amp.GradScaler("cpu", init_scale=2.0**18)
+
+        @compiled
+        def train(x):
+            optimizer.zero_grad()
+            with torch.autocast("cpu", torch.float16):
+                loss = model(x).float().square().mean()
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            return loss.item()
+
+        print([train(torch.randn(8, 4)) for _ in range(8)], dict(counters["stats"]))
+        assert scaler.get_scale() < 2.0**18
+        """)
+    report = watch(path, mode)
+    assert (report["verdict"], report["steps"]) == ("healthy", 8), report
+    assert set(gaps(report)) == ({ON_GPU} if mode == "deferred" else set())
+    if mode == "native":
+        assert report["stdout"] == watch(path, None)["stdout"]
+
+
+def test_on_a_device_the_call_is_blamed_and_the_op_is_said_to_be_unknown():
+    path = program("""
+        weight = torch.full((2,), -1.0, requires_grad=True)
+        compiled(lambda x: x.log().sum())(weight).backward()  # born
+        """)
+    report = watch(path, "deferred")
+    assert_blamed(report, path, op="compiled_call", cause="inside-compiled-code")
+    assert ON_GPU in gaps(report)
+
+
+def test_calls_that_keep_going_wrong_alike_are_counted_once_time_is_up():
+    path = program("""
+        import threading, time
+
+        @torch.library.custom_op("test::slow", mutates_args=())
+        def slow(x: torch.Tensor) -> torch.Tensor:
+            time.sleep(0 if threading.current_thread() is threading.main_thread() else 0.8)
+            return x.clone()
+
+        slow.register_fake(torch.empty_like)
+        fill = compiled(lambda x: slow(x).nan_to_num())
+        for _ in range(30):
+            fill(torch.tensor([1.0, math.nan]))
+        """)
+    report = watch(path)
+    assert report["verdict"] == "healthy"
+    assert 20 < gaps(report)[LOOKED_ALIKE] < 30
+
+
+RANKS = f"import sys; sys.path.insert(0, {str(TESTS)!r}); from ranks import *\n"
+
+
+def job(body):
+    path = program(body, prelude=RANKS)
+    path.write_text(f"{path.read_text()}\nlaunch(work, 2, 'native')\n")
+    watch(path, None)
+    return path, reporting("explain", "trace").report
+
+
+def test_ddp_around_a_compiled_model_that_it_cuts_into_buckets():
+    path, report = job("""
+        class Model(Masked):
+            def forward(self, x):
+                self.calls += 1
+                scale = (self.level - self.calls).sqrt()  # born
+                return super().forward(x) * scale
+
+        def work(rank):
+            model = Model()
+            model.calls, model.level = torch.zeros(()), torch.tensor(2.5 if rank else 9.0)
+            train(compiled(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-5)), lambda y, _: y.sum())
+            assert counters["aot_autograd"]["total"] > 1
+        """)
+    finding = assert_blamed(report, path, op="sqrt", step=2, rank=1)
+    assert (finding["spread"]["op"], len(report["findings"]), report["unwatched"]) == ("all_reduce", 1, [])
+
+
+def test_a_replay_stops_at_a_collective():
+    path, report = job("""
+        @compiled
+        def mean_root(x):
+            root = x.sqrt()  # born
+            dist.all_reduce(root)
+            return root / 2
+
+        def work(rank):
+            mean_root(torch.full((2,), -float(rank))).tolist()
+            last = torch.ones(2)
+            dist.all_reduce(last)
+            assert last.tolist() == [2, 2]
+        """)
+    assert {(finding["op"], finding["rank"]) for finding in report["findings"]} == {("sqrt", 1), ("compiled_call", 0)}
+    assert "collectives inside torch.compile" in gaps(report)
