@@ -174,6 +174,42 @@ def test_a_nan_that_decides_an_index_is_found_though_no_output_shows_it():
     assert_blamed(watch(path), path, op="log")
 
 
+def test_a_nan_that_makes_the_region_raise():
+    path = program("""
+        @compiled
+        def sample(x):
+            shares = x / x.sum()  # born
+            return torch.multinomial(shares, 1)
+
+        sample(torch.zeros(3))
+        """)
+    report = watch(path, may_fail=True)
+    assert "RuntimeError" in report["error"]
+    assert_blamed(report, path, op="div")
+
+
+@pytest.mark.parametrize("mode", ["native", "python"])
+def test_ops_that_hold_graphs_run_with_or_without_a_compiler(mode):
+    path = program("""
+        choose = lambda x: torch.cond(x.sum() > 0, torch.log, torch.sqrt, (x,))
+        print(choose(torch.ones(1)).item(), compiled(choose)(-torch.ones(1)).item())
+        """)
+    report = watch(path, mode)
+    assert report["stdout"] == "0.0 nan\n"
+    assert report["findings"][0]["op"] == {"native": "sqrt", "python": "compiled_call"}[mode]
+
+
+def test_a_checkpoint_around_a_region_adds_no_graph():
+    path = program("""
+        layer, x = compiled(lambda x: x.tanh()), torch.ones(2, requires_grad=True)
+        torch.utils.checkpoint.checkpoint(layer, x, use_reentrant=False).sum().backward()
+        print(counters["stats"]["unique_graphs"])
+        """)
+    report = watch(path)
+    assert_quiet(report)
+    assert report["stdout"] == "1\n"
+
+
 def test_a_buffer_that_a_region_poisons():
     path = program("""
         class Tracker(nn.Module):
@@ -196,14 +232,14 @@ def test_a_buffer_that_a_region_poisons():
     assert [round(float(line), 2) for line in report["stdout"].split()] == [0.71, -1]
 
 
-@pytest.mark.parametrize("kind", ["Adam", "Inlined"])
-def test_a_compiled_optimizer_step(kind):
+@pytest.mark.parametrize(("kind", "op"), [("Adam", "addcdiv"), ("Inlined", "div")])
+def test_a_compiled_optimizer_step(kind, op):
     path = program(f"""
         class Inlined(torch.optim.Optimizer):
             @torch.no_grad()
             def step(self):
                 for weight in self.param_groups[0]["params"]:
-                    weight.addcdiv_(weight.grad, weight.grad.abs(), value=-0.1)
+                    weight -= weight.grad / weight.grad.abs()
 
         Adam = lambda weights, _: torch.optim.Adam(weights, eps=0, betas=(0.0, 0.0))
         weight = torch.ones(3, requires_grad=True)
@@ -211,17 +247,17 @@ def test_a_compiled_optimizer_step(kind):
 
         @compiled
         def update():
-            optimizer.step()  # born
+            optimizer.step()
 
         for slope in 1, 1, 0:
             optimizer.zero_grad()
             (weight * slope).sum().backward()
             update()
-        print(weight.tolist(), dict(counters["stats"]), sum(counters["graph_break"].values()))
+        print(weight.tolist(), dict(counters["stats"]))
         """)
     report = watch(path)
     finding = report["findings"][0]
-    assert (finding["op"], finding["phase"], finding["step"]) == ("addcdiv", "optimizer", 2)
+    assert (finding["op"], finding["phase"], finding["step"]) == (op, "optimizer", 2)
     assert (report["steps"], report["unwatched"]) == (3, [])
     assert report["stdout"] == watch(path, None)["stdout"]
 
@@ -296,14 +332,19 @@ def test_ddp_around_a_compiled_model_that_it_cuts_into_buckets():
     path, report = job("""
         class Model(Masked):
             def forward(self, x):
-                self.calls += 1
-                scale = (self.level - self.calls).sqrt()  # born
-                return super().forward(x) * scale
+                scale = self.level.sqrt()  # born
+                return self.wide(super().forward(x) * scale)
 
         def work(rank):
             model = Model()
-            model.calls, model.level = torch.zeros(()), torch.tensor(2.5 if rank else 9.0)
-            train(compiled(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-5)), lambda y, _: y.sum())
+            model.wide = nn.Linear(2, 1 << 17)  # fills a bucket
+            model.level = torch.tensor(1.5)
+
+            def loss_of(y, _):
+                model.level = model.level - rank
+                return y.mean()
+
+            train(compiled(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)), loss_of)
             assert counters["aot_autograd"]["total"] > 1
         """)
     finding = assert_blamed(report, path, op="sqrt", step=2, rank=1)

@@ -17,6 +17,7 @@ _ENGINE = torch.autograd.graph._engine_run_backward.__code__
 _FORMATTERS = (torch.Tensor.__format__.__code__, torch.Tensor.__array__.__code__)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _UPDATE_FILES = tuple(_TORCH + path for path in ("optim/", "nn/utils/clip_grad.py", "amp/grad_scaler.py"))
+COMPILED = "_orig_mod"  # the module inside the one that torch.compile returns
 _LOADERS = {
     "load",
     "load_file",
@@ -101,10 +102,11 @@ class TorchFrames:
             for variable, value in list(scope.items())
             if issubclass(type(value), torch.nn.Module) and any(part is outermost for part in value.modules())
         ]
+        kind = type(outermost._modules.get(COMPILED, outermost))
         _, label, root = max(
-            holders, key=lambda holder: holder[0], default=(0, type(outermost).__name__, outermost)
+            holders, key=lambda holder: holder[0], default=(0, kind.__name__, outermost)
         )
         self._roots[id(root)] = root
         for name, module in root.named_modules():
-            path = ".".join(part for part in name.split(".") if part != "_orig_mod")  # torch.compile's wrapper
+            path = ".".join(part for part in name.split(".") if part != COMPILED)
             self._names[id(module)] = (weakref.ref(module), path or label, path)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from whynan._core import Role
 from whynan._stacks import Line, Stacks, define_stack, is_library, outside_frames
-from whynan._torch.frames import TorchFrames, is_update_file
+from whynan._torch.frames import COMPILED, TorchFrames, is_update_file
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 _VARIABLE = re.compile(r"([LG])\['(\w+)'\]")
@@ -50,7 +50,7 @@ def modules_of(node: Any) -> list[ModulePath]:
     paths = []
     for source, _ in node.meta.get("nn_module_stack", {}).values():
         if found := _VARIABLE.search(source):
-            parts = [part for part in re.findall(r"\w+", source[found.end() :]) if part != "_orig_mod"]
+            parts = [part for part in re.findall(r"\w+", source[found.end() :]) if part != COMPILED]
             paths.append(ModulePath(found[1], found[2], ".".join(parts)))
     return paths
 
@@ -110,6 +110,10 @@ class GraphStacks(Stacks):
 
     def _context(self) -> int:
         return self._replaying.caller
+
+    def _lines(self, frames: list[FrameType]) -> list[Line]:
+        # Generated code, such as that which joins DDP's regions, is not the program's.
+        return [line for line in super()._lines(frames) if not line.file.startswith("<eval_with_key>")]
 
     def _caller_of(self, frames: list[FrameType]) -> _Caller:
         torch = self._torch

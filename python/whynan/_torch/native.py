@@ -16,11 +16,13 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 
 from whynan import _core
 from whynan._cache import cache_folder
+from whynan._patches import Patches
 from whynan._torch.capture import stacks
 from whynan._torch.frames import MODULE_CALL
 from whynan._torch.schema import plan_for
@@ -96,6 +98,12 @@ def _load() -> ModuleType:
     return importlib.util.module_from_spec(spec)
 
 
+def _without_our_key(keys_of: Any) -> Any:
+    """Ops such as `cond` are dispatched in Python, which raises at a key that it does not know."""
+    key = torch._C._parse_dispatch_key("DeferredInit")  # kKey in watched_call.h
+    return lambda *args: keys_of(*args).remove(key)
+
+
 class NativeCapture:
     def __init__(self) -> None:
         try:
@@ -110,7 +118,9 @@ class NativeCapture:
         self._adapter.activate(True)
         self._adapter.watch_thread(True)
         try:
-            yield
+            with Patches() as patches:
+                patches.replace(torch._ops, "key_extractor", _without_our_key)
+                yield
         finally:
             self._adapter.watch_thread(False)
             self._adapter.activate(False)

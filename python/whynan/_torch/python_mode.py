@@ -128,6 +128,8 @@ class PythonCapture:
 
 
 class _Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, capture: PythonCapture) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._capture = capture
@@ -142,6 +144,9 @@ class _Mode(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            recorder.unwatched(f"ops inside {func.name()}, in the Python mode", False)
+            return func(*args, **kwargs)
         if not recorder.is_recording() or _is_view(func):
             return func(*args, **kwargs)
         if _is_made_of_ops(func) and (keys := _keys_to_take_apart(func, list(_tensors(args)))):

@@ -62,6 +62,14 @@ bool covers(const Origins& origins, const Operand& output) {
                              [&](ValueClass kind) { return !holds(output.health, kind) || origins[kind]; });
 }
 
+// Whether the replay too has a bad value, from an op that it did not see.
+bool has_strangers(std::span<const WhynanOperand> raw) {
+  OperandList list;
+  return std::ranges::any_of(list.assign(raw), [](const Operand& twin) {
+    return twin.has_values() && origins_in({&twin, 1}).empty() && check(twin.view, {.threads = 1}).has_non_finite();
+  });
+}
+
 // A derivative is taken to have overflowed, since a loss scaler makes it do so by design.
 const Op& op_for(std::string_view name, const WhynanCall& call) {
   return Recorder::instance().define_op(std::string(name), false, call.running_node != 0 ? "sum" : "");
@@ -205,8 +213,8 @@ bool Region::explains(const WhynanCall& call, const Replay& replay) {
 
 void Region::settle(const WhynanCall& call, const Replay& replay) {
   CheckedCall checked(call);
-  std::vector<Origins> origins =
-      checked.record(checked.labels_from(replay), replay.is_exact ? kCompiledOp : kCompiledCallOp);
+  const bool proves = replay.is_exact && !has_strangers(replay.twins);
+  std::vector<Origins> origins = checked.record(checked.labels_from(replay), proves ? kCompiledOp : kCompiledCallOp);
   const auto has_only_masks = [](const Origins& one) { return std::ranges::all_of(one, is_mask); };
   const bool is_plain = !may_hide_harm_ && checked.takes_only_masks() && std::ranges::all_of(origins, has_only_masks);
   likenesses_.remember(checked.looks(), {std::move(origins), is_plain});

@@ -22,7 +22,7 @@ def can_stand_in_for(value: object) -> bool:
 
 
 class Inputs:
-    def __init__(self, capture: Capture, args: Sequence[Any], to_copy: Iterable[int], draws: bool) -> None:
+    def __init__(self, capture: Capture, args: Sequence[Any], draws: bool) -> None:
         self._capture = capture
         self.values = list(args)
         self.versions = [version_of(value) for value in args]
@@ -33,12 +33,14 @@ class Inputs:
         self.lost: set[int] = set()  # overwritten, with no copy
         with capture.paused():
             self.generator = torch.get_rng_state() if draws and self.can_replay else None
-        self._copies = self._copy(to_copy) if self.can_replay else {}
+        self._copies: dict[int, torch.Tensor] = {}
 
-    def _copy(self, indices: Iterable[int]) -> dict[int, torch.Tensor]:
-        tensors = [(index, self.values[index]) for index in indices if isinstance(self.values[index], torch.Tensor)]
-        copies, room = {}, _MOST_BYTES_COPIED
-        for index, tensor in sorted(tensors, key=lambda item: item[1].nbytes):
+    def copy(self, written: set[int], doubtful: Iterable[int]) -> None:
+        """Before the call, as many as there is room for."""
+        indices = written.union(doubtful) if self.can_replay else ()
+        tensors = [(index, value) for index in indices if isinstance(value := self.values[index], torch.Tensor)]
+        copies, room = self._copies, _MOST_BYTES_COPIED
+        for index, tensor in sorted(tensors, key=lambda item: (item[0] not in written, item[1].nbytes)):
             if (room := room - tensor.nbytes) < 0:
                 break
             if recorder.may_hold_non_finite():
@@ -46,7 +48,6 @@ class Inputs:
             else:
                 with self._capture.paused():
                     copies[index] = tensor.detach().clone()
-        return copies
 
     def changed(self) -> set[int]:
         return {index for index, value in enumerate(self.values) if version_of(value) != self.versions[index]}

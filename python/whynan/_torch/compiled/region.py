@@ -22,6 +22,7 @@ from whynan._torch.compiled.replay import Outcome, Tangent
 
 # Inductor has random numbers of its own, so a replay may need a few draws to meet the same fault.
 _MOST_DRAWS = 4
+_NOT_REPLAYED = "suspect compiled calls that could not be replayed"
 
 
 class _Thread(threading.local):
@@ -78,8 +79,13 @@ class Region:
         calls: list[_Call] = []
         given = [*self._graph.held, *args]
         guest(self._begin)(given, calls)
-        with compiled_code(self._capture):
-            results = self._compiled(*args)
+        try:
+            with compiled_code(self._capture):
+                results = self._compiled(*args)
+        except RuntimeError:
+            for call in calls:
+                guest(self._fail)(call)
+            raise
         for call in calls:
             guest(self._end)(call, given, tree_leaves(results))
         return results
@@ -87,8 +93,10 @@ class Region:
     def _begin(self, args: Sequence[Any], calls: list[_Call]) -> None:
         with torch._C.DisableTorchFunction():
             # Only the first call shows for certain what is written, and whether random numbers are drawn.
-            to_copy = self._graph.written if self._has_run else range(len(args))
-            calls.append(_Call(Inputs(self._capture, args, to_copy, self._draws or not self._has_run)))
+            is_first = not self._has_run
+            inputs = Inputs(self._capture, args, self._draws or is_first)
+            inputs.copy(self._graph.written, range(len(args)) if is_first else ())
+            calls.append(_Call(inputs))
 
     def _end(self, call: _Call, args: Sequence[Any], outputs: list[Any]) -> None:
         graph, inputs = self._graph, call.inputs
@@ -106,6 +114,13 @@ class Region:
             self._check(self._forward, call, given, results, again, is_differentiable)
             if is_differentiable:
                 inputs.keep_for_backward()
+
+    def _fail(self, call: _Call) -> None:
+        """An op may have refused a NaN, as multinomial does. If so, it will refuse it again."""
+        if call.inputs.can_replay:
+            call.inputs.note_written(self._graph.written)
+            with replay.keeping_state(self._capture, call.inputs.generator):
+                replay.apart(self._graph, call.stack, partial(replay.replay_forward, self._graph, call.inputs, []))
 
     def _learn(self, inputs: Inputs) -> None:
         self._has_run = True
@@ -132,7 +147,12 @@ class Region:
         if function in self._functions:
             return
         self._functions.add(function)
-        original = function.backward
+        original, kernels = function.backward, function._backward_impl
+
+        # Only this part is paused: unpacking a saved tensor may run the program's own code, as checkpoints do.
+        def run_kernels(*args: Any) -> Any:
+            with compiled_code(self._capture):
+                return kernels(*args)
 
         def backward(node: Any, *args: Any) -> Any:
             call = getattr(node, "_whynan_call", None)
@@ -141,12 +161,11 @@ class Region:
             if not torch._C._autograd._get_current_graph_task_keep_graph():
                 del node._whynan_call
             tangents = list(args[0] if isinstance(args[0], list) else args)  # the original empties its list
-            with compiled_code(self._capture):
-                gradients = original(node, *args)
+            gradients = original(node, *args)
             guest(self._end_backward)(call, tangents, gradients)
             return gradients
 
-        function.backward = staticmethod(backward)
+        function.backward, function._backward_impl = staticmethod(backward), staticmethod(run_kernels)
 
     def _end_backward(self, call: _Call, given: list[Any], gradients: Sequence[Any]) -> None:
         inputs = call.inputs
@@ -169,7 +188,7 @@ class Region:
         is_differentiable: bool,
     ) -> None:
         sources = [part.tensor for part in _parts(given)]
-        known = {self._capture.storage_address(tensor) for tensor in sources}
+        known = {self._capture.storage_address(tensor) for tensor in sources}  # a view of one is no news
         parts = [part for part in _parts(results) if self._capture.storage_address(part.tensor) not in known]
         outputs = self._operands(part.tensor for part in parts)
         record = _core.RegionCall(call.stack, self._operands(sources), outputs, side is self._backward, is_differentiable)
@@ -179,7 +198,7 @@ class Region:
         if side.passes(record):
             return
         if not self._may_replay(call, results, again):
-            recorder.unwatched("suspect compiled calls that could not be replayed", False)
+            recorder.unwatched(_NOT_REPLAYED, False)
             side.settle(record, [], [], False)
             return
         with replay.keeping_state(self._capture, call.inputs.generator):
@@ -191,7 +210,7 @@ class Region:
                 if not outcome.twins or side.explains(record, twins, others):
                     break
         if not outcome.twins:
-            recorder.unwatched("suspect compiled calls that could not be replayed", False)
+            recorder.unwatched(_NOT_REPLAYED, False)
         is_exact = is_whole and not (self._draws or call.inputs.lost or call.inputs.changed())
         side.settle(record, twins, others, is_exact)
 
