@@ -27,7 +27,8 @@ def measure(name: str, rounds: int, scratch: str) -> str:
     ratio = median_ratio(watched, plain)
     step = statistics.median(plain.times) / work.steps_a_round * 1e3
     target = f"≤ {TARGET:.2f}, {'met' if ratio <= TARGET else 'missed'}" if name == "gpt2" else "none"
-    return f"| {work.title} | {step:.3g} ms | {ratio:.2f}\N{MULTIPLICATION SIGN} | {target} | {extra[-1]:.0f} MB |"
+    shown = f"{ratio:.2f}\N{MULTIPLICATION SIGN}"
+    return f"| {work.title} | {step:.3g} ms | {shown} | {target} | {extra[-1]:.0f} MB |"
 
 
 def main() -> None:

@@ -111,6 +111,12 @@ def labels(folder, framework="torch"):
     ]
 
 
+def labels_for_a_device():
+    """PyTorch's, but for those that compile: there a compiled call is not replayed, so no op is named."""
+    cases = labels("zoo") + labels("programs")
+    return [case for case in cases if "torch.compile" not in case.values[0].read_text()]
+
+
 def assert_as_labelled(report, path, label):
     if label["healthy"]:
         assert report["verdict"] in ["healthy", *["warning"] * label.get("warning_allowed", False)], report

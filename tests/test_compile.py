@@ -21,11 +21,9 @@ def assert_quiet(report):
 
 
 def test_inductor_runs_as_it_would_unwatched_and_shares_its_cache():
-    """The first run fills the cache, the second is not watched, and the third finds the fault with it warm."""
+    """The first run fills the cache, the second is not watched, and the third finds it warm."""
     path = program(
         f"""
-        import os
-        os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "1"
         torch.compiler.config.cache_key_tag = {os.fspath(Path.cwd())!r}
 
         class Head(nn.Module):
@@ -58,7 +56,9 @@ def test_inductor_runs_as_it_would_unwatched_and_shares_its_cache():
     assert [lines.pop() for lines in results] == ["0", "1", "1"]
     assert results[0] == results[1] == results[2]
     for report in cold, warm:
-        assert_blamed(report, path, op="sqrt", phase="backward", step=2, name="head", cause="sqrt-gradient-at-zero")
+        assert_blamed(
+            report, path, op="sqrt", phase="backward", step=2, name="head", cause="sqrt-gradient-at-zero"
+        )
         assert report["unwatched"] == []
 
 
@@ -352,7 +352,7 @@ def test_ddp_around_a_compiled_model_that_it_cuts_into_buckets():
 
 
 def test_a_replay_stops_at_a_collective():
-    path, report = job("""
+    _, report = job("""
         @compiled
         def mean_root(x):
             root = x.sqrt()  # born
@@ -365,5 +365,8 @@ def test_a_replay_stops_at_a_collective():
             dist.all_reduce(last)
             assert last.tolist() == [2, 2]
         """)
-    assert {(finding["op"], finding["rank"]) for finding in report["findings"]} == {("sqrt", 1), ("compiled_call", 0)}
+    assert {(finding["op"], finding["rank"]) for finding in report["findings"]} == {
+        ("sqrt", 1),
+        ("compiled_call", 0),
+    }
     assert "collectives inside torch.compile" in gaps(report)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 from harness import TESTS, Outcome, assert_blamed, gaps, script
-from test_programs import assert_as_labelled, labels
+from test_programs import assert_as_labelled
 
 import whynan
 
@@ -82,7 +82,7 @@ def test_on_gpu_changes_neither_output_nor_blame(name):
     assert blame(moved.report) == blame(plain.report)
 
 
-@pytest.mark.parametrize(("path", "label"), labels("zoo") + labels("programs"))
+@pytest.mark.parametrize(("path", "label"), labels_for_a_device())
 def test_programs_get_their_labels(gpus, path, label):
     need(*re.findall(r"^(?:from|import) (\w+)", path.read_text(), re.MULTILINE))
     report = watched(ON_GPU, "cuda", path).report

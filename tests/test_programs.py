@@ -2,7 +2,7 @@
 
 import harness
 import pytest
-from harness import labels, run, watch
+from harness import labels, labels_for_a_device, run, watch
 
 
 def assert_as_labelled(report, path, label):
@@ -37,6 +37,6 @@ def test_python_mode_gives_the_same_verdicts(path, label):
     assert_as_labelled(watch(path, "python"), path, label)
 
 
-@pytest.mark.parametrize(("path", "label"), labels("zoo") + labels("programs"))
+@pytest.mark.parametrize(("path", "label"), labels_for_a_device())
 def test_late_results_give_the_same_verdicts(path, label):
     assert_as_labelled(watch(path, "deferred"), path, label)

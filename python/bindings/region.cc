@@ -36,11 +36,13 @@ struct RegionCall {
 
 void bind_region(nb::module_& module) {
   nb::class_<RegionCall>(module, "RegionCall")
-      .def(nb::init<uint32_t, Operands, Operands, bool, bool>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>());
+      .def(nb::init<uint32_t, Operands, Operands, bool, bool>(), nb::keep_alive<1, 3>(),
+           nb::keep_alive<1, 4>());
   nb::class_<Region>(module, "Region")
       .def(nb::init<bool>())
       .def(
-          "passes", [](Region& region, const RegionCall& call) { return region.passes(call.raw); }, WithoutGil())
+          "passes", [](Region& region, const RegionCall& call) { return region.passes(call.raw); },
+          WithoutGil())
       .def_static(
           "explains",
           [](const RegionCall& call, Operands twins, Operands others) {

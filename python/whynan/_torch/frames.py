@@ -103,9 +103,7 @@ class TorchFrames:
             if issubclass(type(value), torch.nn.Module) and any(part is outermost for part in value.modules())
         ]
         kind = type(outermost._modules.get(COMPILED, outermost))
-        _, label, root = max(
-            holders, key=lambda holder: holder[0], default=(0, kind.__name__, outermost)
-        )
+        _, label, root = max(holders, key=lambda holder: holder[0], default=(0, kind.__name__, outermost))
         self._roots[id(root)] = root
         for name, module in root.named_modules():
             path = ".".join(part for part in name.split(".") if part != COMPILED)

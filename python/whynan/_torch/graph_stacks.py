@@ -58,7 +58,7 @@ def modules_of(node: Any) -> list[ModulePath]:
 def _describe(node: Any) -> _Node:
     frames = reversed(_FRAME.findall(node.stack_trace or ""))
     lines = [Line(file, int(number), _RESUMED.sub(r"\1", function)) for file, number, function in frames]
-    return _Node(lines, (modules_of(node) or [None])[-1])
+    return _Node(lines, next(reversed(modules_of(node)), None))
 
 
 def _name(caller: _Caller, module: ModulePath | None) -> str:
@@ -117,7 +117,9 @@ class GraphStacks(Stacks):
 
     def _caller_of(self, frames: list[FrameType]) -> _Caller:
         torch = self._torch
-        return _Caller(self._lines(frames), torch.name_of(frames), torch.path_of(frames), torch.role_of(frames))
+        return _Caller(
+            self._lines(frames), torch.name_of(frames), torch.path_of(frames), torch.role_of(frames)
+        )
 
     def _define(self, frames: list[FrameType]) -> int:
         graphs = [index for index, frame in enumerate(frames) if frame.f_code.co_filename in self._graphs]
@@ -129,7 +131,9 @@ class GraphStacks(Stacks):
             return super()._define(frames)
         if not graphs:
             role = self._torch.role_of(frames)
-            return define_stack(caller.lines, self._torch.kind, caller.name, role if role == Role.ENGINE else caller.role)
+            return define_stack(
+                caller.lines, self._torch.kind, caller.name, role if role == Role.ENGINE else caller.role
+            )
         frame = frames[graphs[0]]
         node = self._graphs[frame.f_code.co_filename].get(frame.f_lineno, _Node([], None))
         inner = itertools.takewhile(lambda line: is_library(line.file), self._lines(frames[: graphs[0]]))

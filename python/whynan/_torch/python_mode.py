@@ -145,7 +145,7 @@ class _Mode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if isinstance(func, torch._ops.HigherOrderOperator):
-            recorder.unwatched(f"ops inside {func.name()}, in the Python mode", False)
+            recorder.unwatched(f"ops inside {func.__name__}, in the Python mode", False)
             return func(*args, **kwargs)
         if not recorder.is_recording() or _is_view(func):
             return func(*args, **kwargs)

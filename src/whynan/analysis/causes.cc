@@ -8,8 +8,8 @@
 
 #include "whynan/analysis/phrases.h"
 #include "whynan/analysis/source_text.h"
-#include "whynan/trace/compiled_call.h"
 #include "whynan/lineage/op_table.h"
+#include "whynan/trace/compiled_call.h"
 
 namespace whynan {
 namespace {
@@ -287,11 +287,12 @@ Cause from_compiled_code(const Case& found) {
 }
 
 Cause from_compiled_call(const Case& found) {
-  return {"inside-compiled-code",
-          format("the compiled code gave {}{}, and the op is not known: the call could not be run again op by "
-                 "op on the same values",
-                 found.value(), found.share()),
-          "run again with backend=\"eager\" or TORCH_COMPILE_DISABLE=1, where every op is watched"};
+  return {
+      "inside-compiled-code",
+      format("the compiled code gave {}{}, and the op is not known: the call could not be run again op by "
+             "op on the same values",
+             found.value(), found.share()),
+      "run again with backend=\"eager\" or TORCH_COMPILE_DISABLE=1, where every op is watched"};
 }
 
 Cause from_unknown_rank(const Case& found) {

@@ -44,7 +44,9 @@ OriginPtr likeliest(std::span<const OriginPtr> origins, ValueClass kind) {
 void copy_elements(const Operand& twin, const Operand& output, Labels& labels) {
   if (twin.storage == nullptr || !std::ranges::equal(twin.view.shape, output.view.shape)) return;
   const std::vector<OriginPtr> origins = origins_in({&twin, 1});
-  const auto is_chosen = [&](const OriginPtr& origin) { return labels.by_class[origin->value_class] == origin; };
+  const auto is_chosen = [&](const OriginPtr& origin) {
+    return labels.by_class[origin->value_class] == origin;
+  };
   if (std::ranges::all_of(origins, is_chosen)) return;
   const std::vector<ValueClass> classes = classes_of(output.view, output.view.shape);
   if (classes != classes_of(twin.view, twin.view.shape)) return;
@@ -66,7 +68,8 @@ bool covers(const Origins& origins, const Operand& output) {
 bool has_strangers(std::span<const WhynanOperand> raw) {
   OperandList list;
   return std::ranges::any_of(list.assign(raw), [](const Operand& twin) {
-    return twin.has_values() && origins_in({&twin, 1}).empty() && check(twin.view, {.threads = 1}).has_non_finite();
+    return twin.has_values() && origins_in({&twin, 1}).empty() &&
+           check(twin.view, {.threads = 1}).has_non_finite();
   });
 }
 
@@ -187,7 +190,8 @@ bool Region::passes(const WhynanCall& call) {
     WhynanCall whole = call;
     whole.op = &op_for(kCompiledCallOp, call);
     whynan_api()->after(&whole);
-    whynan_api()->unwatched("ops inside compiled code on a GPU, of which only the results are checked", false);
+    whynan_api()->unwatched("ops inside compiled code on a GPU, of which only the results are checked",
+                            false);
     return true;
   }
   CheckedCall checked(call);
@@ -214,9 +218,11 @@ bool Region::explains(const WhynanCall& call, const Replay& replay) {
 void Region::settle(const WhynanCall& call, const Replay& replay) {
   CheckedCall checked(call);
   const bool proves = replay.is_exact && !has_strangers(replay.twins);
-  std::vector<Origins> origins = checked.record(checked.labels_from(replay), proves ? kCompiledOp : kCompiledCallOp);
+  std::vector<Origins> origins =
+      checked.record(checked.labels_from(replay), proves ? kCompiledOp : kCompiledCallOp);
   const auto has_only_masks = [](const Origins& one) { return std::ranges::all_of(one, is_mask); };
-  const bool is_plain = !may_hide_harm_ && checked.takes_only_masks() && std::ranges::all_of(origins, has_only_masks);
+  const bool is_plain =
+      !may_hide_harm_ && checked.takes_only_masks() && std::ranges::all_of(origins, has_only_masks);
   likenesses_.remember(checked.looks(), {std::move(origins), is_plain});
 }
 

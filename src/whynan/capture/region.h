@@ -5,8 +5,8 @@
 
 namespace whynan {
 
-// One direction of a compiled region, in a runtime whose tensors are written in place. It records each call as
-// one op, says which calls to run again op by op, and hands what a replay has found to the real outputs.
+// One direction of a compiled region, in a runtime whose tensors are written in place. It records each call
+// as one op, says which calls to run again op by op, and hands what a replay has found to the real outputs.
 //
 // A call's `op` is not used, and any `running_node` marks it as a derivative. What it has written in place is
 // among its outputs, and no output shares its storage with an input.

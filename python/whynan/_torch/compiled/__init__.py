@@ -51,11 +51,11 @@ class Compiler:
         def compile_graph(output: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
             backend = functools.partial(original, output)
             # What is exported or saved must be torch's own.
-            if output.export or getattr(output, "package", None) is not None:
+            if getattr(output, "export", False) or getattr(output, "package", None) is not None:
                 return backend(module, *args, **kwargs)
             guest(_meet_modules)(output, module)
             optimizers = take_traced_steps()
-            if not _splits_for_ddp(output.compiler_fn):
+            if not _splits_for_ddp(getattr(output, "compiler_fn", None)):
                 backend = functools.partial(self._compile, backend)
             compiled = backend(module, *args, **kwargs)
             return functools.partial(self._run_steps, compiled, optimizers) if optimizers else compiled

@@ -23,13 +23,17 @@ class CannotRepeatError(Exception):
 
 class Graph:
     def __init__(self, module: fx.GraphModule) -> None:
-        nodes = [node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes]
+        nodes = [
+            node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes
+        ]
         self.ops = sum(node.op.startswith("call_") for node in nodes)
         self.may_hide_harm = any(map(_may_hide_harm, nodes))
         self.has_float16 = any(tensor.dtype == torch.float16 for node in nodes for tensor in _examples(node))
         self.has_collectives = any(_is_collective(node.target) for node in nodes)
         # Such as an optimizer's state. They count as inputs, and come first, as they do for AOTAutograd.
-        held = dict([*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)])
+        held = dict(
+            [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
+        )
         self.held = list(held.values())
         reads = {node.target: node for node in module.graph.nodes if node.op == "get_attr"}
         inputs = [*map(reads.get, held), *(node for node in module.graph.nodes if node.op == "placeholder")]
@@ -58,7 +62,9 @@ def _may_hide_harm(node: fx.Node) -> bool:
     # Integers made of floats, as by argmax.
     if name.startswith("new_") or name.endswith("_like") or not any(t.is_floating_point() for t in given):
         return False
-    return any(t.dtype != torch.bool and not (t.is_floating_point() or t.is_complex()) for t in _examples(node))
+    return any(
+        t.dtype != torch.bool and not (t.is_floating_point() or t.is_complex()) for t in _examples(node)
+    )
 
 
 def _library_of(target: Any) -> str:
@@ -68,7 +74,9 @@ def _library_of(target: Any) -> str:
 
 
 def _is_collective(target: Any) -> bool:
-    return "c10d" in _library_of(target) or str(getattr(target, "__module__", "")).startswith("torch.distributed")
+    return "c10d" in _library_of(target) or str(getattr(target, "__module__", "")).startswith(
+        "torch.distributed"
+    )
 
 
 def _may_repeat(target: Any) -> bool:
@@ -99,7 +107,7 @@ def _call_body(body: fx.GraphModule, *args: Any, **_: Any) -> Any:
 
 def _stand_in_for(target: Any) -> Any:
     if isinstance(target, torch._ops.HigherOrderOperator):
-        return {"print": _skip, "tag_activation_checkpoint": _call_body}.get(target.name(), target)
+        return {"print": _skip, "tag_activation_checkpoint": _call_body}.get(target.__name__, target)
     if target is torch.ops.aten._print or target is torch.ops.aten._print.default:
         return _skip
     return target if _may_repeat(target) else _stop

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from types import CodeType, FunctionType
 
 import torch
-from torch._C._dynamo.eval_frame import set_code_exec_strategy
-from torch._dynamo.types import FrameAction, FrameExecStrategy
+from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
 
 from whynan import _patches
 
@@ -21,8 +20,8 @@ def hide_from_dynamo() -> None:
     _patches.is_traced = torch.compiler.is_dynamo_compiling
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("whynan.")]
     for code in (code for module in modules for code in _code_in(module, module.__name__)):
-        callees = FrameAction.SKIP if code.co_name in _LEAVES else FrameAction.DEFAULT
-        set_code_exec_strategy(code, FrameExecStrategy(FrameAction.SKIP, callees))
+        callees = _FrameAction.SKIP if code.co_name in _LEAVES else _FrameAction.DEFAULT
+        set_code_exec_strategy(code, _FrameExecStrategy(_FrameAction.SKIP, callees))
 
 
 def _code_in(holder: object, module: str) -> Iterator[CodeType]:
@@ -30,7 +29,10 @@ def _code_in(holder: object, module: str) -> Iterator[CodeType]:
         yield holder
         parts = [constant for constant in holder.co_consts if isinstance(constant, CodeType)]
     else:
-        values = [getattr(v, "__func__", v) if type(v) in (staticmethod, classmethod) else v for v in vars(holder).values()]
+        values = [
+            getattr(v, "__func__", v) if type(v) in (staticmethod, classmethod) else v
+            for v in vars(holder).values()
+        ]
         own = [v for v in values if issubclass(type(v), FunctionType | type) and v.__module__ == module]
         parts = [getattr(v, "__wrapped__", v).__code__ if type(v) is FunctionType else v for v in own]
     for part in parts:

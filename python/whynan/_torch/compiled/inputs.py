@@ -38,7 +38,9 @@ class Inputs:
     def copy(self, written: set[int], doubtful: Iterable[int]) -> None:
         """Before the call, as many as there is room for."""
         indices = written.union(doubtful) if self.can_replay else ()
-        tensors = [(index, value) for index in indices if isinstance(value := self.values[index], torch.Tensor)]
+        tensors = [
+            (index, value) for index in indices if isinstance(value := self.values[index], torch.Tensor)
+        ]
         copies, room = self._copies, _MOST_BYTES_COPIED
         for index, tensor in sorted(tensors, key=lambda item: (item[0] not in written, item[1].nbytes)):
             if (room := room - tensor.nbytes) < 0:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch._C._autograd import _get_current_graph_task_keep_graph, _get_sequence_nr
 from torch.utils._pytree import tree_leaves
 
 from whynan import _core
@@ -22,7 +23,6 @@ from whynan._torch.compiled.replay import Outcome, Tangent
 
 # Inductor has random numbers of its own, so a replay may need a few draws to meet the same fault.
 _MOST_DRAWS = 4
-_NOT_REPLAYED = "suspect compiled calls that could not be replayed"
 
 
 class _Thread(threading.local):
@@ -53,7 +53,7 @@ class _Call:
     def __init__(self, inputs: Inputs) -> None:
         self.inputs = inputs
         self.stack = stacks.caller()
-        self.first_node = torch._C._autograd._get_sequence_nr()
+        self.first_node = _get_sequence_nr()
         self.outputs: dict[int, tuple[int, bool]] = {}  # for each of the node's, see Tangent
 
 
@@ -110,7 +110,11 @@ class Region:
             again = partial(replay.replay_forward, graph, inputs, written)
             # Another view of what was written no longer shows what the call was given.
             overwritten = self._storages(results[len(outputs) :])
-            given = [value for value in inputs.values if not overwritten or not self._storages([value]) & overwritten]
+            given = [
+                value
+                for value in inputs.values
+                if not overwritten or not self._storages([value]) & overwritten
+            ]
             self._check(self._forward, call, given, results, again, is_differentiable)
             if is_differentiable:
                 inputs.keep_for_backward()
@@ -120,7 +124,9 @@ class Region:
         if call.inputs.can_replay:
             call.inputs.note_written(self._graph.written)
             with replay.keeping_state(self._capture, call.inputs.generator):
-                replay.apart(self._graph, call.stack, partial(replay.replay_forward, self._graph, call.inputs, []))
+                replay.apart(
+                    self._graph, call.stack, partial(replay.replay_forward, self._graph, call.inputs, [])
+                )
 
     def _learn(self, inputs: Inputs) -> None:
         self._has_run = True
@@ -136,7 +142,11 @@ class Region:
             for of_base, tensor in enumerate((output, output._base)):
                 node: Any = None if tensor is None else tensor.grad_fn
                 function = getattr(node, "_forward_cls", None)
-                if tensor is not None and hasattr(function, "_aot_id") and node._sequence_nr() >= call.first_node:
+                if (
+                    tensor is not None
+                    and hasattr(function, "_aot_id")
+                    and node._sequence_nr() >= call.first_node
+                ):
                     call.outputs.setdefault(tensor.output_nr, (index, bool(of_base)))
                     node._whynan_call = call
                     self._wrap_backward(function)
@@ -149,7 +159,7 @@ class Region:
         self._functions.add(function)
         original, kernels = function.backward, function._backward_impl
 
-        # Only this part is paused: unpacking a saved tensor may run the program's own code, as checkpoints do.
+        # Only this part is paused: unpacking a saved tensor may run the program's code, as in a checkpoint.
         def run_kernels(*args: Any) -> Any:
             with compiled_code(self._capture):
                 return kernels(*args)
@@ -158,7 +168,7 @@ class Region:
             call = getattr(node, "_whynan_call", None)
             if call is None or not recorder.is_recording():
                 return original(node, *args)
-            if not torch._C._autograd._get_current_graph_task_keep_graph():
+            if not _get_current_graph_task_keep_graph():
                 del node._whynan_call
             tangents = list(args[0] if isinstance(args[0], list) else args)  # the original empties its list
             gradients = original(node, *args)
@@ -191,28 +201,35 @@ class Region:
         known = {self._capture.storage_address(tensor) for tensor in sources}  # a view of one is no news
         parts = [part for part in _parts(results) if self._capture.storage_address(part.tensor) not in known]
         outputs = self._operands(part.tensor for part in parts)
-        record = _core.RegionCall(call.stack, self._operands(sources), outputs, side is self._backward, is_differentiable)
+        record = _core.RegionCall(
+            call.stack, self._operands(sources), outputs, side is self._backward, is_differentiable
+        )
         recorder.count_ops(self._graph.ops)
         if self._graph.has_collectives:
             recorder.unwatched("collectives inside torch.compile", False)
         if side.passes(record):
             return
-        if not self._may_replay(call, results, again):
-            recorder.unwatched(_NOT_REPLAYED, False)
-            side.settle(record, [], [], False)
-            return
-        with replay.keeping_state(self._capture, call.inputs.generator):
-            for _ in range(_MOST_DRAWS if self._draws else 1):
-                outcome = replay.apart(self._graph, call.stack, again)
-                is_whole = len(outcome.twins) == len(results)
-                twins = [self._twin(outcome.twins[part.place]) for part in parts] if is_whole else []
-                others = self._operands(part.tensor for part in _parts([] if is_whole else [*outcome.twins, *outcome.others]))
-                if not outcome.twins or side.explains(record, twins, others):
-                    break
+        outcome = Outcome([], [])
+        if self._may_replay(call, results, again):
+            with replay.keeping_state(self._capture, call.inputs.generator):
+                for _ in range(_MOST_DRAWS if self._draws else 1):
+                    outcome = replay.apart(self._graph, call.stack, again)
+                    if not outcome.twins or side.explains(record, *self._line_up(outcome, results, parts)):
+                        break
         if not outcome.twins:
-            recorder.unwatched(_NOT_REPLAYED, False)
-        is_exact = is_whole and not (self._draws or call.inputs.lost or call.inputs.changed())
-        side.settle(record, twins, others, is_exact)
+            recorder.unwatched("suspect compiled calls that could not be replayed", False)
+        is_same = not (self._draws or call.inputs.lost or call.inputs.changed())
+        side.settle(
+            record, *self._line_up(outcome, results, parts), is_same and len(outcome.twins) == len(results)
+        )
+
+    def _line_up(
+        self, outcome: Outcome, results: Sequence[Any], parts: list[_Part]
+    ) -> tuple[list[_core.Operand], list[_core.Operand]]:
+        """A twin for each part, if the replay gave as many results; and its other values."""
+        if len(outcome.twins) == len(results):
+            return [self._twin(outcome.twins[part.place]) for part in parts], []
+        return [], self._operands(part.tensor for part in _parts([*outcome.twins, *outcome.others]))
 
     def _may_replay(self, call: _Call, results: Sequence[Any], again: Callable[[], Outcome]) -> bool:
         if not call.inputs.can_replay:
@@ -247,6 +264,12 @@ def _parts(values: Sequence[Any]) -> list[_Part]:
 
 
 def _agree(twin: Any, result: Any) -> bool:
-    if not isinstance(twin, torch.Tensor) or not isinstance(result, torch.Tensor) or not twin.is_floating_point():
+    if (
+        not isinstance(twin, torch.Tensor)
+        or not isinstance(result, torch.Tensor)
+        or not twin.is_floating_point()
+    ):
         return True
-    return twin.shape == result.shape and torch.allclose(twin.detach().float(), result.detach().float(), 0.1, 0.01)
+    return twin.shape == result.shape and torch.allclose(
+        twin.detach().float(), result.detach().float(), 0.1, 0.01
+    )
