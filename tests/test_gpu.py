@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import TESTS, Outcome, assert_blamed, gaps, script
+from harness import TESTS, Outcome, assert_blamed, gaps, labels_for_a_device, script
 from test_programs import assert_as_labelled
 
 import whynan
