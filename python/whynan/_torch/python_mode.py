@@ -132,6 +132,8 @@ class PythonCapture:
 
 
 class _Mode(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     def __init__(self, capture: PythonCapture) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._capture = capture
@@ -140,8 +142,15 @@ class _Mode(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first op would import all of torch.compile
 
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or torch.compile would run eagerly
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            recorder.unwatched(f"ops inside {func.__name__}, in the Python mode", False)
+            return func(*args, **kwargs)
         if not recorder.is_recording() or _is_view(func) or torch._C._get_dispatch_mode(_FAKE) is not None:
             return func(*args, **kwargs)
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
