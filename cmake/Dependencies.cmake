@@ -4,7 +4,7 @@ function(whynan_require found name package)
   if(NOT ${found})
     message(FATAL_ERROR "whynan needs ${name}. On Debian or Ubuntu, this installs all that it needs:\n"
       "  sudo apt-get install pkg-config libhwy-dev libfmt-dev libisal-dev libprotozero-dev "
-      "libre2-dev libxxhash-dev libcli11-dev nlohmann-json3-dev\n(${name} is in ${package}.)")
+      "libre2-dev libzip-dev libxxhash-dev libcli11-dev nlohmann-json3-dev\n(${name} is in ${package}.)")
   endif()
 endfunction()
 
@@ -17,6 +17,8 @@ pkg_check_modules(WHYNAN_ISAL QUIET IMPORTED_TARGET libisal)
 whynan_require(WHYNAN_ISAL_FOUND ISA-L libisal-dev)
 pkg_check_modules(WHYNAN_RE2 QUIET IMPORTED_TARGET re2)
 whynan_require(WHYNAN_RE2_FOUND RE2 libre2-dev)
+pkg_check_modules(WHYNAN_ZIP QUIET IMPORTED_TARGET libzip)
+whynan_require(WHYNAN_ZIP_FOUND libzip libzip-dev)
 find_package(fmt QUIET)
 whynan_require(fmt_FOUND fmt libfmt-dev)
 find_package(CLI11 QUIET)

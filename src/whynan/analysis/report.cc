@@ -14,6 +14,7 @@ std::string_view pick(Enum value, Names... names) {
 
 }  // namespace
 
+std::string_view name_of(Subject subject) { return pick(subject, "run", "scan", "diff"); }
 std::string_view name_of(Verdict verdict) {
   return pick(verdict, "healthy", "warning", "fault", "unchecked");
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <string_view>
 
 #include "whynan/trace/records.h"
@@ -68,8 +69,15 @@ struct Ignored {
   std::string reason;
 };
 
+enum class Subject : uint8_t { kRun, kScan, kDiff };
+
+struct History;
+struct PrecisionAdvice;
+struct TensorTable;
+
 // The only input to renderers.
 struct Report {
+  Subject subject = Subject::kRun;
   Verdict verdict = Verdict::kUnchecked;
   std::vector<Finding> findings;  // the root cause first
   std::vector<Ignored> ignored;
@@ -80,9 +88,16 @@ struct Report {
   int64_t steps = 0;
   bool has_ranks = false;
   Roll ranks;
-  std::string trace;
+  std::string trace;                // or what was scanned or compared
+  std::string summary;              // of a scan or a diff: what was checked, in a line
+  std::vector<std::string> errors;  // input that could not be read; each names the file and the cause
+  // Each is null unless it was asked for.
+  std::shared_ptr<const TensorTable> tensors;
+  std::shared_ptr<const PrecisionAdvice> precision;
+  std::shared_ptr<const History> history;
 };
 
+std::string_view name_of(Subject subject);
 std::string_view name_of(Verdict verdict);
 std::string_view name_of(Severity severity);
 std::string_view name_of(Phase phase);

@@ -21,6 +21,7 @@ int deliver(const Report& report, const OutputOptions& options, std::FILE* strea
       delivered = false;
     }
   }
+  if (!report.errors.empty()) return kUsageStatus;
   if (report.verdict == Verdict::kFault) return 1;
   return report.verdict == Verdict::kUnchecked || !delivered ? kUsageStatus : 0;
 }

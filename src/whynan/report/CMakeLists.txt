@@ -1,4 +1,4 @@
 whynan_layer(report
-  SOURCES json.cc terminal.cc
+  SOURCES json.cc json_tables.cc terminal.cc
   TESTS report_test.cc
   USES whynan_analysis nlohmann_json::nlohmann_json)

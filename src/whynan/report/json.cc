@@ -1,29 +1,9 @@
 #include "whynan/report/json.h"
 
-#include <cmath>
-#include <nlohmann/json.hpp>
+#include "whynan/report/json_values.h"
 
-namespace whynan {
+namespace whynan::json {
 namespace {
-
-using Json = nlohmann::ordered_json;
-
-Json strict(double value) {
-  if (std::isfinite(value)) return value;
-  return std::isnan(value) ? "nan" : value > 0 ? "inf" : "-inf";
-}
-
-template <class T, class Convert = std::identity>
-Json or_null(const std::optional<T>& value, Convert convert = {}) {
-  return value ? Json(convert(*value)) : Json();
-}
-
-template <class T, class Convert>
-Json list(const std::vector<T>& items, Convert convert) {
-  Json array = Json::array();
-  for (const T& item : items) array.push_back(convert(item));
-  return array;
-}
 
 Json of_frame(const Frame& frame) {
   return {{"file", frame.file}, {"line", frame.line}, {"function", frame.function}, {"source", frame.source}};
@@ -99,18 +79,27 @@ Json of_gap(const Gap& gap) { return {{"what", gap.what}, {"count", gap.count}};
 
 }  // namespace
 
-std::string to_json(const Report& report) {
-  const Json json = {{"verdict", name_of(report.verdict)},
-                     {"findings", list(report.findings, of_finding)},
-                     {"ignored", list(report.ignored, of_ignored)},
-                     {"unwatched", list(report.unwatched, of_gap)},
-                     {"cut_short", report.cut_short.empty() ? Json() : Json(report.cut_short)},
-                     {"program_status", or_null(report.program_status)},
-                     {"ranks", of_roll(report.ranks)},
-                     {"ops", report.ops},
-                     {"steps", report.steps},
-                     {"trace", report.trace}};
-  return json.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+Json of_report(const Report& report) {
+  Json json = {{"verdict", name_of(report.verdict)},
+               {"subject", name_of(report.subject)},
+               {"findings", list(report.findings, of_finding)},
+               {"ignored", list(report.ignored, of_ignored)},
+               {"unwatched", list(report.unwatched, of_gap)},
+               {"errors", report.errors},
+               {"cut_short", report.cut_short.empty() ? Json() : Json(report.cut_short)},
+               {"program_status", or_null(report.program_status)},
+               {"ranks", of_roll(report.ranks)},
+               {"ops", report.ops},
+               {"steps", report.steps},
+               {"trace", report.trace}};
+  if (!report.summary.empty()) json["summary"] = report.summary;
+  if (report.tensors) json["tensors"] = of_tensors(*report.tensors);
+  if (report.precision) json["precision"] = of_precision(*report.precision);
+  return json;
 }
 
-}  // namespace whynan
+}  // namespace whynan::json
+
+std::string whynan::to_json(const Report& report) {
+  return json::of_report(report).dump(2, ' ', false, json::Json::error_handler_t::replace) + "\n";
+}

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "whynan/analysis/report.h"
+
+namespace whynan {
+
+// How one tensor of a file, or one module of a run, would fit a narrower type.
+struct Fit {
+  std::string name;
+  double largest = 0;
+  double headroom = 0;  // the type's largest value over ours; below 1, it overflows
+  std::optional<int64_t> overflowing;  // elements, where they were counted
+  std::optional<int64_t> flushed;      // not zero now, and zero then
+  int64_t elements = 0;
+};
+
+struct PrecisionAdvice {
+  DType target = DType::kUnknown;
+  std::vector<Fit> fits;          // the least headroom first
+  std::vector<std::string> keep;  // what to leave in float32
+};
+
+}  // namespace whynan

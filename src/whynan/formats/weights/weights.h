@@ -1,0 +1,39 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <string>
+
+#include "whynan/tensor/tensor_view.h"
+
+namespace whynan::weights {
+
+// Takes a run of a tensor's elements: a CPU view in this machine's byte order, which lasts for the call. The
+// runs follow each other in row-major order, and `first` counts the elements before this one.
+using PieceHandler = std::function<void(const TensorView& piece, int64_t first)>;
+
+struct StoredTensor {
+  std::filesystem::path file;  // that holds its values
+  std::string key;
+  std::string type;  // the name of `dtype`, or that of a quantised format
+  DType dtype = DType::kUnknown;
+  Shape shape;
+  bool is_quantised = false;  // then `read` gives the blocks' scales, whose type is `dtype`
+  int64_t bytes = 0;          // in the file
+  // Memory does not grow with the tensor. Throws Error for damage that the header did not show.
+  std::function<void(const PieceHandler&)> read;
+};
+
+struct Checkpoint {
+  std::vector<StoredTensor> tensors;
+  std::vector<std::string> errors;  // each names a file that could not be read, and the cause
+};
+
+// Reads the headers of a weight file, of an index with its shards, or of all such in a folder.
+Checkpoint open(const std::filesystem::path& path);
+
+// Whether the path is one for `open`, and no trace or dump.
+bool holds_weights(const std::filesystem::path& path);
+
+}  // namespace whynan::weights
