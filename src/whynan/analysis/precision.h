@@ -8,7 +8,7 @@ namespace whynan {
 struct Fit {
   std::string name;
   double largest = 0;
-  double headroom = 0;  // the type's largest value over ours; below 1, it overflows
+  double headroom = 0;                 // the type's largest value over ours; below 1, it overflows
   std::optional<int64_t> overflowing;  // elements, where they were counted
   std::optional<int64_t> flushed;      // not zero now, and zero then
   int64_t elements = 0;
