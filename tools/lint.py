@@ -9,13 +9,13 @@ import re
 import shlex
 import subprocess
 import sys
-import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 BUILD = ROOT / "build" / "dev"
 PASSED = ROOT / "build" / "tidy-passed"
+TIDY = sys.argv[1]
 
 
 def passes(*command: str | Path) -> bool:
@@ -55,14 +55,14 @@ def is_tidy(source: str, flags: list[str]) -> bool:
     stamp = PASSED / hashlib.sha256(expanded + (ROOT / ".clang-tidy").read_bytes()).hexdigest()
     if stamp.exists():
         return True
-    if not passes("clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", source, "--", *flags):
+    if not passes(TIDY, "--quiet", f"--config-file={ROOT / '.clang-tidy'}", source, "--", *flags):
         return False
     stamp.touch()
     return True
 
 
 def built_units() -> list[tuple[str, list[str]]]:
-    # clang-tidy 14 cannot read CUDA. It sees the kernels' shared code through the host backend.
+    # clang-tidy cannot read this CUDA. It sees the kernels' shared code through the host backend.
     own = {str(path) for path in cpp_files() if path.suffix != ".cu"}
     return [
         (
@@ -70,52 +70,17 @@ def built_units() -> list[tuple[str, list[str]]]:
             [*shlex.split(entry["command"].partition(" -o ")[0])[1:], "-Wno-unknown-warning-option"],
         )
         for entry in json.loads((BUILD / "compile_commands.json").read_text())
-        if entry["file"] in own
+        if entry["file"] in own or ("/Unity/" in entry["file"] and "nanobind" not in entry["file"])
     ]
 
 
-def private_names(source: str) -> set[str]:
-    """What a file declares for itself alone."""
-    text = Path(source).read_text()
-    blocks = re.findall(r"^namespace \{$(.*?)^\}  // namespace$", text, re.M | re.S)
-    lines = [line for block in blocks for line in block.splitlines() if re.match(r"[A-Za-z\[]", line)]
-    names = (
-        re.search(r"(\w+)(?: final)?(?:\(| \{|\{| =| :|;)", line)
-        for line in lines
-        if "using namespace" not in line
-    )
-    return {name[1] for name in names if name} | set(re.findall(r"^TEST\w*\((\w+, \w+)\)", text, re.M))
-
-
-def bundles(units: list[tuple[str, list[str]]]) -> list[tuple[list[str], list[str]]]:
-    """clang-tidy spends its time in headers, so a layer's files are read as one where their names allow."""
-    found: list[tuple[object, set[str], list[str], list[str]]] = []
-    for source, flags in units:
-        # Highway includes a file of kernels again by its name.
-        is_apart = "HWY_TARGET_INCLUDE" in Path(source).read_text()
-        layer = Path(source).relative_to(ROOT).parts[:-1][:3]
-        kind, names = (source if is_apart else (layer, flags)), private_names(source)
-        bundle = next((other for other in found if other[0] == kind and not other[1] & names), None)
-        if bundle is None:
-            found.append(bundle := (kind, set(), [], flags))
-        bundle[1].update(names)
-        bundle[2].append(source)
-    return [(sources, flags) for _, _, sources, flags in found]
-
-
-def torch_adapter_bundle() -> tuple[list[str], list[str]]:
+def torch_adapter_unit() -> tuple[str, list[str]]:
     from whynan._torch.native import compile_flags
 
-    return sorted(map(str, (ROOT / "adapters" / "torch").glob("*.cc"))), compile_flags()
-
-
-def are_tidy(sources: list[str], flags: list[str]) -> bool:
-    if len(sources) == 1:
-        return is_tidy(sources[0], flags)
-    with tempfile.NamedTemporaryFile("w", suffix=".cc") as unit:
-        unit.write("".join(f'#include "{source}"  // NOLINT\n' for source in sources))
-        unit.flush()
-        return is_tidy(unit.name, flags)
+    sources = sorted((ROOT / "adapters" / "torch").glob("*.cc"))
+    unit = PASSED / "torch_adapter.cc"
+    unit.write_text("".join(f'#include "{source}"\n' for source in sources))
+    return str(unit), compile_flags()
 
 
 def main() -> int:
@@ -129,9 +94,7 @@ def main() -> int:
     ]
     PASSED.mkdir(exist_ok=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        results += pool.map(
-            lambda bundle: are_tidy(*bundle), [torch_adapter_bundle(), *bundles(built_units())]
-        )
+        results += pool.map(lambda unit: is_tidy(*unit), [torch_adapter_unit(), *built_units()])
     return 0 if all(results) else 1
 
 

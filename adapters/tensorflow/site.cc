@@ -43,7 +43,7 @@ OpType::Kind kind_of(const TfOp& op) {
   }
 }
 
-OpType describe(std::string_view name) {
+OpType describe_op(std::string_view name) {
   const TfOp op = tfdbg::tf_op(name);
   Recorder& recorder = Recorder::instance();
   OpType type{kind_of(op), &recorder.define_op(op.name, false), op.kind != TfOp::kDescribes};
@@ -168,7 +168,7 @@ const OpType& OpType::of(std::string_view type) {
   if (type.starts_with("__")) type = "__function";
   const std::lock_guard lock(mutex);
   const auto found = known.find(type);
-  return found != known.end() ? found->second : known.emplace(type, describe(type)).first->second;
+  return found != known.end() ? found->second : known.emplace(type, describe_op(type)).first->second;
 }
 
 bool OpType::needs_read_back(DType dtype) const {

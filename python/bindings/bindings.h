@@ -2,6 +2,8 @@
 
 #include <nanobind/nanobind.h>
 
+#include <string_view>
+
 namespace whynan::python {
 
 // A rerun calls Python while it holds the recorder's lock, so nobody may wait for that lock with the GIL.
@@ -10,6 +12,13 @@ using WithoutGil = nanobind::call_guard<nanobind::gil_scoped_release>;
 template <class T>
 T* pointer(uintptr_t address) {
   return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+inline nanobind::bytes bytes_of(std::string_view text) { return nanobind::bytes(text.data(), text.size()); }
+
+inline nanobind::object text(std::string_view bytes) {
+  return nanobind::steal(
+      PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "replace"));
 }
 
 void bind_graph(nanobind::module_& module);

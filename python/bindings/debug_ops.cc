@@ -14,8 +14,6 @@ namespace whynan::python {
 namespace {
 
 using tf::Tensor;
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-
 // The views borrow from the list's items.
 std::vector<std::string_view> views_of(const nb::list& items) {
   std::vector<std::string_view> views(items.size());
@@ -29,8 +27,6 @@ std::vector<std::string_view> views_of(const nb::list& items) {
   }
   return views;
 }
-
-nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 
 DType known_dtype(std::string_view name) { return dtype_named(name).value_or(DType::kUnknown); }
 
@@ -107,24 +103,24 @@ void bind_debug_ops(nb::module_& module) {
       });
   module.attr("DEFAULT_DEVICE") = kDefaultDevice;
 
-  module.def("identity", identity, Unlocked(), nb::keep_alive<0, 1>());
+  module.def("identity", identity, WithoutGil(), nb::keep_alive<0, 1>());
   module.def(
       "nan_count",
       [](const Tensor& input, const Watch& watch, int threads) { return nan_count(input, watch, {threads}); },
-      Unlocked());
+      WithoutGil());
   module.def(
       "numeric_summary",
       [](const Tensor& input, double lower, double upper, bool mute, const Watch& watch, int threads) {
         return numeric_summary(input, {static_cast<float>(lower), static_cast<float>(upper), mute}, watch,
                                {threads});
       },
-      Unlocked());
+      WithoutGil());
   module.def(
       "numeric_summary_v2",
       [](const Tensor& input, int32_t mode, int64_t id, std::string_view dtype, int threads) {
         return numeric_summary_v2(input, Mode{mode}, id, known_dtype(dtype), {threads});
       },
-      Unlocked());
+      WithoutGil());
   module.def("numeric_summary_v2_on_gpu", [](const BorrowedArray& array, std::string_view type, int32_t mode,
                                              int64_t id, std::string_view dtype, int threads) {
     const TensorView input = array.view(type);
@@ -138,7 +134,7 @@ void bind_debug_ops(nb::module_& module) {
         identity_v2(input, {std::move(context_id), std::move(op_name), slot, Mode{mode}, std::move(urls),
                             buffer_size, std::move(run_id), std::move(device)});
       },
-      Unlocked());
+      WithoutGil());
   module.def("copy_is_needed",
              [](const Tensor& input, std::string_view tensor_name, const std::vector<std::string>& specs) {
                return copy_is_needed(input, tensor_name, specs);

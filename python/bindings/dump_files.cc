@@ -21,10 +21,6 @@ using Texts = std::vector<std::string>;
 using Ids = std::vector<int64_t>;
 using namespace tfdbg;
 
-nb::object text(std::string_view bytes) {
-  return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "replace"));
-}
-
 nb::list texts(const auto& items) {
   nb::list list;
   for (const auto& item : items) list.append(text(item));

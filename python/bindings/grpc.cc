@@ -20,9 +20,6 @@ namespace {
 namespace nb = nanobind;
 using namespace tfdbg;
 // Whatever takes a lock goes without the interpreter's, since the lock's holder may call back.
-using Unlocked = nb::call_guard<nb::gil_scoped_release>;
-
-nb::bytes bytes_of(std::string_view text) { return nb::bytes(text.data(), text.size()); }
 std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
 template <class Work>
@@ -94,7 +91,7 @@ void bind_sink(nb::module_& module) {
                                      graphs);
   });
   module.def(
-      "end_grpc_run", [](std::string_view url) { GrpcSink::shared(url)->end_run(); }, Unlocked());
+      "end_grpc_run", [](std::string_view url) { GrpcSink::shared(url)->end_run(); }, WithoutGil());
 }
 
 void bind_server(nb::module_& module) {
@@ -122,11 +119,11 @@ void bind_server(nb::module_& module) {
            [](Server& self, const std::string& host, const nb::bytes& message) {
              unlocked([&] { self.add_source_files(host, view_of(message)); });
            })
-      .def("store_unclaimed_code", &Server::store_unclaimed_code, Unlocked())
+      .def("store_unclaimed_code", &Server::store_unclaimed_code, WithoutGil())
       .def(
           "set_state",
           [](Server& self, const std::string& key, GateState state) { self.gates.set(key, state); },
-          Unlocked())
+          WithoutGil())
       .def("states",
            [](const Server& self) {
              nb::dict states;
@@ -139,13 +136,13 @@ void bind_server(nb::module_& module) {
           [](Server& self, double timeout) {
             return self.breakpoints.waiting(std::chrono::duration<double>(timeout));
           },
-          Unlocked())
+          WithoutGil())
       .def(
           "release",
           [](Server& self, std::optional<int64_t> number) { return self.breakpoints.release(number); },
-          nb::arg().none(), Unlocked())
+          nb::arg().none(), WithoutGil())
       .def(
-          "release_for_good", [](Server& self) { self.breakpoints.close(); }, Unlocked());
+          "release_for_good", [](Server& self) { self.breakpoints.close(); }, WithoutGil());
   nb::class_<Stream>(module, "Stream")
       .def(nb::init<Server&, std::string>(), nb::keep_alive<1, 2>())
       .def("receive",
@@ -153,7 +150,7 @@ void bind_server(nb::module_& module) {
              return reply_of(unlocked([&] { return self.receive(view_of(event)); }));
            })
       .def("finish", [](Stream& self) { return reply_of(unlocked([&] { return self.finish(); })); })
-      .def("cancel", &Stream::cancel, Unlocked());
+      .def("cancel", &Stream::cancel, WithoutGil());
 }
 
 }  // namespace

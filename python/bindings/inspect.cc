@@ -15,10 +15,6 @@ namespace {
 namespace nb = nanobind;
 using namespace inspect;
 
-nb::object text(std::string_view bytes) {
-  return nb::steal(PyUnicode_DecodeUTF8(bytes.data(), static_cast<Py_ssize_t>(bytes.size()), "replace"));
-}
-
 nb::object text_or_none(std::string_view bytes) { return bytes.empty() ? nb::none() : text(bytes); }
 
 nb::list notes(const Recording& recording) {

@@ -75,7 +75,7 @@ OpSite make_site(std::string_view type, std::string_view written_type, uint32_t 
   return {&run, {&op_as_written(OpType::of(written_type), run), stack, forward, backward, differentiable}};
 }
 
-void bind_sites(nb::module_& module) {
+void bind_node_sites(nb::module_& module) {
   nb::enum_<Variable::Count>(module, "Count")
       .value("NOTHING", Variable::kNothing)
       .value("STEP", Variable::kStep)
@@ -112,7 +112,7 @@ void bind_sites(nb::module_& module) {
 
 void bind_tensorflow(nb::module_& parent) {
   nb::module_ module = parent.def_submodule("tensorflow");
-  bind_sites(module);
+  bind_node_sites(module);
   bind_tensorflow_eager(module);
   module.def("load_api", load_api);
   module.def("register_probe", [](nb::handle describe_graph, nb::handle replay_call) {

@@ -10,10 +10,10 @@ namespace {
 
 using testing::ElementsAre;
 
-enum Line : uint32_t { kLog = 1, kSqrt, kAllReduce, kUse };
-
 class Ranks : public testing::Test {
  protected:
+  enum Line : uint32_t { kLog = 1, kSqrt, kAllReduce, kUse };
+
   void start(int64_t count) {
     for (int64_t rank = 0; rank < count; ++rank) {
       Journal& journal = of(rank);

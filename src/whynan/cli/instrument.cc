@@ -37,7 +37,7 @@ constexpr std::array kFilterFlags = {
 
 constexpr std::string_view kDefaultUrl = "file://whynan-dump";
 
-struct Options {
+struct InstrumentOptions {
   std::string in;
   std::string out;
   std::array<std::vector<std::string>, kFilterFlags.size()> regexes;
@@ -48,7 +48,7 @@ struct Options {
   bool tf_names = false;
 };
 
-std::vector<graph::Watch> watches_of(const Options& options, TensorFlowSchema& schema) {
+std::vector<graph::Watch> watches_of(const InstrumentOptions& options, TensorFlowSchema& schema) {
   std::vector<tf::TensorWatch> given = {
       {{"*", -1, {}, options.urls.empty() ? std::vector{std::string(kDefaultUrl)} : options.urls},
        options.debug_ops.empty() ? std::vector<std::string>{"DebugIdentity"} : options.debug_ops}};
@@ -69,7 +69,7 @@ std::vector<graph::Watch> watches_of(const Options& options, TensorFlowSchema& s
   return watches;
 }
 
-graph::Selection selection_of(const Options& options, TensorFlowSchema& schema) {
+graph::Selection selection_of(const InstrumentOptions& options, TensorFlowSchema& schema) {
   Filter filter;
   for (size_t flag = 0; flag < kFilterFlags.size(); ++flag) {
     for (const std::string& regex : options.regexes[flag])
@@ -82,7 +82,7 @@ graph::Selection selection_of(const Options& options, TensorFlowSchema& schema) 
   }
 }
 
-int instrument(const Options& options) {
+int instrument(const InstrumentOptions& options) {
   PythonSchema schema;
   graph::Selection selection = selection_of(options, schema);
   ModelFile model(options.in, schema);
@@ -118,7 +118,7 @@ int instrument(const Options& options) {
 }  // namespace
 
 std::function<int()> add_instrument(CLI::App& app) {
-  auto options = std::make_shared<Options>();
+  auto options = std::make_shared<InstrumentOptions>();
   CLI::App& command =
       *app.add_subcommand("instrument", "Add debug nodes to a GraphDef, SavedModel or ONNX model");
   command.add_option("in", options->in, "A .pb, .pbtxt or .onnx file, or a SavedModel's folder")->required();

@@ -13,14 +13,14 @@
 namespace whynan::cli {
 namespace {
 
-struct Options {
+struct StripOptions {
   std::string in;
   std::string out;
   bool prunes = false;
   std::vector<std::string> kept;
 };
 
-int strip(const Options& options) {
+int strip(const StripOptions& options) {
   graph::Filter prunable;
   for (const std::string& regex : options.kept) prunable.add(graph::Filter::kNode, false, regex);
   PythonSchema schema;
@@ -48,7 +48,7 @@ int strip(const Options& options) {
 }  // namespace
 
 std::function<int()> add_strip(CLI::App& app) {
-  auto options = std::make_shared<Options>();
+  auto options = std::make_shared<StripOptions>();
   CLI::App& command =
       *app.add_subcommand("strip", "Take assertions, prints, checks and debug nodes out of a model");
   command.add_option("in", options->in, "A .pb, .pbtxt or .onnx file, or a SavedModel's folder")->required();

@@ -7,7 +7,7 @@
 namespace whynan::tfdbg {
 namespace {
 
-using testing::ElementsAre;
+using ::testing::ElementsAre;
 
 struct Recorded : DebugSink {
   std::string open_key;

@@ -4,6 +4,8 @@ whynan_layer(health
   TESTS distribution_test.cc health_test.cc scan_test.cc cpu/kernels_test.cc cpu/summarizer_test.cc cpu/thread_pool_test.cc
     device/prober_test.cc
   USES whynan_tensor PkgConfig::WHYNAN_HWY Threads::Threads ${CMAKE_DL_LIBS})
+# Highway includes this file again by its name.
+set_source_files_properties(cpu/kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(WHYNAN_HAS_CUDA)
   add_subdirectory(cuda)

@@ -7,7 +7,7 @@
 namespace whynan {
 namespace {
 
-constexpr double kInf = std::numeric_limits<double>::infinity();
+constexpr double kWideInf = std::numeric_limits<double>::infinity();
 
 template <typename T>
 Health summary_of(DType dtype, const std::vector<T>& values, int64_t begin, int64_t end) {
@@ -16,7 +16,7 @@ Health summary_of(DType dtype, const std::vector<T>& values, int64_t begin, int6
 }
 
 TEST(Merge, GivesTheHealthOfTheWholeWhereverItIsCut) {
-  const std::vector<double> values = {std::nan(""), -kInf, 1e-320, 0, -3, 1e300, -1e300, 2.5, kInf};
+  const std::vector<double> values = {std::nan(""), -kWideInf, 1e-320, 0, -3, 1e300, -1e300, 2.5, kWideInf};
   const auto count = static_cast<int64_t>(values.size());
   for (int64_t cut = 0; cut <= count; ++cut) {
     const Health merged =
@@ -44,8 +44,8 @@ TEST(Merge, KnowsOnlyWhatBothKnow) {
 }
 
 TEST(Negate, GivesTheHealthOfTheNegatedValues) {
-  const std::vector<double> values = {-kInf, 0, 1, 5};
-  const std::vector<double> negated = {kInf, 0, -1, -5};
+  const std::vector<double> values = {-kWideInf, 0, 1, 5};
+  const std::vector<double> negated = {kWideInf, 0, -1, -5};
   testing::expect_summary(negate(summary_of(DType::kFloat64, values, 0, 4)),
                           testing::plain_loop(DType::kFloat64, negated.data(), 4));
 }

@@ -14,7 +14,7 @@ bool is_instrument(std::string_view node) {
 }
 
 // The names of debug nodes have a colon in them, and only their first output is ever read.
-tf::TensorName source_named(std::string_view input) {
+tf::TensorName tensor_of_input(std::string_view input) {
   return input.starts_with("__dbg_") ? tf::TensorName{std::string(input)} : tf::parse_tensor_name(input);
 }
 
@@ -115,10 +115,10 @@ class V1Recording final : public Recording {
       }
       // A debug node reads a copy, which reads the tensor.
       for (int hop = 0; hop < 2 && is_instrument(input); ++hop) {
-        const auto behind = instrument_inputs.find(source_named(input).node);
+        const auto behind = instrument_inputs.find(tensor_of_input(input).node);
         if (behind != instrument_inputs.end()) input = behind->second;
       }
-      const tf::TensorName source = source_named(input);
+      const tf::TensorName source = tensor_of_input(input);
       graph_.connect({graph_.named(source.node), source.slot, id, position++});
     }
   }

@@ -11,8 +11,6 @@ namespace {
 
 using namespace op_flag;
 
-constexpr size_t kMostEvidence = 6;
-
 Evidence evidence_of(const OpCall& call, size_t index, ShapeView shape, size_t position) {
   const Operand& input = call.inputs[index];
   Evidence evidence;

@@ -11,7 +11,6 @@ namespace {
 
 using namespace op_flag;
 
-constexpr size_t kMostEvidence = 6;
 constexpr uint32_t kSingular = kHasPoles | kDivides | kExponential;
 
 const SummarisedValue* divisor_of(const SummarisedOp& op) {

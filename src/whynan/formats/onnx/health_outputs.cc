@@ -19,7 +19,7 @@ constexpr int64_t kOpsetWithIsInf = 10;
 constexpr int64_t kOpsetWithAxesInput = 13;
 constexpr size_t kUsualAddedBytes = 1024;
 // Each call of a function has outputs of its own, so nested calls multiply them.
-constexpr size_t kMostOutputs = size_t{1} << 22U;
+constexpr size_t kMostHealthOutputs = size_t{1} << 22U;
 
 // Of the health vectors that one body holds: each one's name, less kHealthSuffix.
 using Labels = std::vector<std::string>;
@@ -65,8 +65,8 @@ class HealthOutputs {
         labels.emplace_back(node.outputs[slot].name);
       }
       if (!node.runs.empty()) lift(body, node, labels);
-      if (labels.size() > kMostOutputs)
-        throw Error(fmt::format("it would get more than {} outputs; select fewer", kMostOutputs));
+      if (labels.size() > kMostHealthOutputs)
+        throw Error(fmt::format("it would get more than {} outputs; select fewer", kMostHealthOutputs));
     }
     open_.pop_back();
     return labels;

@@ -19,7 +19,7 @@ using wire::payload_of;
 // A few bytes could otherwise ask for any amount of memory.
 constexpr int64_t kMostOutputs = 1 << 16;
 
-Type type_of(int64_t number, bool is_reference) {
+Type tf_type_of(int64_t number, bool is_reference) {
   constexpr int64_t kReference = 100;
   const auto code = static_cast<int32_t>(number % kReference);
   const DType dtype = dtype_of(code);
@@ -80,7 +80,7 @@ bool add_outputs(graph::Graph& graph, const Body& body, Node& node, const OpDef&
     }
     for (size_t index = 0; index < types.size(); ++index) {
       node.outputs.push_back(
-          {type_of(types[index], result.is_reference),
+          {tf_type_of(types[index], result.is_reference),
            body.role == Body::kFunction ? graph.keep({":", result.name, ":", std::to_string(index)}) : ""});
     }
   }

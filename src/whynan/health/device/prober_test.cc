@@ -15,7 +15,7 @@ using testing::expect_summary;
 using testing::plain_loop;
 using testing::Spy;
 
-constexpr float kInf = std::numeric_limits<float>::infinity();
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
 constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 class Probes : public testing::OnEachBackend {
@@ -146,7 +146,7 @@ TEST_P(Probes, KeepsTheOperandsOfEachPatternsFirstElement) {
     const Shape shape = {rows, 3};
     const Shape transposed = {4, 4 * rows};
     const Shape one_row = {3};
-    const std::vector<float> divisors = {2, 0, kInf};
+    const std::vector<float> divisors = {2, 0, kInfinity};
     std::vector<float> numerators(rows * 3, 6);
     std::vector<float> quotients(rows * 3);
     numerators[rows + rows - 2] = numerators[rows + rows - 1] = 0;
@@ -166,7 +166,7 @@ TEST_P(Probes, KeepsTheOperandsOfEachPatternsFirstElement) {
         seen.emplace_back(witness.position, load_element(DType::kFloat32, &witness.bits[1]),
                           load_element(DType::kFloat32, &witness.bits[2]));
       }
-      EXPECT_EQ(seen, (decltype(seen){{first_nan, 0, 0}, {1, 6, 0}, {2, 6, kInf}}));
+      EXPECT_EQ(seen, (decltype(seen){{first_nan, 0, 0}, {1, 6, 0}, {2, 6, kInfinity}}));
     }
   }
 }
