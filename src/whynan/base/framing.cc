@@ -1,11 +1,10 @@
 #include "whynan/base/framing.h"
 
-#include <isa-l/crc.h>
-
-#include <algorithm>
 #include <bit>
 #include <cstdint>
 #include <cstring>
+
+#include "whynan/base/crc32c.h"
 
 namespace whynan {
 namespace {
@@ -14,18 +13,8 @@ static_assert(std::endian::native == std::endian::little, "frames are copied as 
 
 constexpr size_t kHeaderSize = sizeof(uint64_t) + sizeof(uint32_t);
 
-uint32_t extend_crc(uint32_t crc, std::string_view bytes) {
-  while (!bytes.empty()) {
-    const size_t part = std::min<size_t>(bytes.size(), 1U << 30U);  // ISA-L takes an int
-    crc = crc32_iscsi(reinterpret_cast<unsigned char*>(const_cast<char*>(bytes.data())),
-                      static_cast<int>(part), crc);
-    bytes.remove_prefix(part);
-  }
-  return crc;
-}
-
 uint32_t masked_crc(std::string_view head, std::string_view tail = {}) {
-  return std::rotr(~extend_crc(extend_crc(~0U, head), tail), 15) + 0xa282ead8U;
+  return mask_crc32c(extend_crc32c(extend_crc32c(0, head), tail));
 }
 
 template <class Word>

@@ -22,3 +22,9 @@ whynan_layer(conversions
 if(WHYNAN_TESTS)
   target_compile_definitions(conversions_test PRIVATE WHYNAN_REFERENCE="${PROJECT_SOURCE_DIR}/tests/reference")
 endif()
+
+# Weight files. libzip brings OpenSSL, so only the native program may link this.
+whynan_layer(weights
+  SOURCES weights/array.cc weights/blob.cc weights/gguf.cc weights/listing.cc weights/numpy.cc weights/recognise.cc
+    weights/safetensors.cc weights/weights.cc weights/zip.cc
+  USES whynan_models PkgConfig::WHYNAN_ZIP nlohmann_json::nlohmann_json)

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <unistd.h>
 
+#include "whynan/base/paths.h"
 #include "whynan/formats/model/fields.h"
 #include "whynan/formats/onnx/onnx.h"
 #include "whynan/formats/tf_graph/tf_graph.h"
@@ -65,11 +66,6 @@ void copy_tree(const fs::path& from, const fs::path& to) {
   make_folders(to);
   for (const fs::directory_entry& entry : fs::directory_iterator(from))
     copy_tree(entry, to / entry.path().filename());
-}
-
-bool is_within(const fs::path& path, const fs::path& folder) {
-  const fs::path relative = fs::weakly_canonical(path).lexically_relative(fs::weakly_canonical(folder));
-  return !relative.empty() && *relative.begin() != "..";
 }
 
 bool is_same_file(const fs::path& a, const fs::path& b) {

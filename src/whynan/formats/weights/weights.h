@@ -4,6 +4,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "whynan/tensor/tensor_view.h"
 
@@ -22,16 +23,24 @@ struct StoredTensor {
   bool is_quantised = false;  // then `read` gives the blocks' scales, whose type is `dtype`
   int64_t bytes = 0;          // in the file
   // Memory does not grow with the tensor. Throws Error for damage that the header did not show.
+  // It may be called again, and from any thread. Its messages name the file and the key.
   std::function<void(const PieceHandler&)> read;
+  Shape scale_shape;     // of a quantised tensor's scales: `shape`, with its last axis counting scales
+  bool is_named = true;  // false for a file that is one bare array, whose key is then the file's stem
 };
 
 struct Checkpoint {
   std::vector<StoredTensor> tensors;
-  std::vector<std::string> errors;  // each names a file that could not be read, and the cause
+  std::vector<std::string> errors;   // each names a file that could not be read, and the cause
+  std::vector<std::string> skipped;  // likewise, for sound files or arrays of a kind that is not read
 };
 
 // Reads the headers of a weight file, of an index with its shards, or of all such in a folder.
 Checkpoint open(const std::filesystem::path& path);
+
+// The same for one file's bytes, as a fuzzer has them. The name's extension and the content choose the
+// parser.
+Checkpoint open_bytes(std::string bytes, const std::filesystem::path& name);
 
 // Whether the path is one for `open`, and no trace or dump.
 bool holds_weights(const std::filesystem::path& path);

@@ -1,0 +1,270 @@
+#include "whynan/formats/weights/weights.h"
+
+#include <fmt/core.h>
+
+#include <charconv>
+#include <set>
+#include <unordered_set>
+
+#include "whynan/formats/weights/parsers.h"
+#include "whynan/formats/weights/recognise.h"
+
+namespace whynan::weights {
+namespace {
+
+namespace fs = std::filesystem;
+
+bool is_file(const fs::path& path) {
+  std::error_code missing;
+  return fs::is_regular_file(path, missing);
+}
+
+bool is_folder(const fs::path& path) {
+  std::error_code missing;
+  return fs::is_directory(path, missing);
+}
+
+// Even as a link to nothing.
+bool is_there(const fs::path& path) {
+  std::error_code missing;
+  return fs::exists(fs::symlink_status(path, missing));
+}
+
+fs::path with_suffix(fs::path path, std::string_view suffix) { return path += suffix; }
+fs::path tf_index_of(fs::path data_shard) { return data_shard.replace_extension(".index"); }
+
+// The index of a SavedModel's variables, if this is its graph.
+std::optional<fs::path> variables_of(const fs::path& path) {
+  fs::path index = path.parent_path() / "variables" / "variables.index";
+  if (path.stem() == "saved_model" && is_there(index)) return index;
+  return std::nullopt;
+}
+
+// Visits the files of a folder and of those in it, each folder once. Hidden ones belong to Git or to a cache.
+class FolderWalk {
+ public:
+  using Visit = std::function<void(const std::vector<fs::path>& files)>;
+
+  FolderWalk(Visit visit, std::vector<std::string>& errors) : visit_(std::move(visit)), errors_(errors) {}
+
+  void walk(const fs::path& folder) try {
+    if (!seen_.insert(fs::canonical(folder)).second) return;
+    std::vector<fs::path> files;
+    std::vector<fs::path> folders;
+    for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+      if (entry.path().filename().string().starts_with('.')) continue;
+      (is_folder(entry) ? folders : files).push_back(entry);
+    }
+    std::ranges::sort(files);
+    std::ranges::sort(folders);
+    visit_(files);
+    for (const fs::path& inner : folders) walk(inner);
+  } catch (const fs::filesystem_error& error) {
+    errors_.push_back(fmt::format("{}: cannot be read: {}", folder.string(), error.code().message()));
+  }
+
+ private:
+  Visit visit_;
+  std::vector<std::string>& errors_;
+  std::set<fs::path> seen_;
+};
+
+class Opener {
+ public:
+  Checkpoint checkpoint;
+
+  void open_named(const fs::path& path) {
+    const Promise promise = promise_of(path);
+    if (is_folder(path)) {
+      FolderWalk([&](const auto& files) { open_found(files); }, checkpoint.errors).walk(path);
+    } else if (!is_there(path) && is_there(with_suffix(path, ".index"))) {
+      open_file(with_suffix(path, ".index"));
+    } else if (const auto variables = variables_of(path)) {
+      open_file(*variables);
+    } else if (promise == Promise::kTfData) {
+      open_file(tf_index_of(path));
+    } else if (promise == Promise::kShardIndex || path.extension() == ".json") {
+      open_index(path, true, false);
+    } else if (promise == Promise::kOtherFormat && is_file(path)) {
+      skip_format(path);
+    } else {
+      open_file(path);
+    }
+  }
+
+  void open_source(const SourcePtr& source) {
+    guarded(source->path, [&] {
+      Listing listing(source);
+      list_file(listing);
+      for (const auto& [path, blob] : listing.data_files()) claim(path);
+      listing.finish(checkpoint);
+    });
+  }
+
+ private:
+  template <class Work>
+  void guarded(const fs::path& path, Work work) try {
+    work();
+  } catch (const Error& error) {
+    fail(path, error.what());
+  } catch (const fs::filesystem_error& error) {
+    fail(path, fmt::format("{} cannot be read: {}", excerpt(error.path1().string()), error.code().message()));
+  }
+
+  void fail(const fs::path& path, std::string_view cause) {
+    const std::string name = path.string() + ": ";
+    checkpoint.errors.push_back((cause.starts_with(name) ? "" : name).append(cause));
+  }
+  void skip(const fs::path& path, std::string_view cause) {
+    checkpoint.skipped.push_back(fmt::format("{}: {}", path.string(), cause));
+  }
+  void skip_format(const fs::path& path) {
+    skip(path, fmt::format("the {} format is not read", path.extension().string()));
+  }
+
+  // Whether this is the first time. Two names for one blob, as a snapshot has for equal files, are two files.
+  bool claim(const fs::path& path) { return claimed_.insert(path.lexically_normal()).second; }
+  [[nodiscard]] bool is_claimed(const fs::path& path) const {
+    return claimed_.contains(path.lexically_normal());
+  }
+
+  void open_file(const fs::path& path) {
+    if (claim(path)) open_source(std::make_shared<Source>(Source{path}));
+  }
+
+  // Files that may belong to another come after those that may own them.
+  void open_found(const std::vector<fs::path>& files) {
+    std::map<Promise, std::vector<fs::path>> found;
+    for (const fs::path& file : files) found[promise_of(file)].push_back(file);
+    const bool has_others = found.contains(Promise::kWeights) || found.contains(Promise::kMaybeWeights);
+    for (const fs::path& file : found[Promise::kShardIndex]) open_index(file, false, has_others);
+    for (const fs::path& file : found[Promise::kWeights]) {
+      if (!is_claimed(file)) check_numbering(file);
+      open_file(file);
+    }
+    std::set<fs::path> tf_indexes;
+    for (const fs::path& file : found[Promise::kTfData]) tf_indexes.insert(tf_index_of(file));
+    for (const fs::path& index : tf_indexes) open_file(index);
+    for (const fs::path& file : found[Promise::kMaybeWeights]) open_if_weights(file);
+    for (const fs::path& file : found[Promise::kOtherFormat]) {
+      const bool is_metadata = file.filename() == "fingerprint.pb" || file.filename() == "keras_metadata.pb";
+      if (!is_claimed(file) && !is_metadata && !variables_of(file)) skip_format(file);
+    }
+  }
+
+  void open_if_weights(const fs::path& path) {
+    if (is_claimed(path)) return;
+    guarded(path, [&] {
+      const MappedFile file(path);
+      const bool is_bin = path.extension() != ".index";
+      const bool must_be = path.filename().string().find("pytorch_model") != std::string::npos;
+      if (is_recognised(file.bytes()) || (is_bin && (must_be || why_unusable(file.bytes())))) {
+        open_file(path);
+      } else if (is_bin) {
+        skip(path, "its format is not one that is read");
+      }
+    });
+  }
+
+  // Shards named as in model-00001-of-00003.gguf tell of each other without an index.
+  void check_numbering(const fs::path& path) {
+    constexpr size_t kDigits = 5;
+    constexpr std::string_view kOf = "-of-";
+    const std::string name = path.filename();
+    const size_t of = name.rfind(kOf);
+    if (of == std::string::npos || of <= kDigits || name[of - kDigits - 1] != '-') return;
+    const std::string_view digits = std::string_view(name).substr(of + kOf.size(), kDigits);
+    int count = 0;
+    if (std::from_chars(digits.begin(), digits.end(), count).ptr != digits.begin() + kDigits) return;
+    const auto shard = [&](int number) {
+      return path.parent_path() /
+             std::string(name).replace(of - kDigits, kDigits, fmt::format("{:05}", number));
+    };
+    if (!numbered_.insert(shard(0)).second) return;
+    // Some count from 0, and then the last number is the count or one less.
+    for (int number = 1; number <= (is_there(shard(0)) ? count - 1 : count); ++number) {
+      if (is_there(shard(number)) || is_claimed(shard(number))) continue;
+      return fail(shard(number), fmt::format("this shard of {} is missing", count));
+    }
+  }
+
+  void open_index(const fs::path& index, bool is_named, bool has_others) {
+    guarded(index, [&] {
+      const MappedFile file(index);
+      if (const auto cause = why_unusable(file.bytes())) throw Error(*cause);
+      const auto shards = read_shard_index(file.bytes());
+      if (shards.empty() && is_named) throw Error("not an index of shards: it has no weight_map");
+      // A download of one format alone still brings the other formats' indexes.
+      const auto is_fetched = [&](const auto& shard) { return is_there(path_beside(index, shard.first)); };
+      if (has_others && !shards.empty() && std::ranges::none_of(shards, is_fetched))
+        return skip(index, "none of its shards is here");
+      for (const auto& shard : shards) guarded(index, [&] { open_shard(index, shard.first, shard.second); });
+    });
+  }
+
+  void open_shard(const fs::path& index, const std::string& name, const std::vector<std::string>& keys) {
+    const fs::path path = path_beside(index, name);
+    if (!claim(path)) return;
+    if (!is_file(path)) throw Error(fmt::format("its shard {} is missing", excerpt(name)));
+    const size_t tensors_before = checkpoint.tensors.size();
+    const size_t notes_before = checkpoint.errors.size() + checkpoint.skipped.size();
+    open_source(std::make_shared<Source>(Source{path}));
+    if (checkpoint.errors.size() + checkpoint.skipped.size() > notes_before) return;
+    std::unordered_set<std::string_view> held;
+    for (const StoredTensor& tensor : std::span(checkpoint.tensors).subspan(tensors_before)) {
+      // A sparse or wrapped tensor is listed as its parts, under its key.
+      for (size_t end = 0; end != std::string::npos;) {
+        end = tensor.key.find('.', end + 1);
+        held.insert(std::string_view(tensor.key).substr(0, end));
+      }
+    }
+    for (const std::string& key : keys) {
+      if (!held.contains(key))
+        throw Error(about(key, fmt::format("it is missing from its shard {}", excerpt(name))));
+    }
+  }
+
+  std::set<fs::path> claimed_;
+  std::set<fs::path> numbered_;
+};
+
+bool is_weight_file(const fs::path& path) try {
+  const Promise promise = promise_of(path);
+  if (promise != Promise::kMaybeWeights)
+    return promise != Promise::kNothing && promise != Promise::kOtherFormat;
+  const MappedFile file(path);
+  return is_recognised(file.bytes()) || why_unusable(file.bytes());
+} catch (const Error&) {
+  return false;
+}
+
+}  // namespace
+
+Checkpoint open(const fs::path& path) {
+  Opener opener;
+  opener.open_named(path);
+  return std::move(opener.checkpoint);
+}
+
+Checkpoint open_bytes(std::string bytes, const fs::path& name) {
+  Opener opener;
+  opener.open_source(std::make_shared<Source>(Source{name, std::move(bytes)}));
+  return std::move(opener.checkpoint);
+}
+
+bool holds_weights(const fs::path& path) try {
+  if (!is_there(path)) return is_there(with_suffix(path, ".index")) || promise_of(path) != Promise::kNothing;
+  if (!is_folder(path))
+    return promise_of(path) != Promise::kNothing || is_recognised(MappedFile(path).bytes());
+  bool has_weights = false;
+  std::vector<std::string> errors;
+  FolderWalk(
+      [&](const auto& files) { has_weights = has_weights || std::ranges::any_of(files, is_weight_file); },
+      errors)
+      .walk(path);
+  return has_weights;
+} catch (const Error&) {
+  return false;
+}
+
+}  // namespace whynan::weights
