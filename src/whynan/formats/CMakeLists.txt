@@ -25,6 +25,7 @@ endif()
 
 # Weight files. libzip brings OpenSSL, so only the native program may link this.
 whynan_layer(weights
-  SOURCES weights/array.cc weights/blob.cc weights/gguf.cc weights/listing.cc weights/numpy.cc weights/recognise.cc
-    weights/safetensors.cc weights/weights.cc weights/zip.cc
+  SOURCES weights/array.cc weights/blob.cc weights/gguf.cc weights/listing.cc weights/numpy.cc weights/onnx.cc
+    weights/pickle.cc weights/recognise.cc weights/safetensors.cc weights/tf_checkpoint.cc weights/torch.cc
+    weights/weights.cc weights/zip.cc
   USES whynan_models PkgConfig::WHYNAN_ZIP nlohmann_json::nlohmann_json)

@@ -186,8 +186,7 @@ void list_gguf(Listing& out) {
   if (version != 2 && version != 3)
     throw Error(fmt::format("GGUF version {}; only 2 and 3 are read", version));
   const auto count = in.number<uint64_t>();
-  if (count > kMostTensors)
-    throw Error(fmt::format("its {} tensors are past the limit of {}", count, kMostTensors));
+  if (count > kMostTensors) throw_too_many();
   const uint32_t alignment = read_metadata(in, in.number<uint64_t>());
   std::vector<Entry> entries;
   while (entries.size() < count) entries.push_back(read_entry(in));

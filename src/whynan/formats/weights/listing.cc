@@ -31,10 +31,7 @@ StoredTensor& Listing::add(std::string_view key, Array array) {
 
 StoredTensor& Listing::add(StoredTensor tensor) {
   key_bytes_ += tensor.key.size();
-  if (tensors_.size() == kMostTensors || key_bytes_ > kMostKeyBytes) {
-    throw Error(fmt::format("the file is past the limit of {} tensors, or {} MiB of keys", kMostTensors,
-                            kMostKeyBytes >> 20U));
-  }
+  if (tensors_.size() == kMostTensors || key_bytes_ > kMostKeyBytes) throw_too_many();
   if (tensor.file.empty()) tensor.file = path();
   if (tensor.type.empty()) tensor.type = info(tensor.dtype).name;
   tensor.is_named = !tensor.key.empty();
@@ -98,6 +95,11 @@ void Listing::Notes::append_to(std::vector<std::string>& lines, const fs::path& 
   if (count == 0) return;
   lines.push_back(fmt::format("{}: {}", path.string(), first));
   if (count > 1) lines.back() += fmt::format(" (and {} more)", count - 1);
+}
+
+void throw_too_many() {
+  throw Error(fmt::format("the file is past the limit of {} tensors, or {} MiB of keys", kMostTensors,
+                          kMostKeyBytes >> 20U));
 }
 
 std::string excerpt(std::string_view text) {

@@ -65,6 +65,7 @@ class Listing {
 
 inline constexpr size_t kMostTensors = 500'000;
 inline constexpr size_t kMostKeyBytes = size_t{64} << 20U;  // of all in a file together
+[[noreturn]] void throw_too_many();
 
 // Text from a file, short enough for a message.
 std::string excerpt(std::string_view text);

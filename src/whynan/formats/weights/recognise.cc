@@ -10,15 +10,17 @@ using Parser = void (*)(Listing&);
 
 void list_zip(Listing& out) {
   const ZipEntries entries = read_zip(out);
-  list_npz(entries, out);
+  (is_torch_archive(entries) ? list_torch : list_npz)(entries, out);
 }
 
-constexpr std::array<std::pair<std::string_view, Parser>, 5> kParserByExtension = {{
+constexpr std::array<std::pair<std::string_view, Parser>, 7> kParserByExtension = {{
     {".safetensors", list_safetensors},
     {".sft", list_safetensors},
     {".npy", list_npy},
     {".npz", list_zip},
     {".gguf", list_gguf},
+    {".onnx", list_onnx},
+    {".index", list_tf_checkpoint},
 }};
 constexpr std::array kTorchExtensions = {".pt"sv, ".pth"sv, ".ckpt"sv};
 constexpr std::array kOtherExtensions = {
@@ -53,7 +55,8 @@ Parser parser_by_content(std::string_view bytes) {
   if (bytes.starts_with("PK\x03\x04") || bytes.starts_with("PK\x05\x06")) return list_zip;
   if (bytes.starts_with("\x93NUMPY")) return list_npy;
   if (bytes.starts_with("GGUF")) return list_gguf;
-  return nullptr;
+  if (is_tf_index(bytes)) return list_tf_checkpoint;
+  return is_onnx(bytes) ? list_onnx : nullptr;
 }
 
 // It starts with a pickled magic number.

@@ -17,7 +17,7 @@ class JsonWalker : public nlohmann::json_sax<nlohmann::json> {
   void walk(std::string_view text) {
     if (text.size() > kMostHeaderBytes)
       throw Error(fmt::format("its JSON is past the limit of {} bytes", kMostHeaderBytes));
-    nlohmann::json::sax_parse(text, this);
+    nlohmann::json::sax_parse(text, static_cast<json_sax*>(this));
   }
 
  protected:
@@ -85,8 +85,7 @@ class HeaderWalker : public JsonWalker {
   void on_key() override {
     if (path_.size() == 2 && is_in_tensor() && path_[1] == "shape") entries.back().has_shape = true;
     if (path_.size() != 1 || path_[0] == "__metadata__") return;
-    if (entries.size() == kMostTensors)
-      throw Error(fmt::format("it is past the limit of {} tensors", kMostTensors));
+    if (entries.size() == kMostTensors) throw_too_many();
     entries.push_back({path_[0]});
   }
   void on_text(std::string& text) override {

@@ -5,6 +5,7 @@
 #include <charconv>
 #include <set>
 #include <unordered_set>
+#include <utility>
 
 #include "whynan/formats/weights/parsers.h"
 #include "whynan/formats/weights/recognise.h"
@@ -113,7 +114,7 @@ class Opener {
 
   void fail(const fs::path& path, std::string_view cause) {
     const std::string name = path.string() + ": ";
-    checkpoint.errors.push_back((cause.starts_with(name) ? "" : name).append(cause));
+    checkpoint.errors.push_back((cause.starts_with(name) ? "" : name) + std::string(cause));
   }
   void skip(const fs::path& path, std::string_view cause) {
     checkpoint.skipped.push_back(fmt::format("{}: {}", path.string(), cause));
@@ -228,6 +229,11 @@ class Opener {
   std::set<fs::path> numbered_;
 };
 
+// A trace or a dump may keep tensors in weight files of its own.
+bool is_part_of_run(const fs::path& path) {
+  return path.extension() == ".journal" || path.filename().string().starts_with("tfdbg_events");
+}
+
 bool is_weight_file(const fs::path& path) try {
   const Promise promise = promise_of(path);
   if (promise != Promise::kMaybeWeights)
@@ -257,12 +263,15 @@ bool holds_weights(const fs::path& path) try {
   if (!is_folder(path))
     return promise_of(path) != Promise::kNothing || is_recognised(MappedFile(path).bytes());
   bool has_weights = false;
+  bool is_first = true;
+  bool is_run = false;
   std::vector<std::string> errors;
-  FolderWalk(
-      [&](const auto& files) { has_weights = has_weights || std::ranges::any_of(files, is_weight_file); },
-      errors)
-      .walk(path);
-  return has_weights;
+  const auto visit = [&](const std::vector<fs::path>& files) {
+    if (std::exchange(is_first, false)) is_run = std::ranges::any_of(files, is_part_of_run);
+    has_weights = has_weights || std::ranges::any_of(files, is_weight_file);
+  };
+  FolderWalk(visit, errors).walk(path);
+  return has_weights && !is_run;
 } catch (const Error&) {
   return false;
 }

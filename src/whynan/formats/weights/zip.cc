@@ -105,7 +105,7 @@ ZipEntries read_zip(Listing& file) {
   WatchedBytes watched{file.bytes()};
   const Archive archive = open_archive(watched);
   const auto count = static_cast<uint64_t>(zip_get_num_entries(archive.get(), 0));
-  if (count > kMostTensors) throw Error(fmt::format("it is past the limit of {} zip members", kMostTensors));
+  if (count > kMostTensors) throw_too_many();
   ZipEntries entries;
   for (uint64_t index = 0; index < count; ++index) {
     zip_stat_t status;
