@@ -8,6 +8,9 @@ namespace whynan {
 struct Difference {
   double largest_absolute = 0;
   double largest_relative = 0;
+  // Where each is, if the elements were compared and some differ.
+  std::optional<Shape> absolute_index;
+  std::optional<Shape> relative_index;
 };
 
 // A tensor of a weight file, or the outputs of one site of a run.

@@ -41,6 +41,7 @@ int export_trace(const ExportOptions& options);
 
 // These add their subcommand, and return what runs it.
 std::function<int()> add_instrument(CLI::App& app);
+std::function<int()> add_scan(CLI::App& app);
 std::function<int()> add_serve(CLI::App& app);
 std::function<int()> add_strip(CLI::App& app);
 std::function<int()> add_inspect(CLI::App& app);

@@ -1,6 +1,7 @@
 #include "whynan/cli/output.h"
 
 #include <fmt/core.h>
+#include <sys/stat.h>
 
 #include <cstring>
 #include <fstream>
@@ -9,11 +10,25 @@
 #include "whynan/report/terminal.h"
 
 namespace whynan::cli {
+namespace {
+
+bool is_stderr(std::FILE* stream) {
+  struct stat ours {};
+  struct stat errors {};
+  return fstat(fileno(stream), &ours) == 0 && fstat(fileno(stderr), &errors) == 0 &&
+         ours.st_dev == errors.st_dev && ours.st_ino == errors.st_ino;
+}
+
+}  // namespace
 
 int deliver(const Report& report, const OutputOptions& options, std::FILE* stream) {
   const std::string text = to_terminal(report, {wants_colour(fileno(stream)), options.show_ignored});
   bool delivered =
       std::fwrite(text.data(), 1, text.size(), stream) == text.size() && std::fflush(stream) == 0;
+  // A report that goes to a file or a pipe must not take the errors out of sight.
+  if (!is_stderr(stream)) {
+    for (const std::string& error : report.errors) fmt::print(stderr, "whynan: {}\n", inert(error));
+  }
   if (!options.json.empty()) {
     std::ofstream file(options.json);
     if (!(file << to_json(report) << std::flush)) {

@@ -6,7 +6,9 @@ namespace whynan::json {
 namespace {
 
 Json of_health(const Health& health) {
-  const auto if_known = [&](uint32_t fields, const Json& value) { return health.knows(fields) ? value : Json(); };
+  const auto if_known = [&](uint32_t fields, const Json& value) {
+    return health.knows(fields) ? value : Json();
+  };
   return {{"count", if_known(Health::kCount, health.count)},
           {"nan", if_known(Health::kNonFiniteCounts, health.nan)},
           {"neg_inf", if_known(Health::kNonFiniteCounts, health.neg_inf)},
@@ -23,7 +25,10 @@ Json of_health(const Health& health) {
 }
 
 Json of_difference(const Difference& difference) {
-  return {{"absolute", strict(difference.largest_absolute)}, {"relative", strict(difference.largest_relative)}};
+  return {{"absolute", strict(difference.largest_absolute)},
+          {"relative", strict(difference.largest_relative)},
+          {"absolute_index", or_null(difference.absolute_index)},
+          {"relative_index", or_null(difference.relative_index)}};
 }
 
 Json of_row(const TensorRow& row) {

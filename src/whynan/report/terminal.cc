@@ -4,20 +4,17 @@
 #include <fmt/ranges.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "whynan/analysis/phrases.h"
+#include "whynan/report/terminal_tables.h"
 
 namespace whynan {
 namespace {
 
 using fmt::format;
-
-constexpr std::string_view kRed = "1;31";
-constexpr std::string_view kYellow = "1;33";
-constexpr std::string_view kGreen = "32";
-constexpr std::string_view kBold = "1";
-constexpr std::string_view kDim = "2";
+using namespace terminal;
 
 std::string what_ran(const std::string& op, Phase phase, const Stack& stack) {
   std::string text = phase == Phase::kBackward && op != "input" && op != "load" ? "backward of " + op : op;
@@ -37,6 +34,17 @@ class Page {
   Page(const Report& report, const TerminalOptions& options) : report_(report), options_(options) {}
 
   std::string render() {
+    // The verdict comes last, where a long table cannot push it off the screen.
+    if (report_.tensors && report_.subject != Subject::kRun)
+      text_ += tensor_lines(*report_.tensors, report_.subject, options_.colour);
+    if (report_.precision) text_ += precision_lines(*report_.precision, options_.colour);
+    report_.subject == Subject::kRun ? add_run() : add_check();
+    for (const std::string& error : report_.errors) styled_row("error", styled(kRed, error));
+    return std::move(text_);
+  }
+
+ private:
+  void add_run() {
     const bool is_healthy = report_.verdict == Verdict::kHealthy;
     is_healthy ? add_healthy_line() : add_findings();
     if (options_.show_ignored) {
@@ -44,16 +52,66 @@ class Page {
     } else if (!is_healthy && !report_.ignored.empty()) {
       row("ignored", counted(std::ssize(report_.ignored), "harmless source") + " (--show-ignored)");
     }
-    if (is_healthy) return text_;
+    if (is_healthy) return;
     for (const Gap& gap : report_.unwatched) row("unwatched", gap_text(gap));
     if (!report_.cut_short.empty()) row("note", "the run was cut short: " + report_.cut_short);
     row("trace", report_.trace);
-    return text_;
   }
 
- private:
+  // A scan or a diff.
+  void add_check() {
+    if (report_.verdict == Verdict::kHealthy) {
+      add_headline(kGreen, "healthy", report_.summary);
+    } else if (report_.verdict == Verdict::kUnchecked) {
+      add_headline(kYellow, "UNCHECKED", report_.summary);
+      if (!report_.findings.empty()) row("warning", report_.findings[0].harm);
+    } else if (!report_.findings.empty()) {
+      add_first_problem(report_.findings[0]);
+    }
+    add_other_problems();
+    if (report_.verdict == Verdict::kFault || report_.verdict == Verdict::kWarning)
+      row("checked", report_.summary);
+    for (const Gap& gap : report_.unwatched) row("unwatched", gap_text(gap));
+  }
+
+  void add_first_problem(const Finding& finding) {
+    add_headline(finding);
+    const Frame* frame = finding.stack.user_frame();
+    if (frame != nullptr && frame->line == 0) {
+      row("file", frame->file);
+    } else {
+      add_place("where", finding);
+    }
+    row("why", finding.explanation + (finding.inferred ? " [inferred]" : ""));
+    if (!finding.fix.empty()) row("fix", finding.fix);
+  }
+
+  void add_other_problems() {
+    if (report_.findings.size() < 2) return;
+    const auto others = std::span(report_.findings).subspan(1);
+    if (others[0].op != "load" || !report_.tensors) {
+      for (const Finding& finding : others) add_also(finding);
+      return;
+    }
+    const int64_t faults = std::count_if(others.begin(), others.end(), [](const Finding& finding) {
+      return finding.severity == Severity::kFault;
+    });
+    std::vector<std::string> parts;
+    if (faults > 0) parts.push_back(counted(faults, "fault"));
+    if (faults < std::ssize(others)) parts.push_back(counted(std::ssize(others) - faults, "warning"));
+    row("also", format("{}, at the top of the table", fmt::join(parts, " and ")));
+  }
+
+  void add_headline(std::string_view style, std::string_view verdict, std::string_view text) {
+    text_ += format("whynan: {}  {}\n", styled(style, verdict), inert(text));
+  }
+  void add_headline(const Finding& finding) {
+    const bool is_fault = finding.severity == Severity::kFault;
+    add_headline(is_fault ? kRed : kYellow, is_fault ? "FAULT" : "WARNING", finding.harm);
+  }
+
   [[nodiscard]] std::string styled(std::string_view style, std::string_view text) const {
-    return options_.colour ? format("\x1b[{}m{}\x1b[0m", style, inert(text)) : inert(text);
+    return terminal::styled(style, text, options_.colour);
   }
 
   void styled_row(std::string_view label, const std::string& text) {
@@ -76,31 +134,26 @@ class Page {
     for (const Gap& gap : report_.unwatched) parts.push_back("unwatched: " + gap_text(gap));
     if (!report_.cut_short.empty()) parts.push_back("the run was cut short: " + report_.cut_short);
     parts.push_back("trace " + report_.trace);
-    text_ +=
-        format("whynan: {}  {}\n", styled(kGreen, "healthy"), inert(format("{}", fmt::join(parts, "; "))));
+    add_headline(kGreen, "healthy", format("{}", fmt::join(parts, "; ")));
   }
 
   void add_findings() {
     if (report_.verdict == Verdict::kUnchecked) {
-      text_ += format("whynan: {}  {}\n", styled(kYellow, "UNCHECKED"),
-                      report_.ops == 0 ? "nothing could be watched"
-                                       : "no fault was found, but part of the run was not watched");
+      add_headline(kYellow, "UNCHECKED",
+                   report_.ops == 0 ? "nothing could be watched"
+                                    : "no fault was found, but part of the run was not watched");
     }
     for (const Finding& finding : report_.findings) {
-      if (&finding == report_.findings.data()) {
-        add_root_cause(finding);
-      } else {
-        row("also",
-            format("{}{}{}: {}", place_if_known(finding.stack),
-                   what_ran(finding.op, finding.phase, finding.stack), on_ranks(finding), finding.harm));
-      }
+      &finding == report_.findings.data() ? add_root_cause(finding) : add_also(finding);
     }
   }
 
-  void add_root_cause(const Finding& finding) {
-    const bool is_fault = finding.severity == Severity::kFault;
-    text_ += format("whynan: {}  {}\n", styled(is_fault ? kRed : kYellow, is_fault ? "FAULT" : "WARNING"),
-                    inert(finding.harm));
+  void add_also(const Finding& finding) {
+    row("also", format("{}{}{}: {}", place_if_known(finding.stack),
+                       what_ran(finding.op, finding.phase, finding.stack), on_ranks(finding), finding.harm));
+  }
+
+  void add_place(std::string_view label, const Finding& finding) {
     std::string ran = what_ran(finding.op, finding.phase, finding.stack);
     if (!finding.birth.iteration.empty())
       ran += format(", in loop iteration {}", fmt::join(finding.birth.iteration, "."));
@@ -109,17 +162,22 @@ class Page {
     ran += on_ranks(finding);
     const Frame* frame = finding.stack.user_frame();
     if (finding.birth.kind == BirthKind::kUnrecorded) {
-      row("born", "in an op that was not recorded");
+      row(label, "in an op that was not recorded");
     } else if (frame == nullptr) {
-      row("born", ran);
+      row(label, ran);
     } else {
-      styled_row("born", format("{}  {}    {}", inert(place(finding.stack)), styled(kBold, frame->source),
-                                inert(ran)));
+      styled_row(label, format("{}  {}    {}", inert(place(finding.stack)), styled(kBold, frame->source),
+                               inert(ran)));
     }
     if (frame != nullptr && frame != finding.stack.frames.data()) {
       const Frame& inner = finding.stack.frames.front();
       row("inside", format("{}  {}", place(inner.file, inner.line), inner.source));
     }
+  }
+
+  void add_root_cause(const Finding& finding) {
+    add_headline(finding);
+    add_place("born", finding);
     row("why", finding.explanation + (finding.inferred ? " [inferred]" : ""));
     std::vector<std::string> stops;
     for (const Stop& stop : finding.path) stops.push_back(stop_text(stop));

@@ -1,0 +1,3 @@
+whynan_layer(scan
+  SOURCES compare.cc distance.cc judge.cc ledger.cc scan.cc values.cc
+  USES whynan_analysis whynan_weights)
