@@ -26,7 +26,9 @@ Json of_health(const Health& health) {
 
 Json of_difference(const Difference& difference) {
   return {{"absolute", strict(difference.largest_absolute)},
-          {"relative", strict(difference.largest_relative)}};
+          {"relative", strict(difference.largest_relative)},
+          {"absolute_index", or_null(difference.absolute_index)},
+          {"relative_index", or_null(difference.relative_index)}};
 }
 
 Json of_row(const TensorRow& row) {
