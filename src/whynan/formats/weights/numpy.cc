@@ -110,12 +110,11 @@ Shape fortran_strides(const Shape& shape, DType dtype) {
 void list_npy(Listing& out) { add_npy("", out.blob_of(out.bytes()), out); }
 
 void list_npz(const ZipEntries& entries, Listing& out) {
-  constexpr std::string_view kExtension = ".npy";
   bool has_arrays = entries.empty();
   for (const ZipEntry& entry : entries) {
-    if (!entry.name.ends_with(kExtension)) continue;
+    if (!is_npy_member(entry)) continue;
     has_arrays = true;
-    const std::string key = entry.name.substr(0, entry.name.size() - kExtension.size());
+    const std::string key = entry.name.substr(0, entry.name.rfind('.'));
     out.naming(key, [&] { add_npy(key, entry.blob, out); });
   }
   if (!has_arrays) throw Error("a zip archive with neither PyTorch's data.pkl nor .npy arrays");

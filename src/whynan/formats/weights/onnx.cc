@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <charconv>
+#include <set>
 
 #include "whynan/base/paths.h"
 #include "whynan/formats/onnx/schema.h"
@@ -44,12 +45,14 @@ constexpr int64_t kStringType = 8;
 
 Type type_of(int64_t code) {
   constexpr int64_t kFirstLate = 21;
-  constexpr std::array<Type, 6> kLate = {{{DType::kUInt8, "uint4", 4},
+  constexpr std::array<Type, 8> kLate = {{{DType::kUInt8, "uint4", 4},
                                           {DType::kUInt8, "int4", 4},
                                           {DType::kUInt8, "float4_e2m1", 4},
                                           {DType::kFloat8E8M0FNU},
                                           {DType::kUInt8, "uint2", 2},
-                                          {DType::kUInt8, "int2", 2}}};
+                                          {DType::kUInt8, "int2", 2},
+                                          {DType::kUInt8, "float6_e2m3", 6},
+                                          {DType::kUInt8, "float6_e3m2", 6}}};
   const bool is_late = code >= kFirstLate && code - kFirstLate < std::ssize(kLate);
   return is_late ? kLate[code - kFirstLate] : Type{onnx::dtype_of(code)};
 }
@@ -145,7 +148,8 @@ class ModelLister {
       const int64_t count = checked_count(shape);
       // Other constants are the program's own shapes, bounds and fill values, which may well be infinite.
       if (is_constant && (count < 2 || !is_inexact(type.dtype))) return;
-      if (type.packed_bits > 0) shape = {(count * type.packed_bits + 7) / 8};
+      const bool is_one_an_entry = type.packed_bits == 6 && !payload_of(tensor, kInt32Data).empty();
+      if (type.packed_bits > 0 && !is_one_an_entry) shape = {(count * type.packed_bits + 7) / 8};
       StoredTensor* added = add_values(key, tensor, type.dtype, shape);
       if (added != nullptr && type.packed_bits > 0) added->type = packed_type(type.packed_name);
     });
@@ -200,10 +204,15 @@ class ModelLister {
   // Any bytes would pass as this data, so even a link may only lead to where a snapshot keeps its files.
   [[nodiscard]] fs::path data_path(std::string_view location) const {
     fs::path path = path_beside(out_.path(), location);
-    const fs::path real = fs::weakly_canonical(fs::absolute(path));
-    const bool is_allowed = is_within(real, out_.path().parent_path() / ".") ||
-                            is_within(real, fs::weakly_canonical(fs::absolute(out_.path())).parent_path()) ||
-                            real.parent_path().filename() == "blobs";
+    bool is_allowed = is_within(path, out_.path().parent_path() / ".") ||
+                      is_within(path, fs::weakly_canonical(fs::absolute(out_.path())).parent_path());
+    fs::path above;
+    for (const fs::path& part : fs::absolute(out_.path())) {
+      // The blobs of one model, and those that a whole cache shares.
+      if (part == "snapshots")
+        is_allowed = is_allowed || is_within(path, above / "blobs") || is_within(path, above / "../blobs");
+      above /= part;
+    }
     if (!is_allowed) throw Error(fmt::format("the link {} leads outside its folder", excerpt(location)));
     return path;
   }

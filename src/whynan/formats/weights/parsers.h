@@ -12,9 +12,11 @@ void list_npz(const ZipEntries& entries, Listing& out);
 void list_torch(const ZipEntries& entries, Listing& out);
 void list_gguf(Listing& out);
 void list_tf_checkpoint(Listing& out);  // from its .index file
+void list_tf_constants(Listing& out);   // of a saved_model.pb
 void list_onnx(Listing& out);
 
 bool is_torch_archive(const ZipEntries& entries);
+inline bool is_npy_member(const ZipEntry& entry) { return entry.name.ends_with(".npy"); }
 bool is_tf_index(std::string_view bytes);
 bool is_onnx(std::string_view bytes);
 

@@ -22,22 +22,27 @@ constexpr std::array<std::pair<std::string_view, Parser>, 7> kParserByExtension 
     {".onnx", list_onnx},
     {".index", list_tf_checkpoint},
 }};
-constexpr std::array kTorchExtensions = {".pt"sv, ".pth"sv, ".ckpt"sv};
+constexpr std::array kTorchExtensions = {".pt"sv, ".pth"sv, ".ckpt"sv, ".ptl"sv};
+constexpr std::array kDoubtfulExtensions = {".bin"sv, ".pkl"sv, ".pickle"sv, ".tar"sv, ".weights"sv};
 constexpr std::array kOtherExtensions = {
-    ".h5"sv,   ".hdf5"sv,    ".keras"sv,  ".msgpack"sv,  ".tflite"sv,    ".pb"sv,
-    ".ot"sv,   ".mlmodel"sv, ".pt2"sv,    ".pte"sv,      ".ort"sv,       ".ggml"sv,
-    ".nemo"sv, ".distcp"sv,  ".engine"sv, ".pdparams"sv, ".caffemodel"sv};
+    ".h5"sv,        ".hdf5"sv,      ".keras"sv,      ".msgpack"sv, ".tflite"sv, ".pb"sv,    ".ot"sv,
+    ".mlmodel"sv,   ".pt2"sv,       ".pte"sv,        ".ort"sv,     ".ggml"sv,   ".nemo"sv,  ".distcp"sv,
+    ".engine"sv,    ".pdparams"sv,  ".caffemodel"sv, ".joblib"sv,  ".params"sv, ".ocdbt"sv, ".plan"sv,
+    ".llamafile"sv, ".pdiparams"sv, ".onnx_data"sv,  ".mar"sv,     ".dlc"sv};
+
+bool is_among(const auto& list, std::string_view text) { return std::ranges::find(list, text) != list.end(); }
 
 std::string extension_of(const std::filesystem::path& path) {
   // PyTorch's examples name their checkpoints .pth.tar, though they are no tar files.
-  std::string extension = path.extension() == ".tar" ? path.stem().extension() : path.extension();
+  std::string extension = path.extension();
+  if (extension == ".tar" && is_among(kTorchExtensions, path.stem().extension().native()))
+    extension = path.stem().extension();
   for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   return extension;
 }
 
-bool is_among(const auto& list, std::string_view text) { return std::ranges::find(list, text) != list.end(); }
-
 Parser parser_by_name(const std::filesystem::path& path) {
+  if (path.filename() == "saved_model.pb") return list_tf_constants;
   const std::string extension = extension_of(path);
   for (const auto& [known, parser] : kParserByExtension) {
     if (extension == known) return parser;
@@ -84,13 +89,25 @@ Promise promise_of(const std::filesystem::path& path) {
         index != std::string::npos && promise_of(name.substr(0, index)) != Promise::kOtherFormat;
     return is_index ? Promise::kShardIndex : Promise::kNothing;
   }
-  if (extension == ".bin" || extension == ".index") return Promise::kMaybeWeights;
+  if (extension == ".index") return Promise::kNothing;  // its content, or its data shard, will tell
+  if (is_among(kDoubtfulExtensions, extension)) return Promise::kMaybeWeights;
   if (parser_by_name(path) != nullptr || is_among(kTorchExtensions, extension)) return Promise::kWeights;
   if (extension.starts_with(".data-") && extension.find("-of-") != std::string::npos) return Promise::kTfData;
   return is_among(kOtherExtensions, extension) ? Promise::kOtherFormat : Promise::kNothing;
 }
 
-bool is_recognised(std::string_view bytes) { return parser_by_content(bytes) != nullptr; }
+bool looks_like_weights(const std::filesystem::path& path) {
+  Listing file(std::make_shared<Source>(Source{path}));
+  const Parser parser = parser_by_content(file.bytes());
+  if (parser != list_zip) return parser != nullptr || is_old_torch_file(file.bytes());
+  try {
+    const ZipEntries entries = read_zip(file);
+    return is_torch_archive(entries) || (!entries.empty() && std::ranges::all_of(entries, is_npy_member));
+  } catch (const Error&) {
+    const std::string_view first_header = file.bytes().substr(0, 512);
+    return first_header.find("data.pkl") != std::string_view::npos;
+  }
+}
 
 std::optional<std::string> why_unusable(std::string_view bytes) {
   if (bytes.empty()) return "it is empty, as after a download that failed";

@@ -91,6 +91,15 @@ std::string ordered_code(int64_t number) {
   return code;
 }
 
+// Of a BundleEntryProto or a TensorProto.
+Shape shape_of(std::string_view entry) {
+  Shape shape;
+  wire::for_each(wire::payload_of(entry, 2), 2,
+                 [&](std::string_view axis) { shape.push_back(wire::number_of(axis, 1).value_or(0)); });
+  checked_count(shape);
+  return shape;
+}
+
 // Part of a partitioned variable.
 struct Slice {
   std::string row_key;
@@ -153,14 +162,6 @@ class BundleReader {
     if (std::optional<Array> array = array_of(key, entry, dtype)) out_.add(key, std::move(*array));
   }
 
-  static Shape shape_of(std::string_view entry) {
-    Shape shape;
-    wire::for_each(wire::payload_of(entry, 2), 2,
-                   [&](std::string_view axis) { shape.push_back(wire::number_of(axis, 1).value_or(0)); });
-    checked_count(shape);
-    return shape;
-  }
-
   // Nothing if its shard is missing.
   std::optional<Array> array_of(std::string_view key, std::string_view entry, DType dtype) {
     const int64_t shard = wire::number_of(entry, 3).value_or(0);
@@ -221,7 +222,62 @@ class BundleReader {
   bool is_big_endian_ = false;
 };
 
+// As in ONNX, a lone number is the program's own bound or fill value, and no weight.
+void add_constant(const std::string& key, std::string_view tensor, Listing& out) {
+  const DType dtype = tf::dtype_of(static_cast<tf::DataType>(wire::number_of(tensor, 1).value_or(0)));
+  if (!is_inexact(dtype)) return;
+  const Shape shape = shape_of(tensor);
+  const auto element_bytes = static_cast<size_t>(info(dtype).size);
+  // tensor_content, and the lists that are packed like it.
+  for (const uint32_t field : {4, 5, 6, 9, 12}) {
+    const std::string_view values = wire::payload_of(tensor, field);
+    if (values.size() <= element_bytes) continue;
+    const Shape listed = {std::ssize(values) / info(dtype).size};
+    // A list may leave out repeats of its last value.
+    out.add(key, {out.blob_of(values), 0, dtype,
+                  field == 4 || listed[0] >= element_count(shape) ? shape : listed});
+    return;
+  }
+  constexpr size_t kMostVarintBytes = 3;  // of a 16-bit float
+  if (wire::payload_of(tensor, 13).size() > kMostVarintBytes)
+    out.skip(key, "a list of 16-bit floats is not read");
+}
+
+void add_constants(std::string_view body, uint32_t nodes_field, std::string_view prefix, Listing& out) {
+  wire::for_each(body, nodes_field, [&](std::string_view node) {
+    if (wire::payload_of(node, 2) != "Const") return;
+    const std::string key = fmt::format("{}{}", prefix, wire::payload_of(node, 1));
+    wire::for_each(node, 5, [&](std::string_view attribute) {
+      if (wire::payload_of(attribute, 1) == "value")
+        out.naming(key, [&] { add_constant(key, wire::payload_of(wire::payload_of(attribute, 2), 8), out); });
+    });
+  });
+}
+
 }  // namespace
+
+void list_tf_constants(Listing& out) {
+  if (wire::payload_of(out.bytes(), 2).empty()) throw Error("not a SavedModel: it has no graph");
+  wire::for_each(out.bytes(), 2, [&](std::string_view meta_graph) {
+    const std::string_view graph = wire::payload_of(meta_graph, 2);
+    add_constants(graph, 1, "", out);
+    wire::for_each(wire::payload_of(graph, 2), 1, [&](std::string_view function) {
+      // The number that ends a function's name differs from one save to the next.
+      const std::string_view name = wire::payload_of(wire::payload_of(function, 1), 1);
+      add_constants(function, 3, excerpt(name.substr(0, name.find_last_not_of("_0123456789") + 1)) + "/",
+                    out);
+    });
+    // Only the graph can tell that the variables were left behind.
+    bool has_variables = false;
+    wire::for_each(graph, 1, [&](std::string_view node) {
+      const std::string_view op = wire::payload_of(node, 2);
+      has_variables = has_variables || op == "VarHandleOp" || op == "VariableV2";
+    });
+    std::error_code missing;
+    if (has_variables && !exists(out.path().parent_path() / "variables" / "variables.index", missing))
+      out.fail("", "its variables/variables.index is missing");
+  });
+}
 
 bool is_tf_index(std::string_view bytes) {
   return bytes.size() >= kFooterBytes && bytes.ends_with(kTableMagic);

@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <unordered_map>
+#include <unordered_set>
 
 #include "whynan/formats/weights/parsers.h"
 #include "whynan/formats/weights/pickle.h"
@@ -119,6 +120,12 @@ class TensorFinder {
     key_ = key;
     decoded_.clear();
     visit(pickle.root, 0);
+    for (const Object& object : pickle.objects) {
+      if (object.kind != Object::kPersistent || object.arguments[0].text() != "storage") continue;
+      if (const std::string_view id = object.arguments[2].text(); reached_.insert(id).second)
+        out_.skip("", fmt::format("no key leads to its storage {}{}", storages_, excerpt(id)));
+    }
+    reached_.clear();
   }
 
  private:
@@ -199,6 +206,8 @@ class TensorFinder {
     } else if (name == "_rebuild_sparse_tensor") {
       const bool is_coo = arguments[0].arguments()[0].text() == "torch.sparse_coo";
       visit_under("values", arguments[1][is_coo ? 1 : 2], depth + 1);
+      visit_under("indices", arguments[1][is_coo ? 0 : 1], depth + 1);
+      if (!is_coo) visit_under("compressed_indices", arguments[1][0], depth + 1);
     } else if (name == "_rebuild_meta_tensor_no_storage") {
       out_.skip(key_, "it is on the meta device, and has no values");
     } else {
@@ -213,6 +222,7 @@ class TensorFinder {
     if (storage.object() == nullptr || storage.pointer->kind != Object::kPersistent ||
         id[0].text() != "storage")
       return out_.skip(key_, "its values are not in a storage of the archive");
+    reached_.insert(id[2].text());
     const std::string_view type_name = (own_type.object() != nullptr ? own_type : id[1]).name();
     const Type type = type_named(type_name);
     if (type.dtype == DType::kUnknown) return out_.fail_type(key_, type_name);
@@ -293,6 +303,7 @@ class TensorFinder {
   Listing& out_;
   std::unordered_map<std::string_view, const Blob*> members_;
   std::unordered_map<const char*, SourcePtr> decoded_;  // by where the bytes lie in the pickle
+  std::unordered_set<std::string_view> reached_;        // storages, by their keys
   bool is_big_endian_ = false;
   double budget_ = kFreeRereadBytes;
   size_t rebuilds_ = 0;

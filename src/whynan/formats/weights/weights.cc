@@ -7,6 +7,7 @@
 #include <unordered_set>
 #include <utility>
 
+#include "whynan/base/words.h"
 #include "whynan/formats/weights/parsers.h"
 #include "whynan/formats/weights/recognise.h"
 
@@ -34,11 +35,34 @@ bool is_there(const fs::path& path) {
 fs::path with_suffix(fs::path path, std::string_view suffix) { return path += suffix; }
 fs::path tf_index_of(fs::path data_shard) { return data_shard.replace_extension(".index"); }
 
-// The index of a SavedModel's variables, if this is its graph.
-std::optional<fs::path> variables_of(const fs::path& path) {
-  fs::path index = path.parent_path() / "variables" / "variables.index";
-  if (path.stem() == "saved_model" && is_there(index)) return index;
-  return std::nullopt;
+// A Hugging Face cache keeps each file under its hash, and its snapshots link to that.
+bool is_named_by_hash(const fs::path& path) {
+  const std::string name = path.filename();
+  return name.size() >= 40 && name.find_first_not_of("0123456789abcdef") == std::string::npos;
+}
+
+// torch.save is given any name, or none of its own. An unreadable file without a telling name is no concern.
+bool is_unlabelled_weights(const fs::path& path) try {
+  return !is_named_by_hash(path) && is_file(path) && looks_like_weights(path);
+} catch (const Error&) {
+  return false;
+}
+
+// One that promises weights and cannot be read counts, so that the user hears of it.
+bool is_weight_file(const fs::path& path) try {
+  const Promise promise = promise_of(path);
+  if (promise == Promise::kNothing) return is_unlabelled_weights(path);
+  if (promise != Promise::kMaybeWeights) return promise != Promise::kOtherFormat;
+  return looks_like_weights(path) || (path.extension() == ".bin" && why_unusable(MappedFile(path).bytes()));
+} catch (const Error&) {
+  return true;
+}
+
+// Unlike an optimizer's state, or a trainer's arguments.
+bool is_whole_model(const fs::path& path) {
+  const Promise promise = promise_of(path);
+  return (promise == Promise::kWeights || promise == Promise::kMaybeWeights) &&
+         mentions(path.stem().native(), {"model", "consolidated"});
 }
 
 // Visits the files of a folder and of those in it, each folder once. Hidden ones belong to Git or to a cache.
@@ -80,13 +104,15 @@ class Opener {
       FolderWalk([&](const auto& files) { open_found(files); }, checkpoint.errors).walk(path);
     } else if (!is_there(path) && is_there(with_suffix(path, ".index"))) {
       open_file(with_suffix(path, ".index"));
-    } else if (const auto variables = variables_of(path)) {
-      open_file(*variables);
+    } else if (path.filename() == "saved_model.pb") {
+      open_file(path);
+      if (const fs::path variables = path.parent_path() / "variables"; is_folder(variables))
+        open_named(variables);
     } else if (promise == Promise::kTfData) {
       open_file(tf_index_of(path));
     } else if (promise == Promise::kShardIndex || path.extension() == ".json") {
       open_index(path, true, false);
-    } else if (promise == Promise::kOtherFormat && is_file(path)) {
+    } else if (promise == Promise::kOtherFormat && is_file(path) && !is_unlabelled_weights(path)) {
       skip_format(path);
     } else {
       open_file(path);
@@ -137,7 +163,7 @@ class Opener {
   void open_found(const std::vector<fs::path>& files) {
     std::map<Promise, std::vector<fs::path>> found;
     for (const fs::path& file : files) found[promise_of(file)].push_back(file);
-    const bool has_others = found.contains(Promise::kWeights) || found.contains(Promise::kMaybeWeights);
+    const bool has_others = std::ranges::any_of(files, is_whole_model);
     for (const fs::path& file : found[Promise::kShardIndex]) open_index(file, false, has_others);
     for (const fs::path& file : found[Promise::kWeights]) {
       if (!is_claimed(file)) check_numbering(file);
@@ -147,21 +173,23 @@ class Opener {
     for (const fs::path& file : found[Promise::kTfData]) tf_indexes.insert(tf_index_of(file));
     for (const fs::path& index : tf_indexes) open_file(index);
     for (const fs::path& file : found[Promise::kMaybeWeights]) open_if_weights(file);
+    for (const fs::path& file : found[Promise::kNothing]) {
+      if (!is_claimed(file) && is_unlabelled_weights(file)) open_file(file);
+    }
     for (const fs::path& file : found[Promise::kOtherFormat]) {
       const bool is_metadata = file.filename() == "fingerprint.pb" || file.filename() == "keras_metadata.pb";
-      if (!is_claimed(file) && !is_metadata && !variables_of(file)) skip_format(file);
+      if (!is_claimed(file) && !is_metadata) skip_format(file);
     }
   }
 
   void open_if_weights(const fs::path& path) {
     if (is_claimed(path)) return;
     guarded(path, [&] {
-      const MappedFile file(path);
-      const bool is_bin = path.extension() != ".index";
       const bool must_be = path.filename().string().find("pytorch_model") != std::string::npos;
-      if (is_recognised(file.bytes()) || (is_bin && (must_be || why_unusable(file.bytes())))) {
+      if (must_be || is_weight_file(path)) {
+        check_numbering(path);
         open_file(path);
-      } else if (is_bin) {
+      } else {
         skip(path, "its format is not one that is read");
       }
     });
@@ -234,16 +262,6 @@ bool is_part_of_run(const fs::path& path) {
   return path.extension() == ".journal" || path.filename().string().starts_with("tfdbg_events");
 }
 
-bool is_weight_file(const fs::path& path) try {
-  const Promise promise = promise_of(path);
-  if (promise != Promise::kMaybeWeights)
-    return promise != Promise::kNothing && promise != Promise::kOtherFormat;
-  const MappedFile file(path);
-  return is_recognised(file.bytes()) || why_unusable(file.bytes());
-} catch (const Error&) {
-  return false;
-}
-
 }  // namespace
 
 Checkpoint open(const fs::path& path) {
@@ -260,15 +278,14 @@ Checkpoint open_bytes(std::string bytes, const fs::path& name) {
 
 bool holds_weights(const fs::path& path) try {
   if (!is_there(path)) return is_there(with_suffix(path, ".index")) || promise_of(path) != Promise::kNothing;
-  if (!is_folder(path))
-    return promise_of(path) != Promise::kNothing || is_recognised(MappedFile(path).bytes());
+  if (!is_folder(path)) return promise_of(path) != Promise::kNothing || looks_like_weights(path);
   bool has_weights = false;
   bool is_first = true;
   bool is_run = false;
   std::vector<std::string> errors;
   const auto visit = [&](const std::vector<fs::path>& files) {
     if (std::exchange(is_first, false)) is_run = std::ranges::any_of(files, is_part_of_run);
-    has_weights = has_weights || std::ranges::any_of(files, is_weight_file);
+    has_weights = has_weights || is_run || std::ranges::any_of(files, is_weight_file);
   };
   FolderWalk(visit, errors).walk(path);
   return has_weights && !is_run;
