@@ -12,12 +12,21 @@ struct Fit {
   std::optional<int64_t> overflowing;  // elements, where they were counted
   std::optional<int64_t> flushed;      // not zero now, and zero then
   int64_t elements = 0;
+  // Of a run:
+  Phase phase = Phase::kForward;
+  bool inherited = false;  // it only carries a large value that was made elsewhere
 };
 
 struct PrecisionAdvice {
   DType target = DType::kUnknown;
   std::vector<Fit> fits;          // the least headroom first
   std::vector<std::string> keep;  // what to leave in float32
+  std::vector<std::string> keep_backward;  // of a run: the same for its gradients
 };
+
+struct Trace;
+
+// Which modules of a run would overflow in `target`. It has no fits if the trace holds no magnitudes.
+PrecisionAdvice advise_precision(Trace& trace, DType target);
 
 }  // namespace whynan
