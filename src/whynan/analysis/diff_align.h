@@ -1,0 +1,51 @@
+#pragma once
+
+#include <array>
+#include <deque>
+#include <memory>
+
+#include "whynan/lineage/op_table.h"
+#include "whynan/trace/reader.h"
+
+// Pairs the ops of two processes.
+namespace whynan::diff {
+
+// A site, by what survives a renamed script, another folder and shifted lines.
+struct Spot {
+  Site site;
+  Stack stack;
+  OpTraits traits;
+  bool is_random = false;
+  size_t line = 0;               // a hash of the text that called the op
+  std::array<size_t, 3> keys{};  // ever looser likenesses
+
+  [[nodiscard]] const std::string& op() const { return site.inner_op.empty() ? site.op : site.inner_op; }
+  [[nodiscard]] bool loads() const { return stack.role == Role::kLoading; }
+};
+
+struct RanOp {
+  const Spot* spot = nullptr;
+  Event event;
+  int64_t position = 0;  // in its process
+};
+
+// One process of a run. Its ops point into `spots`.
+struct Side {
+  Trace& trace;
+  std::string process;
+  std::deque<Spot> spots;
+};
+
+class AlignedOps {
+ public:
+  virtual ~AlignedOps() = default;
+  virtual void paired(const RanOp& a, const RanOp& b) = 0;
+  // `side` is 0 for A and 1 for B.
+  virtual void alone(size_t side, const RanOp& op) = 0;
+};
+
+// Hands over each side's ops in their order. With `skips_first_step`, it starts at the first step that both
+// sides hold from its beginning.
+void align(Side& a, Side& b, bool skips_first_step, AlignedOps& out);
+
+}  // namespace whynan::diff
