@@ -1,3 +1,4 @@
+#include "whynan/analysis/precision.h"
 #include "whynan/analysis/verdict.h"
 #include "whynan/cli/commands.h"
 #include "whynan/formats/import/import.h"
@@ -6,7 +7,19 @@ namespace whynan::cli {
 
 int explain(const ExplainOptions& options) {
   Trace trace = open_job({options.paths.begin(), options.paths.end()});
-  return deliver(analyse(trace, {.has_all_machines = true}), options.output, stdout);
+  Report report = analyse(trace, {.has_all_machines = true});
+  if (const std::optional<DType> target = dtype_named(options.as)) {
+    const size_t known_damage = trace.damage.size();
+    PrecisionAdvice advice = advise_precision(trace, *target);
+    report.unwatched.insert(report.unwatched.end(), trace.damage.begin() + static_cast<ptrdiff_t>(known_damage),
+                            trace.damage.end());
+    if (advice.fits.empty()) {
+      report.unwatched.push_back({"the fit of " + options.as + ": no magnitudes were recorded", 1});
+    } else {
+      report.precision = std::make_shared<PrecisionAdvice>(std::move(advice));
+    }
+  }
+  return deliver(report, options.output, stdout);
 }
 
 }  // namespace whynan::cli
