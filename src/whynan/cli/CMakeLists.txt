@@ -1,4 +1,4 @@
-add_executable(whynan_cli child.cc explain.cc export.cc inspect.cc instrument.cc main.cc output.cc python_schema.cc
+add_executable(whynan_cli child.cc diff.cc explain.cc export.cc inspect.cc instrument.cc main.cc output.cc python_schema.cc
   run.cc serve.cc strip.cc)
 set_target_properties(whynan_cli PROPERTIES OUTPUT_NAME whynan)
 target_compile_definitions(whynan_cli PRIVATE WHYNAN_VERSION="${PROJECT_VERSION}")

@@ -28,6 +28,7 @@ int run(RunOptions options);
 
 struct ExplainOptions {
   std::vector<std::string> paths;
+  std::string as;  // a type to give precision advice for
   OutputOptions output;
 };
 int explain(const ExplainOptions& options);
@@ -40,6 +41,7 @@ struct ExportOptions {
 int export_trace(const ExportOptions& options);
 
 // These add their subcommand, and return what runs it.
+std::function<int()> add_diff(CLI::App& app);
 std::function<int()> add_instrument(CLI::App& app);
 std::function<int()> add_serve(CLI::App& app);
 std::function<int()> add_strip(CLI::App& app);

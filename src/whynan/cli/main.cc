@@ -44,10 +44,12 @@ void add_explain(CLI::App& app, ExplainOptions& options) {
   command.add_option(
       "paths", options.paths,
       "A trace or dump folder, or those of one job's machines (default: the latest in whynan-runs/)");
+  command.add_option("--as", options.as, "Also say which modules would overflow in this type")
+      ->check(CLI::IsMember({"float16", "bfloat16", "float8_e4m3fn"}));
   add_output_options(command, options.output);
   command.footer(
       "Examples:\n  whynan explain whynan-runs/0007 --show-ignored\n  whynan explain traces/node0 "
-      "traces/node1");
+      "traces/node1\n  whynan explain whynan-runs/0007 --as float16");
 }
 
 CLI::App& add_export(CLI::App& app, ExportOptions& options) {
@@ -106,7 +108,8 @@ int dispatch(std::vector<std::string> words) {
   const std::map<std::string, std::function<int()>> others = {{"instrument", add_instrument(app)},
                                                               {"inspect", add_inspect(app)},
                                                               {"serve", add_serve(app)},
-                                                              {"strip", add_strip(app)}};
+                                                              {"strip", add_strip(app)},
+                                                              {"diff", add_diff(app)}};
 
   if (!words.empty() && words[0] == "run") split_off_command(run_command, words, run_options);
   std::reverse(words.begin(), words.end());
