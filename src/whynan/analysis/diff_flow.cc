@@ -226,8 +226,7 @@ class Flow final : public AlignedOps {
 
     ++twins_;
     for (Value& value : pair.values) {
-      if (pair.distance.kind == Distance::kIdentical && pair.distance.magnitude > 0 && !is_downstream)
-        value = {};
+      if (pair.distance.kind == Distance::kIdentical && pair.distance.magnitude > 0) value.lead = nullptr;
       value.twin = twins_;
       value.noise = {noise.coarsest, is_scaled ? 1 : allowed.drift,
                      pair.distance.is_masked ? noise.magnitude : pair.distance.magnitude,
@@ -338,7 +337,10 @@ class Flow final : public AlignedOps {
       Value& value = pair.values[side];
       if (kind && distance.kind != Distance::kIdentical) {
         const LeadPtr lead = lead_to(*kind, *pair.ops[side], side);
-        if (!ranks_below(lead, value.lead)) value = {.lead = lead};
+        if (ranks_below(lead, value.lead)) continue;
+        value.lead = lead;
+        value.is_direct = true;
+        value.agreements = 0;
         continue;
       }
       if (!value.lead) continue;
