@@ -96,7 +96,7 @@ class Survey {
     runs_narrow_ = false;
     walk_events(trace, process, [&](const Journal& journal, const Event& event) {
       const auto [entry, is_new] = places.try_emplace(event.site);
-      if (is_new) entry->second = place_of(journal.site(event.site), journal.stack_of(event.site));
+      if (is_new) entry->second = place_of(journal, event.site);
       add(entry->second, event);
       return true;
     });
@@ -128,13 +128,17 @@ class Survey {
  private:
   using Key = std::pair<std::string, Phase>;
 
-  Place place_of(const Site& site, const Stack& stack) {
+  Place place_of(const Journal& journal, uint32_t id) {
+    const Site& site = journal.site(id);
+    const Stack& stack = journal.stack_of(id);
+    // A loss scaler makes gradients large on purpose, and backs off where they overflow.
+    const bool is_scaled = site.phase == Phase::kBackward && !journal.loss_scales.empty();
     const std::string& op = site.inner_op.empty() ? site.op : site.inner_op;
     Place result{.name = stack.name.empty() ? place(stack) : stack.name,
                  .phase = site.phase == Phase::kBackward ? Phase::kBackward : Phase::kForward,
                  .traits = op_traits(op),
                  .is_mul = op == "mul",
-                 .is_skipped = site.phase == Phase::kOptimizer || stack.role == Role::kLoading};
+                 .is_skipped = is_scaled || site.phase == Phase::kOptimizer || stack.role == Role::kLoading};
     const Frame inner = stack.frames.empty() ? Frame() : stack.frames.front();
     result.scope = std::hash<std::string>()(stack.name + inner.file + inner.function) | 1U;
     if (inner.source.empty()) return result;

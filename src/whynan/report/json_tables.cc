@@ -50,7 +50,9 @@ Json of_fit(const Fit& fit) {
           {"headroom", strict(fit.headroom)},
           {"overflowing", or_null(fit.overflowing)},
           {"flushed", or_null(fit.flushed)},
-          {"elements", fit.elements}};
+          {"elements", fit.elements},
+          {"phase", name_of(fit.phase)},
+          {"inherited", fit.inherited}};
 }
 
 }  // namespace
@@ -58,7 +60,10 @@ Json of_fit(const Fit& fit) {
 Json of_tensors(const TensorTable& table) { return list(table.rows, of_row); }
 
 Json of_precision(const PrecisionAdvice& advice) {
-  return {{"dtype", info(advice.target).name}, {"keep", advice.keep}, {"fits", list(advice.fits, of_fit)}};
+  return {{"dtype", info(advice.target).name},
+          {"keep", advice.keep},
+          {"keep_backward", advice.keep_backward},
+          {"fits", list(advice.fits, of_fit)}};
 }
 
 }  // namespace whynan::json

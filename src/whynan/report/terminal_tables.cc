@@ -188,7 +188,7 @@ std::string tensor_lines(const TensorTable& table, Subject subject, bool colour)
 
 std::string precision_lines(const PrecisionAdvice& advice, bool colour) {
   const auto overflows = [](const Fit& fit) {
-    return fit.overflowing ? *fit.overflowing > 0 : fit.headroom < 1;
+    return fit.overflowing ? *fit.overflowing > 0 : fit.headroom < 1 && !fit.inherited;
   };
   const auto flushes = [](const Fit& fit) { return fit.flushed.value_or(0) > 0; };
   const auto flushed_share = [](const Fit* fit) {
@@ -198,7 +198,7 @@ std::string precision_lines(const PrecisionAdvice& advice, bool colour) {
   std::vector<const Fit*> listed;
   std::vector<const Fit*> flushing;
   for (const Fit& fit : advice.fits) {
-    if (overflows(fit) || listed.size() < kFewestFits) {
+    if (overflows(fit) || (!fit.inherited && listed.size() < kFewestFits)) {
       listed.push_back(&fit);
     } else if (flushes(fit)) {
       flushing.push_back(&fit);
@@ -216,13 +216,15 @@ std::string precision_lines(const PrecisionAdvice& advice, bool colour) {
                                  grouped(std::ssize(advice.fits)));
   if (const int64_t count = std::count_if(advice.fits.begin(), advice.fits.end(), flushes); count > 0)
     text += fmt::format(", and {} would flush some values to zero", grouped(count));
+  if (const auto count = std::count_if(advice.fits.begin(), advice.fits.end(), std::mem_fn(&Fit::inherited)); count > 0)
+    text += fmt::format(", and {} more would pass those values on", grouped(count));
   text += "\n";
   Grid grid("<>>>>", {"name", "largest", "headroom", "overflow", "flush to 0"}, colour);
   for (const Fit* fit : listed) {
     const auto share = [&](int64_t count) {
       return count == 0 ? "" : fmt::format("{} of {}", grouped(count), grouped(fit->elements));
     };
-    grid.add(fit->name, overflows(*fit) ? kBold : "");
+    grid.add((fit->phase == Phase::kBackward ? "backward of " : "") + fit->name, overflows(*fit) ? kBold : "");
     grid.add(number(fit->largest));
     grid.add(std::isinf(fit->headroom) ? "any" : number(fit->headroom) + "×", overflows(*fit) ? kRed : "");
     grid.add(share(fit->overflowing.value_or(0)));
@@ -235,6 +237,8 @@ std::string precision_lines(const PrecisionAdvice& advice, bool colour) {
             "\n";
   if (!advice.keep.empty()) text += "keep in float32:\n";
   for (const std::string& name : advice.keep) text += "  " + inert(name) + "\n";
+  if (!advice.keep_backward.empty()) text += "keep in float32 for the gradients, or scale the loss down:\n";
+  for (const std::string& name : advice.keep_backward) text += "  " + inert(name) + "\n";
   return text + "\n";
 }
 
