@@ -35,8 +35,8 @@ class ProgressBar {
     const double share =
         static_cast<double>(done_bytes) / static_cast<double>(std::max<int64_t>(all_bytes, 1));
     const std::string bar(static_cast<size_t>(share * kBarWidth), '#');
-    fmt::print(stderr, "\rscanning [{:<{}}] {:3.0f}% of {:.1f} GB", bar, kBarWidth, 100 * share,
-               static_cast<double>(all_bytes) / 1e9);
+    fmt::print(stderr, "\rscanning [{:<{}}] {:3.0f}% of {:.0f} MB", bar, kBarWidth, 100 * share,
+               static_cast<double>(all_bytes) / 1e6);
   }
 
  private:

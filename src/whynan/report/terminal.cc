@@ -93,13 +93,12 @@ class Page {
       for (const Finding& finding : others) add_also(finding);
       return;
     }
-    const int64_t faults = std::count_if(others.begin(), others.end(), [](const Finding& finding) {
-      return finding.severity == Severity::kFault;
-    });
-    std::vector<std::string> parts;
-    if (faults > 0) parts.push_back(counted(faults, "fault"));
-    if (faults < std::ssize(others)) parts.push_back(counted(std::ssize(others) - faults, "warning"));
-    row("also", format("{}, at the top of the table", fmt::join(parts, " and ")));
+    constexpr size_t kMostNamed = 4;
+    const auto named = others.first(std::min(others.size(), kMostNamed));
+    for (const Finding& finding : named)
+      row("also", finding.harm + (finding.severity == Severity::kFault ? "" : " (warning)"));
+    if (const int64_t rest = std::ssize(others) - std::ssize(named); rest > 0)
+      row("also", counted(rest, "more problem") + ", at the top of the table");
   }
 
   void add_headline(std::string_view style, std::string_view verdict, std::string_view text) {

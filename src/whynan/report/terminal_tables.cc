@@ -216,7 +216,8 @@ std::string precision_lines(const PrecisionAdvice& advice, bool colour) {
                                  grouped(std::ssize(advice.fits)));
   if (const int64_t count = std::count_if(advice.fits.begin(), advice.fits.end(), flushes); count > 0)
     text += fmt::format(", and {} would flush some values to zero", grouped(count));
-  if (const auto count = std::count_if(advice.fits.begin(), advice.fits.end(), std::mem_fn(&Fit::inherited)); count > 0)
+  if (const auto count = std::count_if(advice.fits.begin(), advice.fits.end(), std::mem_fn(&Fit::inherited));
+      count > 0)
     text += fmt::format(", and {} more would pass those values on", grouped(count));
   text += "\n";
   Grid grid("<>>>>", {"name", "largest", "headroom", "overflow", "flush to 0"}, colour);
@@ -224,7 +225,8 @@ std::string precision_lines(const PrecisionAdvice& advice, bool colour) {
     const auto share = [&](int64_t count) {
       return count == 0 ? "" : fmt::format("{} of {}", grouped(count), grouped(fit->elements));
     };
-    grid.add((fit->phase == Phase::kBackward ? "backward of " : "") + fit->name, overflows(*fit) ? kBold : "");
+    grid.add((fit->phase == Phase::kBackward ? "backward of " : "") + fit->name,
+             overflows(*fit) ? kBold : "");
     grid.add(number(fit->largest));
     grid.add(std::isinf(fit->headroom) ? "any" : number(fit->headroom) + "×", overflows(*fit) ? kRed : "");
     grid.add(share(fit->overflowing.value_or(0)));

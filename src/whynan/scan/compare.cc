@@ -31,6 +31,7 @@ struct Side {
   [[nodiscard]] std::string_view key_of(const StoredTensor& tensor) const {
     return std::string_view(tensor.key).substr(tensor.key.starts_with(prefix) ? prefix.size() : 0);
   }
+  [[nodiscard]] bool is_bare_array() const { return !tensors[0].is_named && tensors[0].file == path; }
   [[nodiscard]] fs::path place_of(const StoredTensor& tensor) const {
     return tensor.file.lexically_relative(path);
   }
@@ -82,12 +83,8 @@ void pair_repeated(const Side& a, const Side& b, std::vector<const StoredTensor*
 }
 
 std::vector<Pair> pair_up(const Side& a, const Side& b) {
-  if (a.tensors.size() == 1 && b.tensors.size() == 1 &&
-
-      ((!a.tensors[0].is_named && a.tensors[0].file == a.path) ||
-       (!b.tensors[0].is_named && b.tensors[0].file == b.path))) {
+  if (a.tensors.size() == 1 && b.tensors.size() == 1 && (a.is_bare_array() || b.is_bare_array()))
     return {{a.tensors.data(), b.tensors.data()}};
-  }
   std::unordered_map<std::string_view, size_t> numbers;
   std::vector<std::array<std::vector<const StoredTensor*>, 2>> groups;
   for (const Side* side : {&a, &b}) {
@@ -129,7 +126,11 @@ class Comparison {
         const StoredTensor& shown = b != nullptr ? *b : *a;
         TensorRow row = row_for(shown);
         try {
-          a != nullptr&& b != nullptr ? compare(*a, *b, row) : add_missing(shown, b == nullptr, row);
+          if (a != nullptr && b != nullptr) {
+            compare(*a, *b, row);
+          } else {
+            add_missing(shown, b == nullptr, row);
+          }
           ledger_.rows.push_back(std::move(row));
         } catch (const Error& error) {
           report.errors.emplace_back(error.what());

@@ -15,8 +15,7 @@ Tolerance tolerance_for(DType a, DType b);
 // Positions count values, in row-major order.
 struct Distance {
   struct Peak {
-    double error =
-        0;  // infinite where only one side is finite, or the two are not the same kind of non-finite
+    double error = 0;  // infinite where a NaN or an infinity has no match
     int64_t position = 0;
   };
 

@@ -67,7 +67,8 @@ class Key {
 
   [[nodiscard]] bool may_be_zero() const {
     if (is_bias() || is_mask() || is_statistic() ||
-        mentions(whole_, {"lora", "adapter", "zero", "zeros", "cache", "pos", "position", "positional"})) {
+        mentions(whole_, {"lora", "adapter", "controlnet", "cache", "pos", "position", "positional"}) ||
+        (mentions(whole_, {"zero"}) && mentions(whole_, {"point", "conv", "convs"}))) {
       return true;
     }
     const Shape& shape = tensor_.shape;
@@ -136,8 +137,7 @@ std::optional<Problem> find_outlier(const StoredTensor& tensor, const Health& he
   if (health.largest < kLeastOutlier || non_zero < kFewestForOutlier) return {};
   const Key key(tensor);
   if (key.is_mask() || key.is_bound(health.count)) return {};
-  // With at most an eighth of the values far above the rest, the largest is well above their root mean
-  // square.
+  // With at most an eighth of the values far above the rest, the largest is well above their RMS.
   const long double squares =
       health.m2 + static_cast<long double>(health.mean) * health.mean * health.finite();
   if (health.largest > 2.5L * std::sqrt(squares / non_zero) || health.largest > kHugeWeight) {

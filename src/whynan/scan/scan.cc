@@ -2,12 +2,16 @@
 
 #include <fmt/core.h>
 
+#include <atomic>
 #include <cmath>
+#include <mutex>
+#include <numeric>
 #include <set>
 
 #include "whynan/analysis/phrases.h"
 #include "whynan/analysis/precision.h"
 #include "whynan/base/error.h"
+#include "whynan/health/cpu/thread_pool.h"
 #include "whynan/health/scan.h"
 #include "whynan/scan/judge.h"
 #include "whynan/tensor/float_format.h"
@@ -21,6 +25,10 @@ using weights::StoredTensor;
 // Nearly every large tensor loses a few values in a cast. It is a warning from this share of those not zero.
 constexpr int64_t kFlushedOneIn = 10;
 
+constexpr size_t kBatchTensors = 4096;
+constexpr int kMostThreads = 8;  // each may hold a piece of inflated data
+constexpr int kTensorsPerThread = 4;
+
 // What a cast to a float type does, rounding to the nearest and ties to even.
 class Cast {
  public:
@@ -31,8 +39,6 @@ class Cast {
     least_overflowing_ = top % 2 == 1 ? halfway : std::nextafter(halfway, HUGE_VAL);
     least_kept_ = std::nextafter(decode(layout, 1) / 2, HUGE_VAL);
   }
-
-  [[nodiscard]] DType target() const { return target_; }
 
   void count(const TensorView& piece, const Health& health, Fit& fit) const {
     int64_t overflowing = float_format(target_).has_infinity() ? 0 : health.neg_inf + health.pos_inf;
@@ -103,10 +109,28 @@ std::string size_text(int64_t bytes) {
   return format("{:.3g} {}B", size, prefixes[0]);
 }
 
+int64_t bytes_of(std::span<const StoredTensor> tensors) {
+  return std::transform_reduce(tensors.begin(), tensors.end(), int64_t{0}, std::plus(),
+                               [](const StoredTensor& tensor) { return tensor.bytes; });
+}
+
+// All that is learnt by reading one tensor.
+struct Reading {
+  Health health = no_values();
+  std::optional<Histogram> histogram;
+  std::string_view excuse;  // for its infinities
+  std::optional<Problem> problem;
+  std::optional<Fit> fit;
+  std::optional<Problem> cast_problem;
+  std::exception_ptr failure;
+};
+
 class Scanner {
  public:
   explicit Scanner(const ScanSettings& settings) : settings_(settings) {
-    if (settings.as) cast_.emplace(*settings.as);
+    if (!settings.as) return;
+    cast_.emplace(*settings.as);
+    advice_.target = *settings.as;
   }
 
   Report scan(std::span<const std::filesystem::path> paths) && {
@@ -116,18 +140,15 @@ class Scanner {
     for (const std::filesystem::path& path : paths) {
       report.trace += (report.trace.empty() ? "" : ", ") + path.string();
       tensors += checkpoints.emplace_back(ledger_.open(path)).size();
-      for (const StoredTensor& tensor : checkpoints.back()) all_bytes_ += tensor.bytes;
+      all_bytes_ += bytes_of(checkpoints.back());
     }
     ledger_.rows.reserve(tensors);
-    for (const std::vector<StoredTensor>& checkpoint : checkpoints) {
-      for (const StoredTensor& tensor : checkpoint) {
-        try {
-          add(tensor);
-        } catch (const Error& error) {
-          if (report.errors.empty() || report.errors.back() != error.what())
-            report.errors.emplace_back(error.what());
-        }
-        done_bytes_ += tensor.bytes;
+    for (std::span<const StoredTensor> rest : checkpoints) {
+      while (!rest.empty()) {
+        const auto batch = rest.first(std::min(rest.size(), kBatchTensors));
+        std::vector<Reading> readings = read_all(batch);
+        for (size_t i = 0; i < batch.size(); ++i) add(batch[i], std::move(readings[i]));
+        rest = rest.subspan(batch.size());
       }
     }
     report.summary = ledger_.rows.empty()
@@ -136,7 +157,6 @@ class Scanner {
                                   counted(std::ssize(files_), "file"), size_text(scanned_bytes_));
     if (cast_) {
       ledger_.add_gap("quantised tensors, in the cast", quantised_, false);
-      advice_.target = cast_->target();
       std::stable_sort(advice_.fits.begin(), advice_.fits.end(),
                        [](const Fit& a, const Fit& b) { return a.headroom < b.headroom; });
       report.precision = std::make_shared<PrecisionAdvice>(std::move(advice_));
@@ -145,24 +165,76 @@ class Scanner {
   }
 
  private:
-  void add(const StoredTensor& tensor) {
-    const Cast* cast = cast_ && is_inexact(tensor.dtype) && !tensor.is_quantised ? &*cast_ : nullptr;
-    Health health = no_values();
-    Fit fit{.overflowing = 0, .flushed = 0};
-    tensor.read([&](const TensorView& piece, int64_t first) {
-      const Health part = summarize(piece);
-      health = health.count == 0 ? part : merge(health, part);
-      if (cast != nullptr) cast->count(piece, part, fit);
-      if (!settings_.progress) return;
-      const int64_t read_bytes = (first + element_count(piece.shape)) * info(piece.dtype).size;
-      settings_.progress(done_bytes_ + std::min(read_bytes, tensor.bytes), all_bytes_);
-    });
+  // A thread for each tensor also spreads the mapping, inflating and checksums. A tensor so large that it
+  // would keep the other threads waiting is split among them instead.
+  std::vector<Reading> read_all(std::span<const StoredTensor> batch) {
+    const int threads = std::min(cpu::usable_cores(), kMostThreads);
+    const int64_t fair_bytes = bytes_of(batch) / threads / kTensorsPerThread;
+    std::vector<Reading> readings(batch.size());
+    std::vector<size_t> small;
+    for (size_t i = 0; i < batch.size(); ++i) {
+      if (batch[i].bytes > fair_bytes) {
+        readings[i] = read(batch[i], {});
+      } else {
+        small.push_back(i);
+      }
+    }
+    std::atomic<size_t> next = 0;
+    auto work = [&] {
+      for (size_t i = next++; i < small.size(); i = next++)
+        readings[small[i]] = read(batch[small[i]], {.threads = 1});
+    };
+    cpu::parallel_for(
+        std::min(threads, static_cast<int>(small.size())),
+        [](void* context, int) { (*static_cast<decltype(work)*>(context))(); }, &work);
+    return readings;
+  }
 
+  Reading read(const StoredTensor& tensor, const ScanOptions& options) try {
+    Reading reading;
+    Health& health = reading.health;
+    if (cast_ && is_inexact(tensor.dtype) && !tensor.is_quantised)
+      reading.fit = Fit{.name = tensor.key, .overflowing = 0, .flushed = 0};
+    int64_t bytes_left = tensor.bytes;
+    tensor.read([&](const TensorView& piece, int64_t) {
+      const Health part = summarize(piece, options);
+      health = health.count == 0 ? part : merge(health, part);
+      if (cast_ && reading.fit) cast_->count(piece, part, *reading.fit);
+      const int64_t bytes = std::min(element_count(piece.shape) * info(piece.dtype).size, bytes_left);
+      bytes_left -= bytes;
+      advance(bytes);
+    });
+    advance(bytes_left);
+
+    if (settings_.histograms) reading.histogram = sample_histogram(tensor, health.count, kHistogramSample);
+    reading.excuse = excuse_for_infinities(tensor, health);
+    if (reading.excuse.empty())
+      reading.problem =
+          health.has_non_finite() ? non_finite_problem(tensor, health) : finite_problem(tensor, health);
+    if (cast_ && reading.fit) reading.cast_problem = cast_->problem(tensor, health, *reading.fit);
+    return reading;
+  } catch (...) {
+    return {.failure = std::current_exception()};
+  }
+
+  void advance(int64_t bytes) {
+    if (!settings_.progress) return;
+    const std::lock_guard lock(progress_mutex_);
+    settings_.progress(done_bytes_ += bytes, all_bytes_);
+  }
+
+  void add(const StoredTensor& tensor, Reading reading) {
+    if (reading.failure) return add_failure(reading.failure);
     TensorRow row = row_for(tensor);
-    row.health = health;
-    if (settings_.histograms) row.histogram = sample_histogram(tensor, health.count, kHistogramSample);
-    judge(tensor, row);
-    if (cast != nullptr) add_fit(tensor, *cast, std::move(fit), row);
+    row.health = reading.health;
+    row.histogram = std::move(reading.histogram);
+    if (!reading.excuse.empty()) add_excuse(tensor, reading.excuse, row);
+    if (reading.problem) ledger_.add_problem(tensor, std::move(*reading.problem), row);
+    if (reading.fit) add_fit(std::move(*reading.fit), row.health);
+    if (reading.cast_problem) {
+      ledger_.add_problem(tensor, std::move(*reading.cast_problem), row);
+      advice_.keep.push_back(tensor.key);
+    }
     if (tensor.is_quantised && row.note.empty()) row.note = "block scales";
     quantised_ += tensor.is_quantised ? 1 : 0;
     scanned_bytes_ += tensor.bytes;
@@ -170,32 +242,27 @@ class Scanner {
     ledger_.rows.push_back(std::move(row));
   }
 
-  void judge(const StoredTensor& tensor, TensorRow& row) {
-    const Health& health = row.health;
-    if (!health.has_non_finite()) {
-      if (std::optional<Problem> problem = finite_problem(tensor, health))
-        ledger_.add_problem(tensor, std::move(*problem), row);
-      return;
-    }
-    row.note = excuse_for_infinities(tensor, health);
-    if (row.note.empty()) return ledger_.add_problem(tensor, non_finite_problem(tensor, health), row);
+  void add_failure(const std::exception_ptr& failure) try {
+    std::rethrow_exception(failure);
+  } catch (const Error& error) {
+    std::vector<std::string>& errors = ledger_.report.errors;
+    if (errors.empty() || errors.back() != error.what()) errors.emplace_back(error.what());
+  }
+
+  void add_excuse(const StoredTensor& tensor, std::string_view excuse, TensorRow& row) {
+    row.note = excuse;
     ledger_.report.ignored.push_back({.op = "load",
                                       .phase = Phase::kInput,
                                       .stack = stack_for(tensor),
-                                      .value = health.has_neg_inf ? -HUGE_VAL : HUGE_VAL,
-                                      .count = health.neg_inf + health.pos_inf,
+                                      .value = row.health.has_neg_inf ? -HUGE_VAL : HUGE_VAL,
+                                      .count = row.health.neg_inf + row.health.pos_inf,
                                       .reason = row.note});
   }
 
-  void add_fit(const StoredTensor& tensor, const Cast& cast, Fit fit, TensorRow& row) {
-    fit.name = tensor.key;
-    fit.largest = row.health.largest;
-    fit.headroom = fit.largest > 0 ? info(cast.target()).largest / fit.largest : HUGE_VAL;
-    fit.elements = row.health.count;
-    if (std::optional<Problem> problem = cast.problem(tensor, row.health, fit)) {
-      ledger_.add_problem(tensor, std::move(*problem), row);
-      advice_.keep.push_back(tensor.key);
-    }
+  void add_fit(Fit fit, const Health& health) {
+    fit.largest = health.largest;
+    fit.headroom = fit.largest > 0 ? info(advice_.target).largest / fit.largest : HUGE_VAL;
+    fit.elements = health.count;
     advice_.fits.push_back(std::move(fit));
   }
 
@@ -204,6 +271,7 @@ class Scanner {
   Ledger ledger_{Subject::kScan};
   PrecisionAdvice advice_;
   std::set<std::string_view> files_;
+  std::mutex progress_mutex_;
   int64_t all_bytes_ = 0;
   int64_t done_bytes_ = 0;
   int64_t scanned_bytes_ = 0;

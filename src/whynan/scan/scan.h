@@ -9,9 +9,9 @@
 namespace whynan {
 
 struct ScanSettings {
-  std::optional<DType> as;  // a float type to try each tensor in
-  bool histograms = false;  // sampled
-  std::function<void(int64_t done_bytes, int64_t all_bytes)> progress;
+  std::optional<DType> as;                                              // a float type to try each tensor in
+  bool histograms = false;                                              // sampled
+  std::function<void(int64_t done_bytes, int64_t all_bytes)> progress;  // from any thread, one call at a time
 };
 
 // The health of every tensor in these weight files and folders. What cannot be read goes to Report::errors.
