@@ -4,7 +4,6 @@ import json
 
 import pytest
 from harness import REFERENCE, reporting, script, watch
-from test_real_weights import FLAN_T5
 
 
 def advise(body, dtype="float16", out="trace"):
@@ -68,12 +67,34 @@ def test_gradients_and_ops_outside_modules():
     assert "0" in advice["keep_backward"]
 
 
+def test_gradients_under_a_loss_scaler_are_left_to_it():
+    advice, _ = advise("""
+        model = nn.Sequential(nn.Linear(4, 4))
+        optimizer, scaler = torch.optim.SGD(model.parameters()), torch.amp.GradScaler("cpu")
+        scaler.scale(model(torch.ones(4)).sum()).backward()
+        scaler.step(optimizer)
+    """)
+    assert advice["keep"] == advice["keep_backward"] == []
+
+
 def test_a_dump_without_magnitudes_gives_no_advice():
     report = reporting("explain", REFERENCE / "dump_v2_CURT_HEALTH", "--as", "float16").report
     assert "precision" not in report
     assert any("no magnitudes" in gap["what"] for gap in report["unwatched"])
 
 
+# As in flan-t5, some feed-forward layers give more than float16 holds, and the residual stream carries it on.
+T5 = """
+    from transformers import T5Config, T5ForConditionalGeneration
+    config = T5Config(vocab_size=50, d_model=16, d_kv=4, d_ff=32, num_layers=3, num_heads=2,
+                      feed_forward_proj="gated-gelu", decoder_start_token_id=0)
+    model = T5ForConditionalGeneration(config).eval()
+    for block, gain in [(model.encoder.block[1], 1e2), (model.decoder.block[0], 1), (model.decoder.block[2], 1e2)]:
+        block.layer[-1].DenseReluDense.wi_1.weight.data *= 10 * gain
+        block.layer[-1].DenseReluDense.wo.weight.data *= 300
+    tokens = torch.randint(50, (2, 9))
+    batch = dict(input_ids=tokens, attention_mask=torch.arange(9) < torch.tensor([[9], [6]]), labels=tokens)
+"""
 # Prints the modules that turn finite inputs into infinities in float16, with those of KEEP left in float32.
 IN_FLOAT16 = """
     import json
@@ -93,11 +114,11 @@ IN_FLOAT16 = """
 """
 
 
-def test_the_advice_on_flan_t5_is_what_happens_in_float16():
-    advice, loss = advise(FLAN_T5 + "    print(model(**batch).loss.item())")
+def test_the_advice_on_t5_is_what_happens_in_float16():
+    advice, loss = advise(T5 + "    print(model(**batch).loss.item())")
 
     def in_float16(keep):
-        return json.loads(watch(script(FLAN_T5 + IN_FLOAT16.replace("KEEP", repr(keep))), None)["stdout"])
+        return json.loads(watch(script(T5 + IN_FLOAT16.replace("KEEP", repr(keep))), None)["stdout"])
 
     overflows, _ = in_float16([])
     assert overflows and advice["keep"] == overflows
