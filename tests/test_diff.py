@@ -107,10 +107,10 @@ PLANTED = {
     "gradient alone": (("x + h", "x.detach() + h"), "", {"phase": "backward", "step": 0}),
     "stale gradients": (("optimizer.zero_grad()", "pass"), "", {"phase": "backward", "step": 1}),
     "seed": (("model = ", "torch.manual_seed(1); model = "), "nn.Linear", {"cause": "different-random-draw"}),
-    "data": (("for step", "data[2] *= 2\nfor step"), "self.norm", {"cause": "different-data", "step": 2}),
+    "data": (("for step", "data[2] *= 2\nfor step"), "from_numpy", {"cause": "different-data", "step": 2}),
     "weight": (("for step", "model[1].up.weight.data[3] += 1\nfor step"), "+= 1", {"cause": "inserted-op"}),
     "order": (("    optimizer.zero", "    x = x.flip(1)\n    optimizer.zero"), "flip", {"op": "flip"}),
-    "NaN": (("for step", "data[1, 0, 0, 0] = np.nan\nfor step"), "self.norm", {"step": 1}),
+    "NaN": (("for step", "data[1, 0, 0, 0] = np.nan\nfor step"), "from_numpy", {"op": "input", "phase": "input", "step": 1}),
 }
 
 

@@ -26,6 +26,11 @@ struct Value {
   int agreements = 0;
   std::shared_ptr<Parting> dormant;
   bool differs = false;
+
+  // Where it came in from outside the runtime, if it has at most been copied since.
+  [[nodiscard]] const Spot* entrance() const {
+    return lead && lead->kind == Lead::kOutside && is_direct ? lead->op.spot : nullptr;
+  }
 };
 using Values = std::vector<Value>;
 
@@ -268,19 +273,16 @@ class Flow final : public AlignedOps {
       const Value& a = pair.inputs[0][index];
       const Value& b = pair.inputs[1][index];
       if (a.twin != 0 && b.twin != 0) continue;
-      const auto is_loaded = [](const Value& value) {
-        return value.lead && value.lead->kind == Lead::kOutside && value.lead->op.spot != nullptr &&
-               value.lead->op.spot->loads();
-      };
-      const bool are_loaded = is_loaded(a) && is_loaded(b);
+      const bool are_outside = a.entrance() != nullptr && b.entrance() != nullptr;
+      const bool are_loaded = are_outside && a.entrance()->loads() && b.entrance()->loads();
       Noise noise = a.noise;
       noise.add(b.noise);
-      if (!are_loaded && !is_narrow(noise.coarsest)) continue;
+      if (!are_outside && !is_narrow(noise.coarsest)) continue;
       const Distance apart = distance(a.output, b.output, noise.coarsest);
       const double tolerance = options_.tolerance.relative.value_or(
-          are_loaded ? rounding_of(noise.coarsest) : plain_tolerance(*pair.ops[1], noise));
+          are_outside ? rounding_of(noise.coarsest) : plain_tolerance(*pair.ops[1], noise));
       if (apart.kind == Distance::kShape || (!are_loaded && pair.distance.is_equal())) continue;
-      if (!exceeds(pair, apart, tolerance) && !(are_loaded && apart.kind == Distance::kReordered)) continue;
+      if (!exceeds(pair, apart, tolerance) && !(are_outside && apart.kind == Distance::kReordered)) continue;
       std::shared_ptr<Parting> parting = parting_of(pair);
       parting->values = {a.output, b.output};
       parting->leads = {a.lead, b.lead};

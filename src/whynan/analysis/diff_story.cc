@@ -10,6 +10,7 @@ namespace {
 using fmt::format;
 
 constexpr std::string_view kRecordMore = "record both runs with --level full, which hashes every output";
+constexpr std::string_view kSameData = "give both runs the same data and weights, in the same order";
 
 std::string source_of(const RanOp& op) {
   const Frame* own = op.spot->stack.user_frame();
@@ -142,12 +143,14 @@ class Story {
             parting_.is_input ? "a tensor loaded" + from + " differs"
                               : "its measured inputs agree, so a tensor loaded" + from + " differs, or an argument does",
             "compare the weight files with whynan diff");
+    } else if (parting_.is_input && origin != nullptr && lead.kind == Lead::kOutside) {
+      blame(lead.op, "different-data", "the data differs", "it came from outside the runtime", kSameData);
+      finding_.phase = Phase::kInput;
     } else {
       const std::string what = lead.kind == Lead::kIntegers ? "integers made" + from + ", which were not measured"
                                                             : "data or a weight that came from outside" + from;
       blame(b_, "different-data", "the data seems to differ",
-            format("it reads {}, so that differs, or an argument does", what),
-            "give both runs the same data and weights, in the same order");
+            format("it reads {}, so that differs, or an argument does", what), kSameData);
     }
     finding_.inferred = !parting_.is_input;
   }
