@@ -268,8 +268,7 @@ class Machine {
     return container;
   }
   bool fill_from(size_t start, bool is_mapping) {
-    last(stack_.size() - start + 1);
-    Object* object = stack_[start - 1].object();
+    Object* object = stack_[last(stack_.size() - start + 1)].object();
     if (object == nullptr) fail("adds items to what is no container");
     object->is_mapping = is_mapping;
     move_items(start, *object);
