@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 
 #include "whynan/analysis/phrases.h"
 #include "whynan/report/terminal.h"
