@@ -131,6 +131,11 @@ def test_table_has_the_problems_first_and_the_verdict_last():
     assert not outcome.stderr and "\x1b" not in outcome.stdout
 
 
+def test_layers_are_listed_by_number():
+    keys = [f"h.{layer}.weight" for layer in range(12)]
+    assert list(rows(scan({key: weight() for key in keys}))) == keys
+
+
 def test_stray_infinities_are_faults():
     tensors = {
         "one.weight": planted(weight(), (1, 2), -INF),

@@ -1,6 +1,7 @@
 #include "whynan/scan/ledger.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "whynan/analysis/phrases.h"
 #include "whynan/base/error.h"
@@ -13,6 +14,20 @@ void put_worst_first(std::vector<Item>& items) {
   const auto is_worse = [](const Item& a, const Item& b) { return a.severity > b.severity; };
   if (!std::is_sorted(items.begin(), items.end(), is_worse))
     std::stable_sort(items.begin(), items.end(), is_worse);
+}
+
+// The order of a safetensors file is its writer's whim; other formats keep that of the model.
+void sort_safetensors_keys(std::vector<TensorRow>& rows) {
+  for (auto first = rows.begin(); first != rows.end();) {
+    const auto end =
+        std::find_if(first, rows.end(), [&](const TensorRow& row) { return row.file != first->file; });
+    if (first->file.ends_with(".safetensors")) {
+      std::sort(first, end, [](const TensorRow& a, const TensorRow& b) {
+        return strverscmp(a.name.c_str(), b.name.c_str()) < 0;
+      });
+    }
+    first = end;
+  }
 }
 
 }  // namespace
@@ -72,6 +87,7 @@ void Ledger::add_problem(const weights::StoredTensor& tensor, Problem problem, T
 
 Report Ledger::close() && {
   put_worst_first(report.findings);
+  sort_safetensors_keys(rows);
   put_worst_first(rows);
   const Severity worst = report.findings.empty() ? Severity::kNone : report.findings[0].severity;
   const bool is_incomplete =
