@@ -1,6 +1,7 @@
 """Prints how `whynan scan` compares with a plain mapped read and with torch, on 2 GB in the page cache.
 
-whynan is timed as a whole command. Its rivals are timed inside this process, with their imports done.
+whynan is timed as a whole process, with and without the launcher that starts the native program. Its rivals
+are timed inside this process, with their imports done.
 """
 
 from __future__ import annotations
@@ -15,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
@@ -23,9 +25,12 @@ import torch
 from health import Work, race
 from safetensors.torch import load_file, save_file
 
+import whynan
+
 BYTES = 2 << 30
 WHYNAN = Path(sys.executable).with_name("whynan")
 WIDTH = 2048
+PROGRAMS = {"command": WHYNAN, "native program": Path(whynan.__file__).with_name("_native") / "whynan"}
 
 
 def write_model(path: Path, dtype: torch.dtype) -> None:
@@ -43,8 +48,8 @@ def write_model(path: Path, dtype: torch.dtype) -> None:
     os.sync()
 
 
-def scan(path: Path) -> None:
-    subprocess.run([WHYNAN, "scan", path], check=True, stdout=subprocess.DEVNULL)
+def scan(program: Path, path: Path) -> None:
+    subprocess.run([program, "scan", path], check=True, stdout=subprocess.DEVNULL)
 
 
 def mapped_read(library: ctypes.CDLL, path: Path, method: int) -> None:
@@ -58,10 +63,10 @@ def load_and_check(path: Path) -> None:
     assert all(torch.isfinite(tensor).all() for tensor in load_file(path).values())
 
 
-def private_megabytes(path: Path) -> float:
+def private_megabytes(program: Path, path: Path) -> float:
     """The most anonymous memory seen while the command runs. The file's mapped pages are the kernel's."""
     most = 0
-    with subprocess.Popen([WHYNAN, "scan", path], stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen([program, "scan", path], stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             if found := re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
                 most = max(most, int(found[1]))
@@ -69,14 +74,17 @@ def private_megabytes(path: Path) -> float:
     return most * 1024 / 1e6
 
 
-def measure(library: ctypes.CDLL, path: Path, rounds: int) -> list[str]:
-    works: list[Work] = [partial(scan, path), partial(load_and_check, path)]
+def measure(library: ctypes.CDLL, path: Path, rounds: int) -> Iterator[list[str]]:
+    works: list[Work] = [partial(load_and_check, path)]
+    works += [partial(scan, program, path) for program in PROGRAMS.values()]
     works += [partial(mapped_read, library, path, method) for method in range(library.plain_read_methods())]
-    ours, in_torch, *reads = race(works, rounds)
-    best_read = min(reads, key=statistics.median)
-    of_read, of_torch = (np.median(np.divide(times, ours)) for times in (best_read, in_torch))
-    seconds = [f"{statistics.median(times):.3f} s" for times in (ours, best_read, in_torch)]
-    return [*seconds, f"{of_read:.0%}", f"{of_torch:.1f}×", f"{private_megabytes(path):.0f} MB"]
+    in_torch, *others = race(works, rounds)
+    best_read = min(others[len(PROGRAMS) :], key=statistics.median)
+    for (name, program), ours in zip(PROGRAMS.items(), others, strict=False):
+        of_read, of_torch = (np.median(np.divide(times, ours)) for times in (best_read, in_torch))
+        seconds = [f"{statistics.median(times):.3f} s" for times in (ours, best_read, in_torch)]
+        ratios = f"{of_read:.0%}", f"{of_torch:.1f}\N{MULTIPLICATION SIGN}"
+        yield [name, *seconds, *ratios, f"{private_megabytes(program, path):.0f} MB"]
 
 
 def main() -> None:
@@ -87,12 +95,13 @@ def main() -> None:
     library = ctypes.CDLL(str(options.build / "bench" / "plain_read" / "libplain_read.so"))
 
     print("| 2 GB of | whynan | Mapped read | torch | Against the read | Against torch | Private memory |")
-    print("|---|---|---|---|---|---|---|\n| Target | | | | ≥ 70% | ≥ 10× | < 200 MB |")
+    print("|---|---|---|---|---|---|---|\n| Target | | | | ≥ 70% | ≥ 10\N{MULTIPLICATION SIGN} | < 200 MB |")
     with tempfile.TemporaryDirectory() as folder:
         for dtype in ("float32", "bfloat16"):
             path = Path(folder, "model.safetensors")
             write_model(path, getattr(torch, dtype))
-            print("|", " | ".join([dtype, *measure(library, path, options.rounds)]), "|", flush=True)
+            for cells in measure(library, path, options.rounds):
+                print(f"| {dtype},", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":

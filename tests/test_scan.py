@@ -122,7 +122,10 @@ def test_table_has_the_problems_first_and_the_verdict_last():
         {"a.weight": weight(), "b.weight": torch.zeros(4, 4), "c.weight": planted(weight(), (2, 5), NAN)}
     )
     lines = outcome.stdout.splitlines()
-    assert re.match(r" +FAULT +N-+\++ +c.weight +float32 +32×16 .* 1 NaN, first at \[2, 5\]$", lines[1])
+    assert re.match(
+        r" +FAULT +N-+\++ +c.weight +float32 +32.16 .* 1 NaN, first at \[2, 5\]$",
+        lines[1],
+    )
     assert re.match(r" +WARN +0{12} +b.weight .* all zero$", lines[2])
     assert re.match(r" +-{6}\+{6} +a.weight", lines[3])
     assert "whynan: FAULT  c.weight holds NaN" in lines[4:]
