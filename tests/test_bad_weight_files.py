@@ -205,7 +205,9 @@ def test_a_link_does_not_lead_external_data_out_of_its_folder(location):
     write("safetensors", ARRAYS, "blobs")
     Path("bad").mkdir()
     Path("bad/a.onnx").write_bytes(onnx_with(location=location))
-    Path("bad", Path(location).parts[0]).symlink_to("../blobs" if "/" in location else "../blobs/a.safetensors")
+    Path("bad", Path(location).parts[0]).symlink_to(
+        "../blobs" if "/" in location else "../blobs/a.safetensors"
+    )
     report = reporting("scan", "bad/a.onnx").report
     assert "outside its folder" in report["errors"][0] and not report["tensors"]
 
@@ -229,7 +231,14 @@ def mutated(content, chance):
     content = bytearray(content)
     for _ in range(chance.randint(1, 3)):
         at = chance.randrange(len(content))
-        words = [b"\xff" * 8, b"\xff\xff\xff\x7f", bytes(4), b"9" * 19, chance.randbytes(1), chance.randbytes(1)]
+        words = [
+            b"\xff" * 8,
+            b"\xff\xff\xff\x7f",
+            bytes(4),
+            b"9" * 19,
+            chance.randbytes(1),
+            chance.randbytes(1),
+        ]
         word = chance.choice(words)
         content[at : at + chance.choice([len(word)] * 6 + [0, 9])] = word
     return bytes(content)
@@ -241,7 +250,11 @@ def test_mutations_give_a_report(form):
     named = write(form.replace("pickle", "torch"), {key: a[:2] for key, a in ARRAYS.items()}, "mutants")
     sound = named.read_bytes()
     if form == "pickle":
-        views = {"a": [torch.ones(3, 2).T, np.ones(2)], "b": torch.nn.Linear(1, 1), "c": torch.eye(2).to_sparse()}
+        views = {
+            "a": [torch.ones(3, 2).T, np.ones(2)],
+            "b": torch.nn.Linear(1, 1),
+            "c": torch.eye(2).to_sparse(),
+        }
         sound = saved(views)
     paths = [named.with_name(f"{number}-{named.name}") for number in range(200)]
     for path in paths:

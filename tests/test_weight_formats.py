@@ -14,6 +14,7 @@ import tensorflow as tf
 import torch
 from harness import reporting
 from torch import nn
+from torch.jit._script import script
 from weight_files import FORMATS, onnx_model, typed, write, write_gguf, write_torch
 
 pytestmark = pytest.mark.xdist_group("weight formats")
@@ -172,7 +173,7 @@ def test_a_trainers_checkpoint(protocol):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("save", [torch.save, lambda model, path: torch.jit.script(model).save(path)])
+@pytest.mark.parametrize("save", [torch.save, lambda model, path: script(model).save(path)])
 def test_a_whole_module_has_the_keys_of_its_state_dict(save):
     model, _ = trained()
     save(model, "model.pt")
@@ -221,7 +222,7 @@ def test_a_gguf_block_is_a_fault_where_the_library_dequantises_it_to_nan():
     """Each pair of bytes in a block is set to a float16 NaN in turn."""
     arrays, types, expected = {}, {}, {}
     for kind in gguf.quants._type_traits:
-        elements, size = gguf.GGML_QUANT_SIZES[kind]
+        size = gguf.GGML_QUANT_SIZES[kind][1]
         if kind.name in ("BF16", "MXFP4", "NVFP4"):
             continue
         blocks = np.full((size // 2 + 1, 2, 2, size // 2), 0x1111, "<u2")
@@ -231,9 +232,13 @@ def test_a_gguf_block_is_a_fault_where_the_library_dequantises_it_to_nan():
             arrays[f"{kind.name}.{at}"], types[f"{kind.name}.{at}"] = array, kind
         with np.errstate(all="ignore"):
             values = gguf.dequantize(blocks.view("u1").reshape(len(blocks), -1), kind)
-        expected |= {f"{kind.name}.{at}": [1, elements] for at in np.flatnonzero(~np.isfinite(values).all(1))}
+        expected |= {f"{kind.name}.{at}": (1, 1) for at in np.flatnonzero(~np.isfinite(values).all(1))}
     write_gguf(arrays, "a.gguf", types)
-    assert len(expected) > 40 and faults(scan("a.gguf")) == expected
+    bad_blocks = {
+        key: (row, column // gguf.GGML_QUANT_SIZES[types[key]][0])
+        for key, (row, column) in faults(scan("a.gguf")).items()
+    }
+    assert len(expected) > 40 and bad_blocks == expected
 
 
 def test_gguf_scales_are_those_that_the_library_chose():

@@ -26,6 +26,7 @@ struct Type {
 
 using enum DType;
 constexpr uint32_t kIq1M = 29;
+constexpr uint32_t kNvFp4 = 40;  // each of its scales serves a quarter of the block
 constexpr std::array<Type, 34> kTypes = {{
     {0, "", kFloat32},
     {1, "", kFloat16},
@@ -59,7 +60,7 @@ constexpr std::array<Type, 34> kTypes = {{
     {34, "TQ1_0", kFloat16, 256, 54, 52},
     {35, "TQ2_0", kFloat16, 256, 66, 64},
     {39, "MXFP4", kFloat8E8M0FNU, 32, 17},
-    {40, "NVFP4", kFloat8E4M3FN, 64, 36, 0, 4},
+    {kNvFp4, "NVFP4", kFloat8E4M3FN, 64, 36, 0, 4},
     {41, "Q1_0", kFloat16, 128, 18},
 }};
 
@@ -163,8 +164,6 @@ void add_entry(const Entry& entry, const Blob& data, bool is_big_endian, Listing
     out.add(entry.key, {blob, 0, type->dtype, entry.shape, {}, is_big_endian});
     return;
   }
-  Shape scale_shape = entry.shape;
-  scale_shape.back() = row / type->block_elements * type->scales;
   out.add({.key = std::string(entry.key),
            .type = std::string(type->name),
            .dtype = type->dtype,
@@ -172,7 +171,7 @@ void add_entry(const Entry& entry, const Blob& data, bool is_big_endian, Listing
            .is_quantised = true,
            .bytes = static_cast<int64_t>(blob.size),
            .read = [=](const PieceHandler& handle) { read_scales(blob, *type, is_big_endian, handle); },
-           .scale_shape = std::move(scale_shape)});
+           .block_elements = type->block_elements / (type->code == kNvFp4 ? type->scales : 1)});
 }
 
 }  // namespace

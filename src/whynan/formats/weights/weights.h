@@ -25,8 +25,8 @@ struct StoredTensor {
   // Memory does not grow with the tensor. Throws Error for damage that the header did not show.
   // It may be called again, and from any thread. Its messages name the file and the key.
   std::function<void(const PieceHandler&)> read;
-  Shape scale_shape;     // of a quantised tensor's scales: `shape`, with its last axis counting scales
-  bool is_named = true;  // false for a file that is one bare array, whose key is then the file's stem
+  int block_elements = 1;  // how many adjacent elements a bad scale spoils
+  bool is_named = true;    // false for a file that is one bare array, whose key is then the file's stem
 };
 
 struct Checkpoint {
