@@ -107,10 +107,10 @@ PLANTED = {
     "gradient alone": (("x + h", "x.detach() + h"), "", {"phase": "backward", "step": 0}),
     "stale gradients": (("optimizer.zero_grad()", "pass"), "", {"phase": "backward", "step": 1}),
     "seed": (("model = ", "torch.manual_seed(1); model = "), "nn.Linear", {"cause": "different-random-draw"}),
-    "data": (("for step", "data[2] *= 2\nfor step"), "from_numpy", {"cause": "different-data", "step": 2}),
+    "data": (("for step", "data[2] *= 2\nfor step"), "self.norm", {"cause": "different-data", "step": 2}),
     "weight": (("for step", "model[1].up.weight.data[3] += 1\nfor step"), "+= 1", {"cause": "inserted-op"}),
     "order": (("    optimizer.zero", "    x = x.flip(1)\n    optimizer.zero"), "flip", {"op": "flip"}),
-    "NaN": (("for step", "data[1, 0, 0, 0] = np.nan\nfor step"), "from_numpy", {"op": "input", "phase": "input", "step": 1}),
+    "NaN": (("for step", "data[1, 0, 0, 0] = np.nan\nfor step"), "self.norm", {"step": 1}),
 }
 
 
@@ -164,6 +164,12 @@ def test_only_hashes_show_another_order(baseline, edit):
     assert_quiet(diff(baseline(SQUARE), record(SQUARE, edit)))
 
 
+def test_hashes_show_where_other_data_comes_in():
+    body = "data = np.arange(6.0)\nx = torch.from_numpy(data)\nx.exp()\n"
+    report = diff(record(body, level="full"), record(body, ("(6.0)", "(6.0)[::-1].copy()"), level="full"))
+    assert_names(report, "from_numpy", op="input", phase="input", cause="different-data", inferred=False)
+
+
 def test_first_weights_that_a_checkpoint_replaces_do_not_count():
     body = f"""
 torch.manual_seed(1); torch.save(nn.Linear(8, 8).state_dict(), "{Path("saved.pt").absolute()}")
@@ -211,7 +217,7 @@ def test_ranks_are_paired_by_number():
 
 GPT2 = """
 from transformers import GPT2Config, GPT2LMHeadModel
-config = GPT2Config(n_layer=3, n_embd=32, n_head=4, vocab_size=100, n_positions=32)
+config = GPT2Config(n_layer=3, n_embd=32, n_head=4, vocab_size=100, bos_token_id=0, eos_token_id=0)
 model = GPT2LMHeadModel(config)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 for step in range(2):
@@ -230,10 +236,40 @@ def test_gpt2(baseline):
     assert_names(diff(baseline(GPT2), record(GPT2, relu)), "model(x)", op="relu", name="transformer.h.1.mlp.act")
 
 
+LAYERS = """
+class Norm(nn.Module):
+    def forward(self, x):
+        wide = x.float()
+        return (wide * wide.pow(2).mean(-1, keepdim=True).rsqrt()).to(x.dtype)
+first, norm, rnn = nn.TransformerEncoderLayer(16, 2, 32), Norm(), nn.GRU(16, 16)
+model = nn.ModuleList([first, norm, rnn])
+optimizer = torch.optim.AdamW(model.parameters())
+def logits(x):
+    return rnn(norm(x + first(x)))[0][-1]
+for step in range(3):
+    x, y = torch.randn(4, 4, 16), torch.randint(16, (4,))
+    out = logits(x)
+    nn.functional.cross_entropy(out.float(), y).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+OTHER_TYPES = {
+    "autocast": [("out = ", 'with torch.autocast("cpu", torch.float16): out = ')],
+    "bfloat16": [("rnn])", "rnn]).bfloat16()"), ("= logits(x)", "= logits(x.bfloat16())")],
+    "float64": [("rnn])", "rnn]).double()"), ("= logits(x)", "= logits(x.double())")],
+}
+
+
+@pytest.mark.parametrize("kind", OTHER_TYPES)
+def test_reordered_gradients_and_noise_that_adam_amplifies_are_quiet(baseline, kind):
+    assert_quiet(diff(baseline(LAYERS), record(LAYERS, *OTHER_TYPES[kind])))
+
+
 def test_dumps():
-    for name in ["dump_v1", "dump_v2_FULL_TENSOR", "dump_v2_FULL_HEALTH"]:
+    for name in ["dump_v1", "dump_v2_FULL_TENSOR"]:
         assert_quiet(diff(REFERENCE / name, REFERENCE / name))
-    assert diff(REFERENCE / "dump_v2_NO_TENSOR", REFERENCE / "dump_v2_NO_TENSOR")["verdict"] == "unchecked"
+    for name in ["dump_v2_NO_TENSOR", "dump_v2_FULL_HEALTH"]:
+        assert diff(REFERENCE / name, REFERENCE / name)["verdict"] == "unchecked"
 
 
 def test_paths_of_the_wrong_kind(baseline):

@@ -95,18 +95,19 @@ T5 = """
     tokens = torch.randint(50, (2, 9))
     batch = dict(input_ids=tokens, attention_mask=torch.arange(9) < torch.tensor([[9], [6]]), labels=tokens)
 """
-# Prints the modules that turn finite inputs into infinities in float16, with those of KEEP left in float32.
+# Prints the layers that overflow in float16 (T5 clamps each infinity), with those of KEEP left in float32.
 IN_FLOAT16 = """
     import json
     overflows = []
     def note(name):
         def hook(module, inputs, output):
-            if isinstance(output, torch.Tensor) and not output.isfinite().all():
+            if not output.isfinite().all():
                 overflows.append(name)
         return hook
     model.half()
     for name, module in model.named_modules():
-        module.register_forward_hook(note(name))
+        if isinstance(module, nn.Linear):
+            module.register_forward_hook(note(name))
         if name in KEEP:
             module.float()
     with torch.no_grad():

@@ -21,14 +21,19 @@ constexpr size_t kMostFindings = 8;
 constexpr size_t kMostRows = 2000;
 constexpr std::array kRuns = {'A', 'B'};
 
-// By rank, and then the main processes before the forked ones, each in the order in which they began.
+// By rank, and then the main processes before their workers, each in the order in which they began.
 using Roster = std::map<std::pair<int64_t, bool>, std::vector<std::string>>;
 
 Roster roster_of(const Trace& trace) {
   Roster roster;
+  // A fork does the main job if it has joined a distributed one, or if its parent ran no op.
+  const bool has_parent = std::any_of(trace.journals.begin(), trace.journals.end(), [](const auto& entry) {
+    return !entry.second.process.forked && entry.second.progress.ops > 0;
+  });
   for (const auto& [key, journal] : trace.journals) {
+    const Process& process = journal.process;
     if (journal.progress.ops > 0 || trace.replay)
-      roster[{journal.process.rank, journal.process.forked}].push_back(key);
+      roster[{process.rank, process.forked && process.ranks == 0 && has_parent}].push_back(key);
   }
   for (auto& [place, keys] : roster) {
     std::sort(keys.begin(), keys.end(), [&](const std::string& a, const std::string& b) {
@@ -76,7 +81,9 @@ class Differ {
     for (const auto& [place, keys] : rosters[1]) rosters[0].try_emplace(place);
     for (const auto& [place, keys] : rosters[0]) {
       const std::vector<std::string>& others = rosters[1][place];
-      for (size_t index = 0; index < std::min(keys.size(), others.size()); ++index) compare(keys[index], others[index]);
+      const Worker worker{place.first, place.second, place.second && keys.size() > 1};
+      for (size_t index = 0; index < std::min(keys.size(), others.size()); ++index)
+        compare(keys[index], others[index], worker);
       if (keys.size() == others.size()) continue;
       report_.unwatched.push_back({format("{}processes of rank {} that only {} has", place.second ? "forked " : "",
                                           place.first, kRuns[keys.size() < others.size() ? 1 : 0]),
@@ -90,14 +97,20 @@ class Differ {
   }
 
  private:
+  struct Worker {
+    int64_t rank = 0;
+    bool is_forked = false;
+    bool is_pooled = false;
+  };
+
   struct Ranked {
     // A worker's data comes before the step that takes it, and what a rank sends before its arrival.
     std::tuple<bool, int64_t, int, int64_t> order;
     Finding finding;
-    bool is_forked = false;
+    bool is_pooled = false;
   };
 
-  void compare(const std::string& one, const std::string& other) {
+  void compare(const std::string& one, const std::string& other, const Worker& worker) {
     Side a{*traces_[0], one};
     Side b{*traces_[1], other};
     const Journal& journal = b.trace.journals.at(other);
@@ -109,8 +122,8 @@ class Differ {
       if (was_thinned(side->trace, side->process))
         side->trace.damage.push_back({"some segments of its events are missing", 1});
     }
-    add_partings(comparison, journal.process);
-    if (!journal.process.forked) add_warnings(comparison, journal.process);
+    add_partings(comparison, worker);
+    if (!worker.is_pooled) add_warnings(comparison, worker);
     for (const auto& [spot, site] : comparison.sites) add_row(*spot, site);
     trim_rows();
     total_.pairs += comparison.pairs;
@@ -125,14 +138,14 @@ class Differ {
     if (first_inexact_.empty() && comparison.first_inexact) first_inexact_ = named(comparison.first_inexact->ops[1]);
   }
 
-  void add(Finding finding, const Process& process, int64_t position) {
-    finding.rank = process.rank;
-    const int kind = process.forked ? 0 : finding.cause == kReceivedCause ? 2 : 1;
+  void add(Finding finding, const Worker& worker, int64_t position) {
+    finding.rank = worker.rank;
+    const int kind = worker.is_forked ? 0 : finding.cause == kReceivedCause ? 2 : 1;
     const std::tuple order(finding.severity != Severity::kFault, finding.step.value_or(0), kind, position);
-    ranked_.push_back({order, std::move(finding), process.forked});
+    ranked_.push_back({order, std::move(finding), worker.is_pooled});
   }
 
-  void add_partings(const Comparison& comparison, const Process& process) {
+  void add_partings(const Comparison& comparison, const Worker& worker) {
     const auto& all = comparison.partings;
     const bool any_is_awake = std::any_of(all.begin(), all.end(), [](const auto& one) { return !one->is_dormant; });
     std::string unused_draw;
@@ -147,11 +160,11 @@ class Differ {
       // Its numbers may have left the runtime and come back, as the indices of a shuffle do.
       if (!unused_draw.empty() && finding.cause.starts_with("different-"))
         finding.explanation += format("; before that, {} drew other numbers", unused_draw);
-      add(std::move(finding), process, parting->ops[1].position);
+      add(std::move(finding), worker, parting->ops[1].position);
     }
   }
 
-  void add_warnings(const Comparison& comparison, const Process& process) {
+  void add_warnings(const Comparison& comparison, const Worker& worker) {
     const auto warn = [&](const RanOp& op, const char* cause, std::string harm, std::string why, const char* fix) {
       Finding finding = finding_at(op);
       finding.severity = Severity::kWarning;
@@ -159,7 +172,7 @@ class Differ {
       finding.harm = std::move(harm);
       finding.explanation = std::move(why);
       finding.fix = fix;
-      add(std::move(finding), process, op.position);
+      add(std::move(finding), worker, op.position);
     };
     const auto& first = comparison.first_inexact;
     if (first && first->distance.kind == Distance::kReordered && comparison.partings.empty()) {
@@ -199,10 +212,10 @@ class Differ {
   void add_findings() {
     // A pool gives its tasks to whichever worker is free, so its workers may differ while the runs do not.
     const bool main_differs = std::any_of(ranked_.begin(), ranked_.end(), [](const Ranked& one) {
-      return !one.is_forked && one.finding.severity == Severity::kFault;
+      return !one.is_pooled && one.finding.severity == Severity::kFault;
     });
     for (Ranked& one : ranked_) {
-      if (!one.is_forked || main_differs) continue;
+      if (!one.is_pooled || main_differs) continue;
       one.finding.severity = Severity::kWarning;
       std::get<0>(one.order) = true;
     }

@@ -45,7 +45,9 @@ Spot spot_of(const Journal& journal, uint32_t site) {
   spot.line = hash_of(line);
   const std::string op = fmt::format("{} {} {}", spot.site.op, spot.site.inner_op, int(spot.site.phase));
   spot.keys = {hash_of(fmt::format("{} {} {}", op, spot.stack.name, line)),
-               hash_of(fmt::format("{} {}", op, line)), hash_of(op)};
+               hash_of(fmt::format("{} {}", op, line)),
+               // Gradients are summed on behalf of whichever op came last.
+               hash_of(fmt::format("{} {}", spot.op(), int(spot.site.phase)))};
   return spot;
 }
 

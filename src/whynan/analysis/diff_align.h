@@ -21,7 +21,15 @@ struct Spot {
 
   [[nodiscard]] const std::string& op() const { return site.inner_op.empty() ? site.op : site.inner_op; }
   [[nodiscard]] bool loads() const { return stack.role == Role::kLoading; }
+  [[nodiscard]] bool is_derivative() const { return !site.inner_op.empty(); }
 };
+
+// Whether the program says something else at two paired sites.
+inline bool is_edited(const Spot& a, const Spot& b) {
+  // A view's derivative, or a sum of gradients, goes by the name of whichever op is next to it.
+  if (a.is_derivative() && b.is_derivative() && a.site.op != b.site.op) return a.op() != b.op();
+  return a.line != b.line || a.op() != b.op();
+}
 
 struct RanOp {
   const Spot* spot = nullptr;

@@ -97,7 +97,8 @@ class Flow final : public AlignedOps {
           std::any_of(inputs.begin(), inputs.end(), [](const Value& input) { return input.twin != 0; });
       const bool continues = value.lead && value.lead->kind == Lead::kAlone && value.agreements == 0 &&
                              (value.lead->reads_shared ? value.is_direct : !reads_shared);
-      if (!continues) value.lead = lead_to(Lead::kAlone, op, side, reads_shared);
+      const bool is_shuffled = op.spot->is_derivative() && !value.noise.is_exact;
+      if (!continues && !is_shuffled) value.lead = lead_to(Lead::kAlone, op, side, reads_shared);
       value.agreements = 0;
       value.is_direct = true;
       value.noise.is_exact = value.noise.is_exact && !may_round(op);
@@ -126,7 +127,7 @@ class Flow final : public AlignedOps {
       compare(pair);
       is_compared = is_compared || pair.distance.kind != Distance::kUnknown;
       is_hashed = is_hashed && pair.distance.has_hashes;
-      is_blurred = is_blurred || (pair.tolerance >= kBlurred && !options_.tolerance.relative);
+      is_blurred = is_blurred || (pair.tolerance >= kBlurred && !options_.tolerance.relative && !pair.values[1].differs);
       for (const size_t side : {0, 1}) write(side, *pair.outputs[side], std::move(pair.values[side]));
     }
     for (const size_t side : {0, 1}) {
@@ -149,11 +150,16 @@ class Flow final : public AlignedOps {
     Noise noise;
     Distance distance;
     double tolerance = 0;
+    bool is_excused = false;
 
     [[nodiscard]] const Spot& spot() const { return *ops[1]->spot; }
-    [[nodiscard]] bool is_edited() const {
-      return ops[0]->spot->line != spot().line || ops[0]->spot->op() != spot().op();
+    [[nodiscard]] bool is_edited() const { return diff::is_edited(*ops[0]->spot, spot()); }
+    [[nodiscard]] bool is_rewired() const {
+      return !std::equal(inputs[0].begin(), inputs[0].end(), inputs[1].begin(), inputs[1].end(),
+                         [](const Value& a, const Value& b) { return a.twin == b.twin; });
     }
+    // Nothing but rounding is known to set the two apart.
+    [[nodiscard]] bool only_rounds() const { return !noise.is_exact && !is_edited() && !follows_change(); }
     [[nodiscard]] bool follows_change() const {
       return std::any_of(values.begin(), values.end(),
                          [](const Value& value) { return value.lead && value.lead->kind >= Lead::kEdited; });
@@ -204,16 +210,25 @@ class Flow final : public AlignedOps {
     noise.is_exact = noise.is_exact && a.dtype == b.dtype &&
                      pair.values[0].noise.coarsest == pair.values[1].noise.coarsest;
     noise.coarsest = coarser(noise.coarsest, coarser(a.dtype, b.dtype));
-    pair.distance = distance(a, b, noise.is_exact ? a.dtype : noise.coarsest);
+    // Adam divides by a gradient's size, so one that is only noise moves its weight a whole step either way.
+    const bool is_erratic = pair.spot().site.phase == Phase::kOptimizer && pair.only_rounds();
+    pair.distance = is_erratic ? distance(only_largest(a), only_largest(b), noise.coarsest)
+                               : distance(a, b, noise.is_exact ? a.dtype : noise.coarsest);
     const auto [entry, is_new] = result.sites.try_emplace(&pair.spot(), SiteTally{pair.ops[1]->position});
     SiteTally& site = entry->second;
 
     std::vector<Operand> operands;
     for (const Value& input : pair.inputs[1]) operands.push_back({input.noise, input.output.health.count});
     const Allowance allowed = allow(*pair.ops[1], b, operands, noise, pair.distance, site.drift);
-    pair.tolerance = options_.tolerance.relative.value_or(allowed.tolerance);
+    const double sudden = pair.only_rounds() ? sudden_error(*pair.ops[1]) : 0;
+    pair.tolerance = options_.tolerance.relative.value_or(std::max(allowed.tolerance, sudden));
     const bool is_scaled = options_.skips_gradients && pair.spot().site.phase == Phase::kBackward;
-    if (is_scaled) pair.distance = {};
+    // Casts change the order in which gradients are computed and summed, so such a pair may be no pair.
+    const bool is_shuffled = pair.spot().site.phase != Phase::kForward && pair.only_rounds() && pair.is_rewired() &&
+                             pair.distance.kind != Distance::kNonFinite &&
+                             exceeds(pair, pair.distance, pair.tolerance);
+    pair.is_excused = is_scaled || is_shuffled;
+    if (pair.is_excused) pair.distance = {};
     const bool is_downstream = pair.values[0].differs || pair.values[1].differs ||
                                (pair.values[1].dormant && pair.distance.kind != Distance::kIdentical);
     const bool differs = exceeds(pair, pair.distance, pair.tolerance);
@@ -229,11 +244,12 @@ class Flow final : public AlignedOps {
       judge(pair, differs, site);
     }
 
+    if (getenv("DD")) fprintf(stderr, "DD %ld %d %-22s %-28s %-20s k%d rel %.2g tol %.2g drift %.2g mag %.3g n %ld %s\n", pair.ops[1]->event.step.value_or(-1), int(pair.spot().site.phase), pair.spot().site.op.c_str(), pair.spot().site.inner_op.c_str(), pair.spot().stack.name.c_str(), pair.distance.kind, pair.distance.relative, pair.tolerance, noise.drift, pair.distance.magnitude, b.health.count, differs ? "DIFFERS" : ""); // DEBUG
     ++twins_;
     for (Value& value : pair.values) {
       if (pair.distance.kind == Distance::kIdentical && pair.distance.magnitude > 0) value.lead = nullptr;
       value.twin = twins_;
-      value.noise = {noise.coarsest, is_scaled ? 1 : allowed.drift,
+      value.noise = {noise.coarsest, pair.is_excused ? 1 : allowed.drift,
                      pair.distance.is_masked ? noise.magnitude : pair.distance.magnitude,
                      noise.is_exact && pair.distance.is_equal() && !is_scaled};
     }
@@ -257,18 +273,13 @@ class Flow final : public AlignedOps {
                     pair.tolerance,
                     {pair.values[0].lead, pair.values[1].lead}};
     parting.is_direct = pair.values[1].is_direct;
-    const auto twins = [&](size_t side) {
-      std::vector<uint64_t> all;
-      for (const Value& input : pair.inputs[side]) all.push_back(input.twin);
-      return all;
-    };
-    parting.is_rewired = twins(0) != twins(1);
+    parting.is_rewired = pair.is_rewired();
     return std::make_shared<Parting>(std::move(parting));
   }
 
   // Inputs that no pair of ops wrote. An op may dilute their difference until rounding hides it.
   std::shared_ptr<Parting> parting_in_inputs(const Pair& pair) const {
-    if (pair.is_edited() || pair.inputs[0].size() != pair.inputs[1].size()) return nullptr;
+    if (pair.is_edited() || pair.is_excused || pair.inputs[0].size() != pair.inputs[1].size()) return nullptr;
     for (size_t index = 0; index < pair.inputs[0].size(); ++index) {
       const Value& a = pair.inputs[0][index];
       const Value& b = pair.inputs[1][index];
@@ -277,7 +288,8 @@ class Flow final : public AlignedOps {
       const bool are_loaded = are_outside && a.entrance()->loads() && b.entrance()->loads();
       Noise noise = a.noise;
       noise.add(b.noise);
-      if (!are_outside && !is_narrow(noise.coarsest)) continue;
+      const bool is_forward = pair.spot().site.phase == Phase::kForward;
+      if (!are_outside && !(is_forward && is_narrow(noise.coarsest))) continue;
       const Distance apart = distance(a.output, b.output, noise.coarsest);
       const double tolerance = options_.tolerance.relative.value_or(
           are_outside ? rounding_of(noise.coarsest) : plain_tolerance(*pair.ops[1], noise));
@@ -296,12 +308,11 @@ class Flow final : public AlignedOps {
 
   // The inputs agree.
   void judge(Pair& pair, bool differs, SiteTally& site) {
-    const bool is_choice = !pair.noise.is_exact && !is_inexact(pair.outputs[1]->dtype) &&
-                           !pair.is_edited() && !pair.follows_change();
+    const bool is_choice = pair.only_rounds() && !is_inexact(pair.outputs[1]->dtype);
     std::shared_ptr<Parting> parting = parting_in_inputs(pair);
     if (!parting && differs && !is_choice) parting = parting_of(pair);
     if (!parting) return agree(pair, site);
-    parting->is_dormant = pair.spot().is_random && pair.spot().stack.name.empty() && !pair.is_edited();
+    parting->is_dormant = pair.spot().is_random && pair.spot().stack.name.empty();
     for (Value& value : pair.values) {
       value.differs = !parting->is_dormant;
       value.dormant = parting->is_dormant ? parting : nullptr;

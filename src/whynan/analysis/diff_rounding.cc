@@ -14,8 +14,11 @@ constexpr double kSiteDrifts = 2;
 // An error that the next summaries do not confirm fades.
 constexpr double kFading = 0.7;
 // Gradients are sums of terms of both signs.
-constexpr double kGradientFactor = 3;
+constexpr double kGradientFactor = 5;
 constexpr double kMostExponent = 16;
+constexpr double kAtGate = 0.4;
+constexpr double kAfterGate = 0.05;
+constexpr double kAfterUpdates = 0.03;
 
 bool is_one_of(const std::string& op, std::initializer_list<std::string_view> names) {
   return std::find(names.begin(), names.end(), op) != names.end();
@@ -44,7 +47,7 @@ double amplification(const RanOp& op, const Output& output, std::span<const Oper
     terms = operands[0].noise.magnitude;  // the others are scaled by a rate that is not recorded
   } else if (is_one_of(name, {"add", "sub", "mean", "lerp", "cumsum", "mse_loss", "nll_loss"})) {
     terms = noise.magnitude / (name == "add" || name == "sub" ? 1 : 4);
-  } else if (name.find("backward") != std::string::npos) {
+  } else if (name.find("backward") != std::string::npos && name.find("loss") == std::string::npos) {
     terms = operands[0].noise.magnitude;
   }
   return std::max(1.0, terms / magnitude);
@@ -72,10 +75,21 @@ Allowance allow(const RanOp& op, const Output& output, std::span<const Operand> 
   if (noise.is_exact) {
     return {rounding_of(output.dtype) * (may_round(op) ? factor : 1), std::min(distance.relative, 1.0)};
   }
-  const double carried = std::max(noise.drift * kFading, rounding_of(noise.coarsest) / 4) * factor;
+  const double carried = std::max(noise.drift * kFading, rounding_of(noise.coarsest) / 4 * factor);
   const double observed = is_inexact(output.dtype) ? distance.relative : 0;
   return {plain_tolerance(op, noise) * factor + kSiteDrifts * site_drift,
           std::min(std::max(observed, carried), 1.0)};
+}
+
+double sudden_error(const RanOp& op) {
+  const Spot& spot = *op.spot;
+  if (spot.site.phase == Phase::kForward) return op.event.step > 0 ? kAfterUpdates : 0;
+  // A value near a threshold passes its gradient in one run alone.
+  const bool is_gate = is_one_of(spot.site.op, {"relu", "leaky_relu", "abs", "l1_loss", "where", "max", "min", "amax",
+                                                "clamp", "hardtanh", "relu6", "relu_grad", "maximum", "minimum"}) ||
+                       spot.site.op.starts_with("max_pool");
+  const bool normalises = spot.site.phase == Phase::kOptimizer && (spot.traits.is(kDivides) || spot.op() == "sign");
+  return is_gate || normalises ? kAtGate : kAfterGate;
 }
 
 double flush_limit(DType dtype) { return is_inexact(dtype) ? info(dtype).smallest_normal : 0; }

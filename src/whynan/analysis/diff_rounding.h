@@ -34,6 +34,9 @@ Allowance allow(const RanOp& op, const Output& output, std::span<const Operand> 
 // For an op that neither cancels nor amplifies.
 double plain_tolerance(const RanOp& op, const Noise& noise);
 
+// What rounding may do out of the blue once two runs are no longer exact, with no change to the program.
+double sudden_error(const RanOp& op);
+
 // Below this, a value has lost most of its digits in that type.
 double flush_limit(DType dtype);
 bool is_narrow(DType dtype);

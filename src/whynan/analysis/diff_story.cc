@@ -33,7 +33,7 @@ class Story {
   explicit Story(const Parting& parting) : parting_(parting), a_(parting.ops[0]), b_(parting.ops[1]) {}
 
   Finding tell() {
-    const bool is_edited = a_.spot->line != b_.spot->line || a_.spot->site.op != b_.spot->site.op;
+    const bool is_edited = diff::is_edited(*a_.spot, *b_.spot);
     const Lead* change = latest_change();
     if (change != nullptr && change->kind == Lead::kAlone && (!is_edited || is_just_before(*change))) {
       tell_alone(*change);
@@ -98,11 +98,15 @@ class Story {
   }
 
   void tell_alone(const Lead& lead) {
+    const char run = lead.side == 0 ? 'A' : 'B';
+    if (lead.op.spot->traits.is(op_flag::kCasts) && parting_.distance.kind == Distance::kNonFinite) {
+      return blame(lead.op, "non-finite-in-one", format("a cast overflows in {}", run),
+                   format("only {} narrows this value", run), "whynan explain on that run says more");
+    }
     const LeadPtr& other = parting_.leads[1 - lead.side];
     if (other && other->kind == Lead::kAlone && other->op.spot->stack.name == lead.op.spot->stack.name)
       return tell_edit(parting_.leads[0]->op, parting_.leads[1]->op);
-    const std::string& op = lead.op.spot->site.op;
-    const char run = lead.side == 0 ? 'A' : 'B';
+    const std::string& op = lead.op.spot->op();
     blame(lead.op, lead.side == 0 ? "removed-op" : "inserted-op", format("only {} runs {}", run, op),
           format("this {} runs in {} alone", op, run), "run it in both or in neither, unless the change is meant");
   }
@@ -147,10 +151,10 @@ class Story {
       blame(lead.op, "different-data", "the data differs", "it came from outside the runtime", kSameData);
       finding_.phase = Phase::kInput;
     } else {
-      const std::string what = lead.kind == Lead::kIntegers ? "integers made" + from + ", which were not measured"
-                                                            : "data or a weight that came from outside" + from;
-      blame(b_, "different-data", "the data seems to differ",
-            format("it reads {}, so that differs, or an argument does", what), kSameData);
+      const char* what = lead.kind == Lead::kIntegers ? "integers made" : "data or a weight that came in";
+      blame(b_, "different-data", format("{} gets other data, or another argument", b_.spot->site.op),
+            format("it is the first to show {}{}, which the traces do not describe", what, from),
+            format("{}; then check this op's arguments", kSameData));
     }
     finding_.inferred = !parting_.is_input;
   }

@@ -16,15 +16,21 @@ constexpr double kSummationLoss = 64;
 // Twice what docs/health.md allows a mean or a variance.
 constexpr double kMomentError = 2e-6;
 constexpr double kLeastMask = 1e9;
+constexpr double kLeastWideLimit = 1e38;
 
 bool is_flagged(const Output& output) { return output.flagged || output.health.has_non_finite(); }
 
 // finfo.min differs from type to type, and becomes -inf in a narrower one.
+bool is_limit(const Output& output) {
+  const double largest = largest_of(output.health).value_or(0);
+  return largest >= kLeastWideLimit || std::abs(largest / info(DType::kFloat16).largest - 1) < 0.005;
+}
+
 bool holds_mask(const Output& output) {
   const double largest = largest_of(output.health).value_or(0);
   if (!is_inexact(output.dtype)) return false;
   if (output.health.knows(Health::kRange) && output.health.min > -largest) return output.health.has_neg_inf;
-  return output.health.has_neg_inf || largest >= std::min(kLeastMask, 0.99 * info(output.dtype).largest);
+  return output.health.has_neg_inf || is_limit(output) || largest >= std::min(kLeastMask, 0.99 * info(output.dtype).largest);
 }
 
 bool differs_in_class(const Output& a, const Output& b, bool forgives_masks) {
@@ -82,11 +88,14 @@ Distance distance(const Output& a, const Output& b, DType coarsest) {
   Distance result{.has_hashes = a.hash && b.hash && a.dtype == b.dtype};
   const bool are_masks = holds_mask(a) && holds_mask(b);
   const bool is_equal_mask = a.dtype == b.dtype && a.health.has_neg_inf == b.health.has_neg_inf &&
-                             info(coarsest).epsilon <= info(a.dtype).epsilon;
+                             info(coarsest).epsilon <= info(a.dtype).epsilon &&
+                             !(is_limit(a) && is_limit(b) && largest_of(a.health) != largest_of(b.health));
   result.is_masked = are_masks && !is_equal_mask;
   if (differs_in_shape(a, b)) return {Distance::kShape};
   if (differs_in_class(a, b, result.is_masked)) return {Distance::kNonFinite};
   compare_statistics(a.health, b.health, result);
+  if (result.is_masked && result.is_equal() && largest_of(a.health) != largest_of(b.health))
+    result.kind = Distance::kApart;
   if (are_masks && !result.is_masked && !a.health.has_neg_inf) result.magnitude = 0;
   result.is_masked = are_masks;
   if (result.has_hashes && a.hash == b.hash) {
@@ -98,6 +107,14 @@ Distance distance(const Output& a, const Output& b, DType coarsest) {
     result.kind = is_constant ? Distance::kAlike : Distance::kReordered;
   }
   return result;
+}
+
+Output only_largest(Output output) {
+  if (const std::optional<double> largest = largest_of(output.health)) {
+    output.health.largest = *largest;
+    output.health.known = (output.health.known | Health::kLargest) & ~(Health::kRange | Health::kMoments);
+  }
+  return output;
 }
 
 double rounding_of(DType dtype) {

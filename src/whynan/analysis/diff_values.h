@@ -27,6 +27,8 @@ struct Distance {
 
 // `coarsest` is the narrowest type that the values have been in.
 Distance distance(const Output& a, const Output& b, DType coarsest);
+// The same output, with no statistic of its finite values but the largest magnitude.
+Output only_largest(Output output);
 
 // The relative error that one op may make in this type.
 double rounding_of(DType dtype);

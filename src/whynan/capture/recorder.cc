@@ -282,6 +282,13 @@ bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
     const std::unique_ptr<const Place*, void (*)(const Place**)> leave(
         &place_, [](const Place** place) { *place = nullptr; });
     lineage_.after(call, saved);
+    // For comparing runs. A loader may fill its tensors later.
+    if (!hashes.empty() && op.place == nullptr && sites_.facts(op.raw.stack).role != Role::kLoading) {
+      for (size_t index = 0; index < op.outputs.size(); ++index) {
+        Operand& output = op.outputs[index];
+        if (output.has_values() && Lineage::scans_on_arrival(call.op, output)) measure(output, false, hashes[index]);
+      }
+    }
 
     // A module's later outputs are mostly workspaces.
     std::optional<Histogram> histogram;
