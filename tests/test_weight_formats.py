@@ -194,7 +194,7 @@ def test_torchs_other_kinds_of_tensor():
     torch.save(bad, "bare.pt")
     torch.save({bad: "a tensor as a key"}, "key.pt")
     report = scan(".")
-    dense = dict.fromkeys(["subclass", "marked", "bare"], [1, 0])
+    dense = {key: [1, 0] for key in ("subclass", "marked", "bare")}
     assert faults(report) == {"coo.values": [2], "csr.values": [2], **dense}
     assert "tensor meta" in skipped(report) and "key.pt: no key leads" in skipped(report)
 

@@ -108,8 +108,12 @@ class IndexWalker : public JsonWalker {
 
  private:
   void on_text(std::string& text) override {
-    if (path_.size() == 2 && path_[0] == "weight_map") keys_by_shard[text].push_back(path_[1]);
+    if (path_.size() != 2 || path_[0] != "weight_map") return;
+    if (++count_ > kMostTensors) throw_too_many();
+    keys_by_shard[text].push_back(path_[1]);
   }
+
+  size_t count_ = 0;
 };
 
 struct Type {

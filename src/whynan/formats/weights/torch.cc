@@ -122,8 +122,8 @@ class TensorFinder {
     visit(pickle.root, 0);
     for (const Object& object : pickle.objects) {
       if (object.kind != Object::kPersistent || object.arguments[0].text() != "storage") continue;
-      if (const std::string_view id = object.arguments[2].text(); reached_.insert(id).second)
-        out_.skip("", fmt::format("no key leads to its storage {}{}", storages_, excerpt(id)));
+      if (const std::string id = excerpt(object.arguments[2].text()); reached_.insert(id).second)
+        out_.skip("", fmt::format("no key leads to its storage {}{}", storages_, id));
     }
     reached_.clear();
   }
@@ -222,7 +222,7 @@ class TensorFinder {
     if (storage.object() == nullptr || storage.pointer->kind != Object::kPersistent ||
         id[0].text() != "storage")
       return out_.skip(key_, "its values are not in a storage of the archive");
-    reached_.insert(id[2].text());
+    reached_.insert(excerpt(id[2].text()));
     const std::string_view type_name = (own_type.object() != nullptr ? own_type : id[1]).name();
     const Type type = type_named(type_name);
     if (type.dtype == DType::kUnknown) return out_.fail_type(key_, type_name);
@@ -303,7 +303,7 @@ class TensorFinder {
   Listing& out_;
   std::unordered_map<std::string_view, const Blob*> members_;
   std::unordered_map<const char*, SourcePtr> decoded_;  // by where the bytes lie in the pickle
-  std::unordered_set<std::string_view> reached_;        // storages, by their keys
+  std::unordered_set<std::string> reached_;             // storages, by their keys
   bool is_big_endian_ = false;
   double budget_ = kFreeRereadBytes;
   size_t rebuilds_ = 0;

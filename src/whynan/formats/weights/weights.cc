@@ -241,11 +241,11 @@ class Opener {
     if (checkpoint.errors.size() + checkpoint.skipped.size() > notes_before) return;
     std::unordered_set<std::string_view> held;
     for (const StoredTensor& tensor : std::span(checkpoint.tensors).subspan(tensors_before)) {
-      // A sparse or wrapped tensor is listed as its parts, under its key.
-      for (size_t end = 0; end != std::string::npos;) {
-        end = tensor.key.find('.', end + 1);
-        held.insert(std::string_view(tensor.key).substr(0, end));
-      }
+      // A sparse or wrapped tensor is listed as its parts, a few levels under its key.
+      constexpr int kMostLevels = 4;
+      std::string_view key = tensor.key;
+      for (int level = 0; level <= kMostLevels; ++level, key = key.substr(0, key.rfind('.')))
+        held.insert(key);
     }
     for (const std::string& key : keys) {
       if (!held.contains(key))
