@@ -92,6 +92,8 @@ Located find_first(const weights::StoredTensor& tensor, int64_t values,
       for (int64_t i = 0; i < part.count; ++i) {
         if (!wanted(part.at(i))) continue;
         found = {index_of_value(tensor.shape, before + first + i, values), part.at(i)};
+        // A block may have several scales, and each spoils all of it.
+        if (tensor.is_quantised) found.index.back() -= found.index.back() % tensor.block_elements;
         return false;
       }
     }

@@ -17,7 +17,7 @@ using wire::payload_of;
 using Attributes = std::map<std::string_view, std::string_view>;
 
 constexpr size_t kMostSteps = 1 << 22;  // with each call of a function counted
-constexpr int kMostCallDepth = 256;
+constexpr int kMostProgramDepth = 256;
 constexpr uint32_t kRawData = 9;
 constexpr uint32_t kReferredName = 21;
 constexpr uint32_t kFunctionDefaults = 11;
@@ -104,7 +104,7 @@ class Planner {
   }
 
   Step step(const Node& node, const Body& body, const Caller& caller) {
-    if (++steps_ > kMostSteps || caller.depth > kMostCallDepth)
+    if (++steps_ > kMostSteps || caller.depth > kMostProgramDepth)
       throw Error("functions call each other too often");
     Step step{.name = node.name,
               .op_type = node.op,
