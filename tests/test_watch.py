@@ -49,10 +49,9 @@ def test_explain_gives_the_same_report():
     assert stored["findings"] == json.loads(json.dumps(run.to_dict()))["findings"] != []
 
 
-def test_a_notebook_gets_the_source_as_text():
+def test_a_run_prints_as_its_report():
     with whynan.watch() as run:
-        torch.tensor(-1.0).log().item()  # <script>
-    assert "&lt;script&gt;" in run._repr_html_()
+        torch.tensor(-1.0).log().item()
     assert repr(run).startswith("whynan: FAULT")
 
 

@@ -6,8 +6,10 @@
 
 #include "bindings.h"
 #include "owned_operand.h"
+#include "whynan/analysis/history.h"
 #include "whynan/base/error.h"
 #include "whynan/capture/operand_list.h"
+#include "whynan/report/html.h"
 #include "whynan/report/json.h"
 #include "whynan/report/terminal.h"
 #include "whynan/trace/run_folder.h"
@@ -163,6 +165,10 @@ void bind_hooks(nb::module_& module) {
   nb::class_<Report>(module, "Report")
       .def_prop_ro("is_fault", [](const Report& report) { return report.verdict == Verdict::kFault; })
       .def("json", to_json)
+      .def("html", [](Report report, const Recorder::Mark& since) {
+        add_own_history(report, since.sequence);
+        return to_html(report);
+      }, WithoutGil())
       .def("text", [](const Report& report) {
         const std::string text = to_terminal(report);
         return nb::bytes(text.data(), text.size());

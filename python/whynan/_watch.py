@@ -65,7 +65,11 @@ class Run:
         return self._report().text().decode(errors="replace").rstrip()
 
     def _repr_html_(self) -> str:
-        return f"<pre>{html.escape(repr(self))}</pre>"
+        # In a frame with an origin of its own, the page and the notebook cannot touch each other.
+        page = html.escape(self._report().html(self._since))
+        style = "width: 100%; height: 720px; border: 0; resize: vertical"
+        frame = f'title="whynan report" sandbox="allow-scripts" style="{style}"'
+        return f'<iframe {frame} srcdoc="{page}"></iframe>'
 
     def _report(self) -> _core.Report:
         return self._final or recorder.report(self._since, True)

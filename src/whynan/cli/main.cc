@@ -105,6 +105,7 @@ int dispatch(std::vector<std::string> words) {
   const CLI::App& export_command = add_export(app, export_options);
   const std::map<std::string, std::function<int()>> others = {{"instrument", add_instrument(app)},
                                                               {"inspect", add_inspect(app)},
+                                                              {"report", add_report(app)},
                                                               {"serve", add_serve(app)},
                                                               {"strip", add_strip(app)}};
 

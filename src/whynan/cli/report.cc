@@ -1,0 +1,87 @@
+#include <fmt/core.h>
+
+#include <CLI/CLI.hpp>
+#include <cstring>
+#include <fstream>
+
+#include "whynan/analysis/history.h"
+#include "whynan/analysis/precision.h"
+#include "whynan/analysis/verdict.h"
+#include "whynan/base/error.h"
+#include "whynan/cli/commands.h"
+#include "whynan/formats/import/import.h"
+#include "whynan/formats/weights/weights.h"
+#include "whynan/report/html.h"
+#include "whynan/report/terminal.h"
+#include "whynan/trace/run_folder.h"
+
+namespace whynan::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+struct Options {
+  std::vector<std::string> paths{std::string(kRunsFolder)};
+  std::string out;
+  std::string as;
+  bool compares = false;
+};
+
+Report report_on(const Options& options) {
+  if (options.compares) {
+    if (options.paths.size() != 2) throw Error("--diff takes two paths");
+  }
+  const std::vector<fs::path> paths(options.paths.begin(), options.paths.end());
+  const std::optional<DType> target = options.as.empty() ? std::nullopt : dtype_named(options.as);
+  Trace trace = open_job(paths);
+  Report report = analyse(trace, {.has_all_machines = true});
+  add_history(trace, report);
+  return report;
+}
+
+[[noreturn]] void refuse(const std::string& path, std::string_view cause) {
+  throw WriteError(fmt::format("{}: cannot be written: {}", path, cause));
+}
+
+// Before the work, which may be long.
+void check_destination(const Options& options) {
+  std::error_code error;
+  for (const std::string& path : options.paths) {
+    if (fs::equivalent(path, options.out, error)) refuse(options.out, "it is also an input");
+  }
+  if (!fs::is_directory(fs::absolute(options.out, error).parent_path(), error))
+    refuse(options.out, "its folder does not exist");
+}
+
+int write_page(const Options& options) {
+  check_destination(options);
+  const Report report = report_on(options);
+  const std::string page = to_html(report);
+  if (!(std::ofstream(options.out) << page << std::flush)) refuse(options.out, std::strerror(errno));
+  for (const std::string& error : report.errors) fmt::print(stderr, "whynan: {}\n", inert(error));
+  fmt::print(stderr, "whynan: wrote {}; the verdict is {}\n", inert(options.out), name_of(report.verdict));
+  return report.errors.empty() ? 0 : kUsageStatus;
+}
+
+}  // namespace
+
+std::function<int()> add_report(CLI::App& app) {
+  auto options = std::make_shared<Options>();
+  CLI::App& command = *app.add_subcommand("report", "Show a run, a dump, weight files or a diff as one HTML page");
+  command.add_option("paths", options->paths,
+                     "A trace or dump folder, those of one job's machines, or weight files (default: the latest "
+                     "in whynan-runs/)");
+  command.add_option("-o,--out", options->out, "The page to write")->required()->type_name("FILE.html");
+  CLI::Option* diff = command.add_flag("--diff", options->compares, "Compare the two paths, as whynan diff does");
+  command.add_option("--as", options->as, "Also show what would overflow in this type")
+      ->check(CLI::IsMember({"float16", "bfloat16", "float8_e4m3fn"}))
+      ->excludes(diff);
+  command.footer(
+      "Examples:\n  whynan report whynan-runs/0007 -o run.html\n"
+      "  whynan report model.safetensors --as float16 -o weights.html\n"
+      "  whynan report --diff good/ bad/ -o diff.html\n\n"
+      "Exit status: 0 whatever the verdict; 2 if some input could not be read, or the page not written.");
+  return [options] { return write_page(*options); };
+}
+
+}  // namespace whynan::cli

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "whynan/analysis/report.h"
+
+namespace whynan {
+
+// One page that needs no network. It quotes the source files that still have their recorded lines.
+std::string to_html(const Report& report);
+
+// The page before and after its data. CMake makes these from the files in page/.
+extern const std::string_view kPageStart;
+extern const std::string_view kPageEnd;
+
+}  // namespace whynan

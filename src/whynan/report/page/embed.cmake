@@ -1,0 +1,10 @@
+# Writes page.html, with each file that it names as {{FILE}} put in, to the C++ source OUT.
+file(READ ${CMAKE_CURRENT_LIST_DIR}/page.html page)
+string(REGEX MATCHALL "{{[a-z_]+\\.[a-z]+}}" marks "${page}")
+foreach(mark ${marks})
+  string(REGEX REPLACE "[{}]" "" name ${mark})
+  file(READ ${CMAKE_CURRENT_LIST_DIR}/${name} part)
+  string(REPLACE ${mark} "${part}" page "${page}")
+endforeach()
+string(REPLACE "{{data}}" ")page\";\nconst std::string_view whynan::kPageEnd = R\"page(" page "${page}")
+file(WRITE ${OUT} "#include \"whynan/report/html.h\"\nconst std::string_view whynan::kPageStart = R\"page(${page})page\";\n")

@@ -1,0 +1,110 @@
+// The heat map's section. A map has rows of lanes, one for each title, over the positions `first` to `last`.
+
+const isFilled = (lane, from = 0) => lane.sizes.some((size, column) => column >= from && (size >= 0 || lane.marks[column] > 0));
+
+function mapOfRun(history, packed) {
+  const { first, last, width } = packed;
+  const start = first - (first % width);
+  const columns = Math.floor((last - start) / width) + 1;
+  const rows = packed.rows.map((lanes, index) => {
+    const [name, other, count] = history.bands[index];
+    const detail = count > 1 ? `and ${count - 1} more, to ${other}` : other;
+    const row = { name, detail, isLine: count === 1 && other !== "", lanes: lanes.map((lane) => unpackLane(lane, columns)) };
+    for (const lane of row.lanes) lane.baseline = baselineOf(lane);
+    // Such as the lines that build the model.
+    row.isSetUp = history.has_steps && first === 0 && row.isLine && !row.lanes.some((lane) => isFilled(lane, 1) || lane.marks[0] > Mark.mask);
+    return row;
+  });
+  const unit = history.has_steps ? "step" : "call";
+  const marker = (spot, colour, text) => spot && { ...spot, row: rows[spot.row], colour, text: `${text}, ${unit} ${spot.position}` };
+  const markers = [marker(history.growth, "growth", "growth begins"), marker(history.fault, "nan", "first bad value")].filter(Boolean);
+  return { first, last, width, start, columns, rows, unit, markers, titles: ["Forward", "Gradient"], measure: "largest magnitude", hasGrowth: columns > 3 };
+}
+
+// Tensors whose names differ only in a layer's number share a row.
+function mapOfLayers() {
+  const isDiff = tensors.some((tensor) => tensor.relative != null);
+  const layered = [];
+  for (const tensor of tensors) {
+    const parts = tensor.name.match(/^((?:.*?[._/-])?)(\d{1,3})((?:[./].*)?)$/);
+    if (parts) layered.push({ tensor, name: `${parts[1]}*${parts[3].replace(/\.\d+\./g, ".*.")}`, layer: Number(parts[2]) });
+  }
+  const columns = layered.reduce((most, { layer }) => Math.max(most, layer + 1), 0);
+  const rows = new Map();
+  for (const { tensor, name, layer } of layered) {
+    if (!rows.has(name)) rows.set(name, { name, lanes: [emptyLane(columns)] });
+    if (rows.size > 512) return null;
+    const isBad = !isDiff && tensor.severity > 0;
+    const mark = isBad && tensor.nan ? Mark.nan : isBad && (tensor.posInf || tensor.negInf) ? Mark.infinite : Mark.none;
+    const size = (isDiff ? tensor.relative : tensor.peak) ?? -1;
+    if (!Number.isFinite(size)) addCell(rows.get(name).lanes[0], layer, -1, size === Infinity ? Mark.infinite : Mark.nan);
+    else if (/mask/.test(tensor.note) && !isBad) addCell(rows.get(name).lanes[0], layer, -1, Mark.mask);
+    else addCell(rows.get(name).lanes[0], layer, size, mark);
+  }
+  if (columns < 2 || layered.length < 2 * rows.size) return null;
+  const measure = isDiff ? "largest relative error" : "largest magnitude";
+  const sorted = [...rows.values()].sort((a, b) => (a.name < b.name ? -1 : 1));
+  return { first: 0, last: columns - 1, width: 1, start: 0, columns, rows: sorted, unit: "layer", markers: [], titles: [capital(measure)], measure };
+}
+
+function heatLegend(scale, lanes) {
+  const ticks = scale.ticks.map(({ share, text }) => {
+    const tick = el("span", text);
+    tick.style.left = `${100 * share}%`;
+    return tick;
+  });
+  const has = (mark) => lanes.some((lane) => lane.marks.some((one, column) => one === mark && (mark !== Mark.mask || lane.sizes[column] < 0)));
+  const keys = Object.entries({ nan: "NaN", infinite: "infinity", unblamed: "non-finite, not blamed", mask: "only a mask" });
+  return el("div.legend", el("div.ramp", ticks), keys.filter(([kind]) => has(Mark[kind])).map((key) => legendItem(...key)), legendItem("blank", "nothing recorded"));
+}
+
+function heatSection(findInTable) {
+  const { history } = report;
+  const whole = history ? history.whole.rows.length > 0 && mapOfRun(history, history.whole) : mapOfLayers();
+  if (!whole) return null;
+  const closeUp = history?.close_up && mapOfRun(history, history.close_up);
+  const state = { map: closeUp || whole, scale: magnitudeScale, matches: () => true, showsSetUp: false };
+  const body = el("div.panels");
+  const legend = el("div");
+  const pick = (row) => findInTable(row.name.replaceAll("*", " "));
+
+  function draw() {
+    const { map } = state;
+    const rows = map.rows.filter((row) => row.lanes.some((lane) => isFilled(lane)) && (state.showsSetUp || !row.isSetUp) && state.matches(`${row.name} ${row.detail ?? ""}`.toLowerCase()));
+    const shown = map.titles.map((_, index) => index).filter((index) => rows.some((row) => isFilled(row.lanes[index])));
+    const lanes = rows.flatMap((row) => row.lanes);
+    const scale = state.scale(lanes);
+    fill(legend, heatLegend(scale, lanes));
+    if (rows.length === 0) return fill(body, el("p.note", "No row matches."));
+    const room = Math.max(body.clientWidth, 240);
+    const labels = Math.round(clamp(6.7 * Math.max(...rows.map((row) => row.name.length)) + 14, 70, Math.min(room * 0.36, 290)));
+    const isPaired = shown.length === 2 && room > 760;
+    const width = Math.min(Math.floor(isPaired ? (room - labels - 60) / 2 : room - labels - 4), Math.max(map.columns * 110, 240));
+    const rowHeight = rows.length <= 60 ? clamp(Math.floor(440 / rows.length), 12, 22) : clamp(Math.floor(640 / rows.length), 2, 8);
+    const view = { map, rows, scale, width, rowHeight };
+    fill(body, shown.map((lane, index) => new HeatPanel(view, lane, isPaired && index > 0 ? 54 : labels, pick).node));
+  }
+
+  const set = (name) => (value) => {
+    state[name] = value;
+    draw();
+  };
+  let drawnWidth;
+  new ResizeObserver(() => {
+    if (drawnWidth !== body.clientWidth) requestAnimationFrame(draw);
+    drawnWidth = body.clientWidth;
+  }).observe(body);
+  document.addEventListener("theme", draw);
+  const controls = el(
+    "div.controls",
+    closeUp && switcher("Steps", { [`Steps ${span(closeUp.first, closeUp.last)}`]: closeUp, "Whole run": whole }, set("map")),
+    whole.hasGrowth && switcher("Colour by", { Magnitude: magnitudeScale, "Against early level": growthScale }, set("scale")),
+    el("input", { type: "search", placeholder: "Filter rows", "aria-label": "Filter the heat map's rows", input: ({ target }) => set("matches")(matcher(target.value)) }),
+    whole.rows.some((row) => row.isSetUp) && el("label", el("input", { type: "checkbox", change: ({ target }) => set("showsSetUp")(target.checked) }), "Set-up lines"),
+    legend,
+  );
+  const rowsAre = whole.rows.every((row) => row.isLine) ? "line" : "module";
+  const title = history ? `Magnitude by ${rowsAre}${whole.columns > 1 ? ` and ${whole.unit}` : ""}` : "By layer";
+  const note = history && `Each cell is the largest finite value in any output${history.has_steps || whole.columns === 1 ? "" : "; with no steps, a column is each op's nth call"}`;
+  return section("heat", title, note, controls, body);
+}
