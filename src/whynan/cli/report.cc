@@ -9,10 +9,12 @@
 #include "whynan/analysis/verdict.h"
 #include "whynan/base/error.h"
 #include "whynan/cli/commands.h"
+#include "whynan/cli/diff.h"
 #include "whynan/formats/import/import.h"
 #include "whynan/formats/weights/weights.h"
 #include "whynan/report/html.h"
 #include "whynan/report/terminal.h"
+#include "whynan/scan/scan.h"
 #include "whynan/trace/run_folder.h"
 
 namespace whynan::cli {
@@ -30,12 +32,15 @@ struct Options {
 Report report_on(const Options& options) {
   if (options.compares) {
     if (options.paths.size() != 2) throw Error("--diff takes two paths");
+    return diff_report(options.paths[0], options.paths[1]);
   }
   const std::vector<fs::path> paths(options.paths.begin(), options.paths.end());
   const std::optional<DType> target = options.as.empty() ? std::nullopt : dtype_named(options.as);
+  if (std::any_of(paths.begin(), paths.end(), weights::holds_weights)) return scan_weights(paths, {.as = target, .histograms = true});
   Trace trace = open_job(paths);
   Report report = analyse(trace, {.has_all_machines = true});
   add_history(trace, report);
+  if (target) report.precision = std::make_shared<PrecisionAdvice>(advise_precision(trace, *target));
   return report;
 }
 

@@ -7,7 +7,7 @@
 #include "whynan/analysis/history.h"
 #include "whynan/analysis/precision.h"
 #include "whynan/analysis/tensor_table.h"
-#include "whynan/formats/import/source_lines.h"
+#include "whynan/base/source_lines.h"
 #include "whynan/report/json_values.h"
 
 // Makes the page's data, which page/data.js unpacks.
