@@ -6,6 +6,7 @@
 #include <deque>
 #include <utility>
 
+#include "whynan/analysis/event_walk.h"
 #include "whynan/analysis/phrases.h"
 #include "whynan/analysis/tensor_table.h"
 #include "whynan/base/error.h"
@@ -215,12 +216,12 @@ class Historian {
     Cell cell;
     const Health& health = output.health;
     const uint8_t kinds = non_finite_in(output);
-    if (health.knows(Health::kLargest) && std::isfinite(health.largest)) {
+    if (const std::optional<double> largest = largest_of(health); largest && std::isfinite(*largest)) {
       const bool may_be_new = caller.writes_constants || (caller.calls == 0 && event.step.value_or(0) == first_step_);
-      if (caller.entry->site.phase != Phase::kBackward && masks_.holds(health.largest, may_be_new)) {
+      if (caller.entry->site.phase != Phase::kBackward && masks_.holds(*largest, may_be_new)) {
         cell.mark = Cell::kMask;
-      } else if (kinds == 0 || health.largest > 0) {
-        cell.largest = health.largest;
+      } else if (kinds == 0 || *largest > 0) {
+        cell.largest = *largest;
       }
     }
     if (kinds == 0) return cell;
@@ -306,23 +307,16 @@ class Historian {
 };
 
 void read_into(Historian& historian, Trace& trace, const EventRange& range) {
-  if (trace.replay) {
-    return trace.replay([&](const Journal& journal, const Event& event) {
-      historian.add(journal, event, true);
-      return true;
-    });
-  }
   int64_t left = range.most;
   for (const auto& entry : trace.journals) {
-    const Journal journal = unabridged(trace, entry.first);
     historian.begin_process();
-    read_events(trace, entry.first, [&](const Record& record) {
-      const auto* event = std::get_if<Event>(&record);
-      if (event == nullptr || event->sequence < range.since) return true;
+    walk_events(trace, entry.first, [&](const Journal& journal, const Event& event) {
+      if (event.sequence < range.since) return true;
       if (left-- <= 0) return false;
-      historian.add(journal, *event, journal.progress.trains);
+      historian.add(journal, event, trace.replay || journal.progress.trains);
       return true;
     });
+    if (trace.replay) return;  // it has gone through every process
   }
 }
 

@@ -29,14 +29,20 @@ struct Options {
   bool compares = false;
 };
 
+// A dump often shares its folder with checkpoints.
+bool is_for_a_scan(const fs::path& path) {
+  std::error_code error;
+  return !(fs::is_directory(path, error) && holds_run(path)) && weights::holds_weights(path);
+}
+
 Report report_on(const Options& options) {
   if (options.compares) {
     if (options.paths.size() != 2) throw Error("--diff takes two paths");
     return diff_report(options.paths[0], options.paths[1]);
   }
   const std::vector<fs::path> paths(options.paths.begin(), options.paths.end());
-  const std::optional<DType> target = options.as.empty() ? std::nullopt : dtype_named(options.as);
-  if (std::any_of(paths.begin(), paths.end(), weights::holds_weights)) return scan_weights(paths, {.as = target, .histograms = true});
+  const std::optional<DType> target = dtype_named(options.as);
+  if (std::any_of(paths.begin(), paths.end(), is_for_a_scan)) return scan_weights(paths, {.as = target, .histograms = true});
   Trace trace = open_job(paths);
   Report report = analyse(trace, {.has_all_machines = true});
   add_history(trace, report);

@@ -270,6 +270,7 @@ Report trimmed(Report report) {
     auto advice = std::make_shared<PrecisionAdvice>(*report.precision);
     keep_first(advice->fits, kMostFits);
     keep_first(advice->keep, kMostFits);
+    keep_first(advice->keep_backward, kMostFits);
     report.precision = std::move(advice);
   }
   report.tensors.reset();

@@ -26,6 +26,7 @@ using Emit = std::function<void(uint32_t site, int64_t step, double largest)>;
 
 Report report_on(const Journal& journal, int64_t steps, const std::function<void(const Emit&)>& program) {
   Trace trace;
+  trace.journals["process"] = {};
   trace.replay = [&](const EventHandler& handle) {
     Event event{.outputs = {{.dtype = DType::kFloat32, .health = {.known = Health::kChecked, .count = 8}}}};
     program([&](uint32_t site, int64_t step, double largest) {

@@ -4,6 +4,9 @@
 
 namespace whynan {
 
+// Whether this is a whynan trace or a tfdbg dump.
+bool holds_run(const std::filesystem::path& path);
+
 // Reads a whynan trace, the latest of a folder of them, or a tfdbg v1 or v2 dump. Throws Error for anything
 // else.
 Trace open_trace(const std::filesystem::path& path);
