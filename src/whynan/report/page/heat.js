@@ -47,15 +47,10 @@ function mapOfLayers() {
   return { first: 0, last: columns - 1, width: 1, start: 0, columns, rows: sorted, unit: "layer", markers: [], titles: [capital(measure)], measure };
 }
 
-function heatLegend(scale, lanes) {
-  const ticks = scale.ticks.map(({ share, text }) => {
-    const tick = el("span", text);
-    tick.style.left = `${100 * share}%`;
-    return tick;
-  });
+function markLegend(lanes) {
   const has = (mark) => lanes.some((lane) => lane.marks.some((one, column) => one === mark && (mark !== Mark.mask || lane.sizes[column] < 0)));
   const keys = Object.entries({ nan: "NaN", infinite: "infinity", unblamed: "non-finite, not blamed", mask: "only a mask" });
-  return el("div.legend", el("div.ramp", ticks), keys.filter(([kind]) => has(Mark[kind])).map((key) => legendItem(...key)), legendItem("blank", "nothing recorded"));
+  return el("div.legend", keys.filter(([kind]) => has(Mark[kind])).map((key) => legendItem(...key)), legendItem("blank", "nothing recorded"));
 }
 
 function heatSection(findInTable) {
@@ -72,16 +67,14 @@ function heatSection(findInTable) {
     const { map } = state;
     const rows = map.rows.filter((row) => row.lanes.some((lane) => isFilled(lane)) && (state.showsSetUp || !row.isSetUp) && state.matches(`${row.name} ${row.detail ?? ""}`.toLowerCase()));
     const shown = map.titles.map((_, index) => index).filter((index) => rows.some((row) => isFilled(row.lanes[index])));
-    const lanes = rows.flatMap((row) => row.lanes);
-    const scale = state.scale(lanes);
-    fill(legend, heatLegend(scale, lanes));
+    fill(legend, markLegend(rows.flatMap((row) => row.lanes)));
     if (rows.length === 0) return fill(body, el("p.note", "No row matches."));
     const room = Math.max(body.clientWidth, 240);
-    const labels = Math.round(clamp(6.7 * Math.max(...rows.map((row) => row.name.length)) + 14, 70, Math.min(room * 0.36, 290)));
+    const labels = Math.round(clamp(LETTER * Math.max(...rows.map((row) => row.name.length)) + 12, 70, Math.min(room * 0.36, 290)));
     const isPaired = shown.length === 2 && room > 760;
-    const width = Math.min(Math.floor(isPaired ? (room - labels - 60) / 2 : room - labels - 4), Math.max(map.columns * 110, 240));
+    const width = Math.min(Math.floor(isPaired ? (room - labels - 54) / 2 : room - labels) - MARGIN, Math.max(map.columns * 110, 340));
     const rowHeight = rows.length <= 60 ? clamp(Math.floor(440 / rows.length), 12, 22) : clamp(Math.floor(640 / rows.length), 2, 8);
-    const view = { map, rows, scale, width, rowHeight };
+    const view = { map, rows, scaleOf: state.scale, width, rowHeight };
     fill(body, shown.map((lane, index) => new HeatPanel(view, lane, isPaired && index > 0 ? 54 : labels, pick).node));
   }
 

@@ -3,6 +3,9 @@
 const CURVE = 64;
 const TOP = CURVE + 14;
 const AXIS = 24;
+const MARGIN = 8; // on the right, for a ring
+const LETTER = 7; // of a label, at most
+const LABELLED_CELL = 48;
 const MARK_COLOURS = [null, "mask", "unblamed", "infinite", "nan"];
 const MARK_TEXTS = ["", "a mask is left out", "NaN or infinity, not blamed", "holds an infinity", "holds NaN"];
 
@@ -20,12 +23,14 @@ function envelope(lanes, columns) {
 }
 
 class HeatPanel {
-  // `view` has the map, its shown rows, the scale and the sizes in pixels.
+  // `view` has the map, its shown rows, the kind of scale and the sizes in pixels.
   constructor(view, laneIndex, gutter, pick) {
     Object.assign(this, view, { laneIndex, gutter });
     this.by = Math.ceil(this.map.columns / this.width);
     this.columns = Math.ceil(this.map.columns / this.by);
     this.lanes = this.rows.map((row) => narrowed(row.lanes[laneIndex], this.by));
+    // Gradients are often a thousandth of the activations, so one scale would flatten both.
+    this.scale = this.scaleOf(this.lanes);
     this.all = envelope(this.lanes, this.columns);
     this.cellWidth = this.width / this.columns;
     this.bottom = TOP + this.rows.length * this.rowHeight;
@@ -45,8 +50,8 @@ class HeatPanel {
       click: (event) => this.point(event) && pick(this.rows[this.cursor.row]),
       keydown: (event) => (event.key === "Enter" && this.cursor ? pick(this.rows[this.cursor.row]) : this.move(event)),
     });
-    const heading = el("h3", title);
-    heading.style.marginLeft = `${gutter}px`;
+    const heading = el("header", el("h3", title), this.all.sizes.some((size) => size >= 0) && rampOf(this.scale));
+    Object.assign(heading.style, { marginLeft: `${gutter}px`, width: `${this.width}px` });
     this.node = el("div.panel", heading, this.plot);
     this.drawCells();
     this.drawCurveFrame();
@@ -57,7 +62,7 @@ class HeatPanel {
 
   // Its origin is at the left of the cells.
   newPen() {
-    const [width, height] = [this.gutter + this.width + 2, this.bottom + AXIS];
+    const [width, height] = [this.gutter + this.width + MARGIN, this.bottom + AXIS];
     const canvas = el("canvas", { width: Math.round(width * devicePixelRatio), height: Math.round(height * devicePixelRatio) });
     Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
     const pen = canvas.getContext("2d");
@@ -96,7 +101,7 @@ class HeatPanel {
           pen.fillStyle = marks[mark];
           pen.fillRect(x, y, width, Math.ceil(height / 3));
         }
-        if (width < 48 || height < 12) return;
+        if (width < LABELLED_CELL || height < 12) return;
         const text = isPlain ? number(size) : ["", "mask", "not blamed", "inf", "NaN"][mark];
         this.write(text, x + width / 2, y + height / 2 + 1, "center", (isPlain ? share > 0.55 : mark > Mark.unblamed) ? "card" : "text");
       });
@@ -184,7 +189,7 @@ class HeatPanel {
     pen.setLineDash([3, 3]);
     pen.beginPath();
     pen.moveTo(x, 0);
-    pen.lineTo(x, this.bottom);
+    pen.lineTo(x, this.cellWidth < LABELLED_CELL ? this.bottom : TOP);
     pen.stroke();
     pen.setLineDash([]);
     const fitsLeft = pen.measureText(text).width + 8 < x;
@@ -195,8 +200,10 @@ class HeatPanel {
     const index = this.rows.indexOf(row);
     if (lane !== this.laneIndex || index < 0) return;
     pen.beginPath();
-    pen.arc(x, TOP + (index + 0.5) * this.rowHeight, 6, 0, 2 * Math.PI);
-    for (const [strokeStyle, lineWidth] of [[this.colours.colour("card"), 4.5], [this.colours.colour(colour), 2]]) {
+    const ring = Math.max(this.cellWidth, 12);
+    const tall = Math.max(this.rowHeight, 12);
+    pen.roundRect(x - ring / 2, TOP + (index + 0.5) * this.rowHeight - tall / 2, ring, tall, 6);
+    for (const [strokeStyle, lineWidth] of [[this.colours.colour("card"), 5], [this.colours.colour(colour), 2.5]]) {
       Object.assign(pen, { strokeStyle, lineWidth }).stroke();
     }
   }
@@ -229,7 +236,7 @@ class HeatPanel {
   show(cursor) {
     const { overlay, map, tip } = this;
     this.cursor = cursor;
-    overlay.clearRect(-this.gutter, 0, this.gutter + this.width + 2, this.bottom + AXIS);
+    overlay.clearRect(-this.gutter, 0, this.gutter + this.width + MARGIN, this.bottom + AXIS);
     tip.hidden = !cursor;
     if (!cursor) return;
     const { row, column } = cursor;

@@ -15,6 +15,15 @@ function palette() {
   return { colour, shade: (share) => shades[clamp(Math.floor(share * SHADES), 0, SHADES - 1)] };
 }
 
+function rampOf(scale) {
+  const ticks = scale.ticks.map(({ share, text }) => {
+    const tick = el("span", text);
+    tick.style.left = `${100 * share}%`;
+    return tick;
+  });
+  return el("div.ramp", ticks);
+}
+
 // Logarithmic near the usual magnitude and ever flatter beyond it, so that an overflow at 1e38 leaves colours
 // for the first tenfold rise.
 function bentScale(low, usual, high, label) {
@@ -32,7 +41,7 @@ function magnitudeScale(lanes) {
   for (const lane of lanes) for (const size of lane.sizes) if (size > 0 && size < Infinity) sizes.push(size);
   const sorted = Float64Array.from(sizes.length > 0 ? sizes : [1]).sort();
   const power = (quantile) => Math.log10(sorted[Math.floor(quantile * (sorted.length - 1))]);
-  const low = Math.floor(power(0.03));
+  const low = power(0.02) - 0.1;
   const { shareOf, ticks } = bentScale(low, power(0.25), Math.max(power(1), low + 2), String);
   return { share: (size) => shareOf(Math.log10(size)), ticks };
 }

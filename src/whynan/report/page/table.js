@@ -89,15 +89,18 @@ function tensorDetail(tensor) {
 
 function tensorTable() {
   const hasSites = tensors.some((tensor) => tensor.op);
+  const hasFiles = report.subject === "scan" && tensors.some((tensor) => tensor.file !== tensors[0].file);
   const badShare = ({ nan, negInf, posInf, count }) => (Math.abs(nan) + Math.abs(negInf) + Math.abs(posInf)) / (count || 1);
   const finite = (value) => (Number.isFinite(value) ? value : null);
   const name = (tensor) => [
-    el("code.name", tensor.name || tensor.file),
+    el("code.name", tensor.name || baseName(tensor.file)),
     (tensor.severity > 0 || tensor.note) && el(`span.tag.${["none", "warning", "fault"][tensor.severity]}`, tensor.note || (tensor.nan ? "NaN" : tensor.posInf || tensor.negInf ? "inf" : "differs")),
   ];
   const columns = [
     { title: hasSites ? "Module or line" : "Tensor", key: (tensor) => tensor.name || tensor.file || tensor.op, cell: name },
+    { title: "File", key: (tensor) => (hasFiles ? tensor.file : ""), cell: (tensor) => el("span.note", { title: tensor.file }, baseName(tensor.file)) },
     { title: "Op", key: (tensor) => tensor.op, cell: (tensor) => [tensor.op, tensor.phase !== "forward" && el("span.note", " ", tensor.phase)] },
+    { title: "Line", key: (tensor) => hasSites && tensor.name ? baseName(tensor.file) : "", cell: (tensor) => tensor.name && el("span.note", baseName(tensor.file)) },
     { title: "Type", key: (tensor) => tensor.type },
     { title: "Shape", key: (tensor) => tensor.shape?.reduce((a, b) => a * b, 1), cell: ({ shape }) => shape && (shape.join("×") || "scalar"), isNumber: true },
     numberColumn("Step", (tensor) => tensor.step, String),

@@ -51,7 +51,7 @@ function pathGraph(finding) {
   const { birth, growth, path, spread } = finding;
   if (path.length < 2) return null;
   const node = (kind, role, title, ...notes) =>
-    el(`li.${kind}`, el("div.node", el("small", role), el("b", title), notes.filter(Boolean).map((note) => el("span", note))));
+    el(`li.${kind}`, el("div.node", el("small", role), el("b", title), notes.filter(Boolean).map((note) => el("span", { title: note.textContent ?? note }, note))));
   const nodes = [];
   if (growth) {
     const steps = `steps ${span(growth.first_step, growth.last_step)}`;
@@ -60,14 +60,14 @@ function pathGraph(finding) {
   }
   let value = /NaN/.test(path[0].text) ? "nan" : "infinite";
   const frame = finding.stack[finding.own_frame];
-  const element = birth.index?.length > 0 && `at [${birth.index.join(", ")}] of ${birth.dtype} ${birth.shape.join("×")}`;
+  const element = birth.index?.length > 0 && `${birth.dtype}, at [${birth.index.join(", ")}]`;
   nodes.push(node(`birth.${value}`, "birth", `${whatRan(finding)} gives ${path[0].text}`, frame && place(frame), element));
   path.slice(1).forEach((stop, index) => {
     const isSink = index === path.length - 2;
     const turns = value !== "nan" && /NaN/.test(stop.text);
     if (turns) value = "nan";
     const role = isSink ? "sink" : turns ? "turns NaN" : "reaches";
-    nodes.push(node(isSink ? `sink.${value}` : value, role, stop.text, stop.file && place(stop), stop.source && el("code", { title: stop.source }, stop.source)));
+    nodes.push(node(isSink ? `sink.${value}` : value, role, stop.text, stop.file && place(stop), stop.source && el("code", stop.source)));
   });
   const branch = spread && el("p.spread", "Spread by ", el("b", spread.op), spread.file && ` (${place(spread)})`, ` to ${rankList(spread.ranks)}`);
   return [el("ol.path", { "aria-label": "Path from birth to sink" }, nodes), branch];
