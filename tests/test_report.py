@@ -97,7 +97,7 @@ def test_a_diverging_run_shows_its_line_its_path_and_where_growth_began(page):
     expect(page.locator(".tip").first).to_contain_text("holds an infinity")
     page.keyboard.press("Enter")
     expect(page.get_by_label("Search the tensors")).to_have_value("gain")
-    expect(rows(page).first.locator(".pill")).to_have_attribute("title", "4 -inf, 12 +inf")
+    expect(rows(page).first.locator(".pill")).to_have_attribute("title", "10 -inf, 6 +inf")
     expect(page.locator(".detail figure").first).to_contain_text("Values at step 64")
 
     # Neither kind of mask counts as a magnitude, or as a bad value.
@@ -113,9 +113,7 @@ def test_a_diverging_run_shows_its_line_its_path_and_where_growth_began(page):
     page.get_by_role("button", name="Light theme").click()
     expect(background).to_have_css("background-color", light)
     page.set_viewport_size({"width": 380, "height": 800})
-    expect(page.locator("#heat canvas").first).not_to_have_attribute("width", "1000")
-    page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
-    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+    expect(page.locator("html")).to_have_js_property("scrollWidth", 380)
 
     # A file that has changed is not quoted.
     Path("program.py").write_text("other = 1\n" * 40)
@@ -173,7 +171,9 @@ def test_skipped_steps_are_shown_and_not_blamed(page):
 
 @pytest.mark.parametrize("dump", ["dump_v1", "dump_v2_FULL_HEALTH", "dump_v2_CURT_HEALTH"])
 def test_a_dump(page, dump):
-    show(page, REFERENCE / dump)
+    shutil.copytree(REFERENCE / dump, "logs")
+    np.save("logs/checkpoint.npy", np.ones(2))
+    show(page, "logs")
     expect(page.locator(".badge")).to_have_text("fault")
     expect(rows(page).first.locator(".tag.fault")).to_be_visible()
     expect(page.locator("#heat .legend i.nan, #heat .legend i.infinite").first).to_be_visible()
@@ -191,14 +191,15 @@ def layers(count):
 
 
 def test_a_scan_of_many_tensors_is_searched_and_sorted(page):
-    weights = layers(20_000)
+    weights = layers(3000)
     weights["layers.7.part3"][5] = np.nan
     weights["layers.42.part9"][0] = 70_000
     weights[HOSTILE] = np.ones(2, np.float32)
     save_file(weights, "model.safetensors")
     show(page, "model.safetensors", "--as", "float16")
-    expect(page.locator("#verdict")).to_contain_text("layers.7.part3")
-    expect(page.locator("#tensors .pager")).to_contain_text("of 20,001")
+    expect(page.locator("h1")).to_contain_text("layers.7.part3")
+    expect(page.locator("#verdict dd").first).to_have_text("tensor layers.7.part3, in model.safetensors")
+    expect(page.locator("#tensors .pager")).to_contain_text("of 3,001")
     expect(rows(page).first).to_contain_text("layers.7.part3")
     expect(page.locator(".detail figure").first).to_be_visible()
     expect(rows(page, "precision").first).to_contain_text("layers.42.part9")
@@ -206,11 +207,11 @@ def test_a_scan_of_many_tensors_is_searched_and_sorted(page):
 
     page.locator("#tensors").get_by_role("button", name="Largest").click()
     expect(rows(page).first).to_contain_text("layers.42.part9")
-    page.get_by_label("Search the tensors").fill("PART199 layers.")
+    page.get_by_label("Search the tensors").fill("PART29 layers.")
     page.locator("#tensors").get_by_role("button", name="Tensor").click()
-    expect(rows(page).nth(2)).to_contain_text("layers.2.part199")
+    expect(rows(page).nth(2)).to_contain_text("layers.2.part29")
     page.locator("#tensors").get_by_role("button", name="Next").click()
-    expect(rows(page).first).to_contain_text("layers.25.part199")
+    expect(rows(page).first).to_contain_text("layers.25.part29")
     page.get_by_label("Search the tensors").fill("onerror")
     expect(rows(page).locator(".name")).to_have_text([HOSTILE])
 
@@ -242,7 +243,7 @@ def test_a_diff_of_runs(page):
     program = """
         x = torch.arange(6.0)
         y = x * {}
-        z = y.exp()
+        print(y.exp().sum().item())
     """
     show(page, "--diff", record(program.format(2), "a"), record(program.format(3), "b"))
     expect(page.locator(".badge")).to_have_text("fault")

@@ -165,10 +165,13 @@ void bind_hooks(nb::module_& module) {
   nb::class_<Report>(module, "Report")
       .def_prop_ro("is_fault", [](const Report& report) { return report.verdict == Verdict::kFault; })
       .def("json", to_json)
-      .def("html", [](Report report, const Recorder::Mark& since) {
-        add_own_history(report, since.sequence);
-        return to_html(report);
-      }, WithoutGil())
+      .def(
+          "html",
+          [](Report report, const Recorder::Mark& since) {
+            add_own_history(report, since.sequence);
+            return to_html(report);
+          },
+          WithoutGil())
       .def("text", [](const Report& report) {
         const std::string text = to_terminal(report);
         return nb::bytes(text.data(), text.size());

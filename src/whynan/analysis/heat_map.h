@@ -21,7 +21,8 @@ struct Cell {
   }
 };
 
-// Cells by row and position. The columns double in width as needed, so memory does not grow with the positions.
+// Cells by row and position. The columns double in width as needed, so memory does not grow with the
+// positions.
 class HeatMap {
  public:
   // Forward and gradient. A lane may end early.

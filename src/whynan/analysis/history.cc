@@ -168,7 +168,8 @@ class Historian {
     const Site& site = journal_->site(id);
     const Stack& stack = journal_->stack_of(id);
     const std::string line = stack.frames.empty() ? "" : place(stack);
-    const std::string op = site.inner_op.empty() || site.inner_op == site.op ? site.op : site.op + "/" + site.inner_op;
+    const std::string op =
+        site.inner_op.empty() || site.inner_op == site.op ? site.op : site.op + "/" + site.inner_op;
     Entry*& entry = entry_by_key_[{stack.name, line, op, site.phase}];
     if (entry == nullptr) {
       entry = &entries_.emplace_back(Entry{{.file = line, .name = stack.name, .op = op}, {site.phase}});
@@ -217,7 +218,8 @@ class Historian {
     const Health& health = output.health;
     const uint8_t kinds = non_finite_in(output);
     if (const std::optional<double> largest = largest_of(health); largest && std::isfinite(*largest)) {
-      const bool may_be_new = caller.writes_constants || (caller.calls == 0 && event.step.value_or(0) == first_step_);
+      const bool may_be_new =
+          caller.writes_constants || (caller.calls == 0 && event.step.value_or(0) == first_step_);
       if (caller.entry->site.phase != Phase::kBackward && masks_.holds(*largest, may_be_new)) {
         cell.mark = Cell::kMask;
       } else if (kinds == 0 || *largest > 0) {
@@ -245,7 +247,8 @@ class Historian {
     }
     const bool is_bad = cell.mark >= Cell::kInfinite;
     if (entry.harmed != kNever && !(is_bad && time_of(event) < entry.harmed)) return;
-    if (output.histogram && !output.histogram->buckets.empty()) add_histogram(entry, event, *output.histogram);
+    if (output.histogram && !output.histogram->buckets.empty())
+      add_histogram(entry, event, *output.histogram);
     if (!is_bad && row.health.knows(Health::kSignCounts) && !output.health.knows(Health::kSignCounts)) return;
     row.type = output.dtype == DType::kUnknown ? "" : info(output.dtype).name;
     row.shape = output.shape;
@@ -281,7 +284,8 @@ class Historian {
     if (cell.mark >= Cell::kInfinite && (!fault_ || time_of(event) < fault_->time))
       fault_ = {module, is_gradient, step, call, time_of(event)};
     // The growth's site is numbered for another reading of the trace, but its last value is exact.
-    if (const auto& growth = root_->growth; growth && !growth_ && step == growth->last_step && cell.largest == growth->to)
+    if (const auto& growth = root_->growth;
+        growth && !growth_ && step == growth->last_step && cell.largest == growth->to)
       growth_ = {module, is_gradient, growth->first_step};
   }
 
@@ -350,7 +354,8 @@ void add_history(Trace& trace, Report& report, const EventRange& range) {
   report.tensors = std::move(table);
   for (const Gap& gap : std::span(trace.damage).subspan(known_damage)) {
     const auto is_same = [&](const Gap& known) { return known.what == gap.what; };
-    if (std::none_of(report.unwatched.begin(), report.unwatched.end(), is_same)) report.unwatched.push_back(gap);
+    if (std::none_of(report.unwatched.begin(), report.unwatched.end(), is_same))
+      report.unwatched.push_back(gap);
   }
 }
 

@@ -42,7 +42,8 @@ Report report_on(const Options& options) {
   }
   const std::vector<fs::path> paths(options.paths.begin(), options.paths.end());
   const std::optional<DType> target = dtype_named(options.as);
-  if (std::any_of(paths.begin(), paths.end(), is_for_a_scan)) return scan_weights(paths, {.as = target, .histograms = true});
+  if (std::any_of(paths.begin(), paths.end(), is_for_a_scan))
+    return scan_weights(paths, {.as = target, .histograms = true});
   Trace trace = open_job(paths);
   Report report = analyse(trace, {.has_all_machines = true});
   add_history(trace, report);
@@ -78,12 +79,15 @@ int write_page(const Options& options) {
 
 std::function<int()> add_report(CLI::App& app) {
   auto options = std::make_shared<Options>();
-  CLI::App& command = *app.add_subcommand("report", "Show a run, a dump, weight files or a diff as one HTML page");
-  command.add_option("paths", options->paths,
-                     "A trace or dump folder, those of one job's machines, or weight files (default: the latest "
-                     "in whynan-runs/)");
+  CLI::App& command =
+      *app.add_subcommand("report", "Show a run, a dump, weight files or a diff as one HTML page");
+  command.add_option(
+      "paths", options->paths,
+      "A trace or dump folder, those of one job's machines, or weight files (default: the latest "
+      "in whynan-runs/)");
   command.add_option("-o,--out", options->out, "The page to write")->required()->type_name("FILE.html");
-  CLI::Option* diff = command.add_flag("--diff", options->compares, "Compare the two paths, as whynan diff does");
+  CLI::Option* diff =
+      command.add_flag("--diff", options->compares, "Compare the two paths, as whynan diff does");
   command.add_option("--as", options->as, "Also show what would overflow in this type")
       ->check(CLI::IsMember({"float16", "bfloat16", "float8_e4m3fn"}))
       ->excludes(diff);

@@ -1,5 +1,5 @@
 whynan_layer(report
-  SOURCES json.cc json_tables.cc terminal.cc terminal_tables.cc
+  SOURCES html.cc json.cc json_tables.cc terminal.cc terminal_tables.cc
   TESTS html_test.cc report_test.cc
   USES whynan_analysis nlohmann_json::nlohmann_json)
 
@@ -7,4 +7,4 @@ whynan_layer(report
 file(GLOB page_files CONFIGURE_DEPENDS page/*)
 add_custom_command(OUTPUT page.cc DEPENDS ${page_files}
   COMMAND ${CMAKE_COMMAND} -DOUT=page.cc -P ${CMAKE_CURRENT_SOURCE_DIR}/page/embed.cmake)
-target_sources(whynan_report PRIVATE html.cc ${CMAKE_CURRENT_BINARY_DIR}/page.cc)
+target_sources(whynan_report PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/page.cc)

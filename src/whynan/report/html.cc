@@ -57,7 +57,8 @@ std::string packed(const std::vector<Cell>& lane) {
   constexpr uint64_t kUnmeasured = (1U << 21U) - 1;
   std::string text;
   for (const Cell& cell : lane) {
-    const uint64_t magnitude = cell.largest < 0 ? kUnmeasured : std::bit_cast<uint64_t>(std::abs(cell.largest)) >> 42U;
+    const uint64_t magnitude =
+        cell.largest < 0 ? kUnmeasured : std::bit_cast<uint64_t>(std::abs(cell.largest)) >> 42U;
     const uint64_t bits = magnitude << 3U | cell.mark;
     for (const unsigned shift : {18, 12, 6, 0}) text += kDigits[bits >> shift & 63U];
   }
@@ -79,9 +80,12 @@ Json of_spot(const Spot& spot) {
 
 Json of_history(const History& history) {
   return {{"has_steps", history.has_steps},
-          {"bands", list(history.bands, [](const Band& band) {
-             return Json::array({label(band.first), band.count > 1 ? label(band.last) : label(band.source), band.count});
-           })},
+          {"bands", list(history.bands,
+                         [](const Band& band) {
+                           return Json::array({label(band.first),
+                                               band.count > 1 ? label(band.last) : label(band.source),
+                                               band.count});
+                         })},
           {"whole", of_map(history.whole)},
           {"close_up", or_null(history.close_up, of_map)},
           {"growth", or_null(history.growth, of_spot)},
@@ -128,7 +132,8 @@ class Bins {
 // By value, and by the power of two of the magnitudes that the buckets tell from zero.
 Json of_histogram(const Histogram& histogram, std::optional<int64_t> step) {
   const std::span<const double> limits = bucket_limits();
-  if (!std::isfinite(histogram.min) || !std::isfinite(histogram.max) || histogram.min > histogram.max) return {};
+  if (!std::isfinite(histogram.min) || !std::isfinite(histogram.max) || histogram.min > histogram.max)
+    return {};
   Bins values(histogram.min, histogram.max, kValueBins);
   std::vector<std::array<double, 3>> powers;
   double least = INFINITY;
@@ -149,11 +154,14 @@ Json of_histogram(const Histogram& histogram, std::optional<int64_t> step) {
   if (powers.empty()) least = 0, most = 1;
   Bins magnitudes(least, most, static_cast<int>(most - least));
   for (const auto& [low, high, count] : powers) magnitudes.add(low, high, count);
-  return {rounded(histogram.min), rounded(histogram.max), values.packed(), static_cast<int>(least), magnitudes.packed(), or_null(step)};
+  return {rounded(histogram.min),  rounded(histogram.max), values.packed(),
+          static_cast<int>(least), magnitudes.packed(),    or_null(step)};
 }
 
 Json of_health(const Health& health) {
-  const auto if_known = [&](uint32_t fields, const Json& value) { return health.knows(fields) ? value : Json(); };
+  const auto if_known = [&](uint32_t fields, const Json& value) {
+    return health.knows(fields) ? value : Json();
+  };
   const bool is_counted = health.knows(Health::kNonFiniteCounts);
   // -1 for some.
   const auto how_many = [&](bool has, int64_t count) {
@@ -178,15 +186,26 @@ class TableWriter {
  public:
   void add(size_t order, const TensorRow& row, const SiteHistory* site) {
     const auto step = site != nullptr ? site->histogram_step : row.step;
-    Json cells = {order, number_of(row.name), number_of(row.file), number_of(row.op), number_of(row.type),
-                  number_of(row.note), static_cast<int>(row.severity), or_null(row.shape), or_null(row.step), of_health(row.health),
-                  row.histogram ? of_histogram(*row.histogram, step) : Json(),
-                  or_null(row.difference, [](const Difference& difference) {
-                    return Json::array({rounded(difference.largest_absolute), rounded(difference.largest_relative)});
-                  })};
+    Json cells = {
+        order,
+        number_of(row.name),
+        number_of(row.file),
+        number_of(row.op),
+        number_of(row.type),
+        number_of(row.note),
+        static_cast<int>(row.severity),
+        or_null(row.shape),
+        or_null(row.step),
+        of_health(row.health),
+        row.histogram ? of_histogram(*row.histogram, step) : Json(),
+        or_null(row.difference, [](const Difference& difference) {
+          return Json::array({rounded(difference.largest_absolute), rounded(difference.largest_relative)});
+        })};
     if (site != nullptr) {
-      cells.push_back({number_of(std::string(name_of(site->phase))), or_null(site->peak, rounded), or_null(site->peak_step),
-                       site->earliest ? of_histogram(site->earliest->histogram, site->earliest->step) : Json()});
+      cells.push_back(
+          {number_of(std::string(name_of(site->phase))), or_null(site->peak, rounded),
+           or_null(site->peak_step),
+           site->earliest ? of_histogram(site->earliest->histogram, site->earliest->step) : Json()});
     }
     rows_ += (rows_.empty() ? "" : ",") + text_of(cells);
   }
@@ -213,7 +232,8 @@ std::string table_text(const Report& report) {
   const std::vector<TensorRow>& rows = report.tensors->rows;
   std::vector<size_t> order(rows.size());
   std::iota(order.begin(), order.end(), 0);
-  const History* history = report.history && report.history->sites.size() == rows.size() ? report.history.get() : nullptr;
+  const History* history =
+      report.history && report.history->sites.size() == rows.size() ? report.history.get() : nullptr;
   if (history != nullptr) {
     const auto merit = [&](size_t at) {
       return rows[at].severity != Severity::kNone ? INFINITY : history->sites[at].peak.value_or(0);
@@ -237,7 +257,8 @@ Json excerpt_of(const Frame& frame, const History* history) {
   if (lines.empty()) return {{"first", frame.line}, {"lines", Json::array({frame.source})}};
   const int64_t first = std::max<int64_t>(frame.line - kContextLines, 1);
   const int64_t last = std::min(frame.line + kContextLines, std::ssize(lines));
-  return {{"first", first}, {"lines", list(std::vector(lines.begin() + first - 1, lines.begin() + last), label)}};
+  return {{"first", first},
+          {"lines", list(std::vector(lines.begin() + first - 1, lines.begin() + last), label)}};
 }
 
 std::string source_at(const Stop& stop, const History* history) {
@@ -251,7 +272,8 @@ void add_sources(const Finding& finding, const History* history, Json& data) {
   data["names_node"] = finding.stack.names_node();
   data["own_frame"] = own != nullptr ? Json(own - finding.stack.frames.data()) : Json();
   data["excerpt"] = own != nullptr ? excerpt_of(*own, history) : Json();
-  for (size_t at = 0; at < finding.path.size(); ++at) data["path"][at]["source"] = source_at(finding.path[at], history);
+  for (size_t at = 0; at < finding.path.size(); ++at)
+    data["path"][at]["source"] = source_at(finding.path[at], history);
 }
 
 template <class T>
@@ -290,7 +312,8 @@ std::string to_html(const Report& report) {
                     {"keep", report.precision ? report.precision->keep.size() : 0},
                     {"rows", report.tensors ? report.tensors->rows.size() : 0}};
   if (report.history) data["history"] = of_history(*report.history);
-  return std::string(kPageStart) + "[" + text_of(data) + "," + table_text(report) + "]" + std::string(kPageEnd);
+  return std::string(kPageStart) + "[" + text_of(data) + "," + table_text(report) + "]" +
+         std::string(kPageEnd);
 }
 
 }  // namespace whynan

@@ -15,7 +15,8 @@ namespace {
 Journal model_of(uint32_t modules) {
   Journal journal;
   for (uint32_t module = 0; module < modules; ++module) {
-    journal.add(Stack{module + 1, {}, fmt::format("model.decoder.layers.{}.feed_forward.experts.up", module)});
+    journal.add(
+        Stack{module + 1, {}, fmt::format("model.decoder.layers.{}.feed_forward.experts.up", module)});
     journal.add(Site{2 * module + 1, module + 1, "addmm"});
     journal.add(Site{2 * module + 2, module + 1, "addmm", Phase::kBackward});
   }

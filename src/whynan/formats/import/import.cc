@@ -16,7 +16,9 @@ auto importer_of(const std::filesystem::path& path) -> decltype(&tfdbg::import_v
 
 }  // namespace
 
-bool holds_run(const std::filesystem::path& path) { return holds_trace(path) || importer_of(path) != nullptr; }
+bool holds_run(const std::filesystem::path& path) {
+  return holds_trace(path) || importer_of(path) != nullptr;
+}
 
 Trace open_job(const std::vector<std::filesystem::path>& paths) {
   std::vector<std::filesystem::path> folders;

@@ -11,10 +11,24 @@ const CLASSES = [
 
 // [style, label, count] for each class of value in the tensor. A count of -1 means some.
 function classesOf(tensor) {
-  const parts = CLASSES.filter(([field]) => tensor[field]).map(([field, style, label]) => [style, label, tensor[field]]);
-  if (tensor.nan == null) return parts.length > 0 ? parts : [tensor.severity > 0 && report.history ? ["nan", "NaN or infinite", -1] : ["blank", "not checked", -1]];
+  const parts = CLASSES.filter(([field]) => tensor[field]).map(([field, style, label]) => [
+    style,
+    label,
+    tensor[field],
+  ]);
+  if (tensor.nan == null)
+    return parts.length > 0
+      ? parts
+      : [
+          tensor.severity > 0 && report.history
+            ? ["nan", "NaN or infinite", -1]
+            : ["blank", "not checked", -1],
+        ];
   if (tensor.positive != null) return parts;
-  const rest = tensor.count == null || parts.some((part) => part[2] < 0) ? -1 : parts.reduce((left, part) => left - part[2], tensor.count);
+  const rest =
+    tensor.count == null || parts.some((part) => part[2] < 0)
+      ? -1
+      : parts.reduce((left, part) => left - part[2], tensor.count);
   return rest === 0 ? parts : [...parts, ["finite", "finite", rest]];
 }
 
@@ -33,13 +47,22 @@ function pill(tensor) {
 }
 
 function bars(kind, heights, x, barWidth, height) {
-  const steps = heights.map((share) => `V${(height - (share && Math.max(share * height, 1))).toFixed(1)}h${barWidth.toFixed(2)}`);
+  const steps = heights.map(
+    (share) => `V${(height - (share && Math.max(share * height, 1))).toFixed(1)}h${barWidth.toFixed(2)}`,
+  );
   return el(`path.${kind}`, { d: `M${x},${height}${steps.join("")}V${height}z` });
 }
 
 function sparkline(packed) {
   const histogram = unpackHistogram(packed);
-  return histogram && el("svg.spark", { viewBox: "0 0 80 20", role: "img", "aria-label": "histogram" }, bars("bars", histogram.values, 0, 2, 20));
+  return (
+    histogram &&
+    el(
+      "svg.spark",
+      { viewBox: "0 0 80 20", role: "img", "aria-label": "histogram" },
+      bars("bars", histogram.values, 0, 2, 20),
+    )
+  );
 }
 
 const CHART = { width: 380, height: 84 };
@@ -47,8 +70,16 @@ const svgText = (text, x, y, anchor) => el("text", text, { x, y, "text-anchor": 
 
 function chart(title, from, to, ...marks) {
   const { width, height } = CHART;
-  const axis = [el("line", { x1: 0, x2: width, y1: height, y2: height }), svgText(from, 0, height + 15, "start"), svgText(to, width, height + 15, "end")];
-  return el("figure", el("figcaption", title), el("svg.chart", { viewBox: `0 0 ${width} ${height + 20}`, role: "img" }, marks, axis));
+  const axis = [
+    el("line", { x1: 0, x2: width, y1: height, y2: height }),
+    svgText(from, 0, height + 15, "start"),
+    svgText(to, width, height + 15, "end"),
+  ];
+  return el(
+    "figure",
+    el("figcaption", title),
+    el("svg.chart", { viewBox: `0 0 ${width} ${height + 20}`, role: "img" }, marks, axis),
+  );
 }
 
 function histogramCharts(tensor) {
@@ -60,17 +91,35 @@ function histogramCharts(tensor) {
   const least = Math.min(...both.map((one) => one.leastPower));
   const most = Math.max(...both.map((one) => one.leastPower + one.powers.length));
   const xOf = (power) => ((power - least) / (most - least)) * width;
-  const limits = [[-24, "float16 flushes"], [16, "float16 overflows"]].filter(([power]) => power > least && power < most);
+  const limits = [
+    [-24, "float16 flushes"],
+    [16, "float16 overflows"],
+  ].filter(([power]) => power > least && power < most);
   return [
-    chart(`Values${when(latest)}`, number(latest.min), number(latest.max), bars("bars", latest.values, 0, width / latest.values.length, height)),
     chart(
-      ["Magnitudes, log scale", earliest && [legendItem("earlier", `step ${earliest.step}`), legendItem("bars", `step ${latest.step}`)]],
+      `Values${when(latest)}`,
+      number(latest.min),
+      number(latest.max),
+      bars("bars", latest.values, 0, width / latest.values.length, height),
+    ),
+    chart(
+      [
+        "Magnitudes, log scale",
+        earliest && [
+          legendItem("earlier", `step ${earliest.step}`),
+          legendItem("bars", `step ${latest.step}`),
+        ],
+      ],
       number(2 ** least, 2),
       number(2 ** Math.min(most, 1023), 2),
-      both.map((one) => bars(one === latest ? "bars" : "earlier", one.powers, xOf(one.leastPower), xOf(least + 1), height)),
+      both.map((one) =>
+        bars(one === latest ? "bars" : "earlier", one.powers, xOf(one.leastPower), xOf(least + 1), height),
+      ),
       limits.map(([power, text]) => [
         el("line.limit", { x1: xOf(power), x2: xOf(power), y1: 0, y2: height }),
-        xOf(power) > width / 2 ? svgText(text, xOf(power) - 4, 10, "end") : svgText(text, xOf(power) + 4, 10, "start"),
+        xOf(power) > width / 2
+          ? svgText(text, xOf(power) - 4, 10, "end")
+          : svgText(text, xOf(power) + 4, 10, "start"),
       ]),
     ),
   ];
@@ -84,8 +133,20 @@ function lossScaleSection() {
   const last = Math.max(report.steps - 1, scales.at(-1)[0], 1);
   // The scale is recorded only at these steps, so no line joins them.
   const dots = scales.map(([step, , skipped], index) =>
-    el(skipped ? "circle.skipped" : "circle.bars", { cx: 3 + (step / last) * (CHART.width - 6), cy: 4 + ((high - powers[index]) / (high - low || 1)) * (CHART.height - 12), r: 2.5 }),
+    el(skipped ? "circle.skipped" : "circle.bars", {
+      cx: 3 + (step / last) * (CHART.width - 6),
+      cy: 4 + ((high - powers[index]) / (high - low || 1)) * (CHART.height - 12),
+      r: 2.5,
+    }),
   );
-  const title = [`${number(2 ** low, 5)} to ${number(2 ** high, 5)}, log scale`, legendItem("infinite", "skipped step")];
-  return section("loss-scale", "Loss scale", `${counted(report.history.skipped_steps, "step")} skipped`, chart(title, "step 0", last, dots));
+  const title = [
+    `${number(2 ** low, 5)} to ${number(2 ** high, 5)}, log scale`,
+    legendItem("infinite", "skipped step"),
+  ];
+  return section(
+    "loss-scale",
+    "Loss scale",
+    `${counted(report.history.skipped_steps, "step")} skipped`,
+    chart(title, "step 0", last, dots),
+  );
 }

@@ -2,11 +2,16 @@
 
 const [report, packedTable] = JSON.parse(document.getElementById("data").textContent);
 
-const DIGITS = new Map([..."ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"].map((d, i) => [d, i]));
+const DIGITS = new Map(
+  [..."ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"].map((d, i) => [d, i]),
+);
 const Mark = { none: 0, mask: 1, unblamed: 2, infinite: 3, nan: 4 };
 
 // A size of -1 was not measured.
-const emptyLane = (columns) => ({ sizes: new Float64Array(columns).fill(-1), marks: new Uint8Array(columns) });
+const emptyLane = (columns) => ({
+  sizes: new Float64Array(columns).fill(-1),
+  marks: new Uint8Array(columns),
+});
 
 function addCell(lane, column, size, mark) {
   lane.sizes[column] = Math.max(lane.sizes[column], size);
@@ -36,14 +41,42 @@ function unpackHistogram(packed) {
 const tensors = packedTable.rows.map((cells) => {
   const [name, file, op, type, note] = cells.slice(1, 6).map((index) => packedTable.texts[index]);
   const [severity, shape, step, health, histogram, difference, site] = cells.slice(6);
-  const [count, nan, negInf, posInf, negative, zero, positive, largest, min, max, mean, deviation] = health.map(numeric);
+  const [count, nan, negInf, posInf, negative, zero, positive, largest, min, max, mean, deviation] =
+    health.map(numeric);
   const [absolute, relative] = difference?.map(numeric) ?? [];
   const phase = site ? packedTable.texts[site[0]] : "";
   return {
-    order: cells[0], name, file, op, type, note, severity, shape, step, phase, histogram, absolute, relative,
-    count, nan, negInf, posInf, negative, zero, positive, min, max, mean, deviation,
-    peak: site ? numeric(site[1]) : largest, peakStep: site?.[2], earliest: site?.[3],
-    words: [name, file, op, type, note, phase, nan && "nan", (negInf || posInf) && "inf"].filter(Boolean).join(" ").toLowerCase(),
+    order: cells[0],
+    name,
+    file,
+    op,
+    type,
+    note,
+    severity,
+    shape,
+    step,
+    phase,
+    histogram,
+    absolute,
+    relative,
+    count,
+    nan,
+    negInf,
+    posInf,
+    negative,
+    zero,
+    positive,
+    min,
+    max,
+    mean,
+    deviation,
+    peak: site ? numeric(site[1]) : largest,
+    peakStep: site?.[2],
+    earliest: site?.[3],
+    words: [name, file, op, type, note, phase, nan && "nan", (negInf || posInf) && "inf"]
+      .filter(Boolean)
+      .join(" ")
+      .toLowerCase(),
   };
 });
 tensors.sort((a, b) => a.order - b.order);

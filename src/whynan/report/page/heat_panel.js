@@ -7,7 +7,13 @@ const MARGIN = 8; // on the right, for a ring
 const LETTER = 7; // of a label, at most
 const LABELLED_CELL = 48;
 const MARK_COLOURS = [null, "mask", "unblamed", "infinite", "nan"];
-const MARK_TEXTS = ["", "a mask is left out", "NaN or infinity, not blamed", "holds an infinity", "holds NaN"];
+const MARK_TEXTS = [
+  "",
+  "a mask is left out",
+  "NaN or infinity, not blamed",
+  "holds an infinity",
+  "holds NaN",
+];
 
 // Merges each `by` columns.
 function narrowed(lane, by) {
@@ -18,7 +24,8 @@ function narrowed(lane, by) {
 
 function envelope(lanes, columns) {
   const all = emptyLane(columns);
-  for (const lane of lanes) lane.sizes.forEach((size, column) => addCell(all, column, size, lane.marks[column]));
+  for (const lane of lanes)
+    lane.sizes.forEach((size, column) => addCell(all, column, size, lane.marks[column]));
   return all;
 }
 
@@ -48,9 +55,14 @@ class HeatPanel {
       focus: () => this.cursor || this.show(this.peak()),
       blur: () => this.show(null),
       click: (event) => this.point(event) && pick(this.rows[this.cursor.row]),
-      keydown: (event) => (event.key === "Enter" && this.cursor ? pick(this.rows[this.cursor.row]) : this.move(event)),
+      keydown: (event) =>
+        event.key === "Enter" && this.cursor ? pick(this.rows[this.cursor.row]) : this.move(event),
     });
-    const heading = el("header", el("h3", title), this.all.sizes.some((size) => size >= 0) && rampOf(this.scale));
+    const heading = el(
+      "header",
+      el("h3", title),
+      this.all.sizes.some((size) => size >= 0) && rampOf(this.scale),
+    );
     Object.assign(heading.style, { marginLeft: `${gutter}px`, width: `${this.width}px` });
     this.node = el("div.panel", heading, this.plot);
     this.drawCells();
@@ -63,7 +75,10 @@ class HeatPanel {
   // Its origin is at the left of the cells.
   newPen() {
     const [width, height] = [this.gutter + this.width + MARGIN, this.bottom + AXIS];
-    const canvas = el("canvas", { width: Math.round(width * devicePixelRatio), height: Math.round(height * devicePixelRatio) });
+    const canvas = el("canvas", {
+      width: Math.round(width * devicePixelRatio),
+      height: Math.round(height * devicePixelRatio),
+    });
     Object.assign(canvas.style, { width: `${width}px`, height: `${height}px` });
     const pen = canvas.getContext("2d");
     pen.setTransform(devicePixelRatio, 0, 0, devicePixelRatio, Math.round(this.gutter * devicePixelRatio), 0);
@@ -103,7 +118,13 @@ class HeatPanel {
         }
         if (width < LABELLED_CELL || height < 12) return;
         const text = isPlain ? number(size) : ["", "mask", "not blamed", "inf", "NaN"][mark];
-        this.write(text, x + width / 2, y + height / 2 + 1, "center", (isPlain ? share > 0.55 : mark > Mark.unblamed) ? "card" : "text");
+        this.write(
+          text,
+          x + width / 2,
+          y + height / 2 + 1,
+          "center",
+          (isPlain ? share > 0.55 : mark > Mark.unblamed) ? "card" : "text",
+        );
       });
     });
   }
@@ -132,7 +153,12 @@ class HeatPanel {
   drawCurve(pen, lane, colour) {
     if (!this.powers) return;
     const [low, high] = this.powers;
-    Object.assign(pen, { strokeStyle: this.colours.colour(colour), lineWidth: 1.5, lineJoin: "round", lineCap: "round" });
+    Object.assign(pen, {
+      strokeStyle: this.colours.colour(colour),
+      lineWidth: 1.5,
+      lineJoin: "round",
+      lineCap: "round",
+    });
     pen.beginPath();
     lane.sizes.forEach((size, column) => {
       if (size < 0) return;
@@ -147,12 +173,19 @@ class HeatPanel {
   drawAxis() {
     const { first, last, unit } = this.map;
     const least = Math.max(((last - first + 1) * 64) / this.width, 1);
-    const stride = [1, 2, 5, 10].map((factor) => factor * 10 ** Math.floor(Math.log10(least))).find((one) => one >= least);
+    const stride = [1, 2, 5, 10]
+      .map((factor) => factor * 10 ** Math.floor(Math.log10(least)))
+      .find((one) => one >= least);
     for (let tick = 0; tick <= (last - first) / stride; tick++) {
       const position = (Math.ceil(first / stride) + tick) * stride;
       if (position > last) break;
       const x = this.xOf(position);
-      this.write(position, Math.min(x, this.width - 3.5 * String(position).length), this.bottom + 14, "center");
+      this.write(
+        position,
+        Math.min(x, this.width - 3.5 * String(position).length),
+        this.bottom + 14,
+        "center",
+      );
       this.pen.fillRect(Math.floor(x), this.bottom + 1, 1, 4);
     }
     this.write(unit, -12, this.bottom + 14, "right");
@@ -176,7 +209,8 @@ class HeatPanel {
     }
     const blockOf = (row) => (rowHeight < 11 && row?.name.match(/^.*?[._/]\d+(?=[./])/)?.[0]) || row?.name;
     this.rows.forEach((row, index) => {
-      if (rowHeight >= 11 || blockOf(row) !== blockOf(this.rows[index - 1])) label(index, blockOf(row), "muted");
+      if (rowHeight >= 11 || blockOf(row) !== blockOf(this.rows[index - 1]))
+        label(index, blockOf(row), "muted");
     });
   }
 
@@ -184,7 +218,11 @@ class HeatPanel {
     if (position < this.map.first || position > this.map.last) return;
     const { pen } = this;
     const x = this.xOf(position);
-    Object.assign(pen, { strokeStyle: this.colours.colour(colour), lineWidth: 1, font: `600 11px ${this.colours.colour("sans")}` });
+    Object.assign(pen, {
+      strokeStyle: this.colours.colour(colour),
+      lineWidth: 1,
+      font: `600 11px ${this.colours.colour("sans")}`,
+    });
     if (this.columns === 1) return;
     pen.setLineDash([3, 3]);
     pen.beginPath();
@@ -194,7 +232,11 @@ class HeatPanel {
     pen.setLineDash([]);
     const fitsLeft = pen.measureText(text).width + 8 < x;
     const y = colour === "growth" ? 34 : 18;
-    Object.assign(pen, { textAlign: fitsLeft ? "right" : "left", strokeStyle: this.colours.colour("card"), lineWidth: 3 });
+    Object.assign(pen, {
+      textAlign: fitsLeft ? "right" : "left",
+      strokeStyle: this.colours.colour("card"),
+      lineWidth: 3,
+    });
     pen.strokeText(text, x + (fitsLeft ? -5 : 5), y);
     this.write(text, x + (fitsLeft ? -5 : 5), y, pen.textAlign, colour);
     const index = this.rows.indexOf(row);
@@ -203,7 +245,10 @@ class HeatPanel {
     const ring = Math.max(this.cellWidth, 12);
     const tall = Math.max(this.rowHeight, 12);
     pen.roundRect(x - ring / 2, TOP + (index + 0.5) * this.rowHeight - tall / 2, ring, tall, 6);
-    for (const [strokeStyle, lineWidth] of [[this.colours.colour("card"), 5], [this.colours.colour(colour), 2.5]]) {
+    for (const [strokeStyle, lineWidth] of [
+      [this.colours.colour("card"), 5],
+      [this.colours.colour(colour), 2.5],
+    ]) {
       Object.assign(pen, { strokeStyle, lineWidth }).stroke();
     }
   }
@@ -220,7 +265,9 @@ class HeatPanel {
     let row = Math.floor((event.clientY - box.top - TOP) / this.rowHeight);
     // On the curve, the row that made it.
     if (row < 0) row = this.lanes.findIndex((lane) => lane.sizes[column] === this.all.sizes[column]);
-    this.show(row >= 0 && row < this.rows.length ? { row, column: clamp(column, 0, this.columns - 1) } : null);
+    this.show(
+      row >= 0 && row < this.rows.length ? { row, column: clamp(column, 0, this.columns - 1) } : null,
+    );
     return this.cursor;
   }
 
@@ -230,7 +277,10 @@ class HeatPanel {
     event.preventDefault();
     const { row, column } = this.cursor ?? this.peak();
     const stride = event.shiftKey ? 10 : 1;
-    this.show({ row: clamp(row + way[0] * stride, 0, this.rows.length - 1), column: clamp(column + way[1] * stride, 0, this.columns - 1) });
+    this.show({
+      row: clamp(row + way[0] * stride, 0, this.rows.length - 1),
+      column: clamp(column + way[1] * stride, 0, this.columns - 1),
+    });
   }
 
   show(cursor) {
@@ -254,7 +304,13 @@ class HeatPanel {
       el("b", this.rows[row].name),
       this.rows[row].detail && el("code", this.rows[row].detail),
       el("span", `${map.unit}${first === last ? "" : "s"} ${span(first, last)}`),
-      size >= 0 && el("span", `${map.measure} `, el("b", number(size)), map.hasGrowth && size > 0 && `, ${number(size / lane.baseline, 2)}× its early level`),
+      size >= 0 &&
+        el(
+          "span",
+          `${map.measure} `,
+          el("b", number(size)),
+          map.hasGrowth && size > 0 && `, ${number(size / lane.baseline, 2)}× its early level`,
+        ),
       mark > 0 && el("span", legendItem(MARK_COLOURS[mark], MARK_TEXTS[mark])),
       size < 0 && mark === 0 && el("span", "nothing recorded"),
     );

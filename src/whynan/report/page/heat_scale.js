@@ -6,7 +6,9 @@ const SHADES = 64;
 function palette() {
   const style = getComputedStyle(document.documentElement);
   const colour = (name) => style.getPropertyValue(`--${name}`).trim();
-  const stops = colour("ramp").match(/#\w{6}/g).map((hex) => hex.match(/\w\w/g).map((pair) => parseInt(pair, 16)));
+  const stops = colour("ramp")
+    .match(/#\w{6}/g)
+    .map((hex) => hex.match(/\w\w/g).map((pair) => parseInt(pair, 16)));
   const shades = Array.from({ length: SHADES }, (_, shade) => {
     const at = (shade / SHADES) * (stops.length - 1);
     const [below, above] = stops.slice(Math.floor(at));
@@ -31,7 +33,8 @@ function bentScale(low, usual, high, label) {
   const shareOf = (power) => clamp((bent(power) - bent(low)) / (bent(high) - bent(low)), 0, 1);
   const ticks = [];
   for (let power = Math.ceil(low); power <= high; power++) {
-    if (ticks.length === 0 || shareOf(power) - ticks.at(-1).share > 0.19) ticks.push({ share: shareOf(power), text: label(number(10 ** power)) });
+    if (ticks.length === 0 || shareOf(power) - ticks.at(-1).share > 0.19)
+      ticks.push({ share: shareOf(power), text: label(number(10 ** power)) });
   }
   return { shareOf, ticks };
 }
@@ -55,7 +58,8 @@ function baselineOf(lane) {
 
 function growthScale(lanes) {
   let high = 2;
-  for (const lane of lanes) high = Math.max(high, Math.log10(Math.max(...lane.sizes, 0)) - Math.log10(lane.baseline));
+  for (const lane of lanes)
+    high = Math.max(high, Math.log10(Math.max(...lane.sizes, 0)) - Math.log10(lane.baseline));
   const { shareOf, ticks } = bentScale(-0.3, 0, high, (text) => `${text}×`);
   return { share: (size, lane) => shareOf(Math.log10(size) - Math.log10(lane.baseline)), ticks };
 }

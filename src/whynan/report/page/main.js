@@ -1,6 +1,7 @@
 // The smaller sections, and the page as a whole.
 
-const firstOf = (shown, total) => (total > shown ? `; these are the first ${grouped(shown)} of ${grouped(total)}` : "");
+const firstOf = (shown, total) =>
+  total > shown ? `; these are the first ${grouped(shown)} of ${grouped(total)}` : "";
 
 function precisionSection() {
   const { precision, totals } = report;
@@ -8,10 +9,17 @@ function precisionSection() {
   const fits = precision.fits.map((fit) => ({ ...fit, words: fit.name.toLowerCase() }));
   const headroom = (fit) => {
     const room = numeric(fit.headroom);
-    return el(`span.tag.${room < 1 ? "fault" : room < 2 ? "warning" : "none"}`, room === Infinity ? "any" : `${number(room)}×`);
+    return el(
+      `span.tag.${room < 1 ? "fault" : room < 2 ? "warning" : "none"}`,
+      room === Infinity ? "any" : `${number(room)}×`,
+    );
   };
   const columns = [
-    { title: "Name", key: (fit) => fit.name, cell: (fit) => [el("code.name", fit.name), fit.inherited && el("span.tag", "made elsewhere")] },
+    {
+      title: "Name",
+      key: (fit) => fit.name,
+      cell: (fit) => [el("code.name", fit.name), fit.inherited && el("span.tag", "made elsewhere")],
+    },
     { title: "Phase", key: (fit) => report.history && fit.phase },
     numberColumn("Largest", (fit) => numeric(fit.largest)),
     { title: "Headroom", key: (fit) => numeric(fit.headroom), cell: headroom, isNumber: true },
@@ -19,26 +27,56 @@ function precisionSection() {
     numberColumn("Would flush to zero", (fit) => fit.flushed, grouped),
   ];
   const table = new Table(fits, columns, { label: "Search the headroom table" }).filter();
-  const keep = (what, names) => names?.length > 0 && el("p.keep", el("b", `Keep ${what}in float32: `), names.map((name) => [el("code.tag", name), " "]));
+  const keep = (what, names) =>
+    names?.length > 0 &&
+    el(
+      "p.keep",
+      el("b", `Keep ${what}in float32: `),
+      names.map((name) => [el("code.tag", name), " "]),
+    );
   const advice = [keep("", precision.keep), keep("the gradients ", precision.keep_backward)].filter(Boolean);
-  if (totals.keep > precision.keep.length) advice.push(el("p.note", `and ${grouped(totals.keep - precision.keep.length)} more`));
+  if (totals.keep > precision.keep.length)
+    advice.push(el("p.note", `and ${grouped(totals.keep - precision.keep.length)} more`));
   const note = `Headroom is the type's largest value over the largest seen${firstOf(fits.length, totals.fits)}`;
-  if (fits.length === 0) return section("precision", `As ${precision.dtype}`, "No magnitudes were recorded, so nothing can be said");
-  return section("precision", `As ${precision.dtype}`, note, advice.length > 0 ? advice : el("p.keep", "Nothing needs to stay in float32."), el("div.controls", table.search), table.node, table.pager);
+  if (fits.length === 0)
+    return section(
+      "precision",
+      `As ${precision.dtype}`,
+      "No magnitudes were recorded, so nothing can be said",
+    );
+  return section(
+    "precision",
+    `As ${precision.dtype}`,
+    note,
+    advice.length > 0 ? advice : el("p.keep", "Nothing needs to stay in float32."),
+    el("div.controls", table.search),
+    table.node,
+    table.pager,
+  );
 }
 
 function ignoredSection() {
   if (report.ignored.length === 0) return null;
   const table = new Table(report.ignored, [
-    { title: "Line", key: ({ stack: [frame] }) => frame && place(frame), cell: ({ stack: [frame] }) => frame && [place(frame), " ", el("code.name", frame.source)] },
+    {
+      title: report.subject === "scan" ? "File" : "Line",
+      key: ({ stack: [frame] }) => frame && place(frame),
+      cell: ({ stack: [frame] }) => frame && [place(frame), " ", el("code.name", frame.source)],
+    },
     { title: "Name", key: (source) => source.name, cell: (source) => el("code.name", source.name) },
     { title: "Op", key: whatRan },
     numberColumn("Value", (source) => numeric(source.value)),
-    numberColumn("Times", (source) => source.count, grouped),
+    numberColumn("Count", (source) => source.count, grouped),
     { title: "Why it is ignored", key: (source) => source.reason },
   ]).filter();
   const note = `Non-finite values that did no harm${firstOf(report.ignored.length, report.totals.ignored)}`;
-  return section("ignored", "Ignored sources", note, table.node, report.ignored.length > PAGE_ROWS && table.pager);
+  return section(
+    "ignored",
+    "Ignored sources",
+    note,
+    table.node,
+    report.ignored.length > table.pageRows && table.pager,
+  );
 }
 
 function themeButton() {
@@ -63,8 +101,22 @@ function main() {
   };
   document.title = inert(`${headline()} · whynan`);
   document.body.append(
-    el("header.top", el("b", "whynan"), el("span.tag", report.subject), el("code", report.trace), themeButton()),
-    el("main", verdictSection(), heatSection(findInTable), precisionSection(), tensorSection(table), lossScaleSection(), ignoredSection()),
+    el(
+      "header.top",
+      el("b", "whynan"),
+      el("span.tag", report.subject),
+      el("code", report.trace),
+      themeButton(),
+    ),
+    el(
+      "main",
+      verdictSection(),
+      heatSection(findInTable),
+      precisionSection(),
+      tensorSection(table),
+      lossScaleSection(),
+      ignoredSection(),
+    ),
   );
 }
 

@@ -54,7 +54,8 @@ function rankList(ranks) {
   return `${ranks.length === 1 ? "rank" : "ranks"} ${runs.map((run) => span(...run)).join(", ")}`;
 }
 
-const whatRan = ({ op, phase }) => (phase === "backward" && !["input", "load"].includes(op) ? `backward of ${op}` : op);
+const whatRan = ({ op, phase }) =>
+  phase === "backward" && !["input", "load"].includes(op) ? `backward of ${op}` : op;
 
 const section = (id, title, note, ...body) =>
   el("section.card", { id }, el("header", el("h2", title), note && el("p.note", note)), body);
