@@ -122,13 +122,21 @@ def test_table_has_the_problems_first_and_the_verdict_last():
         {"a.weight": weight(), "b.weight": torch.zeros(4, 4), "c.weight": planted(weight(), (2, 5), NAN)}
     )
     lines = outcome.stdout.splitlines()
-    assert re.match(r" +FAULT +N-+\++ +c.weight +float32 +32×16 .* 1 NaN, first at \[2, 5\]$", lines[1])
+    assert re.match(
+        r" +FAULT +N-+\++ +c.weight +float32 +32.16 .* 1 NaN, first at \[2, 5\]$",
+        lines[1],
+    )
     assert re.match(r" +WARN +0{12} +b.weight .* all zero$", lines[2])
     assert re.match(r" +-{6}\+{6} +a.weight", lines[3])
     assert "whynan: FAULT  c.weight holds NaN" in lines[4:]
     assert "b.weight is all zero (warning)" in outcome.stdout
     assert list(rows(outcome)) == ["c.weight", "b.weight", "a.weight"]
     assert not outcome.stderr and "\x1b" not in outcome.stdout
+
+
+def test_layers_are_listed_by_number():
+    keys = [f"h.{layer}.weight" for layer in range(12)]
+    assert list(rows(scan({key: weight() for key in keys}))) == keys
 
 
 def test_stray_infinities_are_faults():
