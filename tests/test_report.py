@@ -94,7 +94,7 @@ def test_a_diverging_run_shows_its_line_its_path_and_where_growth_began(page):
     page.get_by_label("Filter the heat map").fill("gain")
     expect(peak_tip(page)).to_contain_text("step 78")
     page.keyboard.press("ArrowRight")
-    expect(page.locator(".tip").first).to_contain_text("holds an infinity")
+    expect(page.locator(".tip").first).to_contain_text("infinity")
     page.keyboard.press("Enter")
     expect(page.get_by_label("Search the tensors")).to_have_value("gain")
     expect(rows(page).first.locator(".pill")).to_have_attribute("title", "10 -inf, 6 +inf")
@@ -169,14 +169,21 @@ def test_skipped_steps_are_shown_and_not_blamed(page):
     expect(page.locator("#heat .legend .key")).to_have_text(["non-finite, not blamed", "nothing recorded"])
 
 
-@pytest.mark.parametrize("dump", ["dump_v1", "dump_v2_FULL_HEALTH", "dump_v2_CURT_HEALTH"])
-def test_a_dump(page, dump):
+@pytest.mark.parametrize(
+    ("dump", "keys"),
+    [
+        ("dump_v1", ["NaN"]),
+        ("dump_v2_FULL_HEALTH", ["NaN", "infinity"]),
+        ("dump_v2_CURT_HEALTH", ["NaN or infinite", "finite, size unknown"]),
+    ],
+)
+def test_a_dump_beside_a_checkpoint(page, dump, keys):
     shutil.copytree(REFERENCE / dump, "logs")
     np.save("logs/checkpoint.npy", np.ones(2))
     show(page, "logs")
     expect(page.locator(".badge")).to_have_text("fault")
     expect(rows(page).first.locator(".tag.fault")).to_be_visible()
-    expect(page.locator("#heat .legend i.nan, #heat .legend i.infinite").first).to_be_visible()
+    expect(page.locator("#heat .legend .key")).to_contain_text(keys)
 
 
 def test_a_dump_without_values_is_not_called_healthy(page):

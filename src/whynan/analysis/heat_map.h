@@ -9,8 +9,8 @@ namespace whynan {
 
 // What some outputs held. Cells merge by maximum, so a spike survives any down-sampling.
 struct Cell {
-  // In rising order of importance.
-  enum Mark : uint8_t { kNone, kMask, kUnblamed, kInfinite, kNan };
+  // In rising order of importance. kFinite has no magnitude, and kFlagged is NaN or infinite.
+  enum Mark : uint8_t { kNone, kFinite, kMask, kUnblamed, kFlagged, kInfinite, kNan };
 
   double largest = -1;  // finite magnitude; negative if none was measured
   Mark mark = kNone;

@@ -18,11 +18,11 @@ namespace {
 constexpr int64_t kMostCloseUpColumns = 160;
 constexpr size_t kMostLossScales = 1000;
 
-enum NonFinite : uint8_t { kHasNan = 1, kHasPosInf = 2, kHasNegInf = 4 };
+enum NonFinite : uint8_t { kHasNan = 1, kHasPosInf = 2, kHasNegInf = 4, kIsFlagged = 8 };
 
 uint8_t non_finite_in(const Output& output) {
   const Health& health = output.health;
-  if (!health.has_non_finite()) return output.flagged ? kHasNan : 0;
+  if (!health.has_non_finite()) return output.flagged ? kIsFlagged : 0;
   return (health.has_nan ? kHasNan : 0) | (health.has_pos_inf ? kHasPosInf : 0) |
          (health.has_neg_inf ? kHasNegInf : 0);
 }
@@ -225,6 +225,8 @@ class Historian {
       } else if (kinds == 0 || *largest > 0) {
         cell.largest = *largest;
       }
+    } else {
+      cell.mark = Cell::kFinite;
     }
     if (kinds == 0) return cell;
     const bool is_late = follows_birth(event);
@@ -232,7 +234,9 @@ class Historian {
     const bool is_birth = is_late && event.sequence == root_->birth.sequence;
     const bool is_masked = has_infinite_masks_ && kinds == kHasNegInf;
     if (is_birth || (!is_masked && (kinds & ~caller.usual) != 0)) {
-      cell.mark = (kinds & kHasNan) != 0 ? Cell::kNan : Cell::kInfinite;
+      cell.mark = kinds == kIsFlagged      ? Cell::kFlagged
+                  : (kinds & kHasNan) != 0 ? Cell::kNan
+                                           : Cell::kInfinite;
     } else {
       cell.mark = is_masked ? Cell::kMask : Cell::kUnblamed;
     }
@@ -245,7 +249,7 @@ class Historian {
       entry.site.peak = cell.largest;
       entry.site.peak_step = event.step;
     }
-    const bool is_bad = cell.mark >= Cell::kInfinite;
+    const bool is_bad = cell.mark >= Cell::kFlagged;
     if (entry.harmed != kNever && !(is_bad && time_of(event) < entry.harmed)) return;
     if (output.histogram && !output.histogram->buckets.empty())
       add_histogram(entry, event, *output.histogram);
@@ -281,7 +285,7 @@ class Historian {
     by_step_.add(band, is_gradient, step, cell);
     if (root_ == nullptr) return;
     if (step >= window_.first && step <= window_.second) close_up_.add(band, is_gradient, step, cell);
-    if (cell.mark >= Cell::kInfinite && (!fault_ || time_of(event) < fault_->time))
+    if (cell.mark >= Cell::kFlagged && (!fault_ || time_of(event) < fault_->time))
       fault_ = {module, is_gradient, step, call, time_of(event)};
     // The growth's site is numbered for another reading of the trace, but its last value is exact.
     if (const auto& growth = root_->growth;

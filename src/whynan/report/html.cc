@@ -54,11 +54,12 @@ Json rounded(double value) {
 
 // Four digits a cell: a double's exponent and ten bits of its fraction, then three bits of the mark.
 std::string packed(const std::vector<Cell>& lane) {
+  constexpr uint64_t kLargestFinite = (0x7FFU << 10U) - 1;
   constexpr uint64_t kUnmeasured = (1U << 21U) - 1;
   std::string text;
   for (const Cell& cell : lane) {
-    const uint64_t magnitude =
-        cell.largest < 0 ? kUnmeasured : std::bit_cast<uint64_t>(std::abs(cell.largest)) >> 42U;
+    const uint64_t finer = std::bit_cast<uint64_t>(std::abs(cell.largest)) >> 41U;
+    const uint64_t magnitude = cell.largest < 0 ? kUnmeasured : std::min((finer + 1) / 2, kLargestFinite);
     const uint64_t bits = magnitude << 3U | cell.mark;
     for (const unsigned shift : {18, 12, 6, 0}) text += kDigits[bits >> shift & 63U];
   }

@@ -5,7 +5,7 @@ const [report, packedTable] = JSON.parse(document.getElementById("data").textCon
 const DIGITS = new Map(
   [..."ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/"].map((d, i) => [d, i]),
 );
-const Mark = { none: 0, mask: 1, unblamed: 2, infinite: 3, nan: 4 };
+const Mark = { none: 0, finite: 1, mask: 2, unblamed: 3, flagged: 4, infinite: 5, nan: 6 };
 
 // A size of -1 was not measured.
 const emptyLane = (columns) => ({

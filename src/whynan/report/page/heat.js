@@ -98,20 +98,16 @@ function mapOfLayers() {
 }
 
 function markLegend(lanes) {
-  const has = (mark) =>
-    lanes.some((lane) =>
-      lane.marks.some((one, column) => one === mark && (mark !== Mark.mask || lane.sizes[column] < 0)),
-    );
-  const keys = Object.entries({
-    nan: "NaN",
-    infinite: "infinity",
-    unblamed: "non-finite, not blamed",
-    mask: "only a mask",
-  });
+  const seen = new Set();
+  for (const lane of lanes) {
+    lane.marks.forEach((mark, column) => {
+      if (!isFaint(mark) || lane.sizes[column] < 0) seen.add(mark);
+    });
+  }
+  const keys = [...seen].sort((a, b) => b - a);
   return el(
     "div.legend",
-    keys.filter(([kind]) => has(Mark[kind])).map((key) => legendItem(...key)),
-    legendItem("blank", "nothing recorded"),
+    keys.map((mark) => (mark ? markKey(mark) : legendItem("blank", "nothing recorded"))),
   );
 }
 
@@ -136,7 +132,7 @@ function heatSection(findInTable) {
     const shown = map.titles
       .map((_, index) => index)
       .filter((index) => rows.some((row) => isFilled(row.lanes[index])));
-    fill(legend, markLegend(rows.flatMap((row) => row.lanes)));
+    fill(legend, markLegend(rows.flatMap((row) => shown.map((lane) => row.lanes[lane]))));
     if (rows.length === 0) return fill(body, el("p.note", "No row matches."));
     const room = Math.max(body.clientWidth, 240);
     const labels = Math.round(

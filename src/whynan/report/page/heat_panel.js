@@ -1,19 +1,25 @@
 // One panel of a heat map: the cells, with the curve of their maximum above them.
 
-const CURVE = 64;
+const CEILING = 18; // of the curve
+const CURVE = 72;
 const TOP = CURVE + 14;
 const AXIS = 24;
 const MARGIN = 8; // on the right, for a ring
 const LETTER = 7; // of a label, at most
 const LABELLED_CELL = 48;
-const MARK_COLOURS = [null, "mask", "unblamed", "infinite", "nan"];
-const MARK_TEXTS = [
-  "",
-  "a mask is left out",
-  "NaN or infinity, not blamed",
-  "holds an infinity",
-  "holds NaN",
+// By a Mark's number: its colour, its name in a legend, and its text in a cell.
+const MARKS = [
+  { colour: "card" },
+  { colour: "finite", name: "finite, size unknown", text: "finite" },
+  { colour: "mask", name: "a mask, left out", text: "mask" },
+  { colour: "unblamed", name: "non-finite, not blamed", text: "not blamed" },
+  { colour: "nan", name: "NaN or infinite", text: "NaN/inf" },
+  { colour: "infinite", name: "infinity", text: "inf" },
+  { colour: "nan", name: "NaN", text: "NaN" },
 ];
+const markKey = (mark) => legendItem(MARKS[mark].colour, MARKS[mark].name);
+// These yield to a magnitude in the same cell.
+const isFaint = (mark) => mark <= Mark.mask;
 
 // Merges each `by` columns.
 function narrowed(lane, by) {
@@ -99,7 +105,7 @@ class HeatPanel {
   drawCells() {
     const { pen, colours, rowHeight } = this;
     const snap = (pixels) => Math.round(pixels * devicePixelRatio) / devicePixelRatio;
-    const marks = MARK_COLOURS.map((name) => name && colours.colour(name));
+    const marks = MARKS.map(({ colour }) => colours.colour(colour));
     const height = rowHeight - (rowHeight >= 8 ? 1 : 0);
     this.lanes.forEach((lane, row) => {
       const y = TOP + row * rowHeight;
@@ -109,7 +115,7 @@ class HeatPanel {
         const x = snap(column * this.cellWidth);
         const width = snap((column + 1) * this.cellWidth) - x - (this.cellWidth >= 12 ? 1 : 0);
         const share = this.scale.share(Math.max(size, 0), lane);
-        const isPlain = size >= 0 && mark < Mark.infinite;
+        const isPlain = size >= 0 && mark < Mark.flagged;
         pen.fillStyle = isPlain ? colours.shade(share) : marks[mark];
         pen.fillRect(x, y, width, height);
         if (isPlain && mark === Mark.unblamed) {
@@ -117,7 +123,7 @@ class HeatPanel {
           pen.fillRect(x, y, width, Math.ceil(height / 3));
         }
         if (width < LABELLED_CELL || height < 12) return;
-        const text = isPlain ? number(size) : ["", "mask", "not blamed", "inf", "NaN"][mark];
+        const text = isPlain ? number(size) : MARKS[mark].text;
         this.write(
           text,
           x + width / 2,
@@ -135,16 +141,16 @@ class HeatPanel {
     const low = Math.floor(Math.log10(Math.min(...sizes)));
     this.powers = [low, Math.max(Math.min(Math.ceil(Math.log10(Math.max(...sizes))), 308), low + 1)];
     this.powers.forEach((power, index) => {
-      const y = index === 0 ? CURVE : 8;
+      const y = index === 0 ? CURVE : CEILING;
       this.pen.fillStyle = this.colours.colour("rule");
       this.pen.fillRect(0, y, this.width, 1);
       this.write(number(10 ** power), -6, y, "right");
     });
-    if (this.gutter > 150) this.write("largest of all", -6, CURVE / 2 + 4, "right");
+    if (this.gutter > 150) this.write("largest of all", -6, (CURVE + CEILING) / 2, "right");
     this.drawCurve(this.pen, this.all, "curve");
     this.all.marks.forEach((mark, column) => {
-      if (mark < Mark.unblamed) return;
-      this.pen.fillStyle = this.colours.colour(MARK_COLOURS[mark]);
+      if (isFaint(mark)) return;
+      this.pen.fillStyle = this.colours.colour(MARKS[mark].colour);
       this.pen.fillRect(column * this.cellWidth, CURVE + 4, Math.ceil(this.cellWidth), 4);
     });
   }
@@ -163,7 +169,7 @@ class HeatPanel {
     lane.sizes.forEach((size, column) => {
       if (size < 0) return;
       const x = (column + 0.5) * this.cellWidth;
-      const y = CURVE - clamp((Math.log10(size) - low) / (high - low), 0, 1) * (CURVE - 8);
+      const y = CURVE - clamp((Math.log10(size) - low) / (high - low), 0, 1) * (CURVE - CEILING);
       if (!(lane.sizes[column - 1] >= 0)) pen.moveTo(x - 1, y);
       pen.lineTo(x, y);
     });
@@ -231,7 +237,7 @@ class HeatPanel {
     pen.stroke();
     pen.setLineDash([]);
     const fitsLeft = pen.measureText(text).width + 8 < x;
-    const y = colour === "growth" ? 34 : 18;
+    const y = CEILING + (colour === "growth" ? 11 : -9);
     Object.assign(pen, {
       textAlign: fitsLeft ? "right" : "left",
       strokeStyle: this.colours.colour("card"),
@@ -311,7 +317,7 @@ class HeatPanel {
           el("b", number(size)),
           map.hasGrowth && size > 0 && `, ${number(size / lane.baseline, 2)}× its early level`,
         ),
-      mark > 0 && el("span", legendItem(MARK_COLOURS[mark], MARK_TEXTS[mark])),
+      mark > 0 && el("span", markKey(mark)),
       size < 0 && mark === 0 && el("span", "nothing recorded"),
     );
     const left = this.gutter + x + Math.min(this.cellWidth, 40) + 12;
