@@ -27,7 +27,9 @@ def measure(folder: Path) -> None:
     page, seconds, memory = page_of(ROOT / "bench/steps/deep_mlp.py", folder)
     events = sum(file.stat().st_size for file in folder.rglob("*.events"))
     print("| Events | Page | CPU time | Peak memory |\n|---|---|---|---|")
-    print(f"| {events / 1e6:.0f} MB | {page.stat().st_size / 1e6:.2f} MB | {seconds:.1f} s | {memory:.0f} MB |")
+    print(
+        f"| {events / 1e6:.0f} MB | {page.stat().st_size / 1e6:.2f} MB | {seconds:.1f} s | {memory:.0f} MB |"
+    )
 
 
 def screenshot(folder: Path, picture: str) -> None:
@@ -41,7 +43,9 @@ def screenshot(folder: Path, picture: str) -> None:
         tab.goto(page.as_uri())
         tab.locator(".plot").first.wait_for()
         box = tab.locator("#heat").bounding_box()
-        tab.screenshot(path=picture, clip={"x": 0, "y": 0, "width": 1300, "height": box["y"] + box["height"] + 12})
+        tab.screenshot(
+            path=picture, clip={"x": 0, "y": 0, "width": 1300, "height": box["y"] + box["height"] + 12}
+        )
     Image.open(picture).convert("RGB").quantize(dither=Image.Dither.NONE).save(picture, optimize=True)
 
 
