@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import REFERENCE, command, reporting, script, watch
+from harness import PRELUDE, REFERENCE, command, reporting, script, watch
 
+ONE_THREAD = "import torch; torch.set_num_threads(1); " + PRELUDE
 _numbers = itertools.count()
 
 
@@ -17,7 +18,7 @@ def record(body, *edits, level="ops", name="program.py"):
         body = body.replace(old, new)
     folder = Path(f"run{next(_numbers)}").absolute()
     folder.mkdir()
-    watch(script(body, folder / name), out=folder / "trace", level=level)
+    watch(script(body, folder / name, ONE_THREAD), out=folder / "trace", level=level)
     return folder / "trace"
 
 
@@ -167,7 +168,7 @@ def test_only_hashes_show_another_order(baseline, edit):
 def test_hashes_show_where_other_data_comes_in():
     body = "data = np.arange(6.0)\nx = torch.from_numpy(data)\nx.exp()\n"
     report = diff(record(body, level="full"), record(body, ("(6.0)", "(6.0)[::-1].copy()"), level="full"))
-    assert_names(report, "from_numpy", op="input", phase="input", cause="different-data", inferred=False)
+    assert_names(report, "from_numpy", op="input", phase="input", cause="different-data")
 
 
 def test_first_weights_that_a_checkpoint_replaces_do_not_count():

@@ -45,7 +45,8 @@ Roster roster_of(const Trace& trace) {
 
 std::filesystem::path segment_of(const Trace& trace, const std::string& process, int64_t number) {
   const auto home = trace.homes.find(process);
-  return (home != trace.homes.end() ? home->second : trace.folder) / format("{}.{:06}.events", process, number);
+  return (home != trace.homes.end() ? home->second : trace.folder) /
+         format("{}.{:06}.events", process, number);
 }
 
 bool lacks_beginning(const Trace& trace, const std::string& process) {
@@ -66,7 +67,9 @@ bool was_thinned(const Trace& trace, const std::string& process) {
 }
 
 bool scale_alike(const Journal& a, const Journal& b) {
-  const auto first = [](const Journal& one) { return one.loss_scales.empty() ? 1 : one.loss_scales[0].scale; };
+  const auto first = [](const Journal& one) {
+    return one.loss_scales.empty() ? 1 : one.loss_scales[0].scale;
+  };
   return first(a) == first(b);
 }
 
@@ -85,9 +88,10 @@ class Differ {
       for (size_t index = 0; index < std::min(keys.size(), others.size()); ++index)
         compare(keys[index], others[index], worker);
       if (keys.size() == others.size()) continue;
-      report_.unwatched.push_back({format("{}processes of rank {} that only {} has", place.second ? "forked " : "",
-                                          place.first, kRuns[keys.size() < others.size() ? 1 : 0]),
-                                   std::abs(std::ssize(keys) - std::ssize(others)), !place.second});
+      report_.unwatched.push_back(
+          {format("{}processes of rank {} that only {} has", place.second ? "forked " : "", place.first,
+                  kRuns[keys.size() < others.size() ? 1 : 0]),
+           std::abs(std::ssize(keys) - std::ssize(others)), !place.second});
     }
     for (const size_t side : {0, 1}) add_gaps(side);
     add_findings();
@@ -117,7 +121,8 @@ class Differ {
     const FlowOptions options{tolerance_, lacks_beginning(a.trace, one) || lacks_beginning(b.trace, other),
                               !scale_alike(a.trace.journals.at(one), journal)};
     const Comparison comparison = compare_processes(a, b, options);
-    if (options.skips_gradients) report_.unwatched.push_back({"the gradients, since the loss scales differ", 1});
+    if (options.skips_gradients)
+      report_.unwatched.push_back({"the gradients, since the loss scales differ", 1});
     for (const Side* side : {&a, &b}) {
       if (was_thinned(side->trace, side->process))
         side->trace.damage.push_back({"some segments of its events are missing", 1});
@@ -132,10 +137,12 @@ class Differ {
     total_.blurred += comparison.blurred;
     total_.coarsest = coarser(total_.coarsest, comparison.coarsest);
     for (const size_t side : {0, 1}) {
-      if (total_.alone[side] == 0 && comparison.first_alone[side]) first_alone_[side] = named(*comparison.first_alone[side]);
+      if (total_.alone[side] == 0 && comparison.first_alone[side])
+        first_alone_[side] = named(*comparison.first_alone[side]);
       total_.alone[side] += comparison.alone[side];
     }
-    if (first_inexact_.empty() && comparison.first_inexact) first_inexact_ = named(comparison.first_inexact->ops[1]);
+    if (first_inexact_.empty() && comparison.first_inexact)
+      first_inexact_ = named(comparison.first_inexact->ops[1]);
   }
 
   void add(Finding finding, const Worker& worker, int64_t position) {
@@ -147,7 +154,8 @@ class Differ {
 
   void add_partings(const Comparison& comparison, const Worker& worker) {
     const auto& all = comparison.partings;
-    const bool any_is_awake = std::any_of(all.begin(), all.end(), [](const auto& one) { return !one->is_dormant; });
+    const bool any_is_awake =
+        std::any_of(all.begin(), all.end(), [](const auto& one) { return !one->is_dormant; });
     std::string unused_draw;
     for (const auto& parting : all) {
       if (parting->is_dormant && parting->was_overwritten) continue;
@@ -165,7 +173,8 @@ class Differ {
   }
 
   void add_warnings(const Comparison& comparison, const Worker& worker) {
-    const auto warn = [&](const RanOp& op, const char* cause, std::string harm, std::string why, const char* fix) {
+    const auto warn = [&](const RanOp& op, const char* cause, std::string harm, std::string why,
+                          const char* fix) {
       Finding finding = finding_at(op);
       finding.severity = Severity::kWarning;
       finding.cause = cause;
@@ -176,19 +185,24 @@ class Differ {
     };
     const auto& first = comparison.first_inexact;
     if (first && first->distance.kind == Distance::kReordered && comparison.partings.empty()) {
-      warn(first->ops[1], "different-order", "the statistics agree, and the contents do not",
-           format("both have {}, but the hashes differ: by order, or by rounding", describe(first->values[1])),
-           "look for a transposed or permuted input, or another number of threads");
+      warn(
+          first->ops[1], "different-order", "the statistics agree, and the contents do not",
+          format("both have {}, but the hashes differ: by order, or by rounding", describe(first->values[1])),
+          "look for a transposed or permuted input, or another number of threads");
     }
     for (const size_t side : {0, 1}) {
       if (comparison.pairs == 0) continue;
       if (comparison.trailing[side] > 0) {
-        warn(*comparison.first_trailing[side], "different-length", format("{} goes on where {} ends", kRuns[side], kRuns[1 - side]),
-             format("the last {} of {} could not be compared", counted(comparison.trailing[side], "op"), kRuns[side]),
+        warn(*comparison.first_trailing[side], "different-length",
+             format("{} goes on where {} ends", kRuns[side], kRuns[1 - side]),
+             format("the last {} of {} could not be compared", counted(comparison.trailing[side], "op"),
+                    kRuns[side]),
              "run both for the same number of steps");
       } else if (comparison.alone[side] > comparison.pairs) {
-        warn(*comparison.first_alone[side], "unaligned", format("most ops of {} have no counterpart", kRuns[side]),
-             format("{} ran in {} alone, and this is the first", counted(comparison.alone[side], "op"), kRuns[side]),
+        warn(*comparison.first_alone[side], "unaligned",
+             format("most ops of {} have no counterpart", kRuns[side]),
+             format("{} ran in {} alone, and this is the first", counted(comparison.alone[side], "op"),
+                    kRuns[side]),
              "compare two runs of the same program");
       }
     }
@@ -199,12 +213,15 @@ class Differ {
     for (Gap& gap : trace.damage) gap.whole = true;
     Report own{.ranks = call_roll(trace)};
     add_coverage(trace, {.has_all_machines = true}, own);
-    const bool has_lost = std::any_of(trace.journals.begin(), trace.journals.end(),
-                                      [](const auto& entry) { return entry.second.progress.lost_events > 0; });
+    const bool has_lost = std::any_of(trace.journals.begin(), trace.journals.end(), [](const auto& entry) {
+      return entry.second.progress.lost_events > 0;
+    });
     for (const Gap& gap : own.unwatched)
-      report_.unwatched.push_back({format("in {}, {}", kRuns[side], gap.what), gap.count, gap.whole || has_lost});
+      report_.unwatched.push_back(
+          {format("in {}, {}", kRuns[side], gap.what), gap.count, gap.whole || has_lost});
     if (!own.cut_short.empty())
-      report_.cut_short += format("{}in {}, {}", report_.cut_short.empty() ? "" : "; ", kRuns[side], own.cut_short);
+      report_.cut_short +=
+          format("{}in {}, {}", report_.cut_short.empty() ? "" : "; ", kRuns[side], own.cut_short);
     report_.steps = side == 0 ? own.steps : std::min(report_.steps, own.steps);
     report_.has_ranks = report_.has_ranks || own.has_ranks;
   }
@@ -219,7 +236,8 @@ class Differ {
       one.finding.severity = Severity::kWarning;
       std::get<0>(one.order) = true;
     }
-    std::stable_sort(ranked_.begin(), ranked_.end(), [](const Ranked& a, const Ranked& b) { return a.order < b.order; });
+    std::stable_sort(ranked_.begin(), ranked_.end(),
+                     [](const Ranked& a, const Ranked& b) { return a.order < b.order; });
     std::set<std::string> told;
     for (Ranked& one : ranked_) {
       const Finding& finding = one.finding;
@@ -238,7 +256,8 @@ class Differ {
                   .shape = site.worst.shape,
                   .step = site.step,
                   .health = site.worst.health};
-    if (site.distance.kind < Distance::kShape) row.difference = {site.distance.absolute, site.distance.relative};
+    if (site.distance.kind < Distance::kShape)
+      row.difference = {site.distance.absolute, site.distance.relative};
     if (site.parts || site.follows) {
       row.severity = site.parts ? Severity::kFault : Severity::kWarning;
       row.note = site.parts ? "a difference shows here first" : "it differs, after its inputs did";
@@ -247,8 +266,11 @@ class Differ {
   }
 
   void trim_rows() {
-    const auto order = [](const auto& entry) { return std::pair(-static_cast<int>(entry.second.severity), entry.first); };
-    std::stable_sort(rows_.begin(), rows_.end(), [&](const auto& a, const auto& b) { return order(a) < order(b); });
+    const auto order = [](const auto& entry) {
+      return std::pair(-static_cast<int>(entry.second.severity), entry.first);
+    };
+    std::stable_sort(rows_.begin(), rows_.end(),
+                     [&](const auto& a, const auto& b) { return order(a) < order(b); });
     rows_.resize(std::min(rows_.size(), kMostRows));
   }
 
@@ -277,10 +299,12 @@ class Differ {
                                  : format("{} rounding", info(total_.coarsest).name),
                              first_inexact_));
     }
-    if (total_.blurred > 0) parts.push_back(format("in {}, rounding could hide any difference", counted(total_.blurred, "op")));
+    if (total_.blurred > 0)
+      parts.push_back(format("in {}, rounding could hide any difference", counted(total_.blurred, "op")));
     for (const size_t side : {0, 1}) {
       if (total_.alone[side] > 0)
-        parts.push_back(format("{} only in {}, from {}", counted(total_.alone[side], "op"), kRuns[side], first_alone_[side]));
+        parts.push_back(format("{} only in {}, from {}", counted(total_.alone[side], "op"), kRuns[side],
+                               first_alone_[side]));
     }
     return format("{}", fmt::join(parts, "; "));
   }
@@ -288,8 +312,9 @@ class Differ {
   void conclude() {
     report_.ops = total_.compared;
     report_.summary = summary();
-    const bool is_partial = total_.compared == 0 || std::any_of(report_.unwatched.begin(), report_.unwatched.end(),
-                                                                [](const Gap& gap) { return gap.whole; });
+    const bool is_partial =
+        total_.compared == 0 || std::any_of(report_.unwatched.begin(), report_.unwatched.end(),
+                                            [](const Gap& gap) { return gap.whole; });
     if (!report_.findings.empty() && report_.findings[0].severity == Severity::kFault) {
       report_.verdict = Verdict::kFault;
     } else if (is_partial) {
@@ -311,6 +336,8 @@ class Differ {
 
 }  // namespace
 
-Report diff_traces(Trace& a, Trace& b, const DiffTolerance& tolerance) { return Differ(a, b, tolerance).run(); }
+Report diff_traces(Trace& a, Trace& b, const DiffTolerance& tolerance) {
+  return Differ(a, b, tolerance).run();
+}
 
 }  // namespace whynan

@@ -85,8 +85,8 @@ class Flow final : public AlignedOps {
       value.is_direct = true;
     } else if (keeps_value) {
       value.twin = inputs[0].twin;
-      value.noise.is_exact = value.noise.is_exact && rounding_of(op.event.outputs[0].dtype) <=
-                                                         rounding_of(value.noise.coarsest);
+      value.noise.is_exact =
+          value.noise.is_exact && rounding_of(op.event.outputs[0].dtype) <= rounding_of(value.noise.coarsest);
       // A cast that overflows is to blame for what follows.
       const Health& health = op.event.outputs[0].health;
       if (health.has_pos_inf && !inputs[0].output.health.has_pos_inf)
@@ -127,7 +127,8 @@ class Flow final : public AlignedOps {
       compare(pair);
       is_compared = is_compared || pair.distance.kind != Distance::kUnknown;
       is_hashed = is_hashed && pair.distance.has_hashes;
-      is_blurred = is_blurred || (pair.tolerance >= kBlurred && !options_.tolerance.relative && !pair.values[1].differs);
+      is_blurred = is_blurred ||
+                   (pair.tolerance >= kBlurred && !options_.tolerance.relative && !pair.values[1].differs);
       for (const size_t side : {0, 1}) write(side, *pair.outputs[side], std::move(pair.values[side]));
     }
     for (const size_t side : {0, 1}) {
@@ -177,8 +178,8 @@ class Flow final : public AlignedOps {
       if (is_first && traits.is(kTemplate)) continue;
       const bool is_whole = known == nullptr || !is_target || !known->output.health.knows(Health::kCount) ||
                             known->output.health.count <= outputs[0].health.count;
-      const bool is_only_shape = op.spot->op() == "bernoulli" && !is_target && known != nullptr &&
-                                 known->output.health.known == 0;
+      const bool is_only_shape =
+          op.spot->op() == "bernoulli" && !is_target && known != nullptr && known->output.health.known == 0;
       if (is_first && ((traits.is(kOverwrites) && is_target && is_whole) || is_only_shape)) {
         if (known != nullptr && known->dormant) known->dormant->was_overwritten = true;
         continue;
@@ -224,8 +225,8 @@ class Flow final : public AlignedOps {
     pair.tolerance = options_.tolerance.relative.value_or(std::max(allowed.tolerance, sudden));
     const bool is_scaled = options_.skips_gradients && pair.spot().site.phase == Phase::kBackward;
     // Casts change the order in which gradients are computed and summed, so such a pair may be no pair.
-    const bool is_shuffled = pair.spot().site.phase != Phase::kForward && pair.only_rounds() && pair.is_rewired() &&
-                             pair.distance.kind != Distance::kNonFinite &&
+    const bool is_shuffled = pair.spot().site.phase != Phase::kForward && pair.only_rounds() &&
+                             pair.is_rewired() && pair.distance.kind != Distance::kNonFinite &&
                              exceeds(pair, pair.distance, pair.tolerance);
     pair.is_excused = is_scaled || is_shuffled;
     if (pair.is_excused) pair.distance = {};
@@ -244,7 +245,6 @@ class Flow final : public AlignedOps {
       judge(pair, differs, site);
     }
 
-    if (getenv("DD")) fprintf(stderr, "DD %ld %d %-22s %-28s %-20s k%d rel %.2g tol %.2g drift %.2g mag %.3g n %ld %s\n", pair.ops[1]->event.step.value_or(-1), int(pair.spot().site.phase), pair.spot().site.op.c_str(), pair.spot().site.inner_op.c_str(), pair.spot().stack.name.c_str(), pair.distance.kind, pair.distance.relative, pair.tolerance, noise.drift, pair.distance.magnitude, b.health.count, differs ? "DIFFERS" : ""); // DEBUG
     ++twins_;
     for (Value& value : pair.values) {
       if (pair.distance.kind == Distance::kIdentical && pair.distance.magnitude > 0) value.lead = nullptr;

@@ -64,7 +64,8 @@ void Noise::add(const Noise& other) {
 
 double plain_tolerance(const RanOp& op, const Noise& noise) {
   // Each update leaves its own errors in the weights.
-  const double updates = std::sqrt(1.0 + static_cast<double>(std::max<int64_t>(op.event.step.value_or(0), 0)));
+  const double updates =
+      std::sqrt(1.0 + static_cast<double>(std::max<int64_t>(op.event.step.value_or(0), 0)));
   const double factor = op.spot->site.phase == Phase::kForward ? 1 : kGradientFactor;
   return kRoundings * rounding_of(noise.coarsest) * updates * factor + kDrifts * noise.drift;
 }
@@ -85,10 +86,12 @@ double sudden_error(const RanOp& op) {
   const Spot& spot = *op.spot;
   if (spot.site.phase == Phase::kForward) return op.event.step > 0 ? kAfterUpdates : 0;
   // A value near a threshold passes its gradient in one run alone.
-  const bool is_gate = is_one_of(spot.site.op, {"relu", "leaky_relu", "abs", "l1_loss", "where", "max", "min", "amax",
-                                                "clamp", "hardtanh", "relu6", "relu_grad", "maximum", "minimum"}) ||
-                       spot.site.op.starts_with("max_pool");
-  const bool normalises = spot.site.phase == Phase::kOptimizer && (spot.traits.is(kDivides) || spot.op() == "sign");
+  const bool is_gate =
+      is_one_of(spot.site.op, {"relu", "leaky_relu", "abs", "l1_loss", "where", "max", "min", "amax", "clamp",
+                               "hardtanh", "relu6", "relu_grad", "maximum", "minimum"}) ||
+      spot.site.op.starts_with("max_pool");
+  const bool normalises =
+      spot.site.phase == Phase::kOptimizer && (spot.traits.is(kDivides) || spot.op() == "sign");
   return is_gate || normalises ? kAtGate : kAfterGate;
 }
 
@@ -99,7 +102,8 @@ bool is_narrow(DType dtype) { return rounding_of(dtype) > rounding_of(DType::kFl
 bool may_round(const RanOp& op) {
   const std::vector<Output>& outputs = op.event.outputs;
   if (outputs.empty() || !is_inexact(outputs[0].dtype) || op.spot->is_random) return false;
-  return !op.spot->traits.is(kMoves | kCasts) && !is_one_of(op.spot->op(), {"add", "sub", "mul", "neg", "abs"});
+  return !op.spot->traits.is(kMoves | kCasts) &&
+         !is_one_of(op.spot->op(), {"add", "sub", "mul", "neg", "abs"});
 }
 
 }  // namespace whynan::diff

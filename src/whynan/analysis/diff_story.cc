@@ -23,9 +23,11 @@ std::string evidence(const Parting& parting) {
     return format("both have {}, but the hashes differ: the elements are in another order",
                   describe(parting.values[1]));
   }
-  const std::string both = format("A has {}; B has {}", describe(parting.values[0]), describe(parting.values[1]));
+  const std::string both =
+      format("A has {}; B has {}", describe(parting.values[0]), describe(parting.values[1]));
   if (distance.kind != Distance::kApart) return both;
-  return format("{} (relative difference {:.2g}, tolerance {:.2g})", both, distance.relative, parting.tolerance);
+  return format("{} (relative difference {:.2g}, tolerance {:.2g})", both, distance.relative,
+                parting.tolerance);
 }
 
 class Story {
@@ -42,7 +44,8 @@ class Story {
     } else if (change != nullptr) {
       tell_change(*change);
     } else if (b_.spot->is_random) {
-      blame(b_, "different-random-draw", "a random draw differs", format("{} drew other numbers", b_.spot->op()),
+      blame(b_, "different-random-draw", "a random draw differs",
+            format("{} drew other numbers", b_.spot->op()),
             "seed both runs alike, and see that they draw in the same order");
     } else if (const LeadPtr& lead = parting_.leads[1]; lead && parting_.is_direct && !parting_.is_rewired) {
       tell_unmeasured(*lead);
@@ -58,10 +61,12 @@ class Story {
   [[nodiscard]] const Lead* latest_change() const {
     const Lead* latest = nullptr;
     const auto rank = [&](const Lead& lead) {
-      return std::tuple(std::min(lead.kind, Lead::kEdited), lead.op.position - parting_.ops[lead.side].position);
+      return std::tuple(std::min(lead.kind, Lead::kEdited),
+                        lead.op.position - parting_.ops[lead.side].position);
     };
     for (const LeadPtr& lead : parting_.leads) {
-      if (lead && lead->is_change() && (latest == nullptr || rank(*lead) >= rank(*latest))) latest = lead.get();
+      if (lead && lead->is_change() && (latest == nullptr || rank(*lead) >= rank(*latest)))
+        latest = lead.get();
     }
     return latest;
   }
@@ -75,9 +80,11 @@ class Story {
              std::string_view fix) {
     finding_ = finding_at(op);
     finding_.cause = cause;
-    finding_.harm = format("the runs part{}: {}", op.event.step > 0 ? format(" at step {}", *op.event.step) : "", what);
+    finding_.harm =
+        format("the runs part{}: {}", op.event.step > 0 ? format(" at step {}", *op.event.step) : "", what);
     const bool is_there = &op == &b_ && !parting_.is_input;
-    const std::string where = is_there ? "" : format("{} {}, ", parting_.is_input ? "going into" : "after", named(b_));
+    const std::string where =
+        is_there ? "" : format("{} {}, ", parting_.is_input ? "going into" : "after", named(b_));
     finding_.explanation = format("{}: {}{}", why, where, evidence(parting_));
     finding_.fix = fix;
     for (const RanOp* stop : {&op, &b_}) {
@@ -90,9 +97,10 @@ class Story {
   void tell_edit(const RanOp& a, const RanOp& b) {
     const std::string& was = a.spot->site.op;
     const std::string& is = b.spot->site.op;
-    const std::string why = source_of(a) == source_of(b)
-                                ? format("A runs {} here, and B runs {}", was, is)
-                                : format("A runs {} ({}), and B runs {}", source_of(a), place(a.spot->stack), source_of(b));
+    const std::string why =
+        source_of(a) == source_of(b)
+            ? format("A runs {} here, and B runs {}", was, is)
+            : format("A runs {} ({}), and B runs {}", source_of(a), place(a.spot->stack), source_of(b));
     blame(b, "changed-op", was == is ? "a line was changed" : format("{} became {}", was, is), why,
           "make the two lines the same, unless the change is meant");
   }
@@ -108,7 +116,8 @@ class Story {
       return tell_edit(parting_.leads[0]->op, parting_.leads[1]->op);
     const std::string& op = lead.op.spot->op();
     blame(lead.op, lead.side == 0 ? "removed-op" : "inserted-op", format("only {} runs {}", run, op),
-          format("this {} runs in {} alone", op, run), "run it in both or in neither, unless the change is meant");
+          format("this {} runs in {} alone", op, run),
+          "run it in both or in neither, unless the change is meant");
   }
 
   void tell_change(const Lead& lead) {
@@ -118,7 +127,8 @@ class Story {
       lead.side == 0 ? tell_edit(lead.op, counterpart) : tell_edit(counterpart, lead.op);
     } else if (lead.kind == Lead::kReordered) {
       blame(lead.op, "different-order", "the same values come in another order",
-            "its outputs have equal statistics and different hashes", "look for a transposed or permuted input");
+            "its outputs have equal statistics and different hashes",
+            "look for a transposed or permuted input");
     } else {
       blame(lead.op, "rounding-decides", "a choice was made from values that rounding had moved",
             "this op chooses from values that differ only by rounding, and may have chosen otherwise",
@@ -131,7 +141,8 @@ class Story {
   void tell_unmeasured(const Lead& lead) {
     const Spot* origin = lead.op.spot;
     const LeadPtr& other = parting_.leads[0];
-    const std::string from = origin == nullptr || origin->stack.frames.empty() ? "" : " at " + place(origin->stack);
+    const std::string from =
+        origin == nullptr || origin->stack.frames.empty() ? "" : " at " + place(origin->stack);
     if (origin != nullptr && other && other->op.spot != nullptr && other->kind == lead.kind &&
         !origin->loads() && other->op.spot->line != origin->line)
       return tell_edit(other->op, lead.op);
@@ -143,9 +154,11 @@ class Story {
             format("it reads what {} drew{}, which summaries cannot tell apart", origin->op(), from),
             format("seed both runs alike; to be sure, {}", kRecordMore));
     } else if (origin != nullptr && origin->loads()) {
-      blame(b_, "different-weights", parting_.is_input ? "a loaded weight differs" : "a weight or an argument differs",
-            parting_.is_input ? "a tensor loaded" + from + " differs"
-                              : "its measured inputs agree, so a tensor loaded" + from + " differs, or an argument does",
+      blame(b_, "different-weights",
+            parting_.is_input ? "a loaded weight differs" : "a weight or an argument differs",
+            parting_.is_input
+                ? "a tensor loaded" + from + " differs"
+                : "its measured inputs agree, so a tensor loaded" + from + " differs, or an argument does",
             "compare the weight files with whynan diff");
     } else if (parting_.is_input && origin != nullptr && lead.kind == Lead::kOutside) {
       blame(lead.op, "different-data", "the data differs", "it came from outside the runtime", kSameData);
@@ -162,12 +175,13 @@ class Story {
   void tell_result() {
     const std::string& op = b_.spot->site.op;
     if (parting_.distance.kind == Distance::kNonFinite) {
-      return blame(b_, "non-finite-in-one", format("{} is not finite in the same way", op), "its inputs agree",
-                   "whynan explain on each run says why");
+      return blame(b_, "non-finite-in-one", format("{} is not finite in the same way", op),
+                   "its inputs agree", "whynan explain on each run says why");
     }
-    const char* why = parting_.is_rewired ? "it reads another tensor in each run"
-                                          : "its inputs agree, so a number or an option that it is given differs, "
-                                            "or the view of an input that it takes";
+    const char* why = parting_.is_rewired
+                          ? "it reads another tensor in each run"
+                          : "its inputs agree, so a number or an option that it is given differs, "
+                            "or the view of an input that it takes";
     const bool has_doubt = parting_.leads[1] && !parting_.distance.has_hashes;
     blame(b_, "different-result", format("{} gives another result", op), why,
           has_doubt ? format("check this op's arguments; to rule out the data, {}", kRecordMore)
@@ -190,7 +204,8 @@ std::string named(const RanOp& op) {
 }
 
 Finding finding_at(const RanOp& op) {
-  return {.op = op.spot->site.op, .phase = op.spot->site.phase, .step = op.event.step, .stack = op.spot->stack};
+  return {
+      .op = op.spot->site.op, .phase = op.spot->site.phase, .step = op.event.step, .stack = op.spot->stack};
 }
 
 Finding tell(const Parting& parting) { return Story(parting).tell(); }

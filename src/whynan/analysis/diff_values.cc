@@ -30,7 +30,8 @@ bool holds_mask(const Output& output) {
   const double largest = largest_of(output.health).value_or(0);
   if (!is_inexact(output.dtype)) return false;
   if (output.health.knows(Health::kRange) && output.health.min > -largest) return output.health.has_neg_inf;
-  return output.health.has_neg_inf || is_limit(output) || largest >= std::min(kLeastMask, 0.99 * info(output.dtype).largest);
+  return output.health.has_neg_inf || is_limit(output) ||
+         largest >= std::min(kLeastMask, 0.99 * info(output.dtype).largest);
 }
 
 bool differs_in_class(const Output& a, const Output& b, bool forgives_masks) {

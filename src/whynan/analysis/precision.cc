@@ -42,14 +42,16 @@ bool has_word(std::string_view text, std::string_view word) {
 bool is_forced_wide(const Frame& frame, const std::vector<std::string>& lines) {
   if (asks_for_float32(frame.source)) return true;
   std::vector<std::string_view> seen;
-  for (int64_t number = frame.line - 1; number >= std::max<int64_t>(1, frame.line - kMostLinesBack); --number) {
+  for (int64_t number = frame.line - 1; number >= std::max<int64_t>(1, frame.line - kMostLinesBack);
+       --number) {
     if (number > std::ssize(lines)) return false;
     std::string_view line = lines[number - 1];
     line.remove_prefix(std::min(line.find_first_not_of(" \t"), line.size()));
     if (line.starts_with("def ")) return false;
     const size_t equals = line.find(" = ");
     const std::string_view variable = line.substr(0, equals);
-    if (equals == std::string_view::npos || std::find(seen.begin(), seen.end(), variable) != seen.end()) continue;
+    if (equals == std::string_view::npos || std::find(seen.begin(), seen.end(), variable) != seen.end())
+      continue;
     if (asks_for_float32(line) && has_word(frame.source, variable)) return true;
     seen.push_back(variable);
   }
@@ -60,7 +62,8 @@ bool is_forced_wide(const Frame& frame, const std::vector<std::string>& lines) {
 bool is_mask_constant(double value) {
   if (value < kLeastMask) return false;
   const double power = std::pow(10.0, std::round(std::log10(value)));
-  return std::abs(value / power - 1) < info(DType::kBFloat16).epsilon || value == info(DType::kFloat16).largest;
+  return std::abs(value / power - 1) < info(DType::kBFloat16).epsilon ||
+         value == info(DType::kFloat16).largest;
 }
 
 struct Value {
@@ -152,7 +155,8 @@ class Survey {
                         double largest_mask) {
     if (health.knows(Health::kRange) && health.min > -largest) return false;
     if (largest_mask > 0) return largest * kMostMaskShrinking >= largest_mask;
-    const bool is_literal = place.traits.is(kMoves | kCasts) ? largest > inputs.largest : place.is_mul && inputs.largest <= 1;
+    const bool is_literal =
+        place.traits.is(kMoves | kCasts) ? largest > inputs.largest : place.is_mul && inputs.largest <= 1;
     // A mask that was made outside the runtime is first seen where it is added.
     const bool is_sudden = place.traits.is(kKeepsMasks) && largest > kMostMaskShrinking * inputs.largest;
     return (is_literal || is_sudden) && (largest >= kSureMask || is_mask_constant(largest));
@@ -180,7 +184,8 @@ class Survey {
         value.largest = std::numeric_limits<double>::infinity();
       values_.set(output.value, value);
       // The later outputs of a fused op are statistics, which it keeps in float32.
-      const bool is_statistic = &output != event.outputs.data() && place.phase == Phase::kForward && !place.traits.is(kMoves);
+      const bool is_statistic =
+          &output != event.outputs.data() && place.phase == Phase::kForward && !place.traits.is(kMoves);
       if (place.is_skipped || is_statistic || is_forced) continue;
       const double top = health.knows(Health::kRange) ? std::max(health.max, 0.0) : 0;
       note(place, value.is_masked ? top : value.largest, inputs.largest, health.count);
@@ -189,7 +194,8 @@ class Survey {
 
   void note(const Place& place, double largest, double largest_input, int64_t elements) {
     Peaks& peaks = peaks_.try_emplace({place.name, place.phase}, Peaks{.order = peaks_.size()}).first->second;
-    // Adding or copying a float32 value gives float32 by promotion. Any other op needs its operands in one type.
+    // Adding or copying a float32 value gives float32 by promotion. Any other op needs its operands in one
+    // type.
     const bool only_carries = largest_input > limit_ && place.traits.is(kElementwise | kMoves);
     double& peak = only_carries ? peaks.carried : peaks.made;
     const bool must_narrow = largest_input > limit_ && !only_carries && std::isfinite(largest_input);

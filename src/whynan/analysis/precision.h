@@ -19,8 +19,8 @@ struct Fit {
 
 struct PrecisionAdvice {
   DType target = DType::kUnknown;
-  std::vector<Fit> fits;          // the least headroom first
-  std::vector<std::string> keep;  // what to leave in float32
+  std::vector<Fit> fits;                   // the least headroom first
+  std::vector<std::string> keep;           // what to leave in float32
   std::vector<std::string> keep_backward;  // of a run: the same for its gradients
 };
 

@@ -286,7 +286,8 @@ bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
     if (!hashes.empty() && op.place == nullptr && sites_.facts(op.raw.stack).role != Role::kLoading) {
       for (size_t index = 0; index < op.outputs.size(); ++index) {
         Operand& output = op.outputs[index];
-        if (output.has_values() && Lineage::scans_on_arrival(call.op, output)) measure(output, false, hashes[index]);
+        if (output.has_values() && Lineage::scans_on_arrival(call.op, output))
+          measure(output, false, hashes[index]);
       }
     }
 

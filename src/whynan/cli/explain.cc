@@ -11,8 +11,8 @@ int explain(const ExplainOptions& options) {
   if (const std::optional<DType> target = dtype_named(options.as)) {
     const size_t known_damage = trace.damage.size();
     PrecisionAdvice advice = advise_precision(trace, *target);
-    report.unwatched.insert(report.unwatched.end(), trace.damage.begin() + static_cast<ptrdiff_t>(known_damage),
-                            trace.damage.end());
+    report.unwatched.insert(report.unwatched.end(),
+                            trace.damage.begin() + static_cast<ptrdiff_t>(known_damage), trace.damage.end());
     if (advice.fits.empty()) {
       report.unwatched.push_back({"the fit of " + options.as + ": no magnitudes were recorded", 1});
     } else {
