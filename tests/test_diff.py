@@ -159,7 +159,9 @@ def test_tolerances_can_be_given(baseline):
 SQUARE = "x = torch.randn(8, 8)\ny = x.clone()\nz = y * 2\nprint(z.sum())\n"
 
 
-@pytest.mark.parametrize("edit", [("x.clone()", "x.t().clone()"), ("y * 2", "y[torch.arange(8).roll(1)] * 2")])
+@pytest.mark.parametrize(
+    "edit", [("x.clone()", "x.t().clone()"), ("y * 2", "y[torch.arange(8).roll(1)] * 2")]
+)
 def test_only_hashes_show_another_order(baseline, edit):
     assert_names(diff(baseline(SQUARE, "full"), record(SQUARE, edit, level="full")), edit[1])
     assert_quiet(diff(baseline(SQUARE), record(SQUARE, edit)))
@@ -234,7 +236,9 @@ def test_gpt2(baseline):
     assert_quiet(diff(baseline(GPT2), record(GPT2)))
     assert_quiet(diff(baseline(GPT2), record(GPT2, AUTOCAST)))
     relu = ("optimizer = ", "model.transformer.h[1].mlp.act = nn.ReLU(); optimizer = ")
-    assert_names(diff(baseline(GPT2), record(GPT2, relu)), "model(x)", op="relu", name="transformer.h.1.mlp.act")
+    assert_names(
+        diff(baseline(GPT2), record(GPT2, relu)), "model(x)", op="relu", name="transformer.h.1.mlp.act"
+    )
 
 
 LAYERS = """

@@ -89,7 +89,7 @@ T5 = """
     config = T5Config(vocab_size=50, d_model=16, d_kv=4, d_ff=32, num_layers=3, num_heads=2,
                       feed_forward_proj="gated-gelu", decoder_start_token_id=0)
     model = T5ForConditionalGeneration(config).eval()
-    for block, gain in [(model.encoder.block[1], 1e2), (model.decoder.block[0], 1), (model.decoder.block[2], 1e2)]:
+    for block, gain in zip([model.encoder.block[1], *model.decoder.block[::2]], [100, 1, 100]):
         block.layer[-1].DenseReluDense.wi_1.weight.data *= 10 * gain
         block.layer[-1].DenseReluDense.wo.weight.data *= 300
     tokens = torch.randint(50, (2, 9))

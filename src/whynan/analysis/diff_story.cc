@@ -47,6 +47,10 @@ class Story {
       blame(b_, "different-random-draw", "a random draw differs",
             format("{} drew other numbers", b_.spot->op()),
             "seed both runs alike, and see that they draw in the same order");
+    } else if (b_.spot->stack.frames.empty() && b_.spot->stack.name.empty()) {
+      blame(b_, "different-result", format("{} gives another result", b_.spot->site.op),
+            "nothing that was measured differs before it, and it has no line",
+            "compare what each run does in this call");
     } else if (const LeadPtr& lead = parting_.leads[1]; lead && parting_.is_direct && !parting_.is_rewired) {
       tell_unmeasured(*lead);
     } else if (parting_.is_input) {
