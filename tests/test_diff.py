@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import REFERENCE, command, reporting, script, watch
+from harness import PRELUDE, REFERENCE, command, reporting, script, watch
 
+ONE_THREAD = "import torch; torch.set_num_threads(1); " + PRELUDE
 _numbers = itertools.count()
 
 
@@ -17,7 +18,7 @@ def record(body, *edits, level="ops", name="program.py"):
         body = body.replace(old, new)
     folder = Path(f"run{next(_numbers)}").absolute()
     folder.mkdir()
-    watch(script(body, folder / name), out=folder / "trace", level=level)
+    watch(script(body, folder / name, ONE_THREAD), out=folder / "trace", level=level)
     return folder / "trace"
 
 
@@ -107,10 +108,10 @@ PLANTED = {
     "gradient alone": (("x + h", "x.detach() + h"), "", {"phase": "backward", "step": 0}),
     "stale gradients": (("optimizer.zero_grad()", "pass"), "", {"phase": "backward", "step": 1}),
     "seed": (("model = ", "torch.manual_seed(1); model = "), "nn.Linear", {"cause": "different-random-draw"}),
-    "data": (("for step", "data[2] *= 2\nfor step"), "from_numpy", {"cause": "different-data", "step": 2}),
+    "data": (("for step", "data[2] *= 2\nfor step"), "self.norm", {"cause": "different-data", "step": 2}),
     "weight": (("for step", "model[1].up.weight.data[3] += 1\nfor step"), "+= 1", {"cause": "inserted-op"}),
     "order": (("    optimizer.zero", "    x = x.flip(1)\n    optimizer.zero"), "flip", {"op": "flip"}),
-    "NaN": (("for step", "data[1, 0, 0, 0] = np.nan\nfor step"), "from_numpy", {"op": "input", "phase": "input", "step": 1}),
+    "NaN": (("for step", "data[1, 0, 0, 0] = np.nan\nfor step"), "self.norm", {"step": 1}),
 }
 
 
@@ -158,10 +159,18 @@ def test_tolerances_can_be_given(baseline):
 SQUARE = "x = torch.randn(8, 8)\ny = x.clone()\nz = y * 2\nprint(z.sum())\n"
 
 
-@pytest.mark.parametrize("edit", [("x.clone()", "x.t().clone()"), ("y * 2", "y[torch.arange(8).roll(1)] * 2")])
+@pytest.mark.parametrize(
+    "edit", [("x.clone()", "x.t().clone()"), ("y * 2", "y[torch.arange(8).roll(1)] * 2")]
+)
 def test_only_hashes_show_another_order(baseline, edit):
     assert_names(diff(baseline(SQUARE, "full"), record(SQUARE, edit, level="full")), edit[1])
     assert_quiet(diff(baseline(SQUARE), record(SQUARE, edit)))
+
+
+def test_hashes_show_where_other_data_comes_in():
+    body = "data = np.arange(6.0)\nx = torch.from_numpy(data)\nx.exp()\n"
+    report = diff(record(body, level="full"), record(body, ("(6.0)", "(6.0)[::-1].copy()"), level="full"))
+    assert_names(report, "from_numpy", op="input", phase="input", cause="different-data")
 
 
 def test_first_weights_that_a_checkpoint_replaces_do_not_count():
@@ -211,7 +220,7 @@ def test_ranks_are_paired_by_number():
 
 GPT2 = """
 from transformers import GPT2Config, GPT2LMHeadModel
-config = GPT2Config(n_layer=3, n_embd=32, n_head=4, vocab_size=100, n_positions=32)
+config = GPT2Config(n_layer=3, n_embd=32, n_head=4, vocab_size=100, bos_token_id=0, eos_token_id=0)
 model = GPT2LMHeadModel(config)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 for step in range(2):
@@ -227,13 +236,45 @@ def test_gpt2(baseline):
     assert_quiet(diff(baseline(GPT2), record(GPT2)))
     assert_quiet(diff(baseline(GPT2), record(GPT2, AUTOCAST)))
     relu = ("optimizer = ", "model.transformer.h[1].mlp.act = nn.ReLU(); optimizer = ")
-    assert_names(diff(baseline(GPT2), record(GPT2, relu)), "model(x)", op="relu", name="transformer.h.1.mlp.act")
+    assert_names(
+        diff(baseline(GPT2), record(GPT2, relu)), "model(x)", op="relu", name="transformer.h.1.mlp.act"
+    )
+
+
+LAYERS = """
+class Norm(nn.Module):
+    def forward(self, x):
+        wide = x.float()
+        return (wide * wide.pow(2).mean(-1, keepdim=True).rsqrt()).to(x.dtype)
+first, norm, rnn = nn.TransformerEncoderLayer(16, 2, 32), Norm(), nn.GRU(16, 16)
+model = nn.ModuleList([first, norm, rnn])
+optimizer = torch.optim.AdamW(model.parameters())
+def logits(x):
+    return rnn(norm(x + first(x)))[0][-1]
+for step in range(3):
+    x, y = torch.randn(4, 4, 16), torch.randint(16, (4,))
+    out = logits(x)
+    nn.functional.cross_entropy(out.float(), y).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+OTHER_TYPES = {
+    "autocast": [("out = ", 'with torch.autocast("cpu", torch.float16): out = ')],
+    "bfloat16": [("rnn])", "rnn]).bfloat16()"), ("= logits(x)", "= logits(x.bfloat16())")],
+    "float64": [("rnn])", "rnn]).double()"), ("= logits(x)", "= logits(x.double())")],
+}
+
+
+@pytest.mark.parametrize("kind", OTHER_TYPES)
+def test_reordered_gradients_and_noise_that_adam_amplifies_are_quiet(baseline, kind):
+    assert_quiet(diff(baseline(LAYERS), record(LAYERS, *OTHER_TYPES[kind])))
 
 
 def test_dumps():
-    for name in ["dump_v1", "dump_v2_FULL_TENSOR", "dump_v2_FULL_HEALTH"]:
+    for name in ["dump_v1", "dump_v2_FULL_TENSOR"]:
         assert_quiet(diff(REFERENCE / name, REFERENCE / name))
-    assert diff(REFERENCE / "dump_v2_NO_TENSOR", REFERENCE / "dump_v2_NO_TENSOR")["verdict"] == "unchecked"
+    for name in ["dump_v2_NO_TENSOR", "dump_v2_FULL_HEALTH"]:
+        assert diff(REFERENCE / name, REFERENCE / name)["verdict"] == "unchecked"
 
 
 def test_paths_of_the_wrong_kind(baseline):

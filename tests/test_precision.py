@@ -89,24 +89,25 @@ T5 = """
     config = T5Config(vocab_size=50, d_model=16, d_kv=4, d_ff=32, num_layers=3, num_heads=2,
                       feed_forward_proj="gated-gelu", decoder_start_token_id=0)
     model = T5ForConditionalGeneration(config).eval()
-    for block, gain in [(model.encoder.block[1], 1e2), (model.decoder.block[0], 1), (model.decoder.block[2], 1e2)]:
+    for block, gain in zip([model.encoder.block[1], *model.decoder.block[::2]], [100, 1, 100]):
         block.layer[-1].DenseReluDense.wi_1.weight.data *= 10 * gain
         block.layer[-1].DenseReluDense.wo.weight.data *= 300
     tokens = torch.randint(50, (2, 9))
     batch = dict(input_ids=tokens, attention_mask=torch.arange(9) < torch.tensor([[9], [6]]), labels=tokens)
 """
-# Prints the modules that turn finite inputs into infinities in float16, with those of KEEP left in float32.
+# Prints the layers that overflow in float16 (T5 clamps each infinity), with those of KEEP left in float32.
 IN_FLOAT16 = """
     import json
     overflows = []
     def note(name):
         def hook(module, inputs, output):
-            if isinstance(output, torch.Tensor) and not output.isfinite().all():
+            if not output.isfinite().all():
                 overflows.append(name)
         return hook
     model.half()
     for name, module in model.named_modules():
-        module.register_forward_hook(note(name))
+        if isinstance(module, nn.Linear):
+            module.register_forward_hook(note(name))
         if name in KEEP:
             module.float()
     with torch.no_grad():
