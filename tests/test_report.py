@@ -39,23 +39,27 @@ DIVERGING = f"""
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
+    """One for all tests, since each new one starts a process."""
+    trouble = []
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
+        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
+        page.on("console", lambda message: trouble.append(message.text))
+        page.on("pageerror", lambda error: trouble.append(error))
+        page.on("dialog", lambda dialog: trouble.append(dialog.message))
+        page.on("request", lambda request: request.url.endswith("/page.html") or trouble.append(request.url))
+        yield page, trouble
 
 
 @pytest.fixture
-def page(browser):
+def page(tab):
     """Fails the test on a console message, a dialog, or a request for anything but the page."""
-    page = browser.new_page(viewport={"width": 1300, "height": 1400})
-    trouble = []
-    page.on("console", lambda message: trouble.append(message.text))
-    page.on("pageerror", lambda error: trouble.append(error))
-    page.on("dialog", lambda dialog: trouble.append(dialog.message))
-    page.on("request", lambda request: request.url.endswith("/page.html") or trouble.append(request.url))
+    page, trouble = tab
+    trouble.clear()
+    page.set_viewport_size({"width": 1100, "height": 700})
+    page.emulate_media(color_scheme="light")
     yield page
     assert page.locator("img").count() == 0
-    page.close()
     assert trouble == []
 
 
