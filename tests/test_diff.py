@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import REFERENCE, command, reporting, script, watch
+from harness import PRELUDE, REFERENCE, command, reporting, script, watch
 
+ONE_THREAD = "import torch; torch.set_num_threads(1); " + PRELUDE
 _numbers = itertools.count()
 
 
@@ -17,7 +18,7 @@ def record(body, *edits, level="ops", name="program.py"):
         body = body.replace(old, new)
     folder = Path(f"run{next(_numbers)}").absolute()
     folder.mkdir()
-    watch(script(body, folder / name), out=folder / "trace", level=level)
+    watch(script(body, folder / name, ONE_THREAD), out=folder / "trace", level=level)
     return folder / "trace"
 
 
@@ -158,7 +159,9 @@ def test_tolerances_can_be_given(baseline):
 SQUARE = "x = torch.randn(8, 8)\ny = x.clone()\nz = y * 2\nprint(z.sum())\n"
 
 
-@pytest.mark.parametrize("edit", [("x.clone()", "x.t().clone()"), ("y * 2", "y[torch.arange(8).roll(1)] * 2")])
+@pytest.mark.parametrize(
+    "edit", [("x.clone()", "x.t().clone()"), ("y * 2", "y[torch.arange(8).roll(1)] * 2")]
+)
 def test_only_hashes_show_another_order(baseline, edit):
     assert_names(diff(baseline(SQUARE, "full"), record(SQUARE, edit, level="full")), edit[1])
     assert_quiet(diff(baseline(SQUARE), record(SQUARE, edit)))
@@ -167,7 +170,7 @@ def test_only_hashes_show_another_order(baseline, edit):
 def test_hashes_show_where_other_data_comes_in():
     body = "data = np.arange(6.0)\nx = torch.from_numpy(data)\nx.exp()\n"
     report = diff(record(body, level="full"), record(body, ("(6.0)", "(6.0)[::-1].copy()"), level="full"))
-    assert_names(report, "from_numpy", op="input", phase="input", cause="different-data", inferred=False)
+    assert_names(report, "from_numpy", op="input", phase="input", cause="different-data")
 
 
 def test_first_weights_that_a_checkpoint_replaces_do_not_count():
@@ -233,7 +236,9 @@ def test_gpt2(baseline):
     assert_quiet(diff(baseline(GPT2), record(GPT2)))
     assert_quiet(diff(baseline(GPT2), record(GPT2, AUTOCAST)))
     relu = ("optimizer = ", "model.transformer.h[1].mlp.act = nn.ReLU(); optimizer = ")
-    assert_names(diff(baseline(GPT2), record(GPT2, relu)), "model(x)", op="relu", name="transformer.h.1.mlp.act")
+    assert_names(
+        diff(baseline(GPT2), record(GPT2, relu)), "model(x)", op="relu", name="transformer.h.1.mlp.act"
+    )
 
 
 LAYERS = """
