@@ -97,6 +97,7 @@ PLANTED = {
     "activation": (GELU, "F.gelu", {"op": "gelu", "cause": "changed-op", "name": "0", "step": 0}),
     "added line": (SCALED, "* 1.1", {"op": "mul", "cause": "inserted-op", "phase": "forward"}),
     "added factor": (("x + h", "x + h * 1.01"), "* 1.01", {"op": "mul", "cause": "inserted-op"}),
+    "added argument": (("dropout(h,", "dropout(h * 1.01,"), "* 1.01", {"op": "mul", "cause": "inserted-op"}),
     "removed line": (("h = torch.relu(h)", "pass"), "torch.relu", {"op": "relu", "cause": "removed-op"}),
     "constant": (("/ 4", "/ 4.01"), "4.01", {"op": "div", "cause": "changed-op"}),
     "axis": (("dim=-1", "dim=1"), "dim=1", {"op": "softmax"}),

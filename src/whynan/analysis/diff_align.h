@@ -31,6 +31,13 @@ inline bool is_edited(const Spot& a, const Spot& b) {
   return a.line != b.line || a.op() != b.op();
 }
 
+// For two sites of one run.
+inline bool share_user_line(const Spot& a, const Spot& b) {
+  const Frame* one = a.stack.user_frame();
+  const Frame* other = b.stack.user_frame();
+  return one != nullptr && other != nullptr && one->line == other->line && one->file == other->file;
+}
+
 struct RanOp {
   const Spot* spot = nullptr;
   Event event;

@@ -35,6 +35,10 @@ struct Value {
 using Values = std::vector<Value>;
 
 bool ranks_below(const LeadPtr& one, const LeadPtr& other) {
+  // An op that is added to a line makes all the others on it look edited.
+  if (one && other && std::min(one->kind, other->kind) == Lead::kEdited && one->kind != other->kind &&
+      share_user_line(*one->op.spot, *other->op.spot))
+    return other->kind == Lead::kAlone;
   const auto rank = [](const Lead& lead) {
     return std::tuple(std::min(lead.kind, Lead::kEdited), lead.reads_shared, lead.op.position);
   };

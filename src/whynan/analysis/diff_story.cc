@@ -69,6 +69,7 @@ class Story {
                         lead.op.position - parting_.ops[lead.side].position);
     };
     for (const LeadPtr& lead : parting_.leads) {
+      if (lead && lead->kind == Lead::kAlone && is_just_before(*lead) && lead->side == 1) return lead.get();
       if (lead && lead->is_change() && (latest == nullptr || rank(*lead) >= rank(*latest)))
         latest = lead.get();
     }
@@ -77,7 +78,8 @@ class Story {
 
   // On the line of the op that showed it, which is then edited only by that addition.
   [[nodiscard]] bool is_just_before(const Lead& lead) const {
-    return lead.op.spot->line == parting_.ops[lead.side].spot->line && a_.spot->site.op == b_.spot->site.op;
+    return share_user_line(*lead.op.spot, *parting_.ops[lead.side].spot) &&
+           a_.spot->site.op == b_.spot->site.op;
   }
 
   void blame(const RanOp& op, std::string_view cause, std::string_view what, const std::string& why,
