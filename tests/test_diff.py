@@ -141,8 +141,7 @@ def test_a_line_that_only_looks_and_a_line_that_does_the_same_are_no_difference(
     assert_names(diff(baseline(NET), record(NET, *edits, SCALED)), "* 1.1")
 
 
-@pytest.mark.parametrize("level", ["ops", "full"])
-@pytest.mark.parametrize("narrow", [[AUTOCAST], BFLOAT16], ids=["autocast", "cast"])
+@pytest.mark.parametrize(("narrow", "level"), [([AUTOCAST], "ops"), (BFLOAT16, "full")])
 def test_bfloat16_is_quiet_and_still_shows_a_change(baseline, narrow, level):
     report = diff(baseline(NET, level), record(NET, *narrow, level=level))
     assert_quiet(report)

@@ -38,14 +38,17 @@ Spot spot_of(const Journal& journal, uint32_t site) {
   spot.traits = op_traits(spot.op() == "load" ? "input" : spot.op());
   spot.is_random = is_random(spot.op());
   std::string line;
+  std::string inside;
   if (const Frame* own = spot.stack.user_frame()) {
     const Frame* inner = spot.stack.frames.data();
+    if (own != inner) inside = text_of(*inner);
     line = text_of(*inner) + (own != inner && own - inner <= kMostWrappers ? text_of(*own) : "");
   }
   spot.line = hash_of(line);
   const std::string op = fmt::format("{} {} {}", spot.site.op, spot.site.inner_op, int(spot.site.phase));
   spot.keys = {hash_of(fmt::format("{} {} {}", op, spot.stack.name, line)),
                hash_of(fmt::format("{} {}", op, line)),
+               hash_of(fmt::format("{} {} {}", op, spot.stack.name, inside)),
                // Gradients are summed on behalf of whichever op came last.
                hash_of(fmt::format("{} {}", spot.op(), int(spot.site.phase)))};
   return spot;

@@ -225,7 +225,7 @@ class Flow final : public AlignedOps {
     std::vector<Operand> operands;
     for (const Value& input : pair.inputs[1]) operands.push_back({input.noise, input.output.health.count});
     const Allowance allowed = allow(*pair.ops[1], b, operands, noise, pair.distance, site.drift);
-    const double sudden = pair.only_rounds() ? sudden_error(*pair.ops[1]) : 0;
+    const double sudden = pair.only_rounds() ? sudden_error(*pair.ops[1], noise.coarsest) : 0;
     pair.tolerance = options_.tolerance.relative.value_or(std::max(allowed.tolerance, sudden));
     const bool is_scaled = options_.skips_gradients && pair.spot().site.phase == Phase::kBackward;
     // Casts change the order in which gradients are computed and summed, so such a pair may be no pair.

@@ -16,6 +16,8 @@ constexpr double kFading = 0.7;
 // Gradients are sums of terms of both signs.
 constexpr double kGradientFactor = 5;
 constexpr double kMostExponent = 16;
+constexpr double kHiddenRoundings = 16;
+constexpr double kHiddenInGradients = 1.5;
 constexpr double kAtGate = 0.4;
 constexpr double kAfterGate = 0.05;
 constexpr double kAfterUpdates = 0.03;
@@ -82,9 +84,12 @@ Allowance allow(const RanOp& op, const Output& output, std::span<const Operand> 
           std::min(std::max(observed, carried), 1.0)};
 }
 
-double sudden_error(const RanOp& op) {
+double sudden_error(const RanOp& op, DType coarsest) {
   const Spot& spot = *op.spot;
-  if (spot.site.phase == Phase::kForward) return op.event.step > 0 ? kAfterUpdates : 0;
+  // Deep in a model, single elements are further off than the summaries show, and a product may pick them
+  // out.
+  const double hidden = kHiddenRoundings * rounding_of(coarsest) * (spot.traits.is(kContracts) ? 2 : 1);
+  if (spot.site.phase == Phase::kForward) return std::max(hidden, op.event.step > 0 ? kAfterUpdates : 0);
   // A value near a threshold passes its gradient in one run alone.
   const bool is_gate =
       is_one_of(spot.site.op, {"relu", "leaky_relu", "abs", "l1_loss", "where", "max", "min", "amax", "clamp",
@@ -92,7 +97,7 @@ double sudden_error(const RanOp& op) {
       spot.site.op.starts_with("max_pool");
   const bool normalises =
       spot.site.phase == Phase::kOptimizer && (spot.traits.is(kDivides) || spot.op() == "sign");
-  return is_gate || normalises ? kAtGate : kAfterGate;
+  return std::max(hidden * kHiddenInGradients, is_gate || normalises ? kAtGate : kAfterGate);
 }
 
 double flush_limit(DType dtype) { return is_inexact(dtype) ? info(dtype).smallest_normal : 0; }

@@ -35,7 +35,7 @@ Allowance allow(const RanOp& op, const Output& output, std::span<const Operand> 
 double plain_tolerance(const RanOp& op, const Noise& noise);
 
 // What rounding may do out of the blue once two runs are no longer exact, with no change to the program.
-double sudden_error(const RanOp& op);
+double sudden_error(const RanOp& op, DType coarsest);
 
 // Below this, a value has lost most of its digits in that type.
 double flush_limit(DType dtype);
