@@ -17,7 +17,7 @@ struct Spot {
   OpTraits traits;
   bool is_random = false;
   size_t line = 0;               // a hash of the text that called the op
-  std::array<size_t, 3> keys{};  // ever looser likenesses
+  std::array<size_t, 4> keys{};  // ever looser likenesses
 
   [[nodiscard]] const std::string& op() const { return site.inner_op.empty() ? site.op : site.inner_op; }
   [[nodiscard]] bool loads() const { return stack.role == Role::kLoading; }
@@ -29,6 +29,13 @@ inline bool is_edited(const Spot& a, const Spot& b) {
   // A view's derivative, or a sum of gradients, goes by the name of whichever op is next to it.
   if (a.is_derivative() && b.is_derivative() && a.site.op != b.site.op) return a.op() != b.op();
   return a.line != b.line || a.op() != b.op();
+}
+
+// For two sites of one run.
+inline bool share_user_line(const Spot& a, const Spot& b) {
+  const Frame* one = a.stack.user_frame();
+  const Frame* other = b.stack.user_frame();
+  return one != nullptr && other != nullptr && one->line == other->line && one->file == other->file;
 }
 
 struct RanOp {

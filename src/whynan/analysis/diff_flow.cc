@@ -35,6 +35,10 @@ struct Value {
 using Values = std::vector<Value>;
 
 bool ranks_below(const LeadPtr& one, const LeadPtr& other) {
+  // An op that is added to a line makes all the others on it look edited.
+  if (one && other && std::min(one->kind, other->kind) == Lead::kEdited && one->kind != other->kind &&
+      share_user_line(*one->op.spot, *other->op.spot))
+    return other->kind == Lead::kAlone;
   const auto rank = [](const Lead& lead) {
     return std::tuple(std::min(lead.kind, Lead::kEdited), lead.reads_shared, lead.op.position);
   };
@@ -221,7 +225,7 @@ class Flow final : public AlignedOps {
     std::vector<Operand> operands;
     for (const Value& input : pair.inputs[1]) operands.push_back({input.noise, input.output.health.count});
     const Allowance allowed = allow(*pair.ops[1], b, operands, noise, pair.distance, site.drift);
-    const double sudden = pair.only_rounds() ? sudden_error(*pair.ops[1]) : 0;
+    const double sudden = pair.only_rounds() ? sudden_error(*pair.ops[1], noise.coarsest) : 0;
     pair.tolerance = options_.tolerance.relative.value_or(std::max(allowed.tolerance, sudden));
     const bool is_scaled = options_.skips_gradients && pair.spot().site.phase == Phase::kBackward;
     // Casts change the order in which gradients are computed and summed, so such a pair may be no pair.
