@@ -1,7 +1,7 @@
 """Prints how `whynan scan` compares with a plain mapped read and with torch, on 2 GB in the page cache.
 
-whynan is timed as a whole process, with and without the launcher that starts the native program. Its rivals
-are timed inside this process, with their imports done.
+whynan is timed as a whole process, with and without the Python that a wheel's command starts first. Its
+rivals are timed inside this process, with their imports done.
 """
 
 from __future__ import annotations
@@ -25,12 +25,10 @@ import torch
 from health import Work, race
 from safetensors.torch import load_file, save_file
 
-import whynan
-
 BYTES = 2 << 30
 WHYNAN = Path(sys.executable).with_name("whynan")
 WIDTH = 2048
-PROGRAMS = {"command": WHYNAN, "native program": Path(whynan.__file__).with_name("_native") / "whynan"}
+PROGRAMS = {"native": [WHYNAN], "through Python": [sys.executable, "-m", "whynan"]}
 
 
 def write_model(path: Path, dtype: torch.dtype) -> None:
@@ -48,8 +46,8 @@ def write_model(path: Path, dtype: torch.dtype) -> None:
     os.sync()
 
 
-def scan(program: Path, path: Path) -> None:
-    subprocess.run([program, "scan", path], check=True, stdout=subprocess.DEVNULL)
+def scan(program: list[str | Path], path: Path) -> None:
+    subprocess.run([*program, "scan", path], check=True, stdout=subprocess.DEVNULL)
 
 
 def mapped_read(library: ctypes.CDLL, path: Path, method: int) -> None:
@@ -63,10 +61,10 @@ def load_and_check(path: Path) -> None:
     assert all(torch.isfinite(tensor).all() for tensor in load_file(path).values())
 
 
-def private_megabytes(program: Path, path: Path) -> float:
+def private_megabytes(program: list[str | Path], path: Path) -> float:
     """The most anonymous memory seen while the command runs. The file's mapped pages are the kernel's."""
     most = 0
-    with subprocess.Popen([program, "scan", path], stdout=subprocess.DEVNULL) as process:
+    with subprocess.Popen([*program, "scan", path], stdout=subprocess.DEVNULL) as process:
         while process.poll() is None:
             if found := re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()):
                 most = max(most, int(found[1]))

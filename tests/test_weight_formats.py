@@ -235,7 +235,7 @@ def test_a_gguf_block_is_a_fault_where_the_library_dequantises_it_to_nan():
         expected |= {f"{kind.name}.{at}": (1, 1) for at in np.flatnonzero(~np.isfinite(values).all(1))}
     write_gguf(arrays, "a.gguf", types)
     bad_blocks = {
-        key: (row, column // gguf.GGML_QUANT_SIZES[types[key]][0])
+        key: (row, column / gguf.GGML_QUANT_SIZES[types[key]][0])
         for key, (row, column) in faults(scan("a.gguf")).items()
     }
     assert len(expected) > 40 and bad_blocks == expected

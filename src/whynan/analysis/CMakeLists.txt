@@ -1,6 +1,10 @@
 whynan_layer(analysis
-  SOURCES causes.cc coverage.cc derivative_causes.cc exchanges.cc growth.cc heat_map.cc history.cc phrases.cc report.cc
-    severity.cc source_text.cc story.cc verdict.cc
-    diff.cc diff_align.cc diff_flow.cc diff_rounding.cc diff_story.cc diff_values.cc precision.cc
+  SOURCES causes.cc coverage.cc derivative_causes.cc exchanges.cc growth.cc phrases.cc report.cc severity.cc
+    source_text.cc story.cc verdict.cc heat_map.cc history.cc
   TESTS exchanges_test.cc growth_test.cc source_text_test.cc verdict_test.cc
   USES whynan_lineage)
+
+# One run against another, or against a narrower type.
+whynan_layer(comparison
+  SOURCES diff.cc diff_align.cc diff_flow.cc diff_rounding.cc diff_story.cc diff_values.cc precision.cc
+  USES whynan_analysis)

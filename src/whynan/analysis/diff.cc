@@ -17,7 +17,7 @@ namespace {
 using namespace diff;
 using fmt::format;
 
-constexpr size_t kMostFindings = 8;
+constexpr size_t kMostPartings = 8;
 constexpr size_t kMostRows = 2000;
 constexpr std::array kRuns = {'A', 'B'};
 
@@ -241,7 +241,7 @@ class Differ {
     std::set<std::string> told;
     for (Ranked& one : ranked_) {
       const Finding& finding = one.finding;
-      if (told.size() < kMostFindings && told.insert(finding.cause + place(finding.stack)).second)
+      if (told.size() < kMostPartings && told.insert(finding.cause + place(finding.stack)).second)
         report_.findings.push_back(std::move(one.finding));
     }
   }

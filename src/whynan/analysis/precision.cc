@@ -14,7 +14,7 @@ namespace {
 
 using namespace op_flag;
 
-constexpr double kLeastMask = 1e4;
+constexpr double kLeastMaskConstant = 1e4;
 // No computed value of a sound run is so large.
 constexpr double kSureMask = 1e30;
 // A mask is still one after it is scaled, as by the root of a head's size.
@@ -60,13 +60,13 @@ bool is_forced_wide(const Frame& frame, const std::vector<std::string>& lines) {
 
 // -1e4, -1e9, or the limit of a type.
 bool is_mask_constant(double value) {
-  if (value < kLeastMask) return false;
+  if (value < kLeastMaskConstant) return false;
   const double power = std::pow(10.0, std::round(std::log10(value)));
   return std::abs(value / power - 1) < info(DType::kBFloat16).epsilon ||
          value == info(DType::kFloat16).largest;
 }
 
-struct Value {
+struct TrackedValue {
   double largest = 0;
   bool is_masked = false;
   size_t forced_in = 0;  // the scope that has put it in float32, if one has
@@ -151,7 +151,7 @@ class Survey {
     return result;
   }
 
-  static bool is_masked(const Place& place, const Health& health, double largest, const Value& inputs,
+  static bool is_masked(const Place& place, const Health& health, double largest, const TrackedValue& inputs,
                         double largest_mask) {
     if (health.knows(Health::kRange) && health.min > -largest) return false;
     if (largest_mask > 0) return largest * kMostMaskShrinking >= largest_mask;
@@ -163,10 +163,10 @@ class Survey {
   }
 
   void add(const Place& place, const Event& event) {
-    Value inputs;
+    TrackedValue inputs;
     double largest_mask = 0;
     for (const ValueId& id : event.inputs) {
-      const Value* input = values_.find(id);
+      const TrackedValue* input = values_.find(id);
       if (input == nullptr || (&id == event.inputs.data() && place.traits.is(kTemplate))) continue;
       double& largest = input->is_masked ? largest_mask : inputs.largest;
       largest = std::max(largest, input->largest);
@@ -178,7 +178,7 @@ class Survey {
       const bool is_wide = info(info(output.dtype).part).size >= 4;
       runs_narrow_ = runs_narrow_ || (!is_wide && place.traits.is(kContracts));
       const bool is_forced = is_wide && (runs_narrow_ || place.is_forced || inputs.forced_in != 0);
-      Value value{.largest = largest_of(health).value_or(0), .forced_in = is_forced ? place.scope : 0};
+      TrackedValue value{.largest = largest_of(health).value_or(0), .forced_in = is_forced ? place.scope : 0};
       value.is_masked = is_masked(place, health, value.largest, inputs, largest_mask);
       if (health.has_pos_inf && info(output.dtype).largest <= limit_)
         value.largest = std::numeric_limits<double>::infinity();
@@ -205,7 +205,7 @@ class Survey {
 
   DType target_;
   double limit_;
-  RecentValues<Value> values_;
+  RecentValues<TrackedValue> values_;
   bool runs_narrow_ = false;  // its layers are in a narrow type, so what is in float32 is meant to be
   std::map<std::string, std::vector<std::string>> sources_;
   std::map<Key, Peaks> peaks_;

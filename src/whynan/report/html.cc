@@ -159,7 +159,7 @@ Json of_histogram(const Histogram& histogram, std::optional<int64_t> step) {
           static_cast<int>(least), magnitudes.packed(),    or_null(step)};
 }
 
-Json of_health(const Health& health) {
+Json pill_of(const Health& health) {
   const auto if_known = [&](uint32_t fields, const Json& value) {
     return health.knows(fields) ? value : Json();
   };
@@ -197,7 +197,7 @@ class TableWriter {
         static_cast<int>(row.severity),
         or_null(row.shape),
         or_null(row.step),
-        of_health(row.health),
+        pill_of(row.health),
         row.histogram ? of_histogram(*row.histogram, step) : Json(),
         or_null(row.difference, [](const Difference& difference) {
           return Json::array({rounded(difference.largest_absolute), rounded(difference.largest_relative)});

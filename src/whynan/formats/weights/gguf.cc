@@ -14,7 +14,7 @@ constexpr uint32_t kArrayValue = 9;
 
 // One of ggml's types. A quantised one keeps `scales` adjacent numbers of type `dtype` in each block: its
 // scale and perhaps its minimum. All else in a block is integers, so only these can make a weight NaN.
-struct Type {
+struct GgmlType {
   uint32_t code;
   std::string_view name;  // empty unless quantised
   DType dtype;
@@ -27,7 +27,7 @@ struct Type {
 using enum DType;
 constexpr uint32_t kIq1M = 29;
 constexpr uint32_t kNvFp4 = 40;  // each of its scales serves a quarter of the block
-constexpr std::array<Type, 34> kTypes = {{
+constexpr std::array<GgmlType, 34> kGgmlTypes = {{
     {0, "", kFloat32},
     {1, "", kFloat16},
     {2, "Q4_0", kFloat16, 32, 18},
@@ -64,7 +64,7 @@ constexpr std::array<Type, 34> kTypes = {{
     {41, "Q1_0", kFloat16, 128, 18},
 }};
 
-struct Entry {
+struct TensorInfo {
   std::string_view key;
   Shape shape;
   uint32_t type = 0;
@@ -108,8 +108,8 @@ uint32_t read_metadata(Cursor& in, uint64_t count) {
   return alignment;
 }
 
-Entry read_entry(Cursor& in) {
-  Entry entry{take_string(in)};
+TensorInfo read_entry(Cursor& in) {
+  TensorInfo entry{take_string(in)};
   const auto rank = in.number<uint32_t>();
   if (rank > kMostRank) throw Error(about(entry.key, fmt::format("its shape has {} axes", rank)));
   entry.shape.resize(rank);
@@ -128,7 +128,7 @@ uint16_t gather_nibbles(std::string_view words, bool is_big_endian) {
   return static_cast<uint16_t>(scale);
 }
 
-void read_scales(const Blob& blob, const Type& type, bool is_big_endian, const PieceHandler& handle) {
+void read_scales(const Blob& blob, const GgmlType& type, bool is_big_endian, const PieceHandler& handle) {
   const uint64_t piece_bytes = kMappedPieceBytes / type.block_bytes * type.block_bytes;
   const size_t width = static_cast<size_t>(type.scales) * info(type.dtype).size;
   BlobReader reader(blob);
@@ -150,10 +150,10 @@ void read_scales(const Blob& blob, const Type& type, bool is_big_endian, const P
   }
 }
 
-void add_entry(const Entry& entry, const Blob& data, bool is_big_endian, Listing& out) {
+void add_info(const TensorInfo& entry, const Blob& data, bool is_big_endian, Listing& out) {
   const int64_t count = checked_count(entry.shape);
-  const Type* type = std::ranges::find(kTypes, entry.type, &Type::code);
-  if (type == kTypes.end()) return out.fail_type(entry.key, fmt::format("{} of ggml", entry.type));
+  const GgmlType* type = std::ranges::find(kGgmlTypes, entry.type, &GgmlType::code);
+  if (type == kGgmlTypes.end()) return out.fail_type(entry.key, fmt::format("{} of ggml", entry.type));
   const int64_t row = entry.shape.empty() ? 1 : entry.shape.back();
   if (row % type->block_elements != 0)
     throw Error(fmt::format("its rows of {} are no whole number of {} blocks", row, type->name));
@@ -187,12 +187,12 @@ void list_gguf(Listing& out) {
   const auto count = in.number<uint64_t>();
   if (count > kMostTensors) throw_too_many();
   const uint32_t alignment = read_metadata(in, in.number<uint64_t>());
-  std::vector<Entry> entries;
+  std::vector<TensorInfo> entries;
   while (entries.size() < count) entries.push_back(read_entry(in));
   const size_t padding = (alignment - (out.bytes().size() - in.rest().size()) % alignment) % alignment;
   const Blob data = out.blob_of(in.rest().substr(std::min(padding, in.rest().size())));
-  for (const Entry& entry : entries)
-    out.naming(entry.key, [&] { add_entry(entry, data, in.is_big_endian, out); });
+  for (const TensorInfo& entry : entries)
+    out.naming(entry.key, [&] { add_info(entry, data, in.is_big_endian, out); });
 }
 
 }  // namespace whynan::weights

@@ -17,7 +17,7 @@ using wire::for_each;
 using wire::number_of;
 using wire::payload_of;
 
-constexpr int kMostDepth = 64;
+constexpr int kMostGraphDepth = 64;
 constexpr uint32_t kModelOpsets = 8;
 
 // Fields of TensorProto.
@@ -35,7 +35,7 @@ enum Field : uint32_t {
   kDataLocation = 14,
 };
 
-struct Type {
+struct ElementType {
   DType dtype = DType::kUnknown;
   std::string_view packed_name;
   int packed_bits = 0;
@@ -43,18 +43,18 @@ struct Type {
 
 constexpr int64_t kStringType = 8;
 
-Type type_of(int64_t code) {
+ElementType type_of(int64_t code) {
   constexpr int64_t kFirstLate = 21;
-  constexpr std::array<Type, 8> kLate = {{{DType::kUInt8, "uint4", 4},
-                                          {DType::kUInt8, "int4", 4},
-                                          {DType::kUInt8, "float4_e2m1", 4},
-                                          {DType::kFloat8E8M0FNU},
-                                          {DType::kUInt8, "uint2", 2},
-                                          {DType::kUInt8, "int2", 2},
-                                          {DType::kUInt8, "float6_e2m3", 6},
-                                          {DType::kUInt8, "float6_e3m2", 6}}};
+  constexpr std::array<ElementType, 8> kLate = {{{DType::kUInt8, "uint4", 4},
+                                                 {DType::kUInt8, "int4", 4},
+                                                 {DType::kUInt8, "float4_e2m1", 4},
+                                                 {DType::kFloat8E8M0FNU},
+                                                 {DType::kUInt8, "uint2", 2},
+                                                 {DType::kUInt8, "int2", 2},
+                                                 {DType::kUInt8, "float6_e2m3", 6},
+                                                 {DType::kUInt8, "float6_e3m2", 6}}};
   const bool is_late = code >= kFirstLate && code - kFirstLate < std::ssize(kLate);
-  return is_late ? kLate[code - kFirstLate] : Type{onnx::dtype_of(code)};
+  return is_late ? kLate[code - kFirstLate] : ElementType{onnx::dtype_of(code)};
 }
 
 // Where the values are without raw_data. Narrow floats are there as the integers of their bits.
@@ -113,8 +113,8 @@ class ModelLister {
   explicit ModelLister(Listing& out) : out_(out) {}
 
   void list_graph(std::string_view graph, int depth) {
-    if (depth > kMostDepth)
-      throw Error(fmt::format("its subgraphs are nested past the limit of {}", kMostDepth));
+    if (depth > kMostGraphDepth)
+      throw Error(fmt::format("its subgraphs are nested past the limit of {}", kMostGraphDepth));
     for_each(graph, onnx::kGraphInitializers,
              [&](std::string_view tensor) { add(payload_of(tensor, kName), tensor, false); });
     for_each(graph, onnx::kGraphSparseInitializers, [&](std::string_view sparse) {
@@ -138,7 +138,7 @@ class ModelLister {
   void add(std::string_view key, std::string_view tensor, bool is_constant) {
     out_.naming(key, [&] {
       const int64_t code = number_of(tensor, kDataType).value_or(0);
-      const Type type = type_of(code);
+      const ElementType type = type_of(code);
       if (code == kStringType) return;
       if (type.dtype == DType::kUnknown) return out_.fail_type(key, fmt::format("{} of ONNX", code));
       Shape shape;

@@ -92,7 +92,7 @@ std::string ordered_code(int64_t number) {
 }
 
 // Of a BundleEntryProto or a TensorProto.
-Shape shape_of(std::string_view entry) {
+Shape shape_in_proto(std::string_view entry) {
   Shape shape;
   wire::for_each(wire::payload_of(entry, 2), 2,
                  [&](std::string_view axis) { shape.push_back(wire::number_of(axis, 1).value_or(0)); });
@@ -158,7 +158,7 @@ class BundleReader {
       slice.array = std::move(*array);
       slices.push_back(std::move(slice));
     });
-    if (is_sliced) return add_slices(key, shape_of(entry), std::move(slices));
+    if (is_sliced) return add_slices(key, shape_in_proto(entry), std::move(slices));
     if (std::optional<Array> array = array_of(key, entry, dtype)) out_.add(key, std::move(*array));
   }
 
@@ -178,7 +178,7 @@ class BundleReader {
       blob.checksum = in.get_fixed32();
     });
     out_.reserve(key, blob);
-    Array array{blob, 0, dtype, shape_of(entry), {}, is_big_endian_};
+    Array array{blob, 0, dtype, shape_in_proto(entry), {}, is_big_endian_};
     if (span_of(array) != blob.size)
       throw Error(fmt::format("its shape and dtype need {} bytes, but it has {}", span_of(array), blob.size));
     return array;
@@ -226,7 +226,7 @@ class BundleReader {
 void add_constant(const std::string& key, std::string_view tensor, Listing& out) {
   const DType dtype = tf::dtype_of(static_cast<tf::DataType>(wire::number_of(tensor, 1).value_or(0)));
   if (!is_inexact(dtype)) return;
-  const Shape shape = shape_of(tensor);
+  const Shape shape = shape_in_proto(tensor);
   const auto element_bytes = static_cast<size_t>(info(dtype).size);
   // tensor_content, and the lists that are packed like it.
   for (const uint32_t field : {4, 5, 6, 9, 12}) {

@@ -23,11 +23,11 @@ constexpr double kFreeRereadBytes = 1U << 30U;
 constexpr int64_t kMostExpandedBytes = int64_t{16} << 20U;
 
 // From `torch.FloatStorage` or `torch.float8_e5m2`.
-struct Type {
+struct StorageType {
   DType dtype = DType::kUnknown;
   bool is_packed = false;
 };
-Type type_named(std::string_view name) {
+StorageType type_named(std::string_view name) {
   using enum DType;
   constexpr std::array<std::pair<std::string_view, DType>, 18> kStorages = {{
       {"Double", kFloat64},
@@ -224,7 +224,7 @@ class TensorFinder {
       return out_.skip(key_, "its values are not in a storage of the archive");
     reached_.insert(excerpt(id[2].text()));
     const std::string_view type_name = (own_type.object() != nullptr ? own_type : id[1]).name();
-    const Type type = type_named(type_name);
+    const StorageType type = type_named(type_name);
     if (type.dtype == DType::kUnknown) return out_.fail_type(key_, type_name);
     const std::string name = storages_ + excerpt(id[2].text());
     const Blob* blob = member(name);
