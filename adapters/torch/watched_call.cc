@@ -8,6 +8,7 @@
 #endif
 
 #include "rerun.h"
+#include "spelling.h"
 #include "tensors.h"
 
 namespace whynan::torch_adapter {
@@ -67,6 +68,7 @@ void WatchedCall::finish(Results results) {
   gather_outputs(results);
   RerunContext context{op_, arguments_};
   call_.context = &context;
+  call_.spell = is_complete_ ? spell_call : nullptr;
   call_.rerun = is_complete_ && arguments_.plan.can_rerun ? rerun_in_float64 : nullptr;
   if (!api->after(&call_)) return;
   pin_arguments();

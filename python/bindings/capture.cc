@@ -158,6 +158,10 @@ void bind_hooks(nb::module_& module) {
       .value("OVERFLOW", BirthKind::kOverflow)
       .value("POLE", BirthKind::kPole)
       .value("DOMAIN", BirthKind::kDomain);
+  nb::enum_<Level>(module, "Level")
+      .value("sentinel", Level::kSentinel)
+      .value("ops", Level::kOps)
+      .value("full", Level::kFull);
   const nb::class_<Recorder::Mark> mark(module, "Mark");
   nb::class_<HeldHandle>(module, "Held").def("__bool__", [](const HeldHandle& held) {
     return !!held.tensors;
@@ -179,9 +183,9 @@ void bind_hooks(nb::module_& module) {
   nb::class_<Recorder>(module, "Recorder")
       .def(
           "start",
-          [](Recorder& recorder, std::filesystem::path folder, std::filesystem::path spill, bool full,
+          [](Recorder& recorder, std::filesystem::path folder, std::filesystem::path spill, Level level,
              int64_t rank) {
-            recorder.start({std::move(folder), std::move(spill), full ? Level::kFull : Level::kOps, rank});
+            recorder.start({std::move(folder), std::move(spill), level, rank});
           },
           WithoutGil())
       .def("finish", &Recorder::finish, WithoutGil())

@@ -32,12 +32,13 @@ class StoppedOnFault(SystemExit):
 
 class Session:
     def __init__(self, folder: Path, spill: str, level: str) -> None:
+        self.level = _core.Level[level]
         self.patches = Patches()
         self.stop_since: _core.Mark | None = None
         self.thread_hooks: list[Callable[[], None]] = []
         self.settle_hooks: list[Callable[[], None]] = []
         self._sinks_judged = 0
-        self._start: Callable[[], None] = lambda: recorder.start(folder, spill, level == "full", _rank())
+        self._start: Callable[[], None] = lambda: recorder.start(folder, spill, self.level, _rank())
 
     def begin(self) -> None:
         global current

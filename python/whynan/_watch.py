@@ -94,8 +94,8 @@ def watch(
     ranks write to `out` too. Inside `whynan run` or another `watch`, the block joins that recording, with
     its folder and level, and still has a verdict of its own.
     """
-    if level not in ("ops", "full"):
-        raise ValueError(f"level must be 'ops' or 'full', not {level!r}")
+    if level not in _core.Level.__members__:
+        raise ValueError(f"level must be 'sentinel', 'ops' or 'full', not {level!r}")
     outer = _session.current
     session = outer or _session.Session(
         _core.create_run_folder(Path(out) if out else "", join).absolute(), "", level

@@ -49,6 +49,7 @@ struct Finding {
   std::optional<Growth> growth;
   std::vector<int64_t> ranks;  // every one on which that line gave birth in that step
   std::optional<Spread> spread;
+  std::string reproducer;  // the path of its script, if there is one
 };
 
 // The state of a distributed job's ranks. Each list is sorted.
@@ -86,6 +87,8 @@ struct Report {
   std::optional<int64_t> program_status;
   int64_t ops = 0;
   int64_t steps = 0;
+  int64_t thinned_events = 0;
+  bool is_running = false;
   bool has_ranks = false;
   Roll ranks;
   std::string trace;                // or what was scanned or compared

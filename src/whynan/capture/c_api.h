@@ -48,6 +48,8 @@ struct WhynanCall {
 
   // See whynan::Rerun. May be null.
   bool (*rerun)(void* context, double* const* inputs, size_t output, double* result, size_t count);
+  // The call as Python source, for a reproducer. Valid until the thread's next use. Both may be null.
+  const char* (*spell)(void* context);
   void* context;
 };
 

@@ -26,7 +26,8 @@ bool mark_as_new(std::vector<bool>& seen, uint32_t id) {
 JournalKeeper::JournalKeeper(const SiteTable& sites, const RecordingOptions& options, bool forked)
     : sites_(sites),
       writer_(options.folder, unique_key(fmt::format("p{}", getpid())), options.spill),
-      process_{getpid(), options.rank, options.level, forked} {
+      process_{getpid(), options.rank, options.level, forked},
+      lookout_(*this, sites, options) {
   add(process_);
   writer_.flush_journal();
 }
@@ -65,12 +66,14 @@ void JournalKeeper::define_site(uint32_t id) {
 void JournalKeeper::add_event(const EventView& event) {
   define_site(event.site);
   writer_.add(event);
+  lookout_.see(event);
   count_op();
 }
 
 void JournalKeeper::add_event(const Event& event) {
   define_site(event.site);
   writer_.add(Record(event));
+  lookout_.see(event);
   count_op();
 }
 
@@ -102,13 +105,27 @@ void JournalKeeper::add_sink(const Birth& birth, Sink sink) {
   using std::chrono::system_clock;
   sink.time =
       std::chrono::duration_cast<std::chrono::microseconds>(system_clock::now().time_since_epoch()).count();
-  add(std::move(sink));
+  add(sink);
   flush();
+  lookout_.see(sink);
   step_matters_ = true;
 }
 
 void JournalKeeper::add_loss_scale(const LossScale& scale) {
   add(scale);
+  writer_.flush_journal();
+  lookout_.see(scale);
+}
+
+void JournalKeeper::add_alert(const Alert& alert) {
+  define_site(alert.site);
+  define_site(alert.limit_site);
+  add(alert);
+  flush();
+}
+
+void JournalKeeper::add_reproducer(const Reproducer& reproducer) {
+  add(reproducer);
   writer_.flush_journal();
 }
 
@@ -129,6 +146,7 @@ void JournalKeeper::set_steps(int64_t steps, bool trains) {
   progress_.trains = trains;
   // Whether training went on after a sink decides its verdict, so that must outlive a kill.
   if (advanced && std::exchange(step_matters_, false)) flush();
+  if (advanced) lookout_.step_ended(steps);
 }
 
 Progress JournalKeeper::totals() const {

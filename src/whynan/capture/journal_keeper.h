@@ -3,6 +3,7 @@
 #include <chrono>
 #include <set>
 
+#include "whynan/capture/lookout.h"
 #include "whynan/capture/site_table.h"
 #include "whynan/trace/journal.h"
 #include "whynan/trace/writer.h"
@@ -14,6 +15,8 @@ struct RecordingOptions {
   std::filesystem::path spill;
   Level level = Level::kOps;
   int64_t rank = 0;
+  int64_t max_trace_bytes = int64_t{1} << 30U;  // 0 for no cap
+  bool tells_live = true;                       // warnings and faults go to stderr as they arise
 };
 
 // Decides what of one process's recording is written and when, and keeps the journal in memory too.
@@ -30,6 +33,8 @@ class JournalKeeper {
   void count_birth(const Birth& birth);
   void add_sink(const Birth& birth, Sink sink);
   void add_loss_scale(const LossScale& scale);
+  void add_alert(const Alert& alert);
+  void add_reproducer(const Reproducer& reproducer);
   void add_gap(const std::string& what, bool whole);
   void set_steps(int64_t steps, bool trains);
   // Lets sinks that were repeated too often through again, for a new verdict.
@@ -67,6 +72,7 @@ class JournalKeeper {
   std::chrono::steady_clock::time_point next_flush_;
   int64_t events_ = 0;
   bool step_matters_ = false;
+  Lookout lookout_;
 };
 
 }  // namespace whynan

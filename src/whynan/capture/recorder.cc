@@ -75,6 +75,7 @@ void Recorder::start(RecordingOptions options) {
   sampling_ = false;
   lineage_.forget();
   lineage_.forget_outside_errors();
+  exhibits_.forget();
   recording_ = true;
   keeper();
 }
@@ -130,12 +131,14 @@ void Recorder::add_birth(Birth& birth) {
   birth.id = ++births_;
   if (place_ != nullptr) birth.iteration = place_->iteration;
   keeper().count_birth(birth);
+  exhibits_.note_birth(birth);
 }
 
 void Recorder::add_sink(const Birth& birth, Sink sink) {
   ++sinks_;
   sink.exchanges = exchanges_;
   if (rehearsing) sink.kind = SinkKind::kLatent;
+  exhibits_.note_sink(birth, sink, keeper());
   keeper().add_sink(birth, std::move(sink));
 }
 
@@ -279,8 +282,11 @@ bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
       };
     }
     place_ = op.place;
-    const std::unique_ptr<const Place*, void (*)(const Place**)> leave(
-        &place_, [](const Place** place) { *place = nullptr; });
+    const std::unique_ptr<Recorder, void (*)(Recorder*)> leave(this, [](Recorder* self) {
+      self->place_ = nullptr;
+      self->exhibits_.end();
+    });
+    exhibits_.begin(op, call);
     lineage_.after(call, saved);
     // For comparing runs. A loader may fill its tensors later.
     if (!hashes.empty() && op.place == nullptr && sites_.facts(op.raw.stack).role != Role::kLoading) {
@@ -320,6 +326,10 @@ void Recorder::failed(const CapturedOp& op, std::string_view message) {
     bring_home(op.inputs);
     lineage_.failed(call, message);
   });
+}
+
+void Recorder::recall(const CapturedOp& op) {
+  while_recording([&] { prepare(op); });
 }
 
 Moment Recorder::sink_moment(uint32_t stack, const std::string& op) {
@@ -377,6 +387,10 @@ void Recorder::optimizer_stepped() {
     sampling_ = steps_.step() % kSamplePeriod == 1;
     keeper().set_steps(steps_.step(), steps_.trains());
   });
+}
+
+void Recorder::backward_ran() {
+  while_recording([&] { steps_.backward_ran(); });
 }
 
 void Recorder::weight_updated() {

@@ -5,6 +5,7 @@
 
 #include "whynan/analysis/report.h"
 #include "whynan/capture/c_api.h"
+#include "whynan/capture/exhibits.h"
 #include "whynan/capture/journal_keeper.h"
 #include "whynan/capture/remote_ops.h"
 #include "whynan/capture/step_counter.h"
@@ -65,6 +66,8 @@ class Recorder final : private Ledger {
   // Whether an operand's storage now holds the origin of a non-finite value.
   bool after(const CapturedOp& op, SavedInputs* saved);
   void failed(const CapturedOp& op, std::string_view message);
+  // For an op that ran unchecked: learns only which derivative nodes it made.
+  void recall(const CapturedOp& op);
 
   // The same for an op that touches a device. The tensors must last until `launch`.
   void use_streams(StreamOf stream_of);
@@ -97,6 +100,7 @@ class Recorder final : private Ledger {
   void expect_optimizer();
   void optimizer_stepped();
   // For updates written by hand, where no op shows them.
+  void backward_ran();
   void weight_updated();
   void update_over();
   // Until it is turned off, what the calling thread's values do is what they would have done elsewhere.
@@ -163,6 +167,7 @@ class Recorder final : private Ledger {
 
   SiteTable sites_;
   Lineage lineage_{*this};
+  Exhibits exhibits_{sites_, options_};
   StepCounter steps_;
   std::unique_ptr<JournalKeeper> keeper_;  // made on first use, since most forked children run no op
   StreamOf stream_of_ = nullptr;

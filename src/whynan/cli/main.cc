@@ -21,8 +21,11 @@ CLI::App& add_run(CLI::App& app, RunOptions& options) {
       command.add_option("--out", options.out, "Folder for the trace (default: the next in whynan-runs/)")
           ->type_name("DIR");
   command.add_flag("--join", options.joins, "Share that folder with the job's other machines")->needs(out);
-  command.add_option("--level", options.level, "ops checks each op; full also summarises and hashes it")
-      ->check(CLI::IsMember({"ops", "full"}));
+  command
+      .add_option("--level", options.level,
+                  "sentinel checks the sinks and replays a bad step; ops checks each op; full also "
+                  "summarises and hashes it")
+      ->check(CLI::IsMember({"sentinel", "ops", "full"}));
   command.add_flag("--stop-on-fault", options.stop_on_fault,
                    "Stop the program before its optimizer uses a fault");
   command.add_option("--input", options.inputs, "For a model: one of its inputs, from a NumPy file")

@@ -37,6 +37,10 @@ void Journal::add(Record record) {
     sinks.push_back(std::move(*sink));
   } else if (const auto* scale = std::get_if<LossScale>(&record)) {
     loss_scales.push_back(*scale);
+  } else if (const auto* alert = std::get_if<Alert>(&record)) {
+    alerts.push_back(*alert);
+  } else if (auto* reproducer = std::get_if<Reproducer>(&record)) {
+    reproducers[reproducer->birth] = std::move(reproducer->folder);
   } else if (auto* totals = std::get_if<Progress>(&record)) {
     progress = std::move(*totals);
   }
@@ -53,6 +57,10 @@ void Journal::keep_cited_sites() {
   for (const Sink& sink : sinks) {
     keep(sink.site);
     for (const Hop& hop : sink.path) keep(hop.site);
+  }
+  for (const Alert& alert : alerts) {
+    keep(alert.site);
+    keep(alert.limit_site);
   }
   sites = std::move(cited);
 }

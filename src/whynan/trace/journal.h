@@ -24,11 +24,13 @@ struct Journal {
   std::map<uint64_t, Birth> births;
   std::vector<Sink> sinks;
   std::vector<LossScale> loss_scales;
+  std::vector<Alert> alerts;
+  std::map<uint64_t, std::string> reproducers;  // by birth
   Progress progress;
   std::map<uint64_t, Birthplace> born_elsewhere;
 
   void add(Record record);
-  // Drops the sites that no birth or sink names.
+  // Drops the sites that no birth, sink or alert names.
   void keep_cited_sites();
 
   // An id that was never defined gives an empty site or stack.

@@ -15,7 +15,7 @@ namespace whynan {
 
 inline constexpr uint32_t kTraceVersion = 1;
 
-enum class Level : uint8_t { kUnknown = 0, kOps = 1, kFull = 2 };
+enum class Level : uint8_t { kUnknown = 0, kOps = 1, kFull = 2, kSentinel = 3 };
 enum class Runtime : uint8_t { kTorch = 0, kTensorFlow = 1, kJax = 2, kOnnx = 3 };
 enum class Phase : uint8_t { kForward = 0, kBackward = 1, kOptimizer = 2, kInput = 3 };
 
@@ -109,8 +109,10 @@ enum class BirthKind : uint8_t {
   kOverflow = 4,
   kPole = 5,
   kDomain = 6,
-  kUnrecorded = 7,  // the site is where the value was first seen
-  kReceived = 8,    // the site is the collective that brought it
+  kUnrecorded = 7,   // the site is where the value was first seen
+  kReceived = 8,     // the site is the collective that brought it
+  kUnchecked = 9,    // in an op that the level or a filter left out; the site is where it was first seen
+  kUnrepeated = 10,  // the site last wrote it, and a replay did not give it again
 };
 
 // Names one collective or message alike on every rank that takes part, with no clock.
@@ -216,6 +218,28 @@ struct LossScale {
   bool skipped = false;
 };
 
+enum class AlertKind : uint8_t { kUnknown = 0, kGrowth = 1, kFallingScale = 2, kFlushedGradients = 3 };
+
+// An early warning: every value is still finite, and the trend will not leave it so.
+struct Alert {
+  AlertKind kind = AlertKind::kUnknown;
+  uint64_t sequence = 0;
+  uint32_t site = 0;  // where it began
+  int64_t step = 0;
+  int64_t first_step = 0;
+  double from = 0;  // the magnitude, the scale or the share of zeros, at each of those steps
+  double to = 0;
+  DType dtype = DType::kUnknown;
+  uint32_t limit_site = 0;            // where the type's range will be left first
+  std::optional<int64_t> limit_step;  // and when, at this rate
+};
+
+// A script that gives a birth's value again.
+struct Reproducer {
+  uint64_t birth = 0;
+  std::string folder;  // inside the trace's
+};
+
 struct Gap {
   std::string what;
   int64_t count = 0;
@@ -236,10 +260,12 @@ struct Progress {
   int64_t lost_events = 0;
   std::vector<Gap> gaps;
   std::vector<BirthCount> births;
-  bool terminated = false;  // SIGTERM ended it, after this was written
+  bool terminated = false;     // SIGTERM ended it, after this was written
+  int64_t thinned_events = 0;  // old ones, dropped to keep the trace within its cap
 };
 
 // The position in this list, plus kFirstRecordField, is the stored field number: add at the end.
-using Record = std::variant<Run, Process, Stack, Site, Event, Birth, Sink, LossScale, Progress>;
+using Record =
+    std::variant<Run, Process, Stack, Site, Event, Birth, Sink, LossScale, Progress, Alert, Reproducer>;
 
 }  // namespace whynan
