@@ -9,6 +9,7 @@
 #include "whynan/analysis/history.h"
 #include "whynan/base/error.h"
 #include "whynan/capture/operand_list.h"
+#include "whynan/capture/settings.h"
 #include "whynan/report/html.h"
 #include "whynan/report/json.h"
 #include "whynan/report/terminal.h"
@@ -184,8 +185,10 @@ void bind_hooks(nb::module_& module) {
       .def(
           "start",
           [](Recorder& recorder, std::filesystem::path folder, std::filesystem::path spill, Level level,
-             int64_t rank) {
-            recorder.start({std::move(folder), std::move(spill), level, rank});
+             int64_t rank, const std::string& max_trace_size) {
+            RecordingOptions options{std::move(folder), std::move(spill), level, rank};
+            if (!max_trace_size.empty()) options.max_trace_bytes = parse_size(max_trace_size);
+            recorder.start(std::move(options));
           },
           WithoutGil())
       .def("finish", &Recorder::finish, WithoutGil())

@@ -31,14 +31,14 @@ class StoppedOnFault(SystemExit):
 
 
 class Session:
-    def __init__(self, folder: Path, spill: str, level: str) -> None:
+    def __init__(self, folder: Path, spill: str, level: str, max_trace_size: str) -> None:
         self.level = _core.Level[level]
         self.patches = Patches()
         self.stop_since: _core.Mark | None = None
         self.thread_hooks: list[Callable[[], None]] = []
         self.settle_hooks: list[Callable[[], None]] = []
         self._sinks_judged = 0
-        self._start: Callable[[], None] = lambda: recorder.start(folder, spill, self.level, _rank())
+        self._start: Callable[[], None] = lambda: recorder.start(folder, spill, self.level, _rank(), max_trace_size)
 
     def begin(self) -> None:
         global current
@@ -124,7 +124,7 @@ def join_run() -> None:
     """Records this process for the `whynan run` that it descends from."""
     environment = os.environ
     session = Session(
-        Path(environment["WHYNAN_TRACE"]), environment["WHYNAN_SPILL"], environment["WHYNAN_LEVEL"]
+        Path(environment["WHYNAN_TRACE"]), environment["WHYNAN_SPILL"], environment["WHYNAN_LEVEL"], environment["WHYNAN_MAX_TRACE_SIZE"]
     )
     session.begin()
     if environment.get("WHYNAN_STOP_ON_FAULT"):

@@ -86,6 +86,7 @@ def watch(
     out: str | os.PathLike[str] | None = None,
     join: bool = False,
     level: str = "ops",
+    max_trace_size: int | str = "",
     stop_on_fault: bool = False,
 ) -> Iterator[Run]:
     """Watches the calling thread, and the threads that it starts, for the length of a `with` block.
@@ -98,7 +99,7 @@ def watch(
         raise ValueError(f"level must be 'sentinel', 'ops' or 'full', not {level!r}")
     outer = _session.current
     session = outer or _session.Session(
-        _core.create_run_folder(Path(out) if out else "", join).absolute(), "", level
+        _core.create_run_folder(Path(out) if out else "", join).absolute(), "", level, str(max_trace_size)
     )
     if outer is None:
         session.begin()

@@ -1,3 +1,8 @@
+# Apart, since the command reads settings too and records nothing.
+whynan_layer(settings
+  SOURCES settings.cc
+  USES whynan_trace PkgConfig::WHYNAN_RE2)
+
 whynan_layer(capture
   SOURCES c_api.cc content_hash.cc journal_keeper.cc recorder.cc site_table.cc termination.cc
     backlog.cc late_op.cc recorder_ranks.cc recorder_remote.cc remote_ops.cc replays.cc value_table.cc values.cc
@@ -5,5 +10,5 @@ whynan_layer(capture
     exhibits.cc
     lookout.cc
   TESTS remote_ops_test.cc
-  USES whynan_lineage whynan_analysis)
+  USES whynan_lineage whynan_analysis whynan_settings)
 install(FILES c_api.h DESTINATION whynan/_native/include/whynan/capture COMPONENT python)

@@ -17,6 +17,7 @@ struct RunOptions {
   std::string out;
   bool joins = false;  // other launchers write to `out` too
   std::string level = "ops";
+  std::string max_trace_size;
   bool stop_on_fault = false;
   OutputOptions output;
   std::vector<std::string> inputs;  // of a model, as NAME=FILE

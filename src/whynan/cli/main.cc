@@ -26,6 +26,8 @@ CLI::App& add_run(CLI::App& app, RunOptions& options) {
                   "sentinel checks the sinks and replays a bad step; ops checks each op; full also "
                   "summarises and hashes it")
       ->check(CLI::IsMember({"sentinel", "ops", "full"}));
+  command.add_option("--max-trace-size", options.max_trace_size, "Such as 500MB or 2G; 0 for no cap")
+      ->type_name("SIZE");
   command.add_flag("--stop-on-fault", options.stop_on_fault,
                    "Stop the program before its optimizer uses a fault");
   command.add_option("--input", options.inputs, "For a model: one of its inputs, from a NumPy file")
