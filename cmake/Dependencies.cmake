@@ -4,7 +4,8 @@ function(whynan_require found name package)
   if(NOT ${found})
     message(FATAL_ERROR "whynan needs ${name}. On Debian or Ubuntu, this installs all that it needs:\n"
       "  sudo apt-get install pkg-config libhwy-dev libfmt-dev libisal-dev libprotozero-dev "
-      "libre2-dev libzip-dev libxxhash-dev libcli11-dev nlohmann-json3-dev\n(${name} is in ${package}.)")
+      "libre2-dev libzip-dev libxxhash-dev libcli11-dev nlohmann-json3-dev libtomlplusplus-dev\n"
+      "(${name} is in ${package}.)")
   endif()
 endfunction()
 
@@ -29,6 +30,8 @@ find_path(PROTOZERO_INCLUDE_DIR protozero/pbf_reader.hpp)
 whynan_require(PROTOZERO_INCLUDE_DIR protozero libprotozero-dev)
 find_path(XXHASH_INCLUDE_DIR xxhash.h)
 whynan_require(XXHASH_INCLUDE_DIR xxHash libxxhash-dev)
+find_path(TOML_INCLUDE_DIR toml++/toml.h)
+whynan_require(TOML_INCLUDE_DIR toml++ libtomlplusplus-dev)
 
 if(WHYNAN_TESTS)
   enable_testing()

@@ -1,4 +1,5 @@
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -146,6 +147,32 @@ void bind_sites(nb::module_& module) {
       nb::arg("name"), nb::arg("elementwise"), nb::arg("like") = "", WithoutGil());
 }
 
+// `given` has the names of Python's arguments, and beats the file of the project at `folder`.
+Settings settings_for(const std::map<std::string, std::string>& given,
+                      const std::optional<std::filesystem::path>& folder) {
+  Choices choices;
+  for (const auto& [argument, text] : given) {
+    std::string name = argument;
+    std::replace(name.begin(), name.end(), '_', '-');
+    try {
+      check_choice(name, text);
+    } catch (const Error& cause) {
+      throw Error(argument + ": " + cause.what());
+    }
+    choices.emplace(name, text);
+  }
+  if (folder) choices.merge(choices_of_project(*folder));
+  return settings_from(choices);
+}
+
+void bind_settings(nb::module_& module) {
+  nb::class_<Settings>(module, "Settings")
+      .def(nb::new_(&settings_for), nb::arg("given"), nb::arg("folder").none())
+      .def_static("of_run", [] { return settings_from(choices_of_parent()); })
+      .def_ro("level", &Settings::level)
+      .def_ro("stop_on_fault", &Settings::stop_on_fault);
+}
+
 void bind_hooks(nb::module_& module) {
   nb::enum_<SinkKind>(module, "Sink")
       .value("LOSS", SinkKind::kLoss)
@@ -184,11 +211,11 @@ void bind_hooks(nb::module_& module) {
   nb::class_<Recorder>(module, "Recorder")
       .def(
           "start",
-          [](Recorder& recorder, std::filesystem::path folder, std::filesystem::path spill, Level level,
-             int64_t rank, const std::string& max_trace_size) {
-            RecordingOptions options{std::move(folder), std::move(spill), level, rank};
-            if (!max_trace_size.empty()) options.max_trace_bytes = parse_size(max_trace_size);
-            recorder.start(std::move(options));
+          [](Recorder& recorder, std::filesystem::path folder, std::filesystem::path spill,
+             const Settings& settings, int64_t rank) {
+            RecordingOptions options{std::move(folder), std::move(spill), settings.level, rank};
+            options.max_trace_bytes = settings.max_trace_bytes.value_or(options.max_trace_bytes);
+            recorder.start(std::move(options), settings.filters);
           },
           WithoutGil())
       .def("finish", &Recorder::finish, WithoutGil())
@@ -206,6 +233,7 @@ void bind_hooks(nb::module_& module) {
       .def("defers", &Recorder::defers)
       .def("may_hold_non_finite", &Recorder::may_hold_non_finite)
       .def("suspects_state", &Recorder::suspects_state)
+      .def("suspect_skipped_ops", &Recorder::suspect_skipped_ops)
       .def("sink_count", &Recorder::sink_count)
       .def(
           "judge",
@@ -253,6 +281,7 @@ void bind_capture(nb::module_& module) {
   module.attr("api") = nb::capsule(whynan_api());
   bind_operands(module);
   bind_sites(module);
+  bind_settings(module);
   bind_hooks(module);
   bind_region(module);
 }

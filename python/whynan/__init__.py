@@ -1,4 +1,7 @@
-"""whynan finds where a tensor program's harmful NaN or infinity was born."""
+"""whynan finds where a tensor program's harmful NaN or infinity was born.
+
+PYTEST_DONT_REWRITE: pytest would warn that it cannot, since `whynan run` imports this first.
+"""
 
 import importlib
 from types import ModuleType

@@ -31,14 +31,14 @@ class StoppedOnFault(SystemExit):
 
 
 class Session:
-    def __init__(self, folder: Path, spill: str, level: str, max_trace_size: str) -> None:
-        self.level = _core.Level[level]
+    def __init__(self, folder: Path, spill: str, settings: _core.Settings) -> None:
+        self.level = settings.level
         self.patches = Patches()
         self.stop_since: _core.Mark | None = None
         self.thread_hooks: list[Callable[[], None]] = []
         self.settle_hooks: list[Callable[[], None]] = []
         self._sinks_judged = 0
-        self._start: Callable[[], None] = lambda: recorder.start(folder, spill, self.level, _rank(), max_trace_size)
+        self._start: Callable[[], None] = lambda: recorder.start(folder, spill, settings, _rank())
 
     def begin(self) -> None:
         global current
@@ -64,6 +64,7 @@ class Session:
     def settle(self) -> None:
         """Judges what the frameworks still hold, before a verdict."""
         recorder.catch_up()
+        recorder.suspect_skipped_ops()
         for hook in self.settle_hooks:
             hook()
 
@@ -71,6 +72,7 @@ class Session:
         if self.stop_since is None:
             return
         recorder.catch_up()
+        recorder.suspect_skipped_ops()  # so that the gradients are judged before the update
         if self._sinks_judged == recorder.sink_count():
             return
         self._sinks_judged = recorder.sink_count()
@@ -122,12 +124,10 @@ def _is_imported_by_program() -> bool:
 
 def join_run() -> None:
     """Records this process for the `whynan run` that it descends from."""
-    environment = os.environ
-    session = Session(
-        Path(environment["WHYNAN_TRACE"]), environment["WHYNAN_SPILL"], environment["WHYNAN_LEVEL"], environment["WHYNAN_MAX_TRACE_SIZE"]
-    )
+    settings = _core.Settings.of_run()
+    session = Session(Path(os.environ["WHYNAN_TRACE"]), os.environ["WHYNAN_SPILL"], settings)
     session.begin()
-    if environment.get("WHYNAN_STOP_ON_FAULT"):
+    if settings.stop_on_fault:
         session.stop_since = recorder.mark()
 
     def finish() -> None:

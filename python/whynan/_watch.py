@@ -6,7 +6,7 @@ import contextlib
 import html
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -80,32 +80,60 @@ def _finding(found: dict[str, Any]) -> Finding:
     return Finding(**{**values, "stack": tuple(Frame(**frame) for frame in found["stack"])})
 
 
+def _as_text(value: object) -> str:
+    """An argument as its flag would spell it."""
+    if isinstance(value, range) and value:
+        ascending = value if value.step > 0 else value[::-1]
+        return f"{ascending[0]}-{ascending[-1]}" + (f"/{ascending.step}" if ascending.step > 1 else "")
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return ",".join(_as_text(item) for item in value)
+    return str(value)
+
+
 @contextlib.contextmanager
 def watch(
     *,
     out: str | os.PathLike[str] | None = None,
     join: bool = False,
-    level: str = "ops",
-    max_trace_size: int | str = "",
-    stop_on_fault: bool = False,
+    level: str | None = None,
+    max_trace_size: int | str | None = None,
+    stop_on_fault: bool | None = None,
+    steps: int | str | Iterable[int | str | range] | None = None,
+    modules: str | Iterable[str] | None = None,
+    skip_modules: str | Iterable[str] | None = None,
 ) -> Iterator[Run]:
     """Watches the calling thread, and the threads that it starts, for the length of a `with` block.
 
     The trace goes to `out`, or by default to the next folder in whynan-runs/. With `join`, a job's other
-    ranks write to `out` too. Inside `whynan run` or another `watch`, the block joins that recording, with
-    its folder and level, and still has a verdict of its own.
+    ranks write to `out` too. The other arguments are the flags of `whynan run`; one that is None comes from
+    [tool.whynan] of the nearest pyproject.toml. Inside `whynan run` or another `watch`, the block joins that
+    recording, with its folder, level, cap and filters, and still has a verdict of its own.
     """
-    if level not in _core.Level.__members__:
-        raise ValueError(f"level must be 'sentinel', 'ops' or 'full', not {level!r}")
+    paths = {"modules": modules, "skip_modules": skip_modules}
+    for name, value in paths.items():
+        if isinstance(value, Iterable) and not isinstance(value, str):
+            paths[name] = value = list(value)
+        if value is not None and not (isinstance(value, Iterable) and all(isinstance(v, str) for v in value)):
+            raise ValueError(f"{name}: give the modules' paths as strings, such as 'encoder.layers.0'")
+    arguments = {"level": level, "max_trace_size": max_trace_size, "steps": steps, **paths}
+    given = {name: _as_text(value) for name, value in arguments.items() if value is not None}
+    if stop_on_fault is not None:
+        given["stop_on_fault"] = "true" if stop_on_fault else "false"
+    with watch_with(_core.Settings(given, None if _session.current else "."), out, join) as run:
+        yield run
+
+
+@contextlib.contextmanager
+def watch_with(settings: _core.Settings, out: str | os.PathLike[str] | None, join: bool = False) -> Iterator[Run]:
     outer = _session.current
     session = outer or _session.Session(
-        _core.create_run_folder(Path(out) if out else "", join).absolute(), "", level, str(max_trace_size)
+        _core.create_run_folder(Path(out) if out else "", join).absolute(), "", settings
     )
     if outer is None:
         session.begin()
     run = Run(recorder.mark())
     outer_stop = session.stop_since
-    if stop_on_fault:
+    if settings.stop_on_fault:
         session.stop_since = run._since
     try:
         yield run

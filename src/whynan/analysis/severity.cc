@@ -91,7 +91,9 @@ bool Judge::follows_from_overflow(const Sink& sink, const Birth& birth) const {
   const auto zero = first_wrong_zero_.find(sink.step.value_or(0));
   const auto elsewhere = journal_.born_elsewhere.find(birth.id);
   // A value whose sender is unknown gets the benefit of the doubt: that rank has a verdict of its own.
-  return birth.kind == BirthKind::kOverflow || birth.kind == BirthKind::kReceived ||
+  // So does one whose birth nobody saw.
+  return birth.kind == BirthKind::kOverflow || birth.kind == BirthKind::kUnchecked ||
+         birth.kind == BirthKind::kReceived ||
          (elsewhere != journal_.born_elsewhere.end() && elsewhere->second.follows_overflow) ||
          (zero != first_wrong_zero_.end() && zero->second < birth.sequence);
 }

@@ -1,7 +1,9 @@
 # Apart, since the command reads settings too and records nothing.
 whynan_layer(settings
-  SOURCES settings.cc
+  SOURCES filters.cc project_file.cc settings.cc
   USES whynan_trace PkgConfig::WHYNAN_RE2)
+target_include_directories(whynan_settings SYSTEM PRIVATE ${TOML_INCLUDE_DIR})
+target_compile_options(whynan_settings PRIVATE -Og)  # toml++ takes long to optimise
 
 whynan_layer(capture
   SOURCES c_api.cc content_hash.cc journal_keeper.cc recorder.cc site_table.cc termination.cc
@@ -9,6 +11,8 @@ whynan_layer(capture
     likenesses.cc region.cc
     exhibits.cc
     lookout.cc
+    recorder_filters.cc scope.cc
   TESTS remote_ops_test.cc
+    filters_test.cc
   USES whynan_lineage whynan_analysis whynan_settings)
 install(FILES c_api.h DESTINATION whynan/_native/include/whynan/capture COMPONENT python)

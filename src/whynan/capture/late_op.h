@@ -35,6 +35,7 @@ struct LateOp {
   std::vector<Witness> witnesses;
   std::optional<Exchange> exchange;
   std::forward_list<Landmarks> landmarks;
+  bool has_event = true;         // unless a filter leaves it out
   bool saw_device_fail = false;  // its probe was the first that never came back
 
   // `operands` are those that the probe read, in its order.

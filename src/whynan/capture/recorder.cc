@@ -66,9 +66,12 @@ JournalKeeper& Recorder::keeper() {
   return *keeper_;
 }
 
-void Recorder::start(RecordingOptions options) {
+void Recorder::start(RecordingOptions options, Filters filters) {
   const std::lock_guard lock(mutex_);
   options_ = std::move(options);
+  filters_ = !filters.pass_all();
+  scope_ = Scope(std::move(filters));
+  has_skipped_ = doubts_state_ = false;
   ++recording_number_;
   keeper_.reset();
   steps_ = {};
@@ -86,6 +89,7 @@ void Recorder::finish() {
     recording_ = false;
     if (!keeper_) return;
     steps_.update_over();
+    note_missed_filters();
     keeper_->set_steps(steps_.step(), steps_.trains());
     keeper_->flush(true);
   });
@@ -251,6 +255,7 @@ SavedInputs Recorder::before(const CapturedOp& op) {
   SavedInputs saved;
   while_recording([&] {
     OpCall call = prepare(op);
+    if (can_skip(op, call)) return;
     bring_home(op.inputs);
     saved = lineage_.before(call);
   });
@@ -259,6 +264,10 @@ SavedInputs Recorder::before(const CapturedOp& op) {
 
 bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
   if (!recording_) return false;
+  if (filters_) {
+    const std::lock_guard lock(mutex_);
+    if (!recording_ || skip(op)) return false;
+  }
   bool holds_origins = false;
   // The scans take most of the time, and need no lock.
   std::vector<std::optional<uint64_t>> hashes(options_.level == Level::kFull ? op.outputs.size() : 0);
@@ -313,7 +322,11 @@ bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
                                hashes.empty() ? no_hash : hashes[index],
                                index == 0 && histogram ? &*histogram : nullptr});
     }
-    add_event({sequence_, call.moment.site, call.moment.step, input_ids_, output_views_});
+    if (is_watched(op, call.moment)) {
+      add_event({sequence_, call.moment.site, call.moment.step, input_ids_, output_views_});
+    } else {
+      count_left_out(1);
+    }
     holds_origins = std::any_of(op.inputs.begin(), op.inputs.end(), has_origins) ||
                     std::any_of(op.outputs.begin(), op.outputs.end(), has_origins);
   });
@@ -351,6 +364,7 @@ std::shared_ptr<HeldTensors> Recorder::judge(SinkKind kind, uint32_t stack, cons
       (tensors[index].is_remote() ? remote.names : names_here).push_back(names[index]);
     }
     bring_home(here);
+    if (kind == SinkKind::kBuffer) doubts_state_ = false;
     if (kind == SinkKind::kBuffer && !defers_) lineage_.note_buffers_judged();
     lineage_.judge(kind, moment, here, names_here);
     if ((defers_ || !there.empty()) && can_probe(there, {}))
@@ -385,6 +399,7 @@ void Recorder::optimizer_stepped() {
     steps_.expect_optimizer();
     steps_.optimizer_stepped();
     sampling_ = steps_.step() % kSamplePeriod == 1;
+    if (sampling_ || std::has_single_bit(static_cast<uint64_t>(steps_.step()))) suspect_skipped_ops();
     keeper().set_steps(steps_.step(), steps_.trains());
   });
 }
@@ -408,10 +423,6 @@ void Recorder::update_over() {
 }
 
 void Recorder::rehearse(bool on) { rehearsing = on; }
-
-void Recorder::count_ops(int64_t count) {
-  while_recording([&] { keeper().count_ops(count); });
-}
 
 int64_t Recorder::step() {
   const std::lock_guard lock(mutex_);

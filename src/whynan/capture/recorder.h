@@ -8,6 +8,7 @@
 #include "whynan/capture/exhibits.h"
 #include "whynan/capture/journal_keeper.h"
 #include "whynan/capture/remote_ops.h"
+#include "whynan/capture/scope.h"
 #include "whynan/capture/step_counter.h"
 #include "whynan/health/scan.h"
 #include "whynan/lineage/lineage.h"
@@ -49,7 +50,7 @@ class Recorder final : private Ledger {
     int64_t ops = 0;
   };
 
-  void start(RecordingOptions options);
+  void start(RecordingOptions options, Filters filters = {});
   void finish();
   [[nodiscard]] bool is_recording() const { return recording_; }
   Mark mark();
@@ -85,11 +86,15 @@ class Recorder final : private Ledger {
 
   // These let a hook skip gathering its tensors. Once there are ops on a device, the answers are late.
   [[nodiscard]] bool defers() const { return defers_; }
-  [[nodiscard]] bool may_hold_non_finite() const { return births_ > 0 || defers_ || exchanges_ > 0; }
-  [[nodiscard]] bool suspects_state() const { return lineage_.suspects_state(); }
+  [[nodiscard]] bool may_hold_non_finite() const {
+    return births_ > 0 || defers_ || exchanges_ > 0 || has_skipped_;
+  }
+  [[nodiscard]] bool suspects_state() const { return lineage_.suspects_state() || doubts_state_; }
   [[nodiscard]] bool weights_are_ruined() const { return lineage_.weights_are_ruined(); }
   [[nodiscard]] Level level() const { return options_.level; }
   [[nodiscard]] int64_t sink_count() const { return sinks_; }
+  // If a filter has left ops unchecked, `suspects_state` holds until the buffers have been judged.
+  void suspect_skipped_ops();
 
   // Returns those on a device, for `judge_again`; null if they must be gathered anew each time.
   std::shared_ptr<HeldTensors> judge(SinkKind kind, uint32_t stack, const std::string& op,
@@ -143,6 +148,13 @@ class Recorder final : private Ledger {
   void advance();
   void note_failure();
   void wait_for_devices();
+  // Whether the filters pass it.
+  bool is_watched(const CapturedOp& op, const Moment& moment);
+  bool can_skip(const CapturedOp& op, const OpCall& call);
+  // If the op needs no check, counts it and returns true.
+  bool skip(const CapturedOp& op);
+  void count_left_out(int64_t ops);
+  void note_missed_filters();
   void follow_training(const CapturedOp& op, const Moment& moment);
   bool wants_histogram(const OpCall& call);
   void measure(Operand& output, bool is_checked, std::optional<uint64_t>& hash) const;
@@ -169,6 +181,10 @@ class Recorder final : private Ledger {
   Lineage lineage_{*this};
   Exhibits exhibits_{sites_, options_};
   StepCounter steps_;
+  Scope scope_;
+  std::atomic<bool> filters_ = false;  // whether the scope leaves anything out
+  std::atomic<bool> has_skipped_ = false;
+  std::atomic<bool> doubts_state_ = false;
   std::unique_ptr<JournalKeeper> keeper_;  // made on first use, since most forked children run no op
   StreamOf stream_of_ = nullptr;
   std::unique_ptr<device::Backend> stand_in_;

@@ -80,17 +80,21 @@ std::shared_ptr<LateOp> Recorder::before_remote(const CapturedOp& op) {
   std::shared_ptr<LateOp> started;
   while_recording([&] {
     OpCall call = prepare(op);
-    if (can_probe(op.inputs, {})) started = remote_->before(call);
+    if (!can_skip(op, call) && can_probe(op.inputs, {})) started = remote_->before(call);
   });
   return started;
 }
 
 void Recorder::after_remote(const CapturedOp& op, std::shared_ptr<LateOp> started) {
   while_recording([&] {
+    if (skip(op)) return;
     OpCall call = next_call(op);
     const bool is_full = options_.level == Level::kFull;
     const device::Depth depth = is_full || sampling_ ? device::Depth::kSummary : device::Depth::kCheck;
-    if (can_probe(op.inputs, op.outputs)) remote_->after(call, std::move(started), depth, is_full);
+    if (!can_probe(op.inputs, op.outputs)) return;
+    const bool has_event = is_watched(op, call.moment);
+    if (!has_event) count_left_out(1);
+    remote_->after(call, std::move(started), depth, is_full, has_event);
   });
 }
 

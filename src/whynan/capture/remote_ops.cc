@@ -142,12 +142,14 @@ void RemoteOps::probe(OpCall& call, const std::shared_ptr<LateOp>& op, Depth dep
   backlog_.probe(op, std::move(targets), witnessed <= device::kWitnessed ? witnessed : 0);
 }
 
-void RemoteOps::after(OpCall& call, std::shared_ptr<LateOp> started, Depth depth, bool all_types) {
+void RemoteOps::after(OpCall& call, std::shared_ptr<LateOp> started, Depth depth, bool all_types,
+                      bool has_event) {
   Lineage::settle_traits(call);
   std::shared_ptr<LateOp> op = started ? std::move(started) : start(call.inputs, call.moment);
   std::vector<std::shared_ptr<Storage>> storages;
   for (const Operand& output : call.outputs) storages.push_back(send_away(tracked(output)));
   op->outputs.assign(call.outputs, std::move(storages));
+  op->has_event = has_event;
   if (call.exchange != nullptr) op->exchange = *call.exchange;
   probe(call, op, depth, all_types);
 
@@ -182,6 +184,7 @@ void RemoteOps::follow(LateOp& op, OpTraits traits, const Moment& moment, bool l
   if (std::any_of(call.inputs.begin(), call.inputs.end(), [](const Operand& input) { return input.written; }))
     saved = lineage_.before(call);
   lineage_.after(call, saved ? &*saved : nullptr);
+  if (!op.has_event) return;
 
   const size_t inputs = op.ids.size() - call.outputs.size();
   output_views_.clear();

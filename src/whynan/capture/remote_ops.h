@@ -27,7 +27,8 @@ class RemoteOps {
   // Reads what the op will overwrite.
   std::shared_ptr<LateOp> before(OpCall& call);
   // `started` is from `before`, or null. Outputs are read to `depth`, and integers only if `all_types`.
-  void after(OpCall& call, std::shared_ptr<LateOp> started, device::Depth depth, bool all_types);
+  void after(OpCall& call, std::shared_ptr<LateOp> started, device::Depth depth, bool all_types,
+             bool has_event);
   void failed(OpCall& call, std::string message);
 
   // Null unless the same tensors can be judged again with no look at them.

@@ -43,6 +43,7 @@ class SiteTable {
 
   [[nodiscard]] Stack stack(uint32_t id) const;
   [[nodiscard]] Site site(uint32_t id) const;
+  [[nodiscard]] uint32_t stack_of(uint32_t site) const { return sites_[site].stack; }
   [[nodiscard]] const StackFacts& facts(uint32_t stack) const { return stacks_.at(stack).facts; }
   [[nodiscard]] SiteHints hints(uint32_t site_id) const { return facts(sites_[site_id].stack).hints; }
 

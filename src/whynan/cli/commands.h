@@ -4,6 +4,7 @@
 #include <string>
 #include <vector>
 
+#include "whynan/capture/settings.h"
 #include "whynan/cli/output.h"
 
 namespace CLI {
@@ -13,17 +14,20 @@ class App;
 // Each returns the exit status, and throws Error for bad input.
 namespace whynan::cli {
 
+void add_output_options(CLI::App& command, OutputOptions& options);
+
 struct RunOptions {
   std::string out;
   bool joins = false;  // other launchers write to `out` too
-  std::string level = "ops";
-  std::string max_trace_size;
-  bool stop_on_fault = false;
+  Choices choices;
   OutputOptions output;
   std::vector<std::string> inputs;  // of a model, as NAME=FILE
   std::vector<std::string> command;
   bool is_script = false;  // the command starts with a Python file or a model, not a program
 };
+CLI::App& add_run(CLI::App& app, RunOptions& options);
+// Moves the watched program's words from `words` to `options`, so that its flags are never taken for ours.
+void split_off_command(const CLI::App& run, std::vector<std::string>& words, RunOptions& options);
 bool is_model_file(const std::string& path);
 int run(RunOptions options);
 

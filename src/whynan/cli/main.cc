@@ -7,7 +7,6 @@
 #include "whynan/trace/run_folder.h"
 
 namespace whynan::cli {
-namespace {
 
 void add_output_options(CLI::App& command, OutputOptions& options) {
   command.add_option("--json", options.json, "Also write the report to this file, as JSON")
@@ -15,33 +14,7 @@ void add_output_options(CLI::App& command, OutputOptions& options) {
   command.add_flag("--show-ignored", options.show_ignored, "List the non-finite values that did no harm");
 }
 
-CLI::App& add_run(CLI::App& app, RunOptions& options) {
-  CLI::App& command = *app.add_subcommand("run", "Run an unmodified program, then give the verdict");
-  CLI::Option* out =
-      command.add_option("--out", options.out, "Folder for the trace (default: the next in whynan-runs/)")
-          ->type_name("DIR");
-  command.add_flag("--join", options.joins, "Share that folder with the job's other machines")->needs(out);
-  command
-      .add_option("--level", options.level,
-                  "sentinel checks the sinks and replays a bad step; ops checks each op; full also "
-                  "summarises and hashes it")
-      ->check(CLI::IsMember({"sentinel", "ops", "full"}));
-  command.add_option("--max-trace-size", options.max_trace_size, "Such as 500MB or 2G; 0 for no cap")
-      ->type_name("SIZE");
-  command.add_flag("--stop-on-fault", options.stop_on_fault,
-                   "Stop the program before its optimizer uses a fault");
-  command.add_option("--input", options.inputs, "For a model: one of its inputs, from a NumPy file")
-      ->type_name("NAME=FILE.npy")
-      ->allow_extra_args(false);
-  add_output_options(command, options.output);
-  command.footer(
-      "After the options comes SCRIPT.py ARGS..., or -- COMMAND..., or MODEL.onnx --input "
-      "NAME=FILE.npy...\n\n"
-      "Examples:\n"
-      "  whynan run train.py --epochs 3\n  whynan run --json report.json -- python -m mypackage.train\n"
-      "  whynan run model.onnx --input x=x.npy --input mask=mask.npy");
-  return command;
-}
+namespace {
 
 void add_explain(CLI::App& app, ExplainOptions& options) {
   CLI::App& command = *app.add_subcommand("explain", "Give the verdict for a stored trace or a tfdbg dump");
@@ -74,29 +47,6 @@ CLI::App& add_export(CLI::App& app, ExportOptions& options) {
       "Examples:\n  whynan export whynan-runs/0007 --to tfdbg2 -o logs\n"
       "  whynan export traces/node0 traces/node1 --to parquet -o tables");
   return command;
-}
-
-// A model has no flags of its own, so ours may follow it.
-bool split_off_model(std::vector<std::string>& words, std::vector<std::string>::iterator model,
-                     RunOptions& options) {
-  if (!is_model_file(*model)) return false;
-  options.command = {*model};
-  options.is_script = true;
-  words.erase(model);
-  return true;
-}
-
-// Moves the watched program's words from `words` to `options`, so that its flags are never taken for ours.
-void split_off_command(const CLI::App& run, std::vector<std::string>& words, RunOptions& options) {
-  auto word = words.begin() + 1;
-  while (word != words.end() && word->starts_with('-') && *word != "--") {
-    const CLI::Option* option = run.get_option_no_throw(*word++);
-    if (option != nullptr && option->get_items_expected_min() > 0 && word != words.end()) ++word;
-  }
-  if (word == words.end() || split_off_model(words, word, options)) return;
-  options.is_script = *word != "--";
-  options.command.assign(word + (options.is_script ? 0 : 1), words.end());
-  words.erase(word, words.end());
 }
 
 int dispatch(std::vector<std::string> words) {

@@ -7,7 +7,6 @@
 #include "whynan/analysis/verdict.h"
 #include "whynan/base/error.h"
 #include "whynan/base/file.h"
-#include "whynan/capture/settings.h"
 #include "whynan/cli/child.h"
 #include "whynan/cli/commands.h"
 #include "whynan/trace/run_folder.h"
@@ -42,9 +41,7 @@ void prepare_environment(const RunOptions& options, const fs::path& folder, cons
   setenv("WHYNAN_TRACE", fs::absolute(folder).c_str(), 1);
   setenv("WHYNAN_SPILL", spill.c_str(), 1);
   unsetenv("WHYNAN_RANK");
-  setenv("WHYNAN_LEVEL", options.level.c_str(), 1);
-  setenv("WHYNAN_MAX_TRACE_SIZE", options.max_trace_size.c_str(), 1);
-  setenv("WHYNAN_STOP_ON_FAULT", options.stop_on_fault ? "1" : "", 1);
+  pass_to_children(options.choices);
 }
 
 // An interpreter that cannot load our module leaves a line of text in place of a journal.
@@ -70,7 +67,7 @@ void add_notes(Trace& trace) {
 bool is_model_file(const std::string& path) { return path.ends_with(".onnx") || path.ends_with(".ort"); }
 
 int run(RunOptions options) {
-  if (!options.max_trace_size.empty()) parse_size(options.max_trace_size);
+  options.choices.merge(choices_of_project("."));
   const bool is_model = options.is_script && is_model_file(options.command[0]);
   if (!is_model && !options.inputs.empty())
     throw Error("--input is for a model, as in: whynan run model.onnx");
