@@ -158,3 +158,19 @@ def test_an_argument_beats_the_projects_file():
     Path("pyproject.toml").write_text("[tool.whynan]\nsteps = '100-'\nmodules = ['head']")
     assert watch(path)["verdict"] == "unchecked"
     assert list(gaps(watch(path, steps=[1, 2]))) == ["ops that the filters left out (steps 1,2, modules head)"]
+
+
+def test_filters_reach_a_runtime_that_checks_its_own_results():
+    path = script(
+        """
+        model = onnx.parser.parse_model(
+            '<ir_version: 8, opset_import: ["": 17]> root (float[1] x) => (float[1] y) { y = Sqrt(x) }')
+        session = onnxruntime.InferenceSession(model.SerializeToString())
+        session.run(None, {"x": numpy.float32([4])})""",
+        prelude="import numpy, onnx.parser, onnxruntime\n",
+    )
+    report = watch(path, framework="onnxruntime", steps="1-")
+    assert (report["verdict"], report["ops"], left_out(report)) == ("unchecked", 0, 1), report
+    path.write_text(path.read_text().replace("[4]", "[-4]"))
+    report = watch(path, framework="onnxruntime", skip_modules="*")
+    assert (report["verdict"], report["findings"][0]["op"]) == ("fault", "sqrt"), report

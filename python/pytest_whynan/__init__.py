@@ -17,6 +17,6 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "no_whynan: do not watch this test under --whynan.")
     if config.getoption("whynan"):
-        from whynan._pytest import Watcher
+        from whynan import _pytest
 
-        config.pluginmanager.register(Watcher(config), "whynan-watcher")
+        config.pluginmanager.register(_pytest)

@@ -17,8 +17,9 @@ bool Recorder::is_watched(const CapturedOp& op, const Moment& moment) {
 }
 
 bool Recorder::can_skip(const CapturedOp& op, const OpCall& call) {
-  // An op with a place has been checked already, so nothing is saved.
-  if (!filters_ || op.place != nullptr || is_watched(op, call.moment)) return false;
+  // An op with a place has been checked already, and the sentinel level's replay must miss nothing.
+  if (!filters_ || op.place != nullptr || options_.level == Level::kSentinel) return false;
+  if (is_watched(op, call.moment)) return false;
   const auto is_remote = std::mem_fn(&Operand::is_remote);
   if (std::any_of(op.inputs.begin(), op.inputs.end(), is_remote) ||
       std::any_of(op.outputs.begin(), op.outputs.end(), is_remote)) {
@@ -59,7 +60,7 @@ void Recorder::suspect_skipped_ops() {
 }
 
 void Recorder::note_missed_filters() {
-  if (!filters_ || forked_) return;
+  if (!filters_) return;
   for (const std::string& miss : scope_.misses(steps_.step(), steps_.trains())) keeper().add_gap(miss, false);
 }
 

@@ -2,6 +2,7 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <unistd.h>
 
 #include "whynan/capture/tracked_storage.h"
 #include "whynan/lineage/lineage.h"
@@ -39,7 +40,8 @@ bool writes_beside_other_values(const Operand& target) {
 
 }  // namespace
 
-Scope::Scope(Filters filters) : filters_(std::move(filters)), matched_(filters_.modules.size()) {
+Scope::Scope(Filters filters)
+    : filters_(std::move(filters)), process_(getpid()), matched_(filters_.modules.size()) {
   std::vector<std::string> parts;
   const auto add = [&](std::string_view name, const std::string& text) {
     if (!text.empty()) parts.push_back(fmt::format("{} {}", name, shortened(text)));
@@ -73,7 +75,8 @@ bool Scope::has_met_a_module() const {
 
 std::vector<std::string> Scope::misses(int64_t last_step, bool trains) const {
   std::vector<std::string> lines;
-  if (example_.empty() && !trains) return lines;  // a helper, such as a data loader's worker
+  // A helper, such as a data loader's worker, is not what the filters are for.
+  if (getpid() != process_ || (example_.empty() && !trains)) return lines;
   if (!has_met_a_step_) {
     lines.push_back(fmt::format("steps {}: no op ran in them, and the count ended at {}",
                                 shortened(filters_.steps.text()), last_step));

@@ -29,6 +29,7 @@ class Scope {
 
   Filters filters_;
   std::string gap_;
+  int process_ = 0;  // that began the recording
   std::vector<std::optional<bool>> by_stack_;
   std::vector<bool> matched_;  // for each of `modules`
   std::string example_;        // of a module's path

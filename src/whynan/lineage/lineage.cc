@@ -17,11 +17,6 @@ bool is_tensor_with_values(const Operand& operand) {
   return operand.storage != nullptr && operand.has_values();
 }
 
-// Nobody has looked at what a collective or an unchecked op wrote, and it is no placeholder from outside.
-bool awaits_scan(const Storage& storage) {
-  return !storage.receipts.empty() || storage.arrival_kind == BirthKind::kUnchecked;
-}
-
 void mark_unread(OpCall& call) {
   if (call.inputs.empty() || call.inputs[0].storage == nullptr) return;
   Operand& first = call.inputs[0];
@@ -115,8 +110,9 @@ void Lineage::find_sources(OpCall& call, bool in_place) {
     if (input.storage->decided_by) harm_.inspect_indices(input, call.moment);
     if (!input.has_values()) continue;
     // Any other unscanned value shows in the output, and look_again finds it then.
-    const bool is_due =
-        in_place || call.op.is(kDecides | kCasts) || input.covers_storage() || awaits_scan(*input.storage);
+    const bool is_due = in_place || call.op.is(kDecides | kCasts) || input.covers_storage() ||
+                        !input.storage->receipts.empty() ||
+                        input.storage->arrival_kind == BirthKind::kUnchecked;
     if (input.is_remote() || (!input.storage->scanned && is_due)) {
       arrivals_.scan(input, call.moment);
     }
@@ -164,9 +160,8 @@ void Lineage::introduce(const OpCall& call) {
     if (storage.arrival.site != 0) continue;  // another view of memory that is already known
     storage.producer = call.moment.site;
     storage.arrival = call.moment;
-    if (call.op.is(kAllocates)) {
-      storage.arrival_kind = BirthKind::kUninitialised;
-    } else if (scans_on_arrival(call.op, output)) {
+    storage.arrival_kind = call.op.is(kAllocates) ? BirthKind::kUninitialised : BirthKind::kExternal;
+    if (scans_on_arrival(call.op, output)) {
       arrivals_.scan(output, call.moment);
       if (storage.taint) suspicion_ = true;
     }
@@ -271,7 +266,9 @@ void Lineage::judge(SinkKind kind, const Moment& now, std::span<Operand> tensors
     const Operand& tensor = tensors[index];
     harm_.inspect_indices(tensor, now);
     if (!tensor.has_values()) continue;
-    const bool is_due = kind != SinkKind::kEscape || awaits_scan(*tensor.storage);
+    const BirthKind arrival = tensor.storage->arrival_kind;
+    const bool is_due = kind != SinkKind::kEscape || !tensor.storage->receipts.empty() ||
+                        arrival == BirthKind::kUnchecked || arrival == BirthKind::kUnrepeated;
     if ((!tensor.storage->scanned || tensor.is_remote()) && is_due) arrivals_.scan(tensor, now);
     arrivals_.collect(tensor, index, now, sources);
   }
