@@ -30,6 +30,10 @@ def run(path, folder, mode, options, timeout):
         os.environ["CXX"] = "no-such-compiler"
     if mode and "deferred" in mode:
         imitate_a_gpu()
+    if mode and "sentinel" in mode:
+        options["level"] = "sentinel"
+    if mode and "unsampled" in mode:
+        os.environ["WHYNAN_NO_SAMPLES"] = "1"
     error = None
     watching = whynan.watch(**options) if mode else contextlib.nullcontext()
     with open("stdout.txt", "w") as stdout, contextlib.redirect_stdout(stdout):

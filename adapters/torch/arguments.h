@@ -69,6 +69,18 @@ struct Arguments {
     }
   }
 
+  // Then autograd may clone what the op overwrites.
+  [[nodiscard]] bool is_differentiable_write() const {
+    if (!plan.writes || !c10::GradMode::is_enabled()) return false;
+    bool takes_gradients = false;
+    for (const c10::IValue& value : values)
+      for_each_tensor(value,
+                      [&](const at::Tensor& tensor, uint32_t) { takes_gradients |= tensor.requires_grad(); });
+    bool writes = false;
+    for_each_written([&](const at::Tensor&, uint32_t) { writes = true; });
+    return takes_gradients && writes;
+  }
+
   // A schema does not always say that its result is a view.
   [[nodiscard]] bool shares_input(const at::Tensor& result) const {
     const auto storage = [](const at::Tensor& tensor) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <utility>
@@ -22,6 +23,13 @@ class FlatMap {
     if (2 * (size_ + 1) > slots_.size()) rebuild(2 * slots_.size(), [](Value&) { return true; });
     ++size_;
     return (slot_for(key) = {key, std::move(value)}).value;
+  }
+
+  void clear() {
+    // One long stretch must not make every later one pay for its table.
+    slots_.assign(8 * size_ < slots_.size() ? std::max<size_t>(64, slots_.size() / 2) : slots_.size(),
+                  Slot{});
+    size_ = 0;
   }
 
   template <class Keep>

@@ -32,11 +32,12 @@
 #include <ATen/ops/zero_ops.h>
 
 #include <atomic>
-#include <deque>
+#include <forward_list>
 #include <unordered_map>
 
 #include "collectives.h"
 #include "flat_map.h"
+#include "sentinel.h"
 #include "subclasses.h"
 #include "tensors.h"
 #include "watched_call.h"
@@ -59,7 +60,6 @@ std::atomic<bool> is_active = false;
 
 struct Thread : ThreadState {
   FlatMap<const OpPlan*> plans;
-  std::deque<OpPlan> owned_plans;
 };
 
 // Not inlined, or each use of the result would look the thread's storage up again.
@@ -86,7 +86,22 @@ OpPlan plan_for(const c10::OperatorHandle& op) {
   const bool is_loop = op.schema().name().starts_with("aten::_foreach_") && host_device == 0;
   plan.is_made_of_ops_on_host =
       is_loop || (is_composite(op) && op.hasKernelForDispatchKey(DispatchKey::CUDA));
+  plan.is_built_in = op.schema().getNamespace() == "aten";
+  plan.is_random = plan.is_built_in && op.hasTag(at::Tag::nondeterministic_seeded);
+  plan.writes = plan.roles.find_first_of({kWritten, kOut, kStatistics}) != std::string::npos;
+  if (plan.op != nullptr) plan.treatment = api->sentinel()->treatment(plan.op);
   return plan;
+}
+
+// A plan outlives the thread that first needed it, since a tape may.
+const OpPlan* lasting_plan_for(const c10::OperatorHandle& op) {
+  static auto& plans = *new std::unordered_map<c10::OperatorName, std::forward_list<OpPlan>>;
+  OpPlan plan = plan_for(op);
+  const std::lock_guard lock(storage_mutex());
+  // A library may define an op anew.
+  std::forward_list<OpPlan>& known = plans[op.operator_name()];
+  if (known.empty() || known.front() != plan) known.push_front(std::move(plan));
+  return &known.front();
 }
 
 Watching how_to_watch(const c10::OperatorHandle& op, DispatchKeySet keys) {
@@ -94,8 +109,7 @@ Watching how_to_watch(const c10::OperatorHandle& op, DispatchKeySet keys) {
   Thread& thread = this_thread();
   const auto key = reinterpret_cast<uintptr_t>(&op.schema());
   const OpPlan** known = thread.plans.find(key);
-  const OpPlan* plan =
-      known != nullptr ? *known : thread.plans.insert(key, &thread.owned_plans.emplace_back(plan_for(op)));
+  const OpPlan* plan = known != nullptr ? *known : thread.plans.insert(key, lasting_plan_for(op));
   if (!plan->gap.empty()) api->unwatched(plan->gap.c_str(), false);
   if (plan->op == nullptr || (thread.inside_in_place_op && !plan->is_clone)) return {};
   if (plan->is_made_of_ops_on_host && !keys.has_backend(c10::BackendComponent::CUDABit)) return {};
@@ -112,11 +126,12 @@ void boxed_kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit
   const size_t start = stack->size() - plan->roles.size();
   const Arguments arguments{*plan, {stack->end() - std::ssize(plan->roles), stack->end()}};
   if (plan->is_collective) {
+    if (sentinel::is_on) sentinel::before_collective(arguments);
     announce_collective(arguments);
     const c10::impl::ExcludeDispatchKeyGuard hide_inner_ops(kKey);
     return op.redispatchBoxed(keys, stack);
   }
-  WatchedCall call(op, arguments, *thread);
+  sentinel::Call call(op, arguments, *thread);
   try {
     op.redispatchBoxed(keys, stack);
   } catch (const c10::Error& error) {
@@ -145,7 +160,7 @@ class TypedKernel<Result(Parameters...)> final : public c10::OperatorKernel {
     }
     Arguments arguments{*plan};
     (arguments.values.emplace_back(parameters), ...);
-    WatchedCall call(op_, arguments, *thread);
+    sentinel::Call call(op_, arguments, *thread);
     try {
       Result result = redispatch_(keys, parameters...);
       if constexpr (std::is_same_v<Result, at::Tensor>) {

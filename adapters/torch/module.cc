@@ -7,6 +7,7 @@
 #include <dlfcn.h>
 
 #include "kernels.h"
+#include "sentinel_module.h"
 #include "tensors.h"
 #include "watched_call.h"
 
@@ -93,4 +94,8 @@ PyModuleDef definition{PyModuleDef_HEAD_INIT, "whynan_torch_adapter", nullptr, -
 }  // namespace
 }  // namespace whynan::torch_adapter
 
-PyMODINIT_FUNC PyInit_whynan_torch_adapter() { return PyModule_Create(&whynan::torch_adapter::definition); }
+PyMODINIT_FUNC PyInit_whynan_torch_adapter() {
+  PyObject* module = PyModule_Create(&whynan::torch_adapter::definition);
+  if (module != nullptr) PyModule_AddFunctions(module, whynan::torch_adapter::sentinel_methods());
+  return module;
+}

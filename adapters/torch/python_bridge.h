@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <string>
 
+#include "whynan/capture/sentinel_api.h"
+
 // What the adapter asks of Python: the meaning of an op and of a call stack, each once.
 namespace whynan::torch_adapter {
 
@@ -21,6 +23,12 @@ struct OpPlan {
   std::string gap;                      // what to report as unwatched on each call
   bool is_made_of_ops_on_host = false;  // though a GPU has a kernel for the whole
   bool is_collective = false;
+  bool is_built_in = false;  // so it has no effect but on its tensors and its generator
+  bool is_random = false;
+  bool writes = false;  // or may
+  WhynanTreatment treatment = kWhynanPlain;
+
+  bool operator==(const OpPlan&) const = default;
 };
 
 struct PythonCallbacks {

@@ -1,9 +1,10 @@
 #include "rerun.h"
 
 #include <ATen/ops/from_blob.h>
-#include <c10/core/GradMode.h>
 
 #include <cstring>
+
+#include "tensors.h"
 
 namespace whynan::torch_adapter {
 namespace {
@@ -44,11 +45,7 @@ torch::jit::Stack stand_in_arguments(const Arguments& arguments, double* const* 
 
 bool rerun_in_float64(void* context, double* const* inputs, size_t output, double* result, size_t count) try {
   const auto& [op, arguments] = *static_cast<const RerunContext*>(context);
-  // Straight to the kernel: no graph, no autocast, and no Python while the recorder is locked.
-  const c10::impl::ExcludeDispatchKeyGuard only_kernels(
-      c10::DispatchKeySet(c10::DispatchKeySet::FULL) -
-      c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python));
-  const c10::NoGradGuard no_grad;
+  const OnlyKernels only_kernels;  // no Python may run while the recorder is locked
   torch::jit::Stack stack = stand_in_arguments(arguments, inputs);
   const Arguments stand_ins{arguments.plan, {stack.begin(), stack.end()}};
   op.callBoxed(&stack);

@@ -11,8 +11,8 @@ uint64_t key_of(const c10::StorageImpl* storage) { return reinterpret_cast<uintp
 
 }  // namespace
 
-void* StorageTable::record_of(const c10::Storage& storage, bool is_new) {
-  const uint64_t key = key_of(storage.unsafeGetStorageImpl());
+StorageTable::Entry* StorageTable::entry_for(const c10::StorageImpl* storage, const void* data, bool is_new) {
+  const uint64_t key = key_of(storage);
   Entry* entry = entries_.find(key);
   if (entry == nullptr) {
     if (entries_.size() >= drop_at_) drop_old_entries();
@@ -21,10 +21,27 @@ void* StorageTable::record_of(const c10::Storage& storage, bool is_new) {
     entry = &entries_.insert(key, {record});
     is_new = true;
   }
-  if (!entry->is_pinned && (is_new || entry->data != storage.data())) api->clear_storage(entry->record);
-  entry->data = storage.data();
+  const uint32_t era = era_.load(std::memory_order_relaxed);
+  if (!entry->is_pinned && (is_new || entry->data != data || entry->era != era))
+    api->clear_storage(entry->record);
+  entry->data = data;
+  entry->era = era;
   entry->is_recent = true;
-  return entry->record;
+  return entry;
+}
+
+void* StorageTable::record_of(const c10::Storage& storage, bool is_new) {
+  const Entry* entry = entry_for(storage.unsafeGetStorageImpl(), storage.data(), is_new);
+  return entry != nullptr ? entry->record : nullptr;
+}
+
+void StorageTable::swap_records(const c10::Storage& storage, const c10::StorageImpl* other,
+                                const void* other_data) {
+  // Adding an entry may move the others.
+  if (record_of(storage, false) == nullptr) return;
+  Entry* second = entry_for(other, other_data, false);
+  Entry* first = entries_.find(key_of(storage.unsafeGetStorageImpl()));
+  if (first != nullptr && second != nullptr) std::swap(first->record, second->record);
 }
 
 void StorageTable::pin(const c10::Storage& storage) {

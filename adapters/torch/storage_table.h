@@ -2,6 +2,7 @@
 
 #include <c10/core/Storage.h>
 
+#include <atomic>
 #include <mutex>
 #include <vector>
 
@@ -22,21 +23,29 @@ class StorageTable {
   // From now on the record is certain to be this storage's own.
   void pin(const c10::Storage& storage);
 
+  // The other storage may be gone.
+  void swap_records(const c10::Storage& storage, const c10::StorageImpl* other, const void* other_data);
+  // For when ops have run unseen, so that any address may have gone to another storage. Needs no lock.
+  void forget_unpinned() { ++era_; }
+
   std::mutex mutex;  // for the caller to hold
 
  private:
   struct Entry {
     void* record = nullptr;
     const void* data = nullptr;
+    uint32_t era = 0;
     bool is_pinned = false;
     bool is_recent = true;
   };
 
+  Entry* entry_for(const c10::StorageImpl* storage, const void* data, bool is_new);
   void* spare_record();
   void drop_old_entries();
   void unpin_the_dead();
 
   FlatMap<Entry> entries_;
+  std::atomic<uint32_t> era_ = 0;
   size_t drop_at_ = 0;
   std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>> pins_;
   size_t unpin_at_ = 0;

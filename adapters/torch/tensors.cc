@@ -14,6 +14,12 @@ namespace {
 using c10::DispatchKey;
 using c10::DispatchKeySet;
 
+constexpr DispatchKeySet kOnHost(DispatchKey::CPU);
+constexpr DispatchKeySet kOnGpu(DispatchKey::CUDA);
+constexpr DispatchKeySet kWrapped({DispatchKey::Python, DispatchKey::FuncTorchBatched, DispatchKey::Batched,
+                                   DispatchKey::FuncTorchGradWrapper, DispatchKey::Functionalize});
+constexpr DispatchKeySet kLazy({DispatchKey::Conjugate, DispatchKey::Negative, DispatchKey::ZeroTensor});
+
 StorageTable* storages = nullptr;  // never destroyed: other threads may run ops while the process exits
 std::array<uint8_t, static_cast<size_t>(c10::ScalarType::NumOptions)> dtypes{};
 
@@ -67,6 +73,49 @@ void prepare_tensors() {
   pthread_atfork([] { storages->mutex.lock(); }, unlock, unlock);
 }
 
+bool is_wrapped(const at::TensorBase& tensor) { return tensor.key_set().has_any(kWrapped); }
+
+bool is_plain(const at::TensorBase& tensor) {
+  const DispatchKeySet keys = tensor.key_set();
+  return (keys.has_all(kOnHost) || keys.has_all(kOnGpu)) && !keys.has_any(kWrapped) && !keys.has_any(kLazy) &&
+         tensor.has_storage() && !tensor.is_nested();
+}
+
+uint8_t dtype_of(const at::TensorBase& tensor) { return dtypes[static_cast<size_t>(tensor.scalar_type())]; }
+
+const at::TensorBase* leaf_under(const at::TensorBase& tensor) {
+  const auto is_weight = [](const at::TensorBase& one) {
+    return one.unsafeGetTensorImpl()->autograd_meta() != nullptr && is_leaf(*one.unsafeGetTensorImpl());
+  };
+  if (is_weight(tensor)) return &tensor;
+  if (tensor.unsafeGetTensorImpl()->autograd_meta() == nullptr || !tensor.is_view()) return nullptr;
+  return is_weight(tensor._base()) ? &tensor._base() : nullptr;
+}
+
+at::Tensor tensor_on(const c10::Storage& storage, c10::ScalarType type, c10::IntArrayRef sizes,
+                     c10::IntArrayRef strides, int64_t offset) {
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(
+      c10::Storage(storage), storage.device().is_cpu() ? kOnHost : kOnGpu, c10::scalarTypeToTypeMeta(type));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides, offset);
+  return tensor;
+}
+
+at::Tensor flat_tensor(const c10::Storage& storage, c10::ScalarType type) {
+  return tensor_on(storage, type, {static_cast<int64_t>(storage.nbytes() / c10::elementSize(type))}, {1}, 0);
+}
+
+void forget_unpinned_records() { storages->forget_unpinned(); }
+
+void swap_records(const c10::Storage& storage, const c10::StorageImpl* other, const void* other_data) {
+  const std::lock_guard lock(storages->mutex);
+  storages->swap_records(storage, other, other_data);
+}
+
+void clear_record(const c10::Storage& storage) {
+  const std::lock_guard lock(storages->mutex);
+  storages->record_of(storage, true);
+}
+
 std::mutex& storage_mutex() { return storages->mutex; }
 
 void* pinned_storage_of(const c10::TensorImpl& tensor) {
@@ -79,10 +128,6 @@ void* pinned_storage_of(const c10::TensorImpl& tensor) {
 void pin(const at::TensorBase& tensor) { storages->pin(tensor.unsafeGetTensorImpl()->unsafe_storage()); }
 
 bool describe(const at::TensorBase& tensor, bool is_new, WhynanOperand& operand) {
-  constexpr DispatchKeySet kOnHost(DispatchKey::CPU);
-  constexpr DispatchKeySet kOnGpu(DispatchKey::CUDA);
-  constexpr DispatchKeySet kWrapped({DispatchKey::Python, DispatchKey::FuncTorchBatched, DispatchKey::Batched,
-                                     DispatchKey::FuncTorchGradWrapper, DispatchKey::Functionalize});
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   const DispatchKeySet keys = impl.key_set();
   operand = {};
@@ -97,11 +142,11 @@ bool describe(const at::TensorBase& tensor, bool is_new, WhynanOperand& operand)
     return true;
   }
   if (keys.has_any(kWrapped)) return false;  // the ops on what it wraps are seen
-  operand.dtype = dtypes[static_cast<size_t>(tensor.scalar_type())];
+  operand.dtype = dtype_of(tensor);
   const bool is_on_host = keys.has_all(kOnHost);
-  const bool is_plain =
+  const bool is_dense =
       (is_on_host || keys.has_all(kOnGpu)) && operand.dtype != 0 && impl.has_storage() && !tensor.is_nested();
-  const c10::StorageImpl* storage = is_plain ? impl.unsafe_storage().unsafeGetStorageImpl() : nullptr;
+  const c10::StorageImpl* storage = is_dense ? impl.unsafe_storage().unsafeGetStorageImpl() : nullptr;
   // FSDP frees a storage under its tensors.
   if (storage == nullptr || (storage->nbytes() == 0 && impl.numel() != 0)) {
     count_unreadable(tensor);

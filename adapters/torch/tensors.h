@@ -1,6 +1,7 @@
 #pragma once
 
-#include <ATen/core/TensorBase.h>
+#include <ATen/core/Tensor.h>
+#include <c10/core/GradMode.h>
 
 #include <mutex>
 
@@ -16,6 +17,32 @@ void prepare_tensors();
 
 // whynan's record of the tensor's storage, which stays its own as long as that lives.
 void* pinned_storage_of(const c10::TensorImpl& tensor);
+
+// While it lives, an op goes straight to its kernel: no graph, no autocast, no Python, and not to us.
+class OnlyKernels {
+  c10::impl::ExcludeDispatchKeyGuard exclude_{
+      c10::DispatchKeySet(c10::DispatchKeySet::FULL) -
+      c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, c10::DispatchKey::Python)};
+  c10::NoGradGuard no_grad_;
+};
+
+// Its values are those of another tensor, on which its ops are seen.
+bool is_wrapped(const at::TensorBase& tensor);
+// It is no more than a layout on a storage, on the host or a GPU.
+bool is_plain(const at::TensorBase& tensor);
+uint8_t dtype_of(const at::TensorBase& tensor);
+// The weight that a tensor is, or is a view of; or null.
+const at::TensorBase* leaf_under(const at::TensorBase& tensor);
+
+at::Tensor tensor_on(const c10::Storage& storage, c10::ScalarType type, c10::IntArrayRef sizes,
+                     c10::IntArrayRef strides, int64_t offset);
+at::Tensor flat_tensor(const c10::Storage& storage, c10::ScalarType type);
+
+// See StorageTable.
+void forget_unpinned_records();
+void swap_records(const c10::Storage& storage, const c10::StorageImpl* other, const void* other_data);
+// For a storage that no watched op has made.
+void clear_record(const c10::Storage& storage);
 
 // Held around the calls below.
 std::mutex& storage_mutex();

@@ -34,24 +34,43 @@ uint64_t running_node() {
   return node ? node_number(node->thread_id(), node->sequence_nr()) : 0;
 }
 
-WatchedCall::WatchedCall(const c10::OperatorHandle& op, const Arguments& arguments, ThreadState& thread)
-    : op_(op), arguments_(arguments), thread_(thread), nodes_before_(at::sequence_number::peek()) {
-  call_.op = arguments.plan.op;
-  call_.stack = current_stack();
-  call_.running_node = running_node();
-  gather_inputs();
-  call_.differentiable = takes_gradients_ && c10::GradMode::is_enabled();
-  if (writes_) api->before(&call_);
+OpScope::OpScope(ThreadState& thread, bool is_differentiable_write)
+    : thread_(thread), nodes_before_(at::sequence_number::peek()) {
   // Autograd clones what an in-place op will overwrite, and the clone's values need their origins.
-  if (writes_ && call_.differentiable) {
+  if (is_differentiable_write) {
     thread_.inside_in_place_op = true;
   } else {
     hide_inner_ops_.emplace(kKey);
   }
 }
 
-WatchedCall::~WatchedCall() {
+OpScope::~OpScope() {
   if (!hide_inner_ops_) thread_.inside_in_place_op = false;
+}
+
+CallFacts OpScope::close(uint32_t stack, uint64_t running_node) {
+  const uint64_t nodes_after = at::sequence_number::peek();
+  // Nodes that were made out of our sight, for views and custom functions, go to the op that follows them.
+  return {stack, nodes_after != nodes_before_,
+          node_number(thread_.thread, std::exchange(thread_.next_node, nodes_after)),
+          node_number(thread_.thread, nodes_after), running_node};
+}
+
+WatchedCall::WatchedCall(const c10::OperatorHandle& op, const Arguments& arguments, ThreadState& thread)
+    : op_(op), arguments_(arguments) {
+  call_.op = arguments.plan.op;
+  call_.stack = current_stack();
+  call_.running_node = running_node();
+  gather_inputs();
+  call_.differentiable = takes_gradients_ && c10::GradMode::is_enabled();
+  if (writes_) api->before(&call_);
+  scope_.emplace(thread, writes_ && call_.differentiable);
+}
+
+WatchedCall::WatchedCall(const c10::OperatorHandle& op, const Arguments& arguments, const CallFacts& facts)
+    : op_(op), arguments_(arguments), call_(facts.call_of(arguments.plan)) {
+  gather_inputs();
+  if (writes_) api->before(&call_);
 }
 
 void WatchedCall::fail(const c10::Error& error) {
@@ -60,17 +79,19 @@ void WatchedCall::fail(const c10::Error& error) {
 }
 
 void WatchedCall::finish(Results results) {
-  const uint64_t nodes_after = at::sequence_number::peek();
-  call_.differentiable = nodes_after != nodes_before_;
-  // Nodes that were made out of our sight, for views and custom functions, go to the op that follows them.
-  call_.first_new_node = node_number(thread_.thread, std::exchange(thread_.next_node, nodes_after));
-  call_.end_new_node = node_number(thread_.thread, nodes_after);
+  if (scope_) {
+    const CallFacts facts = scope_->close(call_.stack, call_.running_node);
+    call_.differentiable = facts.differentiable;
+    call_.first_new_node = facts.first_new_node;
+    call_.end_new_node = facts.end_new_node;
+  }
   gather_outputs(results);
   RerunContext context{op_, arguments_};
   call_.context = &context;
   call_.spell = is_complete_ ? spell_call : nullptr;
   call_.rerun = is_complete_ && arguments_.plan.can_rerun ? rerun_in_float64 : nullptr;
-  if (!api->after(&call_)) return;
+  holds_origins_ = api->after(&call_);
+  if (!holds_origins_) return;
   pin_arguments();
   const std::lock_guard lock(storage_mutex());
   arguments_.for_each_result(op_, results, pin_item);

@@ -19,16 +19,55 @@ struct ThreadState {
 // See WhynanCall.
 uint64_t running_node();
 
+// Where a call stands in the program. See WhynanCall.
+struct CallFacts {
+  uint32_t stack = 0;
+  bool differentiable = false;
+  uint64_t first_new_node = 0;
+  uint64_t end_new_node = 0;
+  uint64_t running_node = 0;
+
+  [[nodiscard]] WhynanCall call_of(const OpPlan& plan) const {
+    return {.op = plan.op,
+            .stack = stack,
+            .first_new_node = first_new_node,
+            .end_new_node = end_new_node,
+            .running_node = running_node,
+            .differentiable = differentiable};
+  }
+};
+
+// Lasts while an op runs. It hides the ops that this one is made of, and counts the nodes that it makes.
+class OpScope {
+ public:
+  OpScope(ThreadState& thread, bool is_differentiable_write);
+  OpScope(const OpScope&) = delete;
+  OpScope& operator=(const OpScope&) = delete;
+  ~OpScope();
+
+  CallFacts close(uint32_t stack, uint64_t running_node);
+
+ private:
+  ThreadState& thread_;
+  uint64_t nodes_before_;
+  std::optional<c10::impl::ExcludeDispatchKeyGuard> hide_inner_ops_;
+};
+
 // Tells the recorder of one call. The op runs between the constructor and `finish` or `fail`.
 class WatchedCall {
  public:
   WatchedCall(const c10::OperatorHandle& op, const Arguments& arguments, ThreadState& thread);
+  // For an op that is run again.
+  WatchedCall(const c10::OperatorHandle& op, const Arguments& arguments, const CallFacts& facts);
   WatchedCall(const WatchedCall&) = delete;
   WatchedCall& operator=(const WatchedCall&) = delete;
-  ~WatchedCall();
 
   void finish(Results results);
   void fail(const c10::Error& error);
+
+  // Once it has finished.
+  [[nodiscard]] bool is_differentiable() const { return call_.differentiable; }
+  [[nodiscard]] bool holds_origins() const { return holds_origins_; }
 
  private:
   using Operands = c10::SmallVector<WhynanOperand, 6>;
@@ -40,15 +79,14 @@ class WatchedCall {
 
   const c10::OperatorHandle& op_;
   const Arguments& arguments_;
-  ThreadState& thread_;
-  uint64_t nodes_before_;
-  std::optional<c10::impl::ExcludeDispatchKeyGuard> hide_inner_ops_;
+  std::optional<OpScope> scope_;
   Operands inputs_;
   Operands outputs_;
   WhynanCall call_{};
   bool writes_ = false;
   bool takes_gradients_ = false;
   bool is_complete_ = true;
+  bool holds_origins_ = false;
 };
 
 }  // namespace whynan::torch_adapter

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from whynan._core import recorder
+from whynan._core import Level, recorder
 from whynan._torch.capture import Capture
 from whynan._torch.distributed import follow_callbacks, follow_rank
 from whynan._torch.native import BuildError, NativeCapture
+from whynan._torch.sentinel import SentinelSinks
 from whynan._torch.sinks import Sinks
 from whynan._torch.streams import share_streams
 
@@ -34,7 +35,10 @@ def _capture() -> Capture:
 def attach(session: Session) -> None:
     capture = _capture()
     share_streams()
-    sinks = Sinks(session, capture)
+    if session.level is Level.sentinel and isinstance(capture, NativeCapture):
+        sinks: Sinks = SentinelSinks(session, capture, capture.adapter)
+    else:
+        sinks = Sinks(session, capture)
     sinks.install()
     follow_rank(session.patches)
     follow_callbacks(session.patches, capture)
@@ -50,6 +54,8 @@ def _watch_compiler(session: Session, capture: Capture, sinks: Sinks) -> None:
         from whynan._torch.compiled import Compiler
 
         Compiler(capture, sinks.after_step).install(session.patches)
+        compiling = torch._dynamo.convert_frame, "trace_frame"
+        session.patches.precede(*compiling, lambda *_, **__: sinks.stand_down("torch.compile"))
     except Exception as error:
         what = f"torch.compile, which whynan cannot hook ({type(error).__name__}: {error!s:.200})"
         # Every optimizer imports Dynamo, so this counts only once something is compiled.

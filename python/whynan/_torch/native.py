@@ -107,23 +107,23 @@ def _without_our_key(keys_of: Any) -> Any:
 class NativeCapture:
     def __init__(self) -> None:
         try:
-            self._adapter = _load()
+            self.adapter = _load()
             set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
-            self._adapter.attach(_core.api, plan_for, stacks.current, set_eval_frame, MODULE_CALL)
+            self.adapter.attach(_core.api, plan_for, stacks.current, set_eval_frame, MODULE_CALL)
         except (OSError, ImportError, RuntimeError) as error:
             raise BuildError(f"the PyTorch adapter cannot be used ({str(error).splitlines()[0]})") from error
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        self._adapter.activate(True)
-        self._adapter.watch_thread(True)
+        self.adapter.activate(True)
+        self.adapter.watch_thread(True)
         try:
             with Patches() as patches:
                 patches.replace(torch._ops, "key_extractor", _without_our_key)
                 yield
         finally:
-            self._adapter.watch_thread(False)
-            self._adapter.activate(False)
+            self.adapter.watch_thread(False)
+            self.adapter.activate(False)
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         return self._thread_watched(False)
@@ -133,17 +133,17 @@ class NativeCapture:
 
     @contextlib.contextmanager
     def _thread_watched(self, on: bool) -> Iterator[None]:
-        was_watched = self._adapter.watch_thread(on)
+        was_watched = self.adapter.watch_thread(on)
         try:
             yield
         finally:
-            self._adapter.watch_thread(was_watched)
+            self.adapter.watch_thread(was_watched)
 
     def watch_new_thread(self) -> None:
-        self._adapter.watch_thread(True)
+        self.adapter.watch_thread(True)
 
     def watch_main_thread(self) -> bool:
-        return bool(self._adapter.watch_main_thread())
+        return bool(self.adapter.watch_main_thread())
 
     def storage_address(self, tensor: torch.Tensor) -> int:
-        return int(self._adapter.storage_address(tensor._cdata))
+        return int(self.adapter.storage_address(tensor._cdata))

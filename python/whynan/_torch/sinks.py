@@ -49,6 +49,12 @@ class Sinks:
         self._watch_handoffs()
         self._session.settle_hooks.append(guest(self._judge_modules))
 
+    def stand_down(self, why: str) -> None:
+        """From now on every op has to be watched, as it is here anyway."""
+
+    def _may_be_bad(self, tensor: torch.Tensor) -> bool:
+        return recorder.may_hold_non_finite()
+
     def _judge(self, kind: Sink, op: str, tensors: Named) -> Held:
         with torch._C.DisableTorchFunction():
             plain = ((name, part) for name, tensor in tensors for part in plain_parts(tensor))
@@ -68,7 +74,7 @@ class Sinks:
             self._held[owner] = judge()
 
     def _escape(self, op: str, tensor: torch.Tensor) -> None:
-        if recorder.may_hold_non_finite():
+        if self._may_be_bad(tensor):
             self._judge(Sink.ESCAPE, op, [("", tensor)])
             self._session.stop_if_faulty()
 
@@ -85,14 +91,17 @@ class Sinks:
 
     def _watch_handoffs(self) -> None:
         reduce: Callable[[torch.Tensor], Any] = torch.multiprocessing.reductions.reduce_tensor
-        judge = guest(self._judge)
 
-        def hand_off(tensor: torch.Tensor) -> Any:
-            if recorder.may_hold_non_finite():
-                judge(Sink.HANDOFF, "send", [("", tensor)])
+        @guest
+        def judge(tensor: torch.Tensor) -> None:
+            if self._may_be_bad(tensor):
+                self._judge(Sink.HANDOFF, "send", [("", tensor)])
                 # The receiver's sinks are matched with this one by the clock.
                 if device_of(tensor):
                     recorder.catch_up()
+
+        def hand_off(tensor: torch.Tensor) -> Any:
+            judge(tensor)
             return reduce(tensor)
 
         ForkingPickler.register(torch.Tensor, hand_off)
@@ -113,6 +122,9 @@ class Sinks:
         if recorder.suspects_state() or recorder.defers():
             self._judge_lasting(optimizer, lambda: self._judge_update(optimizer))
             self._judge_modules()
+        self._end_step(optimizer)
+
+    def _end_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._updates += 1
         self._count_step(optimizer)
         if self._session.stop_since is not None:

@@ -295,6 +295,25 @@ Cause from_compiled_call(const Case& found) {
       "run again with backend=\"eager\" or TORCH_COMPILE_DISABLE=1, where every op is watched"};
 }
 
+Cause from_unchecked_op(const Case& found) {
+  return {"born-in-unchecked-op",
+          format("{} was first seen here{}; the op that made it was not checked, because of a filter or "
+                 "--level sentinel",
+                 found.value(), found.share()),
+          "run again at the default level with no filter, from a checkpoint before this step"};
+}
+
+Cause from_unrepeated_op(const Case& found) {
+  return {
+      "did-not-recur",
+      format("{} gave {}{}, but a replay of the step from the same inputs and random numbers did not. That "
+             "points at a nondeterministic kernel, a race, memory that was changed outside torch, or faulty "
+             "hardware",
+             found.site().op, found.value(), found.share()),
+      "run again from a checkpoint at the default level, with torch.use_deterministic_algorithms(True); if "
+      "one machine keeps failing, test its memory"};
+}
+
 Cause from_unknown_rank(const Case& found) {
   return {"received-from-another-rank",
           format("{} arrived by {}{}, and no trace here says which rank sent it", found.value(),
@@ -375,6 +394,8 @@ std::string Case::share() const {
 
 Cause cause_of(const Case& found) {
   if (found.birth.kind == BirthKind::kUnrecorded) return from_unrecorded_op(found);
+  if (found.birth.kind == BirthKind::kUnchecked) return from_unchecked_op(found);
+  if (found.birth.kind == BirthKind::kUnrepeated) return from_unrepeated_op(found);
   if (found.birth.kind == BirthKind::kReceived) return from_unknown_rank(found);
   Cause cause = cause_of_birth(found);
   if (found.circumstance == Circumstance::kScaleCollapse) {

@@ -1,9 +1,9 @@
 whynan_layer(capture
   SOURCES c_api.cc content_hash.cc journal_keeper.cc recorder.cc site_table.cc termination.cc
-    backlog.cc late_op.cc recorder_ranks.cc recorder_remote.cc remote_ops.cc replays.cc value_table.cc values.cc
+    sentinel.cc backlog.cc late_op.cc recorder_ranks.cc recorder_remote.cc remote_ops.cc replays.cc value_table.cc values.cc
     likenesses.cc region.cc
     exhibits.cc
     lookout.cc
   TESTS remote_ops_test.cc
   USES whynan_lineage whynan_analysis)
-install(FILES c_api.h DESTINATION whynan/_native/include/whynan/capture COMPONENT python)
+install(FILES c_api.h sentinel_api.h DESTINATION whynan/_native/include/whynan/capture COMPONENT python)

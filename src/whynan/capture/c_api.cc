@@ -5,6 +5,7 @@
 
 #include "whynan/capture/lanes.h"
 #include "whynan/capture/operand_list.h"
+#include "whynan/capture/sentinel.h"
 
 namespace whynan {
 namespace {
@@ -145,15 +146,24 @@ const WhynanApi* whynan_api() {
             return static_cast<uint8_t>(whynan::dtype_named(name).value_or(DType::kUnknown));
           },
       .new_storage = whynan::new_storage,
-      .clear_storage = [](void* storage) { *static_cast<TrackedStorage*>(storage) = {}; },
+      .clear_storage =
+          [](void* storage) {
+            TrackedStorage& record = *static_cast<TrackedStorage*>(storage) = {};
+            if (whynan::Sentinel::has_rested()) record.arrival_kind = whynan::BirthKind::kUnchecked;
+          },
       .before = whynan::before,
       .after = whynan::after,
       .failed = whynan::failed,
       .exchange = whynan::exchange,
       .unwatched = whynan::unwatched,
       .host_device = []() -> uint8_t { return whynan::host_deferral() > 0 ? 1 : 0; },
-      .use_pool = [](int (*threads)(),
-                     whynan::ParallelFor pool) { whynan::Recorder::instance().use_pool(threads, pool); },
+      .use_pool =
+          [](int (*threads)(), whynan::ParallelFor pool) {
+            whynan::Recorder::instance().use_pool(threads, pool);
+            whynan::Sentinel::instance().pool_threads = threads;
+            whynan::Sentinel::instance().parallel_for = pool;
+          },
+      .sentinel = whynan::Sentinel::api,
   };
   return &kApi;
 }

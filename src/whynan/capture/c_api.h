@@ -61,6 +61,8 @@ struct WhynanPeers {
   int64_t tag;
 };
 
+struct WhynanSentinelApi;
+
 // No function throws. Any thread may call them.
 struct WhynanApi {
   uint8_t (*dtype_named)(const char* name);  // 0 for a type that whynan cannot read
@@ -78,6 +80,7 @@ struct WhynanApi {
   // The host's thread pool, for large tensors.
   void (*use_pool)(int (*threads)(),
                    void (*parallel_for)(int count, void (*task)(void*, int), void* context));
+  const WhynanSentinelApi* (*sentinel)();
 };
 
 const WhynanApi* whynan_api();

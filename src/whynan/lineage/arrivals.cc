@@ -97,7 +97,11 @@ void Arrivals::adopt(const Operand& operand, ValueClass kind, const Moment& now)
   LiveBirth birth{.record = describe_birth(operand.view, health, kind, *position),
                   .loaded = hints.loads_weights};
   birth.record.kind = storage.arrival_kind;
-  if (storage.arrival_kind == BirthKind::kExternal) {
+  // With no op to go by, -inf alone among finite values is far more often a mask than a fault.
+  const bool may_be_mask = kind == kNegInf && !health.has_nan && !health.has_pos_inf && health.finite() > 0;
+  if (storage.arrival_kind == BirthKind::kUnchecked) {
+    if (may_be_mask || is_written_out(kind, health, hints)) birth.record.kind = BirthKind::kLiteral;
+  } else if (storage.arrival_kind == BirthKind::kExternal) {
     const double value = first_value_of(operand, kind, *position);
     if (is_written_out(kind, health, hints)) {
       birth.record.kind = BirthKind::kLiteral;

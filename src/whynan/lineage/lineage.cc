@@ -159,9 +159,8 @@ void Lineage::introduce(const OpCall& call) {
     if (storage.arrival.site != 0) continue;  // another view of memory that is already known
     storage.producer = call.moment.site;
     storage.arrival = call.moment;
-    if (call.op.is(kAllocates)) {
-      storage.arrival_kind = BirthKind::kUninitialised;
-    } else if (scans_on_arrival(call.op, output)) {
+    storage.arrival_kind = call.op.is(kAllocates) ? BirthKind::kUninitialised : BirthKind::kExternal;
+    if (scans_on_arrival(call.op, output)) {
       arrivals_.scan(output, call.moment);
       if (storage.taint) suspicion_ = true;
     }
@@ -266,7 +265,9 @@ void Lineage::judge(SinkKind kind, const Moment& now, std::span<Operand> tensors
     const Operand& tensor = tensors[index];
     harm_.inspect_indices(tensor, now);
     if (!tensor.has_values()) continue;
-    const bool is_due = kind != SinkKind::kEscape || !tensor.storage->receipts.empty();
+    const BirthKind arrival = tensor.storage->arrival_kind;
+    const bool is_due = kind != SinkKind::kEscape || !tensor.storage->receipts.empty() ||
+                        arrival == BirthKind::kUnchecked || arrival == BirthKind::kUnrepeated;
     if ((!tensor.storage->scanned || tensor.is_remote()) && is_due) arrivals_.scan(tensor, now);
     arrivals_.collect(tensor, index, now, sources);
   }

@@ -1,0 +1,54 @@
+#pragma once
+
+#include "tape.h"
+
+// The level `sentinel`. Ops go to a tape, unchecked, until a sink is bad. Then the tape is replayed, and
+// every op is watched until all is calm. What follows a backward pass is watched too, except an ordinary
+// optimizer. No function here may be called with the GIL.
+namespace whynan::torch_adapter::sentinel {
+
+using Tensors = c10::ArrayRef<at::Tensor>;
+
+inline std::atomic<bool> is_on = false;
+
+void start(bool on);
+// From now on every op is watched, as at the level `ops`.
+void stand_down(const char* why);
+// Replays the tape, whatever the sinks hold.
+void wake();
+
+// Each is false if a tensor is bad. Its values then have their origins.
+bool check(Tensors sinks);
+bool before_backward(Tensors roots);
+bool after_backward(Tensors gradients, bool keeps_graph);
+bool after_update(Tensors weights, Tensors state);
+
+// True if the update runs unwatched, in which case `after_update` must follow.
+bool before_update(Tensors weights, bool is_ordinary);
+// Between steps: goes back to the tape, if that is safe.
+void rest();
+// Checks what the tape's ops have written, and ends it.
+void settle();
+void before_collective(const Arguments& arguments);
+
+// One op: taped if the sentinel rests, and else a WatchedCall.
+class Call {
+ public:
+  Call(const c10::OperatorHandle& op, const Arguments& arguments, ThreadState& thread);
+
+  void finish(Results results);
+  void fail(const c10::Error& error);
+
+ private:
+  bool start_taping();
+  void finish_taping(Results results);
+  void finish_watching(Results results);
+
+  const c10::OperatorHandle& op_;
+  const Arguments& arguments_;
+  std::optional<WatchedCall> watched_;
+  std::optional<OpScope> taped_;
+  Tape::Preparation preparation_;
+};
+
+}  // namespace whynan::torch_adapter::sentinel

@@ -1,0 +1,113 @@
+#include "sentinel_module.h"
+// Python.h comes first.
+#include <ATen/PythonTorchFunctionTLS.h>
+
+#include "sentinel.h"
+
+namespace whynan::torch_adapter {
+namespace {
+
+PyTypeObject* tensor_type = nullptr;
+
+// Adds a tensor, or those in a list, a tuple or a dict's values.
+void gather(PyObject* object, std::vector<at::Tensor>& tensors, int depth) {
+  if (PyObject_TypeCheck(object, tensor_type) != 0) {
+    static PyObject* const name = PyUnicode_InternFromString("_cdata");
+    PyObject* address = PyObject_GetAttr(object, name);
+    if (address == nullptr) return PyErr_Clear();
+    auto* impl = static_cast<c10::TensorImpl*>(PyLong_AsVoidPtr(address));
+    Py_DECREF(address);
+    tensors.emplace_back(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl));
+  } else if (depth > 0 && (PyList_Check(object) || PyTuple_Check(object))) {
+    for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(object); ++index)
+      gather(PySequence_Fast_GET_ITEM(object, index), tensors, depth - 1);
+  } else if (depth > 0 && PyDict_Check(object)) {
+    PyObject* value = nullptr;
+    for (Py_ssize_t place = 0; PyDict_Next(object, &place, nullptr, &value) != 0;)
+      gather(value, tensors, depth - 1);
+  }
+}
+
+std::vector<at::Tensor> tensors_in(PyObject* object) {
+  // A subclass would see each read of an attribute.
+  using at::impl::PythonTorchFunctionTLS;
+  const auto state = PythonTorchFunctionTLS::get_disabled_state();
+  PythonTorchFunctionTLS::set_disabled_state(at::impl::TorchFunctionDisabledState::ALL_DISABLED);
+  std::vector<at::Tensor> tensors;
+  constexpr int kMostDepth = 3;
+  gather(object, tensors, kMostDepth);
+  PythonTorchFunctionTLS::set_disabled_state(state);
+  return tensors;
+}
+
+template <class Work>
+PyObject* without_gil(const Work& work) {
+  bool result = false;
+  try {
+    const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> released(PyEval_SaveThread(),
+                                                                            PyEval_RestoreThread);
+    result = work();
+  } catch (const std::exception& error) {
+    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
+  }
+  return PyBool_FromLong(result ? 1 : 0);
+}
+
+// Only whynan calls these, and always with the right arguments.
+using Given = PyObject* const*;
+
+template <PyObject* (*kFunction)(Given)>
+PyMethodDef method(const char* name) {
+  const auto call = +[](PyObject*, Given given, Py_ssize_t) { return kFunction(given); };
+  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)), METH_FASTCALL, nullptr};
+}
+
+template <void (*kFunction)()>
+PyObject* with_nothing(Given /*given*/) {
+  return without_gil([] { return kFunction(), true; });
+}
+
+template <bool (*kFunction)(sentinel::Tensors)>
+PyObject* with_tensors(Given given) {
+  return without_gil([tensors = tensors_in(given[0])] { return kFunction(tensors); });
+}
+
+template <bool (*kFunction)(sentinel::Tensors, bool)>
+PyObject* with_tensors_and_flag(Given given) {
+  return without_gil(
+      [tensors = tensors_in(given[0]), flag = given[1] == Py_True] { return kFunction(tensors, flag); });
+}
+
+PyObject* start_sentinel(Given given) {
+  tensor_type = reinterpret_cast<PyTypeObject*>(given[0]);
+  return without_gil([on = given[1] == Py_True] { return sentinel::start(on), true; });
+}
+
+PyObject* stand_down(Given given) {
+  return without_gil([why = PyUnicode_AsUTF8(given[0])] { return sentinel::stand_down(why), true; });
+}
+
+PyObject* after_update(Given given) {
+  return without_gil([weights = tensors_in(given[0]), state = tensors_in(given[1])] {
+    return sentinel::after_update(weights, state);
+  });
+}
+
+}  // namespace
+
+PyMethodDef* sentinel_methods() {
+  static std::array methods{method<start_sentinel>("start_sentinel"),
+                            method<stand_down>("stand_down"),
+                            method<with_nothing<sentinel::wake>>("wake"),
+                            method<with_nothing<sentinel::rest>>("rest"),
+                            method<with_nothing<sentinel::settle>>("settle"),
+                            method<with_tensors<sentinel::check>>("check"),
+                            method<with_tensors<sentinel::before_backward>>("before_backward"),
+                            method<with_tensors_and_flag<sentinel::after_backward>>("after_backward"),
+                            method<with_tensors_and_flag<sentinel::before_update>>("before_update"),
+                            method<after_update>("after_update"),
+                            PyMethodDef{}};
+  return methods.data();
+}
+
+}  // namespace whynan::torch_adapter

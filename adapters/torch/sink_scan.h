@@ -1,0 +1,15 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "whynan/capture/sentinel_api.h"
+
+namespace whynan::torch_adapter {
+
+// Checks the floating-point ones among plain tensors. Those on a device take a few launches, and one wait.
+bool are_sound(WhynanLook look, c10::ArrayRef<at::Tensor> tensors);
+
+// See WhynanSentinelApi::account_for.
+bool account_for(const at::Tensor& tensor, bool was_replayed);
+
+}  // namespace whynan::torch_adapter

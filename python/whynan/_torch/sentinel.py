@@ -1,0 +1,115 @@
+"""The level `sentinel`: tells the adapter where passes and updates begin and end."""
+
+from __future__ import annotations
+
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import optim
+
+from whynan._core import Sink, recorder
+from whynan._patches import guest
+from whynan._torch.capture import Capture
+from whynan._torch.sinks import Sinks
+
+if TYPE_CHECKING:
+    from whynan._session import Session
+
+# With moderate gradients and an epsilon, these cannot make a value that is not finite.
+_ORDINARY = {optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, optim.RAdam}
+_ORDINARY |= {optim.RMSprop, optim.Adagrad, optim.Adadelta}
+_LARGEST_RATE = 1e6
+_LEAST_EPSILON = 1e-20
+
+
+class SentinelSinks(Sinks):
+    """Checks each sink before it is judged, so that a bad one gets its origins from a replay."""
+
+    def __init__(self, session: Session, capture: Capture, adapter: ModuleType) -> None:
+        super().__init__(session, capture)
+        self._adapter = adapter
+        self._hides_update = False
+
+    def install(self) -> None:
+        patches = self._session.patches
+        self._session.settle_hooks.append(guest(self._settle))
+        super().install()
+        patches.replace(torch.autograd, "_engine_run_backward", self._follow_backward)
+        patches.precede(torch.cuda.CUDAGraph, "capture_begin", lambda *_, **__: self.stand_down("CUDA graphs"))
+        self._adapter.start_sentinel(torch.Tensor, True)
+        patches.callback(self._adapter.start_sentinel, torch.Tensor, False)
+
+    def stand_down(self, why: str) -> None:
+        self._adapter.stand_down(why)
+
+    def _may_be_bad(self, tensor: torch.Tensor) -> bool:
+        return not self._adapter.check(tensor) or super()._may_be_bad(tensor)
+
+    def _before_backward(self, roots: Any, *_: Any, **__: Any) -> None:
+        if torch._C._current_graph_task_id() != -1:
+            return
+        if self._adapter.before_backward(roots):
+            super()._before_backward(roots)
+        else:
+            self._judge(Sink.LOSS, "backward", [("", root) for root in roots])
+            self._session.stop_if_faulty()
+
+    def _follow_backward(self, original: Any) -> Any:
+        @guest
+        def after(gradients: Any, retains_graph: bool, creates_graph: bool) -> None:
+            if torch._C._current_graph_task_id() == -1:
+                # Without an optimizer, nothing else would end the tape before the update.
+                keeps_graph = creates_graph or (retains_graph and self._counted is not None)
+                self._adapter.after_backward(gradients, bool(keeps_graph))
+
+        def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            gradients = original(roots, *args, **kwargs)
+            after(gradients, *args[1:3])
+            return gradients
+
+        return run_backward
+
+    def _before_step(self, optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:  # type: ignore[override]
+        has_closure = len(args) > 1 and args[1] is not None or kwargs.get("closure") is not None
+        is_ordinary = not has_closure and _is_ordinary(optimizer)
+        self._hides_update = self._adapter.before_update(_weights_of(optimizer), is_ordinary)
+        if not self._hides_update:
+            super()._before_step(optimizer)
+
+    def after_step(self, optimizer: optim.Optimizer, *_: Any) -> None:
+        if not self._hides_update:
+            super().after_step(optimizer)
+            return
+        self._hides_update = False
+        if not self._adapter.after_update(_weights_of(optimizer), optimizer.state):
+            self._judge_update(optimizer)
+        self._end_step(optimizer)
+
+    def _end_step(self, optimizer: optim.Optimizer) -> None:
+        super()._end_step(optimizer)
+        self._adapter.rest()
+
+    def _settle(self) -> None:
+        # The program may have tested a value in a way that no sink shows, and raised.
+        if isinstance(sys.exc_info()[1] or getattr(sys, "last_value", None), Exception):
+            self._adapter.wake()
+            recorder.crashed()
+        self._adapter.settle()
+
+
+def _weights_of(optimizer: optim.Optimizer) -> list[list[torch.Tensor]]:
+    return [group["params"] for group in optimizer.param_groups]
+
+
+def _is_ordinary(optimizer: optim.Optimizer) -> bool:
+    if type(optimizer) not in _ORDINARY or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return False
+    for group in optimizer.param_groups:
+        rate = group["lr"]
+        if not (isinstance(rate, (int, float)) and abs(rate) < _LARGEST_RATE and group.get("eps", 1) > _LEAST_EPSILON):
+            return False
+        if group.get("centered") or group.get("differentiable"):
+            return False
+    return True
