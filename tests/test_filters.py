@@ -55,7 +55,9 @@ def test_each_op_is_either_checked_or_counted_as_left_out(mode):
         assert len(report["unwatched"]) == 1
 
 
-@pytest.mark.parametrize("options", [{"steps": "5-"}, {"modules": "body.2"}, {"skip_modules": "head"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"steps": "5-"}, {"modules": "body.2"}, {"skip_modules": "head"}], ids=str
+)
 @pytest.mark.parametrize("mode", ["native", "deferred"])
 def test_a_watched_birth_is_followed_through_what_is_left_out(mode, options):
     path = training(5)
@@ -157,7 +159,9 @@ def test_an_argument_beats_the_projects_file():
     path = training()
     Path("pyproject.toml").write_text("[tool.whynan]\nsteps = '100-'\nmodules = ['head']")
     assert watch(path)["verdict"] == "unchecked"
-    assert list(gaps(watch(path, steps=[1, 2]))) == ["ops that the filters left out (steps 1,2, modules head)"]
+    assert list(gaps(watch(path, steps=[1, 2]))) == [
+        "ops that the filters left out (steps 1,2, modules head)"
+    ]
 
 
 def test_filters_reach_a_runtime_that_checks_its_own_results():
@@ -174,3 +178,20 @@ def test_filters_reach_a_runtime_that_checks_its_own_results():
     path.write_text(path.read_text().replace("[4]", "[-4]"))
     report = watch(path, framework="onnxruntime", skip_modules="*")
     assert (report["verdict"], report["findings"][0]["op"]) == ("fault", "sqrt"), report
+
+
+def test_a_librarys_complaint_that_the_program_catches_is_no_fault():
+    path = script("""
+        layer = nn.Linear(1, 1)
+        try:
+            torch.distributions.Normal(0.0, (-torch.ones(())).sqrt())
+        except ValueError:
+            pass
+        for _ in range(120):
+            layer(torch.ones(1))""")
+    assert watch(path, modules="layer")["verdict"] == watch(path)["verdict"] != "fault"
+
+
+def test_the_sentinel_level_names_the_op_whatever_is_left_out():
+    path = training(5)
+    assert_blamed(watch(path, level="sentinel", steps="0-1", modules="head"), path, op="sqrt", step=5)

@@ -50,7 +50,9 @@ OPTIONS = ["--strict-markers", "-W", "error", "--basetemp=base", "--junitxml=res
 
 
 def register():
-    entry = tomllib.loads((TESTS.parent / "pyproject.toml").read_text())["project"]["entry-points"]["pytest11"]
+    entry = tomllib.loads((TESTS.parent / "pyproject.toml").read_text())["project"]["entry-points"][
+        "pytest11"
+    ]
     folder = Path("registered-0.dist-info")
     folder.mkdir()
     (folder / "METADATA").write_text("Name: registered\nVersion: 0\n")

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 from harness import command
+from whynan._watch import _as_text
 
 import whynan
-from whynan._watch import _as_text
 
 TABLE = """\
 [project]
@@ -90,7 +90,10 @@ def test_a_file_without_the_table_never_stops_a_run(text):
 @pytest.mark.parametrize(
     "text, message",
     [
-        ("[tool.whynan]\nstop_on_fault = true", ":2: tool.whynan.stop_on_fault: no such key; the keys are level,"),
+        (
+            "[tool.whynan]\nstop_on_fault = true",
+            ":2: tool.whynan.stop_on_fault: no such key; the keys are level,",
+        ),
         ("[tool.whynan]\nlevel = 'most'", ":2: tool.whynan.level: 'most' is not sentinel, ops or full"),
         ("[tool.whynan]\nstop-on-fault = 'no'", ":2: tool.whynan.stop-on-fault: it must be true or false"),
         ("[tool.whynan]\nmax-trace-size = -1", ":2: tool.whynan.max-trace-size: '-1' is not a size"),
@@ -99,6 +102,7 @@ def test_a_file_without_the_table_never_stops_a_run(text):
         ("[tool.whynan]\nmodules = [0]", ":2: tool.whynan.modules: it must be a string or a list of strings"),
         ("[[tool.whynan]]", ":1: tool.whynan: it must be a table"),
         ("\ufeff[tool.whynan]\r\nsteps = 1-5\r\n", ":2: not valid TOML"),
+        ("[project]\r[tool.whynan]\r", ":1: not valid TOML"),
         ("[tool.whynan\nlevel = 'ops'", ":1: not valid TOML"),
         ("[tool]\nwhynan.level = ops", ":2: not valid TOML"),
         ("[tool.whynan]".encode("utf-16"), ":1: not valid TOML"),
@@ -133,4 +137,7 @@ def test_a_bad_argument_is_named(name, value):
 
 
 def test_ranges_of_python_keep_their_meaning():
-    assert _as_text([3, range(10, 20), range(0, 100, 25), range(9, 0, -4), "500-"]) == "3,10-19,0-75/25,1-9/4,500-"
+    assert (
+        _as_text([3, range(10, 20), range(0, 100, 25), range(9, 0, -4), "500-"])
+        == "3,10-19,0-75/25,1-9/4,500-"
+    )

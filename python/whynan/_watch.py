@@ -124,7 +124,9 @@ def watch(
 
 
 @contextlib.contextmanager
-def watch_with(settings: _core.Settings, out: str | os.PathLike[str] | None, join: bool = False) -> Iterator[Run]:
+def watch_with(
+    settings: _core.Settings, out: str | os.PathLike[str] | None, join: bool = False
+) -> Iterator[Run]:
     outer = _session.current
     session = outer or _session.Session(
         _core.create_run_folder(Path(out) if out else "", join).absolute(), "", settings

@@ -37,7 +37,9 @@ class SentinelSinks(Sinks):
         self._session.settle_hooks.append(guest(self._settle))
         super().install()
         patches.replace(torch.autograd, "_engine_run_backward", self._follow_backward)
-        patches.precede(torch.cuda.CUDAGraph, "capture_begin", lambda *_, **__: self.stand_down("CUDA graphs"))
+        patches.precede(
+            torch.cuda.CUDAGraph, "capture_begin", lambda *_, **__: self.stand_down("CUDA graphs")
+        )
         self._adapter.start_sentinel(torch.Tensor, True)
         patches.callback(self._adapter.start_sentinel, torch.Tensor, False)
 
@@ -72,7 +74,7 @@ class SentinelSinks(Sinks):
         return run_backward
 
     def _before_step(self, optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:  # type: ignore[override]
-        has_closure = len(args) > 1 and args[1] is not None or kwargs.get("closure") is not None
+        has_closure = (len(args) > 1 and args[1] is not None) or kwargs.get("closure") is not None
         is_ordinary = not has_closure and _is_ordinary(optimizer)
         self._hides_update = self._adapter.before_update(_weights_of(optimizer), is_ordinary)
         if not self._hides_update:
@@ -104,11 +106,19 @@ def _weights_of(optimizer: optim.Optimizer) -> list[list[torch.Tensor]]:
 
 
 def _is_ordinary(optimizer: optim.Optimizer) -> bool:
-    if type(optimizer) not in _ORDINARY or optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+    if (
+        type(optimizer) not in _ORDINARY
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+    ):
         return False
     for group in optimizer.param_groups:
         rate = group["lr"]
-        if not (isinstance(rate, (int, float)) and abs(rate) < _LARGEST_RATE and group.get("eps", 1) > _LEAST_EPSILON):
+        if not (
+            isinstance(rate, (int, float))
+            and abs(rate) < _LARGEST_RATE
+            and group.get("eps", 1) > _LEAST_EPSILON
+        ):
             return False
         if group.get("centered") or group.get("differentiable"):
             return False

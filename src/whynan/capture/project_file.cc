@@ -6,6 +6,8 @@
 #include <re2/re2.h>
 #include <toml++/toml.h>
 
+#include <algorithm>
+
 #include "whynan/base/error.h"
 #include "whynan/base/file.h"
 #include "whynan/capture/settings.h"
@@ -27,10 +29,11 @@ std::filesystem::path nearest_project_file(const std::filesystem::path& start) {
 
 // For text that cannot be parsed, which is our concern only if it was meant for us.
 bool seems_to_have_our_table(std::string_view bytes) {
-  static const RE2 kTable(R"((?m)^[^\w#\n]*tool["'\s]*(?:\.|\][^\[]*^)["'\s]*whynan["' \t\r]*(?:[\].=]|$))",
+  static const RE2 kTable(R"((?m)^[^\w#\n]*tool["'\s]*(?:\.|\][^\[]*^)["'\s]*whynan["' \t]*(?:[\].=]|$))",
                           RE2::Latin1);
   std::string text(bytes);
   std::erase(text, '\0');  // as in UTF-16
+  std::replace(text.begin(), text.end(), '\r', '\n');
   return RE2::PartialMatch(text, kTable);
 }
 

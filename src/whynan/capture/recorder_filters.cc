@@ -27,7 +27,7 @@ bool Recorder::can_skip(const CapturedOp& op, const OpCall& call) {
     if (scope_.has_step(call.moment.step) || !std::all_of(op.outputs.begin(), op.outputs.end(), is_remote))
       return false;
   }
-  return !must_follow(call, !lineage_.weights_are_ruined());
+  return !must_follow(call, hints(call.moment.site), !lineage_.weights_are_ruined());
 }
 
 bool Recorder::skip(const CapturedOp& op) {

@@ -15,11 +15,11 @@ std::string shortened(const std::string& text) {
   return text.size() <= kLongest ? text : fmt::format("{:.{}}…", text, kLongest);
 }
 
-bool is_sink_or_test(const OpCall& call) {
+bool is_sink_or_test(const OpCall& call, const SiteHints& hints) {
   using namespace op_flag;
-  if (call.op.is(kEscapes | kDecides | kTests)) return true;
-  if (call.op.is(kCompares))  // x != x
-    return call.inputs.size() == 2 && call.inputs[0].storage == call.inputs[1].storage;
+  if (call.op.is(kEscapes | kDecides | kTests | kReplaces)) return true;
+  if (call.op.is(kCompares))  // by a library that checks its arguments, or as x != x
+    return hints.validates || (call.inputs.size() == 2 && call.inputs[0].storage == call.inputs[1].storage);
   // A copy in place has its target first.
   const std::span<Operand> results = call.outputs.empty() ? call.inputs : call.outputs;
   return call.op.is(kCasts) && !results.empty() && !is_inexact(results[0].view.dtype);
@@ -91,8 +91,8 @@ std::vector<std::string> Scope::misses(int64_t last_step, bool trains) const {
   return lines;
 }
 
-bool must_follow(const OpCall& call, bool follows_origins) {
-  if (Lineage::skips_check(call.op) || call.exchange != nullptr || is_sink_or_test(call)) return true;
+bool must_follow(const OpCall& call, const SiteHints& hints, bool follows_origins) {
+  if (Lineage::skips_check(call.op) || call.exchange != nullptr || is_sink_or_test(call, hints)) return true;
   if (!follows_origins) return false;
   const auto matters_as_input = [](const Operand& input) {
     return may_have_origins(input) || (input.written && input.storage != nullptr &&

@@ -38,7 +38,7 @@ class Scope {
 };
 
 // Whether lineage needs an op that the filters leave out: it is a sink, or may move a known non-finite value.
-bool must_follow(const OpCall& call, bool follows_origins);
+bool must_follow(const OpCall& call, const SiteHints& hints, bool follows_origins);
 
 // After an op has written `output` with no check.
 void mark_unchecked(const Operand& output, const Moment& now);
