@@ -195,3 +195,8 @@ def test_a_librarys_complaint_that_the_program_catches_is_no_fault():
 def test_the_sentinel_level_names_the_op_whatever_is_left_out():
     path = training(5)
     assert_blamed(watch(path, level="sentinel", steps="0-1", modules="head"), path, op="sqrt", step=5)
+
+
+def test_an_infinite_loss_that_nobody_watched_is_no_mask():
+    path = script("(nn.Linear(1, 1)(torch.ones(1)) + 1e30).square().sum().backward()")
+    assert_unseen(watch(path, modules="Linear"), 0)

@@ -100,7 +100,8 @@ void Arrivals::adopt(const Operand& operand, ValueClass kind, const Moment& now)
   // With no op to go by, -inf alone among finite values is far more often a mask than a fault.
   const bool may_be_mask = kind == kNegInf && !health.has_nan && !health.has_pos_inf && health.finite() > 0;
   if (storage.arrival_kind == BirthKind::kUnchecked) {
-    if (may_be_mask || is_written_out(kind, health, hints)) birth.record.kind = BirthKind::kLiteral;
+    const bool is_named = kind == kNan ? hints.names_nan : hints.names_infinity;
+    if (is_named || (may_be_mask && moment.phase == Phase::kForward)) birth.record.kind = BirthKind::kLiteral;
   } else if (storage.arrival_kind == BirthKind::kExternal) {
     const double value = first_value_of(operand, kind, *position);
     if (is_written_out(kind, health, hints)) {
