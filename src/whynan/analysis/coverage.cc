@@ -27,7 +27,7 @@ void add_gap(std::vector<Gap>& gaps, const Gap& gap) {
 
 void add_ending(const Run& run, Report& report) {
   report.program_status = run.exit_status;
-  if (!run.exit_status) report.cut_short = "it was killed, or is still going";
+  if (!run.exit_status && !report.is_running) report.cut_short = "it was killed";
   if (run.signal != 0) {
     report.cut_short = fmt::format("the program ended on signal {} ({})", run.signal,
                                    strsignal(static_cast<int>(run.signal)));
@@ -37,8 +37,9 @@ void add_ending(const Run& run, Report& report) {
 void add_lost_ranks(const AnalysisOptions& options, Report& report) {
   const Roll& roll = report.ranks;
   if (!roll.missing.empty()) {
-    const char* advice =
-        options.has_all_machines ? "no trace was found" : "give whynan explain every machine's folder";
+    const char* advice = !options.has_all_machines ? "give whynan explain every machine's folder"
+                         : report.is_running       ? "no trace was found yet"
+                                                   : "no trace was found";
     report.unwatched.push_back(
         {fmt::format("{}: {}", rank_list(roll.missing), advice), 1, options.has_all_machines});
   }
@@ -46,7 +47,7 @@ void add_lost_ranks(const AnalysisOptions& options, Report& report) {
     return rank_list(ranks) + (ranks.size() == 1 ? " was" : " were");
   };
   std::vector<std::string> parts;
-  if (!roll.killed.empty()) parts.push_back(was(roll.killed) + " killed or still running");
+  if (!roll.killed.empty()) parts.push_back(was(roll.killed) + " killed");
   if (!roll.terminated.empty()) parts.push_back(was(roll.terminated) + " ended by SIGTERM");
   if (!parts.empty()) report.cut_short = fmt::format("{}", fmt::join(parts, "; "));
 }
@@ -62,7 +63,7 @@ Roll call_roll(const Trace& trace) {
     if (journal.process.ranks <= 0) continue;
     roll.count = std::clamp(journal.process.ranks, roll.count, kMostRanks);
     present.insert(journal.process.rank);
-    if (!journal.progress.finished)
+    if (!journal.progress.finished && !journal.is_running)
       (journal.progress.terminated ? terminated : killed).insert(journal.process.rank);
   }
   for (int64_t rank = 0; rank < roll.count; ++rank) {
@@ -74,9 +75,11 @@ Roll call_roll(const Trace& trace) {
 }
 
 void add_coverage(const Trace& trace, const AnalysisOptions& options, Report& report) {
+  report.is_running = trace.is_running;
   for (const auto& [key, journal] : trace.journals) {
     const Progress& progress = journal.progress;
     report.ops += progress.ops;
+    report.thinned_events += progress.thinned_events;
     report.steps = std::max(report.steps, progress.steps);
     report.has_ranks = report.has_ranks || journal.process.rank != 0 || journal.process.ranks > 1;
     for (const Gap& gap : progress.gaps) add_gap(report.unwatched, gap);
@@ -84,13 +87,16 @@ void add_coverage(const Trace& trace, const AnalysisOptions& options, Report& re
       add_gap(report.unwatched, {"events that were checked but not stored", progress.lost_events});
     // Pools end their forked workers by signal as a matter of course, and idle helpers outlive the program.
     const bool is_idle = progress.ops == 0 && trace.run && trace.run->exit_status == 0;
-    if (!progress.finished && !journal.process.forked && !is_idle) {
+    if (!progress.finished && !journal.is_running && !journal.process.forked && !is_idle) {
       report.cut_short = fmt::format("process {} did not finish", journal.process.pid);
     }
   }
   for (const Gap& gap : trace.damage) add_gap(report.unwatched, gap);
-  if (report.ops == 0 && !trace.replay)
-    report.unwatched.push_back({"the whole program: no op of a supported framework was seen", 1, true});
+  if (report.ops == 0 && !trace.replay) {
+    const char* yet = report.is_running ? " yet" : "";
+    report.unwatched.push_back(
+        {fmt::format("the whole program: no op of a supported framework was seen{}", yet), 1, true});
+  }
   if (trace.run) add_ending(*trace.run, report);
   add_lost_ranks(options, report);
 }

@@ -10,6 +10,7 @@
 #include "whynan/analysis/diff_story.h"
 #include "whynan/analysis/phrases.h"
 #include "whynan/analysis/tensor_table.h"
+#include "whynan/trace/run_folder.h"
 
 namespace whynan {
 namespace {
@@ -43,20 +44,22 @@ Roster roster_of(const Trace& trace) {
   return roster;
 }
 
-std::filesystem::path segment_of(const Trace& trace, const std::string& process, int64_t number) {
+std::filesystem::path segment_of(const Trace& trace, const std::string& process, int number) {
   const auto home = trace.homes.find(process);
-  return (home != trace.homes.end() ? home->second : trace.folder) /
-         format("{}.{:06}.events", process, number);
+  return segment_path(home != trace.homes.end() ? home->second : trace.folder, process, number);
 }
 
 bool lacks_beginning(const Trace& trace, const std::string& process) {
   std::error_code error;
-  return !trace.replay && !std::filesystem::exists(segment_of(trace, process, 0), error);
+  // Thinning merges segments, and marks its own holes.
+  if (trace.replay || trace.journals.at(process).progress.thinned_events > 0) return false;
+  return !std::filesystem::exists(segment_of(trace, process, 0), error);
 }
 
 // Once its events have been read.
-bool was_thinned(const Trace& trace, const std::string& process) {
-  int64_t number = 0;
+bool lacks_segments(const Trace& trace, const std::string& process) {
+  if (trace.replay || trace.journals.at(process).progress.thinned_events > 0) return false;
+  int number = 0;
   for (const auto& [folder, files] : trace.segments) {
     for (const std::filesystem::path& file : files) {
       if (file.filename().string().starts_with(process + ".") && file != segment_of(trace, process, number++))
@@ -124,10 +127,11 @@ class Differ {
     if (options.skips_gradients)
       report_.unwatched.push_back({"the gradients, since the loss scales differ", 1});
     for (const Side* side : {&a, &b}) {
-      if (was_thinned(side->trace, side->process))
+      if (lacks_segments(side->trace, side->process))
         side->trace.damage.push_back({"some segments of its events are missing", 1});
     }
-    add_partings(comparison, worker);
+    const int64_t whole_until = std::min(a.first_hole.value_or(INT64_MAX), b.first_hole.value_or(INT64_MAX));
+    add_partings(comparison, worker, whole_until);
     if (!worker.is_pooled) add_warnings(comparison, worker);
     for (const auto& [spot, site] : comparison.sites) add_row(*spot, site);
     trim_rows();
@@ -152,7 +156,7 @@ class Differ {
     ranked_.push_back({order, std::move(finding), worker.is_pooled});
   }
 
-  void add_partings(const Comparison& comparison, const Worker& worker) {
+  void add_partings(const Comparison& comparison, const Worker& worker, int64_t whole_until) {
     const auto& all = comparison.partings;
     const bool any_is_awake =
         std::any_of(all.begin(), all.end(), [](const auto& one) { return !one->is_dormant; });
@@ -168,8 +172,19 @@ class Differ {
       // Its numbers may have left the runtime and come back, as the indices of a shuffle do.
       if (!unused_draw.empty() && finding.cause.starts_with("different-"))
         finding.explanation += format("; before that, {} drew other numbers", unused_draw);
+      if (finding.step > whole_until) allow_for_thinning(comparison, whole_until, finding);
       add(std::move(finding), worker, parting->ops[1].position);
     }
+  }
+
+  static void allow_for_thinning(const Comparison& comparison, int64_t whole_until, Finding& finding) {
+    finding.inferred = true;
+    finding.explanation +=
+        format("; steps after {} were thinned, so the runs may have parted earlier, and elsewhere", whole_until);
+    finding.fix = "record both runs with a larger --max-trace-size, or for fewer steps";
+    // Rounding grows from step to step, and could not be followed through those.
+    if (comparison.first_inexact && comparison.first_inexact->ops[1].event.step < finding.step)
+      finding.severity = Severity::kWarning;
   }
 
   void add_warnings(const Comparison& comparison, const Worker& worker) {
@@ -219,6 +234,9 @@ class Differ {
     for (const Gap& gap : own.unwatched)
       report_.unwatched.push_back(
           {format("in {}, {}", kRuns[side], gap.what), gap.count, gap.whole || has_lost});
+    if (own.thinned_events > 0)
+      report_.unwatched.push_back({format("in {}, events that were thinned", kRuns[side]), own.thinned_events, true});
+    report_.is_running = report_.is_running || own.is_running;
     if (!own.cut_short.empty())
       report_.cut_short +=
           format("{}in {}, {}", report_.cut_short.empty() ? "" : "; ", kRuns[side], own.cut_short);

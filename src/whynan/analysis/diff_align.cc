@@ -72,6 +72,11 @@ class OpStream {
     return index < ahead_.size() ? &ahead_[index] : nullptr;
   }
   void pop() { ahead_.pop_front(); }
+  // Whether what this side ran in `step` was thinned away, if nothing before its next op is of that step.
+  bool has_lost(int64_t step) {
+    const RanOp* next = peek(0);
+    return next == nullptr ? is_in_hole_ : next->follows_hole && step < next->event.step.value_or(0);
+  }
 
  private:
   void fetch() {
@@ -96,13 +101,22 @@ class OpStream {
     std::unordered_map<uint32_t, const Spot*> spots;
     std::vector<RanOp> batch;
     int64_t position = 0;
+    int64_t last_step = 0;
+    std::optional<int64_t> broken_step;  // with its beginning gone, the rest of a step cannot be aligned
+    const EventHandler take = [&](const Journal& journal, const Event& event) {
+      if (broken_step && event.step.value_or(0) <= *broken_step) return true;
+      const Spot*& spot = spots[event.site];
+      if (spot == nullptr) spot = &side.spots.emplace_back(spot_of(journal, event.site));
+      last_step = event.step.value_or(0);
+      batch.push_back({spot, event, position++, std::exchange(is_in_hole_, false)});
+      for (Output& output : batch.back().event.outputs) output.histogram.reset();
+      return batch.size() < kBatch || hand_over(batch, false);
+    };
     try {
-      walk_events(side.trace, side.process, [&](const Journal& journal, const Event& event) {
-        const Spot*& spot = spots[event.site];
-        if (spot == nullptr) spot = &side.spots.emplace_back(spot_of(journal, event.site));
-        batch.push_back({spot, event, position++});
-        for (Output& output : batch.back().event.outputs) output.histogram.reset();
-        return batch.size() < kBatch || hand_over(batch, false);
+      walk_events(side.trace, side.process, take, [&](int64_t step) {
+        if (!side.first_hole) side.first_hole = last_step;
+        broken_step = step;
+        is_in_hole_ = true;
       });
     } catch (...) {
       hand_over(batch, true);
@@ -115,6 +129,7 @@ class OpStream {
   std::condition_variable changed_;
   std::vector<RanOp> ready_;
   bool is_over_ = false;
+  bool is_in_hole_ = false;  // the reader's, until it is done
   std::deque<RanOp> ahead_;
   std::future<void> reader_;  // last, so that it is joined first
 };
@@ -147,6 +162,7 @@ class Aligner {
     while (peek(0, 0) != nullptr && peek(1, 0) != nullptr) {
       const RanOp& a = *peek(0, 0);
       const RanOp& b = *peek(1, 0);
+      if (drop_if_lost(0) || drop_if_lost(1)) continue;
       if (has_no_place(a) || has_no_place(b)) {
         take_alone(has_no_place(a) ? 0 : 1, 1);
       } else if (step_of(a) != step_of(b)) {
@@ -162,12 +178,21 @@ class Aligner {
       }
     }
     for (const size_t side : {0, 1}) {
-      while (peek(side, 0) != nullptr) take_alone(side, 1);
+      while (peek(side, 0) != nullptr) {
+        if (!drop_if_lost(side)) take_alone(side, 1);
+      }
     }
   }
 
  private:
   const RanOp* peek(size_t side, size_t index) { return streams_[side].peek(index); }
+
+  // An op whose counterpart was thinned is no difference.
+  bool drop_if_lost(size_t side) {
+    const bool is_lost = streams_[1 - side].has_lost(step_of(*peek(side, 0)));
+    if (is_lost) streams_[side].pop();
+    return is_lost;
+  }
 
   void take_alone(size_t side, size_t count) {
     for (; count > 0; --count) {

@@ -42,6 +42,7 @@ struct RanOp {
   const Spot* spot = nullptr;
   Event event;
   int64_t position = 0;  // in its process
+  bool follows_hole = false;  // the events before it were thinned
 };
 
 // One process of a run. Its ops point into `spots`.
@@ -49,6 +50,7 @@ struct Side {
   Trace& trace;
   std::string process;
   std::deque<Spot> spots;
+  std::optional<int64_t> first_hole;  // the last step before any events are missing
 };
 
 class AlignedOps {
@@ -60,7 +62,7 @@ class AlignedOps {
 };
 
 // Hands over each side's ops in their order. With `skips_first_step`, it starts at the first step that both
-// sides hold from its beginning.
+// sides hold from its beginning. It leaves out the steps that were thinned from either side.
 void align(Side& a, Side& b, bool skips_first_step, AlignedOps& out);
 
 }  // namespace whynan::diff

@@ -8,11 +8,14 @@
 // For analyses that follow values through all the events of a run.
 namespace whynan {
 
-// Streams one process of a stored, abridged or imported trace, with all its sites.
-inline void walk_events(Trace& trace, const std::string& process, const EventHandler& handle) {
+// Streams one process of a stored, abridged or imported trace, with all its sites. Where events were thinned,
+// `on_hole` gets the step of the last of them.
+inline void walk_events(Trace& trace, const std::string& process, const EventHandler& handle,
+                        const std::function<void(int64_t)>& on_hole = {}) {
   if (trace.replay) return trace.replay(handle);
   const Journal journal = unabridged(trace, process);
   read_events(trace, process, [&](const Record& record) {
+    if (const auto* hole = std::get_if<Progress>(&record); hole != nullptr && on_hole) on_hole(hole->steps);
     const auto* event = std::get_if<Event>(&record);
     return event == nullptr || handle(journal, *event);
   });

@@ -25,7 +25,7 @@ bool is_state(SinkKind kind) { return kind == kWeight || kind == kOptimizerState
 
 }  // namespace
 
-Judge::Judge(const Journal& journal, bool live) : journal_(journal), live_(live) {
+Judge::Judge(const Journal& journal, bool live) : journal_(journal), live_(live || journal.is_running) {
   for (const LossScale& scale : journal.loss_scales) {
     if (scale.skipped) skipped_steps_.insert(scale.step);
   }

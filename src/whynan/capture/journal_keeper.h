@@ -1,10 +1,12 @@
 #pragma once
 
 #include <chrono>
+#include <mutex>
 #include <set>
 
 #include "whynan/capture/lookout.h"
 #include "whynan/capture/site_table.h"
+#include "whynan/capture/ticker.h"
 #include "whynan/trace/journal.h"
 #include "whynan/trace/writer.h"
 
@@ -20,6 +22,7 @@ struct RecordingOptions {
 };
 
 // Decides what of one process's recording is written and when, and keeps the journal in memory too.
+// Its callers take turns; its own thread writes out what they leave behind when they pause.
 class JournalKeeper {
  public:
   JournalKeeper(const SiteTable& sites, const RecordingOptions& options, bool forked);
@@ -28,7 +31,7 @@ class JournalKeeper {
   void note_termination();
   void add_event(const EventView& event);
   void add_event(const Event& event);
-  void count_ops(int64_t count) { progress_.ops += count; }
+  void count_ops(int64_t count);
   // A repeated birth is only counted, unless it reaches a sink.
   void count_birth(const Birth& birth);
   void add_sink(const Birth& birth, Sink sink);
@@ -50,19 +53,28 @@ class JournalKeeper {
  private:
   struct Repeats {
     int64_t count = 0;
-    int64_t last_step = 0;
+    int64_t last_step = 0;  // that was written
+    int64_t last_seen = 0;
+    int64_t streak = 0;  // of steps in a row
+    int64_t pause = 0;   // in steps, before the next is written
   };
 
   void add(const Record& record);
   [[nodiscard]] Progress totals() const;
   void count_op();
+  void note_change();
+  void write_out();
+  void tick(bool is_last);
+  bool admits(const Birth& birth, const Sink& sink);
   void define_site(uint32_t id);
   void add_birth(const Birth& birth);
 
   const SiteTable& sites_;
+  int64_t max_trace_bytes_;
+  mutable std::mutex mutex_;  // against the ticker alone, and never held while the lookout runs
   TraceWriter writer_;
   Process process_;
-  std::string encoded_journal_ = begin_block("");  // one block of memory, for the reason that SiteTable gives
+  std::string encoded_journal_;  // one block of memory, for the reason that SiteTable gives
   Progress progress_;
   std::vector<bool> defined_sites_;
   std::vector<bool> defined_stacks_;
@@ -72,7 +84,14 @@ class JournalKeeper {
   std::chrono::steady_clock::time_point next_flush_;
   int64_t events_ = 0;
   bool step_matters_ = false;
+  bool has_changed_ = false;  // since it was last written out
+  int64_t alerts_ = 0;
+  int64_t loss_scales_ = 0;
+  std::optional<double> lowest_scale_;
+  std::optional<LossScale> withheld_scale_;
+  bool awaits_pardon_ = false;  // a sink was written since the last loss scale
   Lookout lookout_;
+  Ticker ticker_;  // last, so that it stops first
 };
 
 }  // namespace whynan

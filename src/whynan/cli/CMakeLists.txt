@@ -1,5 +1,6 @@
 add_executable(whynan_cli child.cc diff.cc explain.cc export.cc inspect.cc instrument.cc main.cc output.cc python_schema.cc
-  report.cc run.cc scan.cc serve.cc strip.cc)
+  report.cc run.cc scan.cc serve.cc strip.cc
+  runs.cc)
 set_target_properties(whynan_cli PROPERTIES OUTPUT_NAME whynan)
 target_compile_definitions(whynan_cli PRIVATE WHYNAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(whynan_cli PRIVATE whynan_comparison whynan_report whynan_conversions whynan_debug_ops whynan_inspect

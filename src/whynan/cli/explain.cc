@@ -13,6 +13,8 @@ int explain(const ExplainOptions& options) {
     PrecisionAdvice advice = advise_precision(trace, *target);
     report.unwatched.insert(report.unwatched.end(),
                             trace.damage.begin() + static_cast<ptrdiff_t>(known_damage), trace.damage.end());
+    if (report.thinned_events > 0)
+      report.unwatched.push_back({"the fit of " + options.as + " in thinned events", report.thinned_events});
     if (advice.fits.empty()) {
       report.unwatched.push_back({"the fit of " + options.as + ": no magnitudes were recorded", 1});
     } else {

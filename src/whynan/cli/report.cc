@@ -47,7 +47,10 @@ Report report_on(const Options& options) {
   Trace trace = open_job(paths);
   Report report = analyse(trace, {.has_all_machines = true});
   add_history(trace, report);
-  if (target) report.precision = std::make_shared<PrecisionAdvice>(advise_precision(trace, *target));
+  if (!target) return report;
+  report.precision = std::make_shared<PrecisionAdvice>(advise_precision(trace, *target));
+  if (report.thinned_events > 0)
+    report.unwatched.push_back({"the fit of " + options.as + " in thinned events", report.thinned_events});
   return report;
 }
 
@@ -71,7 +74,8 @@ int write_page(const Options& options) {
   const std::string page = to_html(report);
   if (!(std::ofstream(options.out) << page << std::flush)) refuse(options.out, std::strerror(errno));
   for (const std::string& error : report.errors) fmt::print(stderr, "whynan: {}\n", inert(error));
-  fmt::print(stderr, "whynan: wrote {}; the verdict is {}\n", inert(options.out), name_of(report.verdict));
+  fmt::print(stderr, "whynan: wrote {}; the verdict is {}{}\n", inert(options.out), name_of(report.verdict),
+             report.is_running ? " so far: the run is still going" : "");
   return report.errors.empty() ? 0 : kUsageStatus;
 }
 

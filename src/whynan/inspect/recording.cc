@@ -52,7 +52,10 @@ void Recording::note_gaps(const Trace& trace) {
     const Progress& progress = journal.progress;
     for (const Gap& gap : progress.gaps) note("not recorded: " + gap.what);
     if (progress.lost_events > 0) note(counted(progress.lost_events, "op") + " could not be stored");
-    if (!progress.finished && !journal.process.forked) note("a process was killed, or still runs");
+    if (progress.thinned_events > 0)
+      note(counted(progress.thinned_events, "old op") + " thinned out, to keep within --max-trace-size");
+    if (!progress.finished && !journal.process.forked)
+      note(journal.is_running ? "a process still runs" : "a process was killed");
   }
 }
 

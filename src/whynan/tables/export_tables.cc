@@ -96,7 +96,10 @@ class JobExport {
     for (const Gap& gap : trace_.damage) {
       if (known.insert(gap.what).second) gaps.push_back(gap);
     }
-    if (absent_events_ > 0) gaps.push_back({"events of deleted or damaged segments", absent_events_});
+    if (report.thinned_events > 0) gaps.push_back({"old events that were thinned", report.thinned_events});
+    if (absent_events_ > report.thinned_events)
+      gaps.push_back({"events of deleted or damaged segments", absent_events_ - report.thinned_events});
+    if (report.is_running) gaps.push_back({"the rest of the run: it is still going", 1});
     // Their sinks are written at once, so the verdict need not mention them.
     const auto workers = std::count_if(trace_.journals.begin(), trace_.journals.end(), [](const auto& entry) {
       return entry.second.process.forked && !entry.second.progress.finished;

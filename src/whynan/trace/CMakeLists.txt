@@ -1,4 +1,10 @@
 whynan_layer(trace
   SOURCES codec.cc journal.cc reader.cc run_folder.cc writer.cc
+    presence.cc
+    allowance.cc
+    retention.cc
+    thinner.cc
+    old_runs.cc
   TESTS files_test.cc trace_test.cc
+    thinner_test.cc
   USES whynan_base whynan_health)

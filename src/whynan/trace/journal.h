@@ -28,6 +28,7 @@ struct Journal {
   std::map<uint64_t, std::string> reproducers;  // by birth
   Progress progress;
   std::map<uint64_t, Birthplace> born_elsewhere;
+  bool is_running = false;  // its process was, when it was read
 
   void add(Record record);
   // Drops the sites that no birth, sink or alert names.

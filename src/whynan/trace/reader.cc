@@ -9,6 +9,7 @@
 #include "whynan/base/file.h"
 #include "whynan/base/framing.h"
 #include "whynan/trace/codec.h"
+#include "whynan/trace/presence.h"
 #include "whynan/trace/run_folder.h"
 
 namespace whynan {
@@ -26,11 +27,22 @@ std::vector<fs::path> files_ending(const fs::path& folder, std::string_view suff
   return files;
 }
 
-// Returns what stopped the reading, if damage did.
+bool is_gone(const fs::path& path) {
+  std::error_code error;
+  return !fs::exists(path, error) && !error;
+}
+
+// Returns what stopped the reading, if damage did. A running process may remove a file after it is listed.
 std::optional<Gap> read_file(const fs::path& path, const RecordHandler& handle, const bool& stop,
                              const StackFilter& wants = {}) {
-  const MappedFile file(path);
-  FrameReader frames(file.bytes());
+  std::optional<MappedFile> file;
+  try {
+    file.emplace(path);
+  } catch (const Error&) {
+    if (std::error_code error; is_gone(path) && !fs::is_symlink(path, error)) return std::nullopt;
+    throw;
+  }
+  FrameReader frames(file->bytes());
   while (const auto block = frames.next()) {
     try {
       decode_block(*block, handle, wants);
@@ -80,9 +92,29 @@ std::set<std::string> add_file(Trace& trace, const fs::path& file, const StackFi
       trace.journals[*processes.emplace(process).first].add(std::move(record));
     }
   };
-  if (auto gap = read_file(file, add, false, wants)) trace.damage.push_back(std::move(*gap));
-  if (run) add_run(trace, std::move(*run));
+  // Asked first: a process that ends meanwhile must not read as killed.
+  const bool is_running = is_present(file.parent_path(), file.stem().string());
+  std::optional<Gap> gap = read_file(file, add, false, wants);
+  if (gap && (gap->whole || !is_running)) trace.damage.push_back(std::move(*gap));
+  if (run) {
+    trace.is_running = trace.is_running || (is_running && !run->exit_status);
+    add_run(trace, std::move(*run));
+  }
+  for (const std::string& process : processes) {
+    Journal& journal = trace.journals[process];
+    journal.is_running = (journal.is_running || is_running) && !journal.progress.finished;
+  }
   return processes;
+}
+
+// Workers and helpers may outlive the program.
+void settle_running(Trace& trace) {
+  const bool has_ended = trace.run && trace.run->exit_status;
+  for (auto& [key, journal] : trace.journals) {
+    journal.is_running = journal.is_running && !has_ended;
+    const bool is_worker = journal.process.forked && journal.process.ranks == 0;
+    trace.is_running = trace.is_running || (journal.is_running && !is_worker);
+  }
 }
 
 void add_cited_stacks(Journal& journal, const fs::path& file) {
@@ -106,6 +138,7 @@ const fs::path& home_of(const Trace& trace, const std::string& process) {
 Trace read_trace(const fs::path& folder) {
   Trace trace{folder};
   for (const fs::path& file : journals_in(folder, {})) add_file(trace, file, {});
+  settle_running(trace);
   return trace;
 }
 
@@ -126,6 +159,7 @@ Trace read_abridged(const std::vector<fs::path>& folders, const fs::path& spill)
       }
     }
   }
+  settle_running(trace);
   return trace;
 }
 
@@ -143,20 +177,39 @@ Journal unabridged(const Trace& trace, const std::string& process) {
 
 void read_events(Trace& trace, const std::string& process, const std::function<bool(const Record&)>& handle) {
   bool stop = false;
-  const RecordHandler pass = [&](std::string_view, Record&& record) { stop = stop || !handle(record); };
+  int64_t next = 0;        // how many events came before the one that is due
+  bool is_repeat = false;  // segments that were merged into a later one may still be there
+  const RecordHandler pass = [&](std::string_view, Record&& record) {
+    if (const auto* before = std::get_if<Progress>(&record)) {
+      is_repeat = before->ops < next;
+      if (before->ops <= next) return;
+      const int64_t missing = before->ops - next;
+      next = before->ops;
+      stop = stop || !handle(Progress{.steps = before->steps, .thinned_events = missing});
+    } else if (!is_repeat) {
+      next += next < INT64_MAX ? 1 : 0;
+      stop = stop || !handle(record);
+    }
+  };
   const fs::path& home = home_of(trace, process);
   const auto [listing, is_new] = trace.segments.try_emplace(home);
   std::vector<fs::path>& files = listing->second;
   if (is_new) files = files_ending(home, ".events");
+  const auto journal = trace.journals.find(process);
+  const bool is_running = journal != trace.journals.end() && journal->second.is_running;
   const std::string prefix = process + ".";
-  for (auto file = std::lower_bound(files.begin(), files.end(), home / prefix);
-       file != files.end() && !stop && file->filename().string().starts_with(prefix); ++file) {
-    if (std::error_code error; !fs::exists(*file, error) && !error) continue;  // thinned since the listing
+  for (fs::path file = home / prefix; !stop;) {
+    const auto following = std::upper_bound(files.begin(), files.end(), file);
+    if (following == files.end() || !following->filename().string().starts_with(prefix)) break;
+    file = *following;
     try {
-      if (const auto gap = read_file(*file, pass, stop)) trace.damage.push_back({gap->what, 1});
+      const auto gap = read_file(file, pass, stop);
+      if (gap && (gap->whole || !is_running)) trace.damage.push_back({gap->what, 1});
     } catch (const Error& error) {
       trace.damage.push_back({error.what(), 1});  // the verdict rests on the journals alone
     }
+    // What was kept of it may be in a segment that is newer than the listing.
+    if (is_gone(file)) files = files_ending(home, ".events");
   }
 }
 

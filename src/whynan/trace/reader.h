@@ -23,6 +23,7 @@ struct Trace {
   std::map<std::string, std::filesystem::path> homes;  // each process's folder, if not `folder`
   std::map<std::filesystem::path, std::vector<std::filesystem::path>>
       segments;  // of the folders listed so far
+  bool is_running = false;
 };
 
 // Reads the journals of a folder, each up to its first damage.
@@ -36,7 +37,8 @@ Trace read_abridged(const std::vector<std::filesystem::path>& folders,
 // A process's journal, with the sites and stacks that were left out of it.
 Journal unabridged(const Trace& trace, const std::string& process);
 
-// Streams one process's Event records in order, until `handle` returns false.
+// Streams one process's Event records in order, until `handle` returns false. Where some are missing, a
+// Progress stands for them: `thinned_events` is their number, and `steps` the step of the last.
 void read_events(Trace& trace, const std::string& process, const std::function<bool(const Record&)>& handle);
 // Streams the events of a stored or imported trace, one process after another.
 void read_all_events(Trace& trace, const EventHandler& handle);

@@ -8,6 +8,7 @@
 #include <random>
 
 #include "whynan/base/error.h"
+#include "whynan/base/file.h"
 
 namespace whynan {
 namespace {
@@ -70,6 +71,21 @@ std::vector<fs::path> folders_of_run(const fs::path& path) {
   }
   std::sort(parts.begin(), parts.end());
   return parts.empty() ? std::vector{run} : parts;
+}
+
+fs::path segment_path(const fs::path& folder, std::string_view process, int number) {
+  // A letter for each further digit keeps the names in order.
+  constexpr size_t kSegmentDigits = 6;
+  const std::string digits = fmt::format("{:0{}}", number, kSegmentDigits);
+  return folder / fmt::format("{}.{}{}.events", process, std::string(digits.size() - kSegmentDigits, 'x'), digits);
+}
+
+std::error_code replace_file(const fs::path& path, std::string_view process, std::string_view bytes) {
+  const fs::path draft = path.parent_path() / fmt::format("{}{}", process, kDraftSuffix);
+  std::error_code error = append_to_file(draft, bytes);
+  if (!error) fs::rename(draft, path, error);
+  if (std::error_code ignored; error) fs::remove(draft, ignored);
+  return error;
 }
 
 std::string unique_key(std::string_view prefix) {

@@ -8,6 +8,8 @@ namespace whynan {
 
 inline constexpr std::string_view kRunsFolder = "whynan-runs";
 inline constexpr std::string_view kSpillName = "spill.journal";
+// A file is written as KEY.draft before it replaces another.
+inline constexpr std::string_view kDraftSuffix = ".draft";
 
 bool holds_trace(const std::filesystem::path& folder);
 
@@ -20,6 +22,11 @@ std::filesystem::path create_run_folder(const std::filesystem::path& out, bool j
 std::filesystem::path latest_run(const std::filesystem::path& path);
 // That, or its subfolders if they hold the trace: one for each machine of a job.
 std::vector<std::filesystem::path> folders_of_run(const std::filesystem::path& path);
+
+std::filesystem::path segment_path(const std::filesystem::path& folder, std::string_view process, int number);
+// Readers see the old file or the new one, whenever `process` is killed.
+std::error_code replace_file(const std::filesystem::path& path, std::string_view process,
+                             std::string_view bytes);
 
 // For a file's name. A pid alone repeats across containers and machines that share the folder.
 std::string unique_key(std::string_view prefix);
