@@ -179,8 +179,8 @@ class Differ {
 
   static void allow_for_thinning(const Comparison& comparison, int64_t whole_until, Finding& finding) {
     finding.inferred = true;
-    finding.explanation +=
-        format("; steps after {} were thinned, so the runs may have parted earlier, and elsewhere", whole_until);
+    finding.explanation += format(
+        "; steps after {} were thinned, so the runs may have parted earlier, and elsewhere", whole_until);
     finding.fix = "record both runs with a larger --max-trace-size, or for fewer steps";
     // Rounding grows from step to step, and could not be followed through those.
     if (comparison.first_inexact && comparison.first_inexact->ops[1].event.step < finding.step)
@@ -235,7 +235,8 @@ class Differ {
       report_.unwatched.push_back(
           {format("in {}, {}", kRuns[side], gap.what), gap.count, gap.whole || has_lost});
     if (own.thinned_events > 0)
-      report_.unwatched.push_back({format("in {}, events that were thinned", kRuns[side]), own.thinned_events, true});
+      report_.unwatched.push_back(
+          {format("in {}, events that were thinned", kRuns[side]), own.thinned_events, true});
     report_.is_running = report_.is_running || own.is_running;
     if (!own.cut_short.empty())
       report_.cut_short +=

@@ -41,7 +41,7 @@ inline bool share_user_line(const Spot& a, const Spot& b) {
 struct RanOp {
   const Spot* spot = nullptr;
   Event event;
-  int64_t position = 0;  // in its process
+  int64_t position = 0;       // in its process
   bool follows_hole = false;  // the events before it were thinned
 };
 

@@ -9,8 +9,9 @@
 
 namespace whynan {
 
-// Calls a function now and then, on a thread that takes no signals. Before a fork the thread makes a last call
-// and ends: the child inherits no lock or half-written file, and Python has no thread of ours to warn of.
+// Calls a function now and then, on a thread that takes no signals. Before a fork the thread makes a last
+// call and ends: the child inherits no lock or half-written file, and Python has no thread of ours to warn
+// of.
 class Ticker {
  public:
   Ticker(std::chrono::milliseconds period, std::function<void(bool is_last)> tick);

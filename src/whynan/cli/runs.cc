@@ -31,7 +31,8 @@ std::string size_text(size_t bytes) {
 
 std::string time_text(std::filesystem::file_time_type time) {
   using std::chrono::system_clock;
-  const auto when = std::chrono::time_point_cast<system_clock::duration>(std::chrono::file_clock::to_sys(time));
+  const auto when =
+      std::chrono::time_point_cast<system_clock::duration>(std::chrono::file_clock::to_sys(time));
   return fmt::format("{:%Y-%m-%d %H:%M}", fmt::localtime(system_clock::to_time_t(when)));
 }
 
@@ -42,7 +43,8 @@ RunRow row_of(const StoredRun& run) {
              size_text(bytes_under(run.folder))};
   try {
     Trace trace = read_abridged(run.parts);
-    for (const std::filesystem::path& part : run.parts) trace.segments[part] = {};  // a verdict needs no events
+    for (const std::filesystem::path& part : run.parts)
+      trace.segments[part] = {};  // a verdict needs no events
     const Report report = analyse(trace, {.has_all_machines = true});
     row[2] = report.is_running ? "running" : report.cut_short.empty() ? "finished" : "cut short";
     row[3] = name_of(report.verdict);
@@ -67,8 +69,9 @@ void list_runs(const std::vector<StoredRun>& runs) {
       widths[column] = std::max(widths[column], row[column].size());
   }
   for (const RunRow& row : rows) {
-    fmt::print("{:<{}}  {:<{}}  {:<{}}  {:<{}}  {:>{}}  {:>{}}{}{}\n", row[0], widths[0], row[1], widths[1], row[2],
-               widths[2], row[3], widths[3], row[4], widths[4], row[5], widths[5], row[6].empty() ? "" : "  ", row[6]);
+    fmt::print("{:<{}}  {:<{}}  {:<{}}  {:<{}}  {:>{}}  {:>{}}{}{}\n", row[0], widths[0], row[1], widths[1],
+               row[2], widths[2], row[3], widths[3], row[4], widths[4], row[5], widths[5],
+               row[6].empty() ? "" : "  ", row[6]);
   }
 }
 
@@ -83,8 +86,9 @@ int clean_runs(std::vector<StoredRun> runs, int keep) {
       remove_run(run);
       ++removed;
       std::error_code error;
-      fmt::print("removed {}{}\n", inert(run.folder.string()),
-                 std::filesystem::exists(run.folder, error) ? ", but for files that whynan did not write" : "");
+      fmt::print(
+          "removed {}{}\n", inert(run.folder.string()),
+          std::filesystem::exists(run.folder, error) ? ", but for files that whynan did not write" : "");
     } catch (const Error& error) {
       fmt::print(stderr, "whynan: {}\n", inert(error.what()));
     }
@@ -115,7 +119,8 @@ std::function<int()> add_runs(CLI::App& app) {
   auto options = std::make_shared<RunsCommand>();
   CLI::App& command = *app.add_subcommand("runs", "List the stored runs, or remove the old ones");
   command.add_option("folder", options->folder, "A folder of runs (default: whynan-runs/)");
-  CLI::Option* clean = command.add_flag("--clean", options->cleans, "Remove the old runs, and never one that is running");
+  CLI::Option* clean =
+      command.add_flag("--clean", options->cleans, "Remove the old runs, and never one that is running");
   command.add_option("--keep", options->keep, "How many of the latest ended runs stay (default: 5)")
       ->type_name("N")
       ->check(CLI::Range(0, INT_MAX).description(""))

@@ -56,7 +56,9 @@ Survey survey_of(const fs::path& folder) {
 // Returns whether nothing but a torn end was left unread.
 bool read_without_stacks(const fs::path& path, const RecordHandler& handle) {
   RecordFile file(path);
-  const auto decode = [&](std::string_view block) { decode_block(block, handle, [](uint32_t) { return false; }); };
+  const auto decode = [&](std::string_view block) {
+    decode_block(block, handle, [](uint32_t) { return false; });
+  };
   while (file.next(decode)) continue;
   return !file.damage() || file.damage()->torn;
 }
@@ -97,8 +99,8 @@ class Reaper {
       if (journal_bytes_ <= room) return;
       const Journal journal = journal_of(key);
       const Progress& progress = journal.progress;
-      if (!journal.process.forked || journal.process.ranks > 0 || progress.trains || !journal.births.empty() ||
-          !journal.alerts.empty() || !progress.gaps.empty())
+      if (!journal.process.forked || journal.process.ranks > 0 || progress.trains ||
+          !journal.births.empty() || !journal.alerts.empty() || !progress.gaps.empty())
         continue;
       while (!holding.segments.empty()) remove_first_segment(holding);
       journal_bytes_ -= holding.journal_bytes;

@@ -32,7 +32,8 @@ bool is_real_folder(const fs::path& path) {
 bool is_our_journal(const fs::path& path) {
   if (path.extension() != ".journal") return false;
   return RecordFile(path).next([](std::string_view block) {
-    decode_block(block, [](std::string_view, Record&&) {}, [](uint32_t) { return false; });
+    decode_block(
+        block, [](std::string_view, Record&&) {}, [](uint32_t) { return false; });
   });
 }
 

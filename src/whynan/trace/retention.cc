@@ -45,7 +45,9 @@ void choose_stretches(std::span<Stretch* const> stretches, std::span<const uint6
   for (Stretch* stretch : stretches) stretch->is_wanted = false;
   const auto newest = [](const Stretch& one) { return -static_cast<double>(one.first_sequence); };
   const auto oldest = [](const Stretch& one) { return static_cast<double>(one.first_sequence); };
-  const auto nearest = [&](const Stretch& one) { return static_cast<double>(distance_to_finding(one, findings)); };
+  const auto nearest = [&](const Stretch& one) {
+    return static_cast<double>(distance_to_finding(one, findings));
+  };
   const auto spikes = [](const Stretch& one) {
     return one.jump >= kLeastSpike ? std::optional(-one.jump) : std::nullopt;
   };

@@ -13,7 +13,8 @@ struct Stretch {
   uint64_t last_sequence = 0;
   size_t bytes = 0;
   int64_t events = 0;
-  // Those of a rank or higher are evenly spaced, half as many with each rank, and at the same steps in any run.
+  // Those of a rank or higher are evenly spaced, half as many with each rank, and at the same steps in any
+  // run.
   int rank = 0;
   double jump = 0;  // the largest factor by which a site's magnitude passed its recent peak
   bool is_wanted = true;

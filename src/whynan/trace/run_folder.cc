@@ -77,7 +77,8 @@ fs::path segment_path(const fs::path& folder, std::string_view process, int numb
   // A letter for each further digit keeps the names in order.
   constexpr size_t kSegmentDigits = 6;
   const std::string digits = fmt::format("{:0{}}", number, kSegmentDigits);
-  return folder / fmt::format("{}.{}{}.events", process, std::string(digits.size() - kSegmentDigits, 'x'), digits);
+  return folder /
+         fmt::format("{}.{}{}.events", process, std::string(digits.size() - kSegmentDigits, 'x'), digits);
 }
 
 std::error_code replace_file(const fs::path& path, std::string_view process, std::string_view bytes) {

@@ -121,8 +121,9 @@ std::error_code Thinner::thin(Occasion occasion) {
   choose_stretches(closed, findings_, allowance_.bytes);
   while (closed_bytes() > allowance_.bytes) {
     const auto spare = [](const Segment& one) { return one.bytes - one.wanted_bytes(); };
-    const auto emptiest = std::max_element(segments_.begin(), segments_.end() - 1,
-                                           [&](const Segment& a, const Segment& b) { return spare(a) < spare(b); });
+    const auto emptiest =
+        std::max_element(segments_.begin(), segments_.end() - 1,
+                         [&](const Segment& a, const Segment& b) { return spare(a) < spare(b); });
     // Small neighbours come along, so that the files stay few.
     const auto index = static_cast<size_t>(emptiest - segments_.begin());
     size_t first = index;
@@ -135,7 +136,8 @@ std::error_code Thinner::thin(Occasion occasion) {
       return true;
     };
     while (first > 0 && index - first < kMostNeighbours && joins(segments_[first - 1])) --first;
-    while (last + 2 < segments_.size() && last - index < kMostNeighbours && joins(segments_[last + 1])) ++last;
+    while (last + 2 < segments_.size() && last - index < kMostNeighbours && joins(segments_[last + 1]))
+      ++last;
     if (const std::error_code error = merge(first, last)) return error;
   }
   return {};
@@ -174,7 +176,8 @@ std::error_code Thinner::merge(size_t first, size_t last) {
   std::error_code failure;
   for (size_t index = first; index < end && !failure; ++index)
     std::filesystem::remove(segment_path(folder_, process_, segments_[index].number), failure);
-  segments_.erase(segments_.begin() + static_cast<ptrdiff_t>(first), segments_.begin() + static_cast<ptrdiff_t>(end));
+  segments_.erase(segments_.begin() + static_cast<ptrdiff_t>(first),
+                  segments_.begin() + static_cast<ptrdiff_t>(end));
   thinned_.events += dropped;
   return failure;
 }

@@ -8,8 +8,8 @@
 
 namespace whynan {
 
-// Keeps one process's segments within its allowance. It knows where each stretch lies, so thinning only copies
-// the frames of those that stay, a segment at a time.
+// Keeps one process's segments within its allowance. It knows where each stretch lies, so thinning only
+// copies the frames of those that stay, a segment at a time.
 class Thinner {
  public:
   enum class Occasion : uint8_t { kNewSegment, kTick };
@@ -67,8 +67,8 @@ class Thinner {
   std::vector<Peak> peaks_;         // by site
   Thinned thinned_;
   int64_t step_ = -1;
-  uint64_t pieces_ = 0;    // the stretches that began inside that step
-  uint64_t period_ = 0;    // counts steps and pieces
+  uint64_t pieces_ = 0;  // the stretches that began inside that step
+  uint64_t period_ = 0;  // counts steps and pieces
 };
 
 }  // namespace whynan
