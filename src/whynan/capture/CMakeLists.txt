@@ -11,5 +11,6 @@ whynan_layer(capture
     lookout.cc
     ticker.cc
   TESTS remote_ops_test.cc
+    journal_keeper_test.cc
   USES whynan_lineage whynan_analysis whynan_settings)
 install(FILES c_api.h DESTINATION whynan/_native/include/whynan/capture COMPONENT python)

@@ -10,10 +10,10 @@
 namespace whynan {
 namespace {
 
-class Keeping : public testing::Test {
+class Keeping : public ::testing::Test {
  protected:
   void SetUp() override {
-    std::string name = testing::TempDir() + "whynan-XXXXXX";
+    std::string name = ::testing::TempDir() + "whynan-XXXXXX";
     ASSERT_NE(mkdtemp(name.data()), nullptr);
     options.folder = name;
     keeper.emplace(sites, options, false);
