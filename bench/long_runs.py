@@ -109,7 +109,9 @@ def killed_run(folder: Path, pause: Callable[[int], object], seconds: float) -> 
     report = explain(folder)
     assert report["verdict"] == "healthy" and report["cut_short"], report
     tables = folder.with_suffix(".tables")
-    subprocess.run([WHYNAN, "export", folder, "--to", "parquet", "-o", tables], capture_output=True, check=True)
+    subprocess.run(
+        [WHYNAN, "export", folder, "--to", "parquet", "-o", tables], capture_output=True, check=True
+    )
     last_event = max(pyarrow.dataset.dataset(tables / "events").to_table(["step"])["step"].to_pylist())
     lacking = log.read_text().split()[min(report["steps"], last_event + 1) :]
     return max(killed - float(lacking[0]), 0) if lacking else 0

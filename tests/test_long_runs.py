@@ -36,8 +36,11 @@ def test_a_late_fault_is_explained_within_the_cap():
     stored = reporting("explain", "trace").report
     assert_blamed(stored, path, op="log", step=1450)
     assert stored["steps"] == 1500 and stored["cut_short"] is None
+    assert stored["ops"] > stored["thinned_events"] > stored["ops"] / 2 and not stored["running"]
     assert command("report", "trace", "-o", "page.html").status == 0
-    assert "the fit of float16 in thinned events" in gaps(reporting("explain", "trace", "--as", "float16").report)
+    assert "the fit of float16 in thinned events" in gaps(
+        reporting("explain", "trace", "--as", "float16").report
+    )
 
 
 def test_thinned_steps_are_neither_equal_nor_different():
@@ -81,7 +84,8 @@ def test_a_sleeping_run_is_written_out_and_then_killed():
     print(json.dumps([running, explain()]))
     """
     running, killed = json.loads(watch(script(body), None)["stdout"])
-    assert (running["verdict"], running["cut_short"]) == ("healthy", None)
+    assert (running["verdict"], running["cut_short"], running["running"]) == ("healthy", None, True)
+    assert not killed["running"]
     assert killed["steps"] == 7 and "did not finish" in killed["cut_short"]
 
 
@@ -97,7 +101,9 @@ def test_old_runs_are_listed_and_cleaned():
     (runs / "diary/monday.journal").write_text("not a trace, but long enough for a frame")
     (runs / "0001/notes.txt").write_text("mine")
     sleeper = [WHYNAN, "run", "--", "sh", "-c", "echo; read line # \x1b[31m"]
-    with subprocess.Popen(sleeper, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as live:
+    with subprocess.Popen(
+        sleeper, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True
+    ) as live:
         live.stdout.readline()
         listing = command("runs").stdout
         rows = [line.split() for line in listing.splitlines()[1:]]
@@ -108,6 +114,8 @@ def test_old_runs_are_listed_and_cleaned():
             ("0004", "running", "unchecked", "0"),
         ]
         assert "\x1b" not in listing
+        assert "still going" in command("explain").stdout
+        assert "still going" in command("report", "-o", "page.html").stderr
         assert command("runs", "--keep", "1").status == command("runs", "absent").status == 2
         assert "removed 0 runs" in command("runs", "--clean").stdout
         assert "removed 2 runs" in command("runs", "--clean", "--keep", "1").stdout

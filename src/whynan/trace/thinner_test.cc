@@ -65,7 +65,8 @@ class Thinning : public testing::Test {
     Trace trace = read_trace(folder);
     Remains remains;
     read_events(trace, key, [&](const Record& record) {
-      if (const auto* hole = std::get_if<Progress>(&record)) return remains.missing += hole->thinned_events, true;
+      if (const auto* hole = std::get_if<Progress>(&record))
+        return remains.missing += hole->thinned_events, true;
       ++remains.steps[std::get<Event>(record).step.value_or(-1)];
       EXPECT_EQ(std::get<Event>(record).sequence, ++remains.events + remains.missing);
       return !HasFailure();

@@ -161,7 +161,8 @@ TEST(Format, FieldNumbersForDumpsAndHistograms) {
 }
 
 TEST(Format, FieldNumbersForLongRuns) {
-  expect_stored_as(Progress{.terminated = true, .thinned_events = 7}, message(11, {whole(8, 1), whole(9, 7)}));
+  expect_stored_as(Progress{.terminated = true, .thinned_events = 7},
+                   message(11, {whole(8, 1), whole(9, 7)}));
   expect_stored_as(Alert{.kind = AlertKind::kFallingScale,
                          .sequence = 21,
                          .site = 22,
@@ -172,8 +173,8 @@ TEST(Format, FieldNumbersForLongRuns) {
                          .dtype = DType::kFloat16,
                          .limit_site = 25,
                          .limit_step = 0},
-                   message(12, {whole(1, 2), whole(2, 21), whole(3, 22), whole(4, 23), whole(5, 24), real(6, 0.5),
-                                real(7, 1.5), whole(8, 3), whole(9, 25), whole(10, 0)}));
+                   message(12, {whole(1, 2), whole(2, 21), whole(3, 22), whole(4, 23), whole(5, 24),
+                                real(6, 0.5), real(7, 1.5), whole(8, 3), whole(9, 25), whole(10, 0)}));
   expect_stored_as(Reproducer{.birth = 7, .folder = "f"}, message(13, {whole(1, 7), text(2, "f")}));
 }
 
@@ -184,8 +185,9 @@ TEST(Format, EnumNumbers) {
   EXPECT_TRUE(count_from_zero({Phase::kForward, Phase::kBackward, Phase::kOptimizer, Phase::kInput}));
   EXPECT_TRUE(count_from_zero({Role::kPlain, Role::kEngine, Role::kOptimizer, Role::kLoading}));
   using B = BirthKind;
-  EXPECT_TRUE(count_from_zero({B::kUnknown, B::kLiteral, B::kExternal, B::kUninitialised, B::kOverflow,
-                               B::kPole, B::kDomain, B::kUnrecorded, B::kReceived, B::kUnchecked, B::kUnrepeated}));
+  EXPECT_TRUE(
+      count_from_zero({B::kUnknown, B::kLiteral, B::kExternal, B::kUninitialised, B::kOverflow, B::kPole,
+                       B::kDomain, B::kUnrecorded, B::kReceived, B::kUnchecked, B::kUnrepeated}));
   EXPECT_TRUE(count_from_zero({BirthDetail::kElement, BirthDetail::kCounts, BirthDetail::kFlag}));
   EXPECT_TRUE(count_from_zero({Runtime::kTorch, Runtime::kTensorFlow}));
   using S = SinkKind;
