@@ -31,14 +31,15 @@ PAUSES: list[Callable[[int], object]] = [
 ]
 
 
-def stepper() -> Callable[[float], None]:
+def stepper(by_hand: bool) -> Callable[[float], None]:
     weight = torch.nn.Parameter(torch.ones(()))
-    optimizer = torch.optim.SGD([weight], lr=1e-6)
+    values = weight.detach()
+    optimizer = None if by_hand else torch.optim.SGD([weight], lr=1e-6)
 
     def step(value: float) -> None:
         weight.grad = None
         (weight * torch.full((), value).sqrt()).backward()
-        optimizer.step()
+        optimizer.step() if optimizer else values.sub_(weight.grad, alpha=1e-6)
 
     return step
 
@@ -67,8 +68,8 @@ def long_run(folder: Path, steps: int, cap: int) -> None:
     fault = steps - steps // 1000
     memory = folder.with_suffix(".memory")
     if (child := os.fork()) == 0:
-        with whynan.watch(out=folder, max_trace_size=cap), memory.open("w") as log:
-            step = stepper()
+        with whynan.watch(out=folder, max_trace_size=cap), memory.open("w", buffering=1) as log:
+            step = stepper(by_hand=True)
             for number in range(steps):
                 step(-1.0 if number == fault else 1.0)
                 if (number + 1) % (steps // 10) == 0:
@@ -94,7 +95,7 @@ def killed_run(folder: Path, pause: Callable[[int], object], seconds: float) -> 
     log.touch()
     if (child := os.fork()) == 0:
         with whynan.watch(out=folder, max_trace_size=MB // 4), log.open("w", buffering=1) as times:
-            step = stepper()
+            step = stepper(by_hand=False)
             for number in range(sys.maxsize):
                 step(1.0)
                 print(time.monotonic(), file=times)

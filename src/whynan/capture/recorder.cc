@@ -70,6 +70,7 @@ void Recorder::start(RecordingOptions options) {
   const std::lock_guard lock(mutex_);
   options_ = std::move(options);
   ++recording_number_;
+  forked_ = false;  // a recording that starts in a forked process is no worker's
   keeper_.reset();
   steps_ = {};
   sampling_ = false;

@@ -49,5 +49,6 @@ std::function<int()> add_serve(CLI::App& app);
 std::function<int()> add_strip(CLI::App& app);
 std::function<int()> add_inspect(CLI::App& app);
 std::function<int()> add_report(CLI::App& app);
+std::function<int()> add_runs(CLI::App& app);
 
 }  // namespace whynan::cli

@@ -113,6 +113,7 @@ int dispatch(std::vector<std::string> words) {
   const std::map<std::string, std::function<int()>> others = {{"instrument", add_instrument(app)},
                                                               {"inspect", add_inspect(app)},
                                                               {"report", add_report(app)},
+                                                              {"runs", add_runs(app)},
                                                               {"scan", add_scan(app)},
                                                               {"serve", add_serve(app)},
                                                               {"strip", add_strip(app)},

@@ -87,6 +87,8 @@ Json of_report(const Report& report) {
                {"unwatched", list(report.unwatched, of_gap)},
                {"errors", report.errors},
                {"cut_short", report.cut_short.empty() ? Json() : Json(report.cut_short)},
+               {"running", report.is_running},
+               {"thinned_events", report.thinned_events},
                {"program_status", or_null(report.program_status)},
                {"ranks", of_roll(report.ranks)},
                {"ops", report.ops},

@@ -55,7 +55,13 @@ class Page {
     if (is_healthy) return;
     for (const Gap& gap : report_.unwatched) row("unwatched", gap_text(gap));
     if (!report_.cut_short.empty()) row("note", "the run was cut short: " + report_.cut_short);
-    row("trace", report_.trace);
+    if (report_.is_running) row("note", "the run is still going");
+    row("trace", report_.trace + thinned());
+  }
+
+  [[nodiscard]] std::string thinned() const {
+    if (report_.thinned_events == 0) return "";
+    return format(" ({} thinned)", counted(report_.thinned_events, "old event"));
   }
 
   // A scan or a diff.
@@ -132,7 +138,8 @@ class Page {
       parts.push_back(counted(std::ssize(report_.ignored), "harmless source") + " ignored");
     for (const Gap& gap : report_.unwatched) parts.push_back("unwatched: " + gap_text(gap));
     if (!report_.cut_short.empty()) parts.push_back("the run was cut short: " + report_.cut_short);
-    parts.push_back("trace " + report_.trace);
+    if (report_.is_running) parts.emplace_back("the run is still going");
+    parts.push_back("trace " + report_.trace + thinned());
     add_headline(kGreen, "healthy", format("{}", fmt::join(parts, "; ")));
   }
 

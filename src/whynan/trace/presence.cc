@@ -8,7 +8,9 @@
 #include <cerrno>
 #include <csignal>
 #include <fstream>
+#include <iterator>
 #include <sstream>
+#include <vector>
 
 #include "whynan/base/file.h"
 
@@ -35,18 +37,24 @@ std::string pid_space() {
   return boot.empty() || error ? std::string(kUnknownWord) : boot + container.string();
 }
 
-// Tells a process from a later one with its pid. Empty for a zombie.
+// Tells a process from a later one with its pid. Empty once it is dying, which takes a large one long.
 std::string start_time(int pid) {
-  constexpr int kFieldsToStartTime = 19;
+  constexpr size_t kFlagsField = 6;  // these count from the state, after the name
+  constexpr size_t kStartField = 19;
+  constexpr size_t kSignalsField = 28;
+  constexpr uint64_t kExitingOrSignalled = 0x404;
   std::string line;
   std::getline(std::ifstream(fmt::format("/proc/{}/stat", pid)), line, '\0');
   const size_t name_end = line.rfind(')');
   if (name_end == std::string::npos) return std::string(kUnknownWord);
-  std::istringstream fields(line.substr(name_end + 1));
-  std::string field;
-  if (fields >> field; field == "Z" || field == "X") return "";
-  for (int count = 0; count < kFieldsToStartTime; ++count) fields >> field;
-  return field;
+  std::istringstream words(line.substr(name_end + 1));
+  const std::vector<std::string> fields(std::istream_iterator<std::string>(words), {});
+  if (fields.size() <= kSignalsField) return std::string(kUnknownWord);
+  const auto has = [&](size_t field, uint64_t bits) {
+    return (std::strtoull(fields[field].c_str(), nullptr, 10) & bits) != 0;
+  };
+  const bool is_dying = has(kFlagsField, kExitingOrSignalled) || has(kSignalsField, 1U << (SIGKILL - 1U));
+  return is_dying ? "" : fields[kStartField];
 }
 
 }  // namespace
@@ -78,7 +86,7 @@ bool is_present(const fs::path& folder, const std::string& process) {
   if (pid > 0 && space != kUnknownWord && space == pid_space()) {
     if (kill(pid, 0) != 0 && errno == ESRCH) return false;
     const std::string now = start_time(pid);
-    if (now != kUnknownWord) return now == started;  // /proc may hide other users' processes
+    if (now != kUnknownWord) return !now.empty() && now == started;  // /proc may hide other users' processes
   }
   const fs::file_time_type renewed = fs::last_write_time(path, error);
   return !error && fs::file_time_type::clock::now() - renewed < kLongestSilence;

@@ -183,6 +183,10 @@ function verdictSection() {
       gap.count > 1 ? `${gap.what} (${grouped(gap.count)})` : gap.what,
     ]),
     ...(report.cut_short ? [["cut short", report.cut_short]] : []),
+    ...(report.running ? [["running", "the run is still going"]] : []),
+    ...(report.thinned_events > 0
+      ? [["thinned", `${counted(report.thinned_events, "old event")}: the charts show a sample of old steps`]]
+      : []),
   ];
   return el(
     `section.card.${report.verdict}`,
