@@ -11,8 +11,7 @@ whynan_layer(capture
     likenesses.cc region.cc
     exhibits.cc
     lookout.cc
-    recorder_filters.cc scope.cc
-  TESTS remote_ops_test.cc
-    filters_test.cc
+    recorder_filters.cc scope.cc ticker.cc
+  TESTS remote_ops_test.cc filters_test.cc journal_keeper_test.cc
   USES whynan_lineage whynan_analysis whynan_settings)
 install(FILES c_api.h sentinel_api.h DESTINATION whynan/_native/include/whynan/capture COMPONENT python)

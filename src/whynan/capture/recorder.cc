@@ -73,6 +73,7 @@ void Recorder::start(RecordingOptions options, Filters filters) {
   scope_ = Scope(std::move(filters));
   has_skipped_ = doubts_state_ = false;
   ++recording_number_;
+  forked_ = false;  // a recording that starts in a forked process is no worker's
   keeper_.reset();
   steps_ = {};
   sampling_ = false;
