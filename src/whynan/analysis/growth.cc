@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <tuple>
+#include <utility>
 
 namespace whynan {
 namespace {
@@ -16,13 +17,19 @@ constexpr int64_t kMostStepsToDouble = 50;
 
 void GrowthTracker::Series::close_step() {
   if (step < 0 || largest == 0) return;
-  const bool stalled = step - last_doubling_step > kMostStepsToDouble;
+  // What happened in a gap is unknown: it may have doubled there at once.
+  const int64_t seen_until = largest >= 2 * last_doubling ? rise.last_step + 1 : step;
+  const bool stalled = seen_until - last_doubling_step > kMostStepsToDouble;
   const bool fell_back = largest < rise.from || (largest < kNoise * rise.from && largest < rise.to);
   if (rise.from == 0 || fell_back || stalled || largest < last_doubling / kLeastFactor) {
     rise = {.first_step = step, .from = largest};
     last_doubling = 0;
   }
-  if (largest < kNoise * rise.from) rise.first_step = step;
+  ++rising_steps;
+  if (largest < kNoise * rise.from) {
+    rise.first_step = step;
+    rising_steps = 0;
+  }
   if (largest >= 2 * last_doubling) {
     last_doubling = largest;
     last_doubling_step = step;
@@ -33,6 +40,7 @@ void GrowthTracker::Series::close_step() {
 
 void GrowthTracker::add(const Event& event) {
   if (!event.step) return;
+  if (*event.step > last_step_) step_before_ = std::exchange(last_step_, *event.step);
   Series& series = series_.try_emplace(event.site, Series{event.sequence}).first->second;
   if (*event.step != series.step) {
     series.close_step();
@@ -49,12 +57,13 @@ void GrowthTracker::add(const Event& event) {
 std::optional<Growth> GrowthTracker::growth_until(int64_t step) const {
   std::optional<Growth> earliest;
   uint64_t earliest_sequence = 0;
+  const int64_t latest = last_step_ < step ? last_step_ : std::min(step_before_, step - 1);
   for (auto [site, series] : series_) {
     // The last step is left out: one jump there is a spike, and no growth.
     if (series.step < step) series.close_step();
     Growth rise = series.rise;
     rise.site = site;
-    if (rise.last_step < step - 1 || rise.last_step - rise.first_step < kLeastSteps) continue;
+    if (rise.last_step < latest || series.rising_steps < kLeastSteps) continue;
     // A value that climbs from next to nothing, as an optimizer's moments do, is warming up.
     if (rise.to < kLeastFactor * std::max(rise.from, 1.0)) continue;
     if (!earliest || std::tie(rise.first_step, series.first_sequence) <

@@ -6,16 +6,18 @@ namespace whynan {
 namespace {
 
 // One series of magnitudes for each site, from site 1 and step 0. The fault is at the last step.
-Growth growth_of(const std::vector<std::vector<double>>& sites, DType dtype = DType::kFloat32) {
+Growth growth_of(const std::vector<std::vector<double>>& sites, DType dtype = DType::kFloat32,
+                 int64_t gap = 1) {
   GrowthTracker tracker;
   uint64_t sequence = 0;
   for (size_t step = 0; step < sites[0].size(); ++step) {
     for (uint32_t site = 1; site <= sites.size(); ++site) {
       const Health health{.known = Health::kChecked, .largest = sites[site - 1][step]};
-      tracker.add({++sequence, site, static_cast<int64_t>(step), {}, {{.dtype = dtype, .health = health}}});
+      tracker.add(
+          {++sequence, site, static_cast<int64_t>(step) * gap, {}, {{.dtype = dtype, .health = health}}});
     }
   }
-  return tracker.growth_until(std::ssize(sites[0]) - 1).value_or(Growth{});
+  return tracker.growth_until((std::ssize(sites[0]) - 1) * gap).value_or(Growth{});
 }
 
 TEST(Growth, RunsFromTheLastQuietStepToTheOneBeforeTheFault) {
@@ -32,6 +34,14 @@ TEST(Growth, NamesTheSiteThatRoseFirst) {
   const std::vector<double> early = {1, 10, 1e2, 1e3, 1e4, 1e5, 1e6};
   const std::vector<double> late = {2, 1, 1e3, 1e6, 1e9, 1e12, 1e15};
   EXPECT_EQ(growth_of({late, early, early}).site, 2);
+}
+
+TEST(Growth, BearsGapsBetweenSteps) {
+  const Growth growth = growth_of({{2, 2, 20, 200, 2e3, 2e4, 1e30}}, DType::kFloat32, 300);
+  EXPECT_EQ(growth.first_step, 300);
+  EXPECT_EQ(growth.last_step, 1500);
+  EXPECT_EQ(growth_of({{1, 1, 1, 1e9, 1e30}}, DType::kFloat32, 300).site, 0) << "a spike";
+  EXPECT_EQ(growth_of({{1, 1e2, 1e4, 1e6, 1e6, 1e30}}, DType::kFloat32, 300).site, 0) << "a plateau";
 }
 
 TEST(Growth, IsNotFoundInOtherRises) {

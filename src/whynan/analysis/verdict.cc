@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "whynan/analysis/alerts.h"
 #include "whynan/analysis/coverage.h"
 #include "whynan/analysis/exchanges.h"
 #include "whynan/analysis/growth.h"
@@ -120,7 +121,8 @@ std::optional<Growth> growth_before(Trace& trace, const Home& home) {
     if (event != nullptr) tracker.add(*event);
     return event == nullptr || event->sequence < birth.sequence;
   });
-  return tracker.growth_until(*birth.step);
+  const std::optional<Growth> growth = tracker.growth_until(*birth.step);
+  return growth ? growth : foretold_growth(*home.journal, *birth.step);
 }
 
 // The growth's site is one of the journal at `home`, which may have been read without it.
@@ -308,6 +310,7 @@ Report analyse(Trace& trace, const AnalysisOptions& options) {
   }
 
   if (report.ranks.count > 1) drop_the_guilty(report);
+  add_alerts(trace, options.since, report.findings);
   add_coverage(trace, options, report);
   const Severity gravest = report.findings.empty() ? Severity::kNone : report.findings.front().severity;
   const bool is_blind =
@@ -317,6 +320,23 @@ Report analyse(Trace& trace, const AnalysisOptions& options) {
                    : gravest == Severity::kWarning ? Verdict::kWarning
                                                    : Verdict::kHealthy;
   return report;
+}
+
+std::vector<Finding> settled_faults(Journal journal, uint64_t settled) {
+  const bool trains = journal.progress.trains;
+  // A later test can only excuse.
+  std::erase_if(journal.sinks, [&](const Sink& sink) {
+    return sink.sequence > settled && sink.kind != SinkKind::kTest &&
+           (trains || sink.kind == SinkKind::kLoss);
+  });
+  Trace trace;
+  trace.journals[""] = std::move(journal);
+  std::vector<Finding> findings = analyse(trace, {.live = true}).findings;
+  // A received value is for the rank of its birth to tell of.
+  std::erase_if(findings, [](const Finding& finding) {
+    return finding.severity != Severity::kFault || finding.birth.kind == BirthKind::kReceived;
+  });
+  return findings;
 }
 
 }  // namespace whynan

@@ -16,4 +16,8 @@ struct AnalysisOptions {
 // magnitudes grew before a fault; damage to them is added to `trace`.
 Report analyse(Trace& trace, const AnalysisOptions& options = {});
 
+// The faults of a running process that nothing can excuse any more. It has had its chance to skip the steps
+// of the sinks up to the sequence number `settled`.
+std::vector<Finding> settled_faults(Journal journal, uint64_t settled);
+
 }  // namespace whynan

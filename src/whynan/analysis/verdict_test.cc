@@ -175,6 +175,39 @@ TEST_F(Analysis, AValueFromAWorkerIsBlamedOnTheWorkersLine) {
   EXPECT_TRUE(root().inferred);
 }
 
+TEST_F(Analysis, AnAlertIsAWarningUntilItsFaultComes) {
+  const Alert alert{AlertKind::kGrowth, ++clock, kUse, 4, 1, 2, 500, DType::kFloat16, kExp, 9};
+  journal->add(alert);
+  Journal& other = add_process("q");
+  other.process.rank = 1;
+  other.add(alert);
+  other.add(Alert{.kind = AlertKind{99}});
+  EXPECT_EQ(verdict(), "warning");
+  ASSERT_EQ(report.findings.size(), 1);
+  EXPECT_EQ(root().cause, "steady-growth");
+  EXPECT_THAT(root().ranks, testing::ElementsAre(0, 1));
+  EXPECT_EQ(verdict({.since = clock + 1}), "healthy");
+
+  reaches(born(kLog), kLoss);
+  EXPECT_EQ(verdict(), "fault");
+  EXPECT_EQ(report.findings.at(1).cause, "steady-growth");
+  journal->sinks.clear();
+  reaches(born(kExp, 10), kLoss);
+  EXPECT_EQ(verdict(), "fault");
+  EXPECT_EQ(report.findings.size(), 1);
+  EXPECT_EQ(root().cause, "divergence");
+}
+
+TEST_F(Analysis, AFaultIsSettledOnceItsStepCannotBeSkipped) {
+  const uint64_t birth = born(kLog);
+  reaches(birth, kLoss);
+  const uint64_t loss = clock;
+  EXPECT_EQ(settled_faults(*journal, loss - 1).size(), 0);
+  EXPECT_EQ(settled_faults(*journal, loss).size(), 1);
+  reaches(birth, kTest);
+  EXPECT_EQ(settled_faults(*journal, loss).size(), 0);
+}
+
 TEST_F(Analysis, AnOverflowAfterGrowthIsDivergence) {
   std::string folder = testing::TempDir() + "whynan-XXXXXX";
   ASSERT_NE(mkdtemp(folder.data()), nullptr);
