@@ -80,7 +80,8 @@ Growth growth_in(const Alert& alert) {
 }
 
 bool came_true(const Alert& alert, const Finding& finding) {
-  if (finding.severity != Severity::kFault || alert.kind == AlertKind::kFlushedGradients) return false;
+  if (alert.kind == AlertKind::kFlushedGradients || (finding.severity != Severity::kFault && !finding.growth))
+    return false;
   return finding.birth.kind == BirthKind::kOverflow && finding.step.value_or(0) >= alert.first_step;
 }
 

@@ -13,13 +13,17 @@ namespace {
 constexpr int64_t kPatience = 4;
 constexpr int64_t kLeastPatience = 32;
 // One that speeds up this much at once is a new climb.
-constexpr int64_t kSpeedUp = 16;
+constexpr int64_t kSpeedUp = 8;
+// A rise of this many times the doublings of the one before is a jump, as when a mask first appears.
+constexpr double kJump = 4;
 constexpr double kSamplesToHalveUsual = 64;
 constexpr double kLeastKeptRate = 0.7;
+constexpr double kQuickening = 1.5;
 
 // All in doublings. Healthy runs have spikes that pass, so a wide type needs more than a narrow one can give.
 constexpr int kLeastDoublings = 4;
 constexpr double kLeastExcess = 5;
+constexpr double kLeastQuickeningExcess = 4;
 constexpr double kSureExcess = 20;
 constexpr double kLastRoom = 2;
 
@@ -38,9 +42,11 @@ bool is_imminent(const Climb& climb, double limit) {
          climb.steps_to(limit) <= kStepsOfNotice + static_cast<double>(climb.last_interval());
 }
 
+// It has come half of the way to the limit, or a third if it is still gaining speed.
 bool is_runaway(const Climb& climb, double limit) {
+  const double room = std::log2(limit / climb.last().value);
   return climb.is_exponential() &&
-         climb.excess() >= std::min(kSureExcess, std::log2(limit / climb.last().value));
+         climb.excess() >= std::min(kSureExcess, climb.speed_up() >= kQuickening ? room / 2 : room);
 }
 
 // Where growth first shows in one of these, it comes from a factor that the program sets, such as a
@@ -72,7 +78,7 @@ bool Climb::move_to(Point point) {
   const int64_t interval = point.step - rung(0).step;
   if (count_ == 1) {
     restart(last_);
-  } else if (count_ > 2 && interval_ > kLeastPatience && interval * kSpeedUp < interval_) {
+  } else if (count_ > 2 && interval * kSpeedUp < interval_) {
     rungs_[1] = start_ = before_rung_;
     count_ = 2;
   }
@@ -80,24 +86,28 @@ bool Climb::move_to(Point point) {
   rungs_[0] = point;
   count_ = std::min(count_ + 1, kRungs);
   before_rung_ = last_;
+  deadline_ =
+      point.step + std::max(kPatience * std::max(interval, count_ > 2 ? interval_ : 0), kLeastPatience);
   interval_ = interval;
   // Growth that swings may give back half of its doublings.
   low_ = std::min(point.value / 4, std::sqrt(point.value) * std::sqrt(start_.value));
   high_ = point.value * 2;
-  deadline_ = point.step + std::max(kPatience * interval, kLeastPatience);
+
   return true;
 }
 
 double Climb::rate() const { return rate_between(rung(doublings() / 2), rung(0)); }
 
-bool Climb::is_exponential() const {
-  return rate() >= kLeastKeptRate * rate_between(rung(doublings()), rung(doublings() / 2));
-}
+double Climb::speed_up() const { return rate() / rate_between(rung(doublings()), rung(doublings() / 2)); }
+
+bool Climb::is_exponential() const { return speed_up() >= kLeastKeptRate; }
 
 double Climb::excess() const {
   // A value that climbs from next to nothing is warming up.
   const double usual = std::max({usual_, start_.value, 1.0});
-  return rung(2).value > usual ? std::log2(rung(0).value / usual) : 0;
+  const auto rise = [&](int back) { return std::log2(rung(back).value / rung(back + 1).value); };
+  return rung(2).value > usual && rise(0) <= kJump * std::max(rise(1), 1.0) ? std::log2(rung(0).value / usual)
+                                                                            : 0;
 }
 
 double Climb::steps_to(double limit) const {
@@ -152,7 +162,9 @@ bool GrowthForecast::is_scaled(const Series& series, Phase phase) const {
 
 bool GrowthForecast::is_alarming(const Series& series) const {
   const Climb& climb = series.climb;
-  if (climb.doublings() < kLeastDoublings || climb.excess() < kLeastExcess) return false;
+  if (climb.doublings() < kLeastDoublings ||
+      climb.excess() < (climb.speed_up() >= kQuickening ? kLeastQuickeningExcess : kLeastExcess))
+    return false;
   const double limit = info(series.peak.dtype).largest;
   if (!is_imminent(climb, limit) && !is_runaway(climb, limit)) return false;
   const Phase phase = site_of_(series.peak.site).phase;
@@ -160,7 +172,7 @@ bool GrowthForecast::is_alarming(const Series& series) const {
 }
 
 std::optional<Alert> GrowthForecast::judge(const Series& leader) const {
-  const std::vector<Climber> climbers = climbing_with(leader);
+  std::vector<Climber> climbers = climbing_with(leader);
   const auto source = std::find_if(climbers.begin(), climbers.end(), [](const Climber& climber) {
     return climber.site.phase == Phase::kForward;
   });
@@ -170,22 +182,22 @@ std::optional<Alert> GrowthForecast::judge(const Series& leader) const {
     if (is_own_loss_scale || !is_imminent(leader.climb, info(leader.peak.dtype).largest)) return std::nullopt;
   }
 
-  Climber first{{leader.peak.site}, &leader};
-  Climber last = first;
-  const auto beginning = [](const Climber& climber) {
-    return std::pair(climber.series->climb.start().step, climber.site.id);
-  };
-  for (const Climber& climber : climbers) {
-    // An optimizer's moments, and small values, rise in any run.
-    if (climber.series->climb.excess() <= 0) continue;
-    if (climber.site.phase != Phase::kOptimizer && beginning(climber) < beginning(first)) first = climber;
-    if (climber.end() < last.end()) last = climber;
-  }
-  const Climb& climb = first.series->climb;
+  // Small values rise in any run.
+  std::erase_if(climbers, [](const Climber& climber) { return climber.series->climb.excess() <= 0; });
+  const Climber last = *std::min_element(
+      climbers.begin(), climbers.end(), [](const Climber& a, const Climber& b) { return a.end() < b.end(); });
+  std::erase_if(climbers, [](const Climber& climber) { return climber.site.phase == Phase::kOptimizer; });
   const int64_t step = leader.climb.last().step;
+  int64_t earliest = step;
+  for (const Climber& climber : climbers) earliest = std::min(earliest, climber.series->climb.start().step);
+  // Noise blurs each beginning. Of those that are close, the op that runs first feeds the others.
+  const Climber& first = *std::find_if(climbers.begin(), climbers.end(), [&](const Climber& climber) {
+    return climber.series->climb.start().step <= earliest + (step - earliest) / 4;
+  });
+  const Climb& climb = first.series->climb;
   return Alert{.kind = AlertKind::kGrowth,
                .site = first.site.id,
-               .step = step,
+               .step = std::max(step, climb.last().step),
                .first_step = climb.start().step,
                .from = climb.start().value,
                .to = climb.last().value,

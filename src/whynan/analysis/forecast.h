@@ -39,7 +39,8 @@ class Climb {
   [[nodiscard]] const Point& start() const { return start_; }
   [[nodiscard]] const Point& last() const { return last_; }
   // The rest need two doublings.
-  [[nodiscard]] double rate() const;  // in doublings a step, of late
+  [[nodiscard]] double rate() const;      // in doublings a step, of late
+  [[nodiscard]] double speed_up() const;  // that rate over the one before
   // Whether it keeps its rate, as sums, counters and most of learning do not.
   [[nodiscard]] bool is_exponential() const;
   // The doublings above all that is usual here; 0 where a jump or two made them.

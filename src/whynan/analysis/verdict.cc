@@ -324,10 +324,11 @@ Report analyse(Trace& trace, const AnalysisOptions& options) {
 
 std::vector<Finding> settled_faults(Journal journal, uint64_t settled) {
   const bool trains = journal.progress.trains;
-  // A later test can only excuse.
+  // A later test can only excuse, and nothing excuses harm to the state.
   std::erase_if(journal.sinks, [&](const Sink& sink) {
-    return sink.sequence > settled && sink.kind != SinkKind::kTest &&
-           (trains || sink.kind == SinkKind::kLoss);
+    const bool is_final = sink.kind == SinkKind::kTest || sink.kind == SinkKind::kWeight ||
+                          sink.kind == SinkKind::kOptimizerState || sink.kind == SinkKind::kBuffer;
+    return sink.sequence > settled && !is_final && (trains || sink.kind == SinkKind::kLoss);
   });
   Trace trace;
   trace.journals[""] = std::move(journal);

@@ -8,6 +8,7 @@
 #include <climits>
 #include <csignal>
 #include <deque>
+#include <utility>
 
 #include "whynan/analysis/alerts.h"
 #include "whynan/analysis/small_gradients.h"
@@ -74,7 +75,6 @@ struct Lookout::State {
   }
 
   void see(const LossScale& scale) {
-    has_scaler_ = true;
     growth_.expect_scaled_gradients();
     raise(scales_.add(scale));
   }
@@ -92,10 +92,9 @@ struct Lookout::State {
     trains_ = true;
     raise(growth_.end_step());
     raise(flushes_.end_step());
-    // A scaler may say only in the next step that it skipped this one.
-    settled_ = has_scaler_ ? sink_a_step_ago_ : latest_sink_;
-    sink_a_step_ago_ = latest_sink_;
-    if (judged_ < settled_) tell_faults();
+    // A scaler, or the program's own test, may come only after the step has been counted.
+    settled_ = std::exchange(sink_a_step_ago_, latest_sink_);
+    if (judged_ < latest_sink_) tell_faults();
     print_lines();
   }
 
@@ -155,7 +154,7 @@ struct Lookout::State {
   std::set<AlertKind> raised_;
 
   bool trains_ = false;
-  bool has_scaler_ = false;
+
   // Sequence numbers of sinks.
   uint64_t latest_sink_ = 0;
   uint64_t sink_a_step_ago_ = 0;
