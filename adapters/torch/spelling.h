@@ -4,7 +4,7 @@
 
 namespace whynan::torch_adapter {
 
-// See WhynanCall::spell. `context` is a RerunContext.
+// WhynanCall::spell, for a RerunContext; whynan/capture/exhibit.h gives the form.
 const char* spell_call(void* context);
 
 }  // namespace whynan::torch_adapter

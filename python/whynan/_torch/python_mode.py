@@ -18,6 +18,7 @@ from whynan._core import recorder
 from whynan._patches import guest
 from whynan._torch import schema
 from whynan._torch.capture import device_of, is_readable, operand_of, stacks
+from whynan._torch.spelling import spell
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
@@ -83,9 +84,11 @@ class PythonCapture:
             raise
         outputs = _outputs(func, arguments, result)[: 1 if plan.only_first_result else None]
         written = [o for value in outputs for o in self._operands(plan, value, None)]
-        can_rerun = plan.can_rerun and all(inputs) and all(written)
+        is_complete = all(inputs) and all(written)
         call.after(
-            [output for output in written if output], partial(_rerun, func, arguments) if can_rerun else None
+            [output for output in written if output],
+            partial(_rerun, func, arguments) if is_complete and plan.can_rerun else None,
+            partial(spell, func, arguments) if is_complete else None,
         )
         return result
 

@@ -174,6 +174,19 @@ Stop stop_at(const Stack& stack, std::string text) {
   return frame != nullptr ? Stop{std::move(text), frame->file, frame->line} : Stop{std::move(text)};
 }
 
+std::string reproducer_of(const Trace& trace, const std::string& process, const Birth& birth) {
+  const auto& reproducers = trace.journals.at(process).reproducers;
+  const auto found = reproducers.find(birth.id);
+  // The reader is told to run it, so a trace may name nothing outside its own folder.
+  if (found == reproducers.end() || found->second.find_first_of("/.") != std::string::npos) return "";
+  const auto home = trace.homes.find(process);
+  for (const char* name : {"repro.py", "README.txt"}) {
+    const auto path = (home != trace.homes.end() ? home->second : trace.folder) / found->second / name;
+    if (std::error_code error; exists(path, error)) return path.string();
+  }
+  return "";
+}
+
 int gravity(SinkKind kind) {
   if (kind == kWrongZero) return -1;
   constexpr std::array kGravest = {kWeight, kBuffer, kLoss, kCrash};

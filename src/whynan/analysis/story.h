@@ -1,6 +1,7 @@
 #pragma once
 
 #include "whynan/analysis/causes.h"
+#include "whynan/trace/reader.h"
 
 namespace whynan {
 
@@ -8,6 +9,10 @@ Stop stop_at(const Stack& stack, std::string text);
 
 // The finding for a case. `worst` is the gravest sink that the same birth reached.
 Finding tell(const Case& found, const Sink& worst, Severity severity);
+
+// The script that a process wrote for a birth, or else the note that says why it has none. Empty if neither
+// is there.
+std::string reproducer_of(const Trace& trace, const std::string& process, const Birth& birth);
 
 // How grave a kind of sink is, for choosing `worst`.
 int gravity(SinkKind kind);

@@ -4,6 +4,7 @@ whynan_layer(capture
     likenesses.cc region.cc
     exhibits.cc
     lookout.cc
+    cutting.cc exhibit.cc exhibit_shelf.cc forward_memory.cc repro_script.cc specimen.cc
   TESTS remote_ops_test.cc
   USES whynan_lineage whynan_analysis)
 install(FILES c_api.h DESTINATION whynan/_native/include/whynan/capture COMPONENT python)

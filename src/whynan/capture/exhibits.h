@@ -19,9 +19,11 @@ class Exhibits {
   void end();
   void note_birth(const Birth& birth);
   void note_sink(const Birth& birth, const Sink& sink, JournalKeeper& keeper);
+  // Writes those that only the end shows to be due, for the verdict on all from sequence number `since`.
+  void settle(JournalKeeper& keeper, uint64_t since);
 
  private:
-  struct State;
+  class State;
   std::unique_ptr<State> state_;
 };
 

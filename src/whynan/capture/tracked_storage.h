@@ -8,6 +8,9 @@ namespace whynan {
 struct TrackedStorage : Storage {
   uint32_t recording = 0;      // what it remembers holds only for this one
   bool from_gradient = false;  // a gradient, or what an update made of one
+  bool from_model = false;     // computed from a weight, and so no part of a batch
+  uint32_t batch_pass = 0;     // the forward pass that last took it for part of its batch
+  uint64_t batch_version = 0;  // and its version then
 
   // What lineage knows of it, while that runs behind the program: always on a device, and on the host after a
   // device has written it. Ops in the backlog keep this alive when the record goes to another tensor.

@@ -62,7 +62,8 @@ Json of_finding(const Finding& finding) {
           {"evidence", finding.inferred ? "inferred" : "observed"},
           {"birth", of_birth(finding.birth)},
           {"path", list(finding.path, of_stop)},
-          {"growth", or_null(finding.growth, of_growth)}};
+          {"growth", or_null(finding.growth, of_growth)},
+          {"reproducer", finding.reproducer.empty() ? Json() : Json(finding.reproducer)}};
 }
 
 Json of_ignored(const Ignored& source) {

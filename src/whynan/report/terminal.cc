@@ -185,6 +185,8 @@ class Page {
       row("spread",
           format("by {} to {}", stop_text(finding.spread->collective), rank_list(finding.spread->ranks)));
     row("fix", finding.fix);
+    if (!finding.reproducer.empty())
+      row("repro", (finding.reproducer.ends_with(".py") ? "" : "no script; see ") + finding.reproducer);
   }
 
   void add_ignored(const Ignored& source) {

@@ -147,6 +147,8 @@ function findingView(finding) {
         finding.evidence === "inferred" && [" ", el("span.tag", "inferred")],
       ),
     finding.fix && fact("Fix", el("span.fix", withCode(finding.fix))),
+    finding.reproducer &&
+      fact("Repro", !finding.reproducer.endsWith(".py") && "No script; see ", el("code", finding.reproducer)),
   );
   return [el("div.finding", sourceView(finding), facts), pathGraph(finding)];
 }

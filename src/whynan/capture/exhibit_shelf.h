@@ -1,0 +1,45 @@
+#pragma once
+
+#include <map>
+
+#include "whynan/capture/exhibit.h"
+
+namespace whynan {
+
+// Exhibits that may yet be needed, in bounded memory: most births never do harm.
+class ExhibitShelf {
+ public:
+  // How far to cut the inputs of the next birth at a site. Those of a routine one are cut small.
+  [[nodiscard]] int64_t wanted_bytes(uint32_t site) const;
+  void add(Exhibit exhibit);
+  // Null if it is gone.
+  [[nodiscard]] const Exhibit* find(const Birth& birth) const;
+  // Its value has reached a sink, so it is the last to go. Returns whether that is news.
+  bool suspect(const Birth& birth);
+  void attach(const Birth& birth, std::optional<Batch> batch);
+  [[nodiscard]] bool has_suspects() const { return has_suspects_; }
+  // Drops the large ones whose values lived for one step, long ago.
+  void age(int64_t step);
+
+ private:
+  struct Entry {
+    Exhibit exhibit;
+    bool is_suspect = false;
+  };
+  struct SiteShelf {
+    std::map<uint64_t, Entry> entries;  // by birth
+    int64_t bytes = 0;
+    int64_t births = 0;
+  };
+
+  Entry* entry_of(const Birth& birth);
+  void count(SiteShelf& shelf, int64_t bytes);
+  void drop_one(SiteShelf& shelf);
+  void make_room();
+
+  std::map<uint32_t, SiteShelf> sites_;
+  int64_t bytes_ = 0;
+  bool has_suspects_ = false;
+};
+
+}  // namespace whynan
