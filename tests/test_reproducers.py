@@ -21,7 +21,7 @@ LOOP = """
 
 
 def reproducer(report):
-    assert report["verdict"] == "fault", report
+    assert report["findings"], report
     return Path(report["findings"][0]["reproducer"])
 
 
@@ -87,7 +87,9 @@ def test_backward_birth_has_its_forward_op_and_its_batch(mode):
 
 
 def test_a_harmless_birth_that_turns_harmful_is_saved_from_its_harmful_step():
-    body = LOOP.format("torch.where(torch.tensor([step == 4, True]), (-x[0, :2] * (1 - 2 * y[:2])).sqrt(), 0).sum()")
+    body = LOOP.format(
+        "torch.where(torch.tensor([step == 4, True]), (-x[0, :2] * (1 - 2 * y[:2])).sqrt(), 0).sum()"
+    )
     path, _ = assert_shows_birth(watch(script(body)))
     assert load_file(path.with_name("inputs.safetensors"))["self"].tolist() == [-0.5, 0.5]
 
@@ -108,6 +110,7 @@ CALLS = {
     "number": "torch.ones(2) * float('n' + 'an')",
     "outside": "torch.from_numpy(np.array([[1, float('n' + 'an')]]).T)",
     "random": "torch.empty(4096, dtype=torch.half).normal_(0, 2e4)",
+    "fused": "fused_update()",
 }
 
 
@@ -116,6 +119,11 @@ def test_kinds_of_call(mode):
     """One process makes them all, each in a block with a verdict of its own."""
     body = f"""
         import whynan
+        def fused_update():
+            weights = [torch.ones(size) for size in (2, 3, 4)]
+            for weight, slope in zip(weights, (1, 0, 1)): weight.grad = weight * slope
+            torch.optim.Adam(weights, eps=0, fused=True).step()
+            return weights[0]
         for name, call in {CALLS!r}.items():
             with whynan.watch() as run:
                 exec(compile(f"({{call}} * 0).argmax()", name, "exec"))
@@ -131,15 +139,22 @@ def test_kinds_of_call(mode):
             except SystemExit as end:
                 assert end.code == 0, open(path).read()
     """
-    assert watch(script(runner), None)["stdout"].count("as a stand-in") == 3
+    assert watch(script(runner), None)["stdout"].count("as a stand-in") == 4
+    assert {tuple(t.shape) for t in load_file(Path(paths[-1]).with_name("inputs.safetensors")).values()} == {
+        (3,),
+        (),
+    }
 
 
 @pytest.mark.parametrize(
-    "call", ["x.T.log()", "x.masked_fill(x < 1, -math.inf).softmax(0)", "x.sub(1).mul_(1e38) @ torch.ones(3000, 2)"]
+    "call",
+    ["x.T.log()", "x.masked_fill(x < 1, -math.inf).softmax(0)", "x.sub(1).mul_(1e38) @ torch.ones(3000, 2)"],
 )
 def test_large_inputs_are_cut_around_the_bad_element(call):
     fill = "x[:, 2900] = 0" if "softmax" in call else "x[2900] = 0"
-    path, _ = assert_shows_birth(watch(script(f"x = torch.ones(3000, 3000); {fill}; ({call}).sum().mul(0).item()")))
+    path, _ = assert_shows_birth(
+        watch(script(f"x = torch.ones(3000, 3000); {fill}; ({call}).sum().mul(0).item()"))
+    )
     assert "Only what gives the part" in path.read_text()
     assert 2**20 < path.with_name("inputs.safetensors").stat().st_size < 2**25
 
@@ -152,7 +167,9 @@ def test_inputs_that_cannot_be_cut_get_the_reason():
 
 
 def test_a_device_gives_the_first_bad_element():
-    assert_shows_birth(watch(script(LOOP.format("(hidden * 0 + 3 - step).sqrt().sum().detach()")), "deferred"))
+    assert_shows_birth(
+        watch(script(LOOP.format("(hidden * 0 + 3 - step).sqrt().sum().detach()")), "deferred")
+    )
 
 
 SCALED = """

@@ -6,5 +6,6 @@ whynan_layer(capture
     lookout.cc
     cutting.cc exhibit.cc exhibit_shelf.cc forward_memory.cc repro_script.cc specimen.cc
   TESTS remote_ops_test.cc
+    cutting_test.cc
   USES whynan_lineage whynan_analysis)
 install(FILES c_api.h DESTINATION whynan/_native/include/whynan/capture COMPONENT python)

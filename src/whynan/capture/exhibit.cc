@@ -4,6 +4,7 @@
 #include <fmt/ranges.h>
 
 #include <sstream>
+#include <utility>
 
 #include "whynan/capture/site_table.h"
 #include "whynan/lineage/elements.h"
@@ -53,29 +54,50 @@ Exhibit from_outside(const Birth& birth, const Operand& tensor, int64_t wanted_b
   return exhibit;
 }
 
+// The op's tensors that the bad element may depend on, with a name for each in `spelling`. Of a call that
+// works on lists, such as a fused optimizer's, that leaves one place in each list.
+std::vector<const Operand*> name_tensors(const WhynanCall& raw, const OpCall& call, uint32_t lane,
+                                         Spelling& spelling) {
+  const auto is_tensor = [](const Operand& input) { return input.storage != nullptr; };
+  if (std::ssize(spelling.names) != std::ranges::count_if(call.inputs, is_tensor)) spelling = {};
+  const std::vector<std::string> given = std::exchange(spelling.names, {});
+  std::vector<const Operand*> tensors;
+  for (size_t index = 0, number = 0; index < call.inputs.size(); ++index) {
+    if (!is_tensor(call.inputs[index])) continue;
+    std::string name = given.empty() ? fmt::format("input_{}", number) : given[number];
+    ++number;
+    const uint32_t own = lane != 0 ? raw.inputs[index].lane : 0;
+    if (own != 0 && own != lane) continue;
+    const size_t list = own != 0 ? spelling.call.find("[" + name.substr(0, name.rfind('_')) + "_0") : 0;
+    if (own != 0 && list != std::string::npos)
+      spelling.call.replace(list + 1, spelling.call.find(']', list) - list - 1, name);
+    tensors.push_back(&call.inputs[index]);
+    spelling.names.push_back(std::move(name));
+  }
+  return tensors;
+}
+
 Exhibit from_op(const Birth& birth, const WhynanCall& raw, const OpCall& call, const Operand& output,
                 int64_t wanted_bytes) {
+  const auto place = static_cast<size_t>(&output - call.outputs.data());
+  const std::string& op = static_cast<const Op*>(raw.op)->name;
+  const uint32_t lane = place < raw.output_count && op.starts_with("fused_") ? raw.outputs[place].lane : 0;
   Spelling spelling = parse_spelling(raw.spell != nullptr ? raw.spell(raw.context) : nullptr);
-  std::vector<const Operand*> tensors;
+  const std::vector<const Operand*> tensors = name_tensors(raw, call, lane, spelling);
   std::vector<TensorView> views;
-  for (const Operand& input : call.inputs) {
-    if (input.storage == nullptr) continue;
-    tensors.push_back(&input);
-    views.push_back(input.view);
-    if (input.unread) views.back().data = nullptr;
+  for (const Operand* input : tensors) {
+    views.push_back(input->view);
+    if (input->unread) views.back().data = nullptr;
   }
-  if (spelling.names.size() != tensors.size()) spelling = {};
-  while (spelling.names.size() < tensors.size())
-    spelling.names.push_back(fmt::format("input_{}", spelling.names.size()));
 
   Exhibit exhibit{.birth = birth, .call = spelling.call, .names = spelling.names};
   exhibit.is_random = raw.rerun == nullptr;
-  if (call.outputs.size() > 1) exhibit.result = &output - call.outputs.data();
+  if (call.outputs.size() > 1) exhibit.result = place;
   // Only a spelling tells that the operands are in torch's order. A shape in it would not fit a part.
   const bool may_cut = exhibit.call.empty() ? call.op.is(op_flag::kElementwise)
                                             : exhibit.call.find("torch.zeros(") == std::string::npos;
-  const auto tied = may_cut ? tie_to_output(views, birth.shape, static_cast<const Op*>(raw.op)->name, call.op,
-                                            dim_in(exhibit.call))
+  const OpTraits traits = lane != 0 ? OpTraits{.flags = op_flag::kElementwise} : call.op;
+  const auto tied = may_cut ? tie_to_output(views, birth.shape, op, traits, dim_in(exhibit.call))
                             : tie_to_output(views, birth.shape, "", {}, {});
   const Window window = place_window(exhibit, tied, wanted_bytes);
   if (const int64_t bytes = bytes_within(tied, window); bytes > kMostExhibitBytes) {
@@ -90,7 +112,7 @@ Exhibit from_op(const Birth& birth, const WhynanCall& raw, const OpCall& call, c
     const Operand& input = *tensors[index];
     const std::string& name = exhibit.names[index];
     if (input.written && input.storage == output.storage && input.offset == output.offset &&
-        exhibit.call.find("out=") == std::string::npos && exhibit.written.empty()) {
+        exhibit.call.find(" out=") == std::string::npos && exhibit.written.empty()) {
       exhibit.written = name;
     }
     if (input.lost && !input.unread) {
@@ -131,10 +153,7 @@ Spelling parse_spelling(const char* text) {
   return spelling;
 }
 
-int64_t Exhibit::bytes() const {
-  return bytes_of(inputs) + (forward ? bytes_of(forward->inputs) : 0) +
-         (batch ? bytes_of(batch->tensors) : 0);
-}
+int64_t Exhibit::bytes() const { return bytes_of(inputs) + (forward ? bytes_of(forward->inputs) : 0); }
 
 std::optional<Exhibit> take_exhibit(const Birth& birth, const WhynanCall& raw, const OpCall& call,
                                     int64_t wanted_bytes) {

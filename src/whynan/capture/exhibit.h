@@ -55,7 +55,7 @@ struct Exhibit {
   Shape index;                   // there, after any cut
   std::optional<Window> window;
   std::optional<ForwardCall> forward;
-  std::optional<Batch> batch;
+  std::weak_ptr<const Batch> batch;  // which many exhibits may share
 
   [[nodiscard]] int64_t bytes() const;
 };

@@ -72,22 +72,11 @@ const Exhibit* ExhibitShelf::find(const Birth& birth) const {
   return entry == shelf->second.entries.end() ? nullptr : &entry->second.exhibit;
 }
 
-ExhibitShelf::Entry* ExhibitShelf::entry_of(const Birth& birth) {
-  return find(birth) != nullptr ? &sites_.at(birth.site).entries.at(birth.id) : nullptr;
-}
-
-bool ExhibitShelf::suspect(const Birth& birth) {
+Exhibit* ExhibitShelf::suspect(const Birth& birth) {
   has_suspects_ = true;
-  Entry* entry = entry_of(birth);
-  return entry != nullptr && !std::exchange(entry->is_suspect, true);
-}
-
-void ExhibitShelf::attach(const Birth& birth, std::optional<Batch> batch) {
-  Entry* entry = entry_of(birth);
-  if (entry == nullptr || !batch) return;
-  count(sites_.at(birth.site), bytes_of(batch->tensors));
-  entry->exhibit.batch = std::move(batch);
-  make_room();
+  if (find(birth) == nullptr) return nullptr;
+  Entry& entry = sites_.at(birth.site).entries.at(birth.id);
+  return std::exchange(entry.is_suspect, true) ? nullptr : &entry.exhibit;
 }
 
 void ExhibitShelf::age(int64_t step) {

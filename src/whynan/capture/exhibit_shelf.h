@@ -14,9 +14,8 @@ class ExhibitShelf {
   void add(Exhibit exhibit);
   // Null if it is gone.
   [[nodiscard]] const Exhibit* find(const Birth& birth) const;
-  // Its value has reached a sink, so it is the last to go. Returns whether that is news.
-  bool suspect(const Birth& birth);
-  void attach(const Birth& birth, std::optional<Batch> batch);
+  // Its value has reached a sink, so it is the last to go. Returns it the first time, if it is here.
+  Exhibit* suspect(const Birth& birth);
   [[nodiscard]] bool has_suspects() const { return has_suspects_; }
   // Drops the large ones whose values lived for one step, long ago.
   void age(int64_t step);
@@ -32,7 +31,6 @@ class ExhibitShelf {
     int64_t births = 0;
   };
 
-  Entry* entry_of(const Birth& birth);
   void count(SiteShelf& shelf, int64_t bytes);
   void drop_one(SiteShelf& shelf);
   void make_room();

@@ -86,11 +86,14 @@ class Exhibits::State {
   // A fault gets its reproducer at once, since the process may not live to the end.
   void note_sink(const Birth& birth, const Sink& sink, JournalKeeper& keeper) {
     if (sink.kind == SinkKind::kHandoff || sink.kind == SinkKind::kSent) return;
-    if (shelf_.suspect(birth)) shelf_.attach(birth, forward_.batch_of(birth.step.value_or(0)));
-    // Judging takes the whole journal, so a sink that keeps coming is judged ever more rarely.
-    if (!std::has_single_bit(++sink_counts_[{birth.site, sink.kind}]) || served_sites_.contains(birth.site))
-      return;
+    if (Exhibit* exhibit = shelf_.suspect(birth)) exhibit->batch = forward_.batch_of(birth.step.value_or(0));
+    // Judging takes the whole journal, so a sink that keeps coming is judged ever more rarely. A loss
+    // scaler's overflows count as one, wherever they are born.
+    const bool is_scalers = has_scaler_ && birth.kind == BirthKind::kOverflow;
+    const uint64_t count = ++sink_counts_[{is_scalers ? 0 : birth.site, sink.kind}];
+    if (!std::has_single_bit(count) || served_sites_.contains(birth.site)) return;
     Journal journal = keeper.journal();
+    has_scaler_ = !journal.loss_scales.empty();
     journal.add(birth);
     journal.add(sink);
     add_site(journal, birth.site);
@@ -142,6 +145,7 @@ class Exhibits::State {
   const WhynanCall* raw_ = nullptr;
   const OpCall* call_ = nullptr;  // that lineage is following
   int64_t step_ = 0;
+  bool has_scaler_ = false;
   ForwardMemory forward_;
   ExhibitShelf shelf_;
   std::map<std::pair<uint32_t, SinkKind>, uint64_t> sink_counts_;

@@ -33,11 +33,13 @@ bool is_of_model(const Operand& input) {
 
 void ForwardMemory::see(const WhynanCall& raw, const OpCall& call) {
   for (const Operand& output : call.outputs) bytes_written_ += output.storage_bytes;
+  const Op& op = *static_cast<const Op*>(raw.op);
   if (call.moment.phase != Phase::kForward) {
+    // A checkpoint runs its forward ops again here.
+    if (raw.differentiable && has_steep_derivative(op)) keep_call(raw, call);
     is_over_ = true;
     return;
   }
-  const Op& op = *static_cast<const Op*>(raw.op);
   const bool in_module = sites_.facts(raw.stack).in_module;
   // A frozen layer has no weight that says so.
   const bool is_layer = in_module && (call.op.is(op_flag::kContracts) || op.name == "embedding");
@@ -73,6 +75,7 @@ void ForwardMemory::keep_batch(const OpCall& call, bool in_module) {
   const bool is_first = tensor_count_ == 0;
   for (const Operand& input : call.inputs) {
     if (input.storage == nullptr || is_of_model(input) || input.written || input.view.shape.empty()) continue;
+    if (input.elements() == 0) continue;
     TrackedStorage& storage = tracked(input);
     const bool is_unchanged = storage.batch_pass != 0 && storage.batch_version == storage.id.version;
     storage.batch_pass = pass_;
@@ -124,8 +127,9 @@ void ForwardMemory::keep_call(const WhynanCall& raw, const OpCall& call) {
   }
 }
 
-std::optional<Batch> ForwardMemory::batch_of(int64_t step) const {
-  if (tensor_count_ == 0 || step != start_.step) return std::nullopt;
+std::shared_ptr<const Batch> ForwardMemory::batch_of(int64_t step) {
+  if (tensor_count_ == 0 || step != start_.step) return nullptr;
+  if (copied_ == std::pair(pass_, tensor_count_)) return copies_.back();
   Batch batch;
   for (const Tensor& tensor : std::span(tensors_).first(std::min(tensor_count_, kMostTensors))) {
     const Site site = sites_.site(tensor.site);
@@ -138,7 +142,14 @@ std::optional<Batch> ForwardMemory::batch_of(int64_t step) const {
   }
   if (tensor_count_ > kMostTensors)
     batch.notes.push_back(fmt::format("not kept: {} more", tensor_count_ - kMostTensors));
-  return batch;
+  constexpr size_t kMostCopies = 16;
+  const int64_t bytes = bytes_of(batch.tensors);
+  while (!copies_.empty() &&
+         (copies_.size() >= kMostCopies || bytes * (std::ssize(copies_) + 1) > kMostExhibitBytes))
+    copies_.pop_front();
+  copies_.push_back(std::make_shared<const Batch>(std::move(batch)));
+  copied_ = {pass_, tensor_count_};
+  return copies_.back();
 }
 
 std::optional<ForwardCall> ForwardMemory::call_of(uint64_t node) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <deque>
 
 #include "whynan/capture/exhibit.h"
 #include "whynan/capture/site_table.h"
@@ -16,7 +17,8 @@ class ForwardMemory {
 
   void see(const WhynanCall& raw, const OpCall& call);
 
-  [[nodiscard]] std::optional<Batch> batch_of(int64_t step) const;
+  // A copy, which lasts until a few more have been made. Null if the latest pass is not of that step.
+  std::shared_ptr<const Batch> batch_of(int64_t step);
   [[nodiscard]] std::optional<ForwardCall> call_of(uint64_t node) const;
 
  private:
@@ -50,6 +52,8 @@ class ForwardMemory {
   int64_t call_allowance_ = 0;
   std::array<Tensor, kMostTensors> tensors_;
   size_t tensor_count_ = 0;  // may exceed the room
+  std::deque<std::shared_ptr<const Batch>> copies_;
+  std::pair<uint32_t, size_t> copied_;  // the pass and the count of tensors, of the last
   std::array<Call, kMostCalls> calls_;
   size_t call_count_ = 0;
 };

@@ -70,9 +70,11 @@ std::vector<std::string> preface(const Exhibit& exhibit, const Site& site, const
   }
   if (exhibit.source == Exhibit::Source::kRecord && exhibit.why_none.empty())
     lines.emplace_back("The tensors were on a GPU, or were gone. This is the first bad element alone.");
-  if (exhibit.batch) {
+  if (birth.count == 0 && exhibit.why_none.empty())
+    lines.emplace_back("It reached torch as a plain number, in the call below.");
+  if (const auto batch = exhibit.batch.lock()) {
     lines.emplace_back("The batch of that step, in batch.safetensors:");
-    for (const std::string& note : exhibit.batch->notes) lines.push_back("  " + note);
+    for (const std::string& note : batch->notes) lines.push_back("  " + note);
   }
   return lines;
 }
@@ -232,7 +234,8 @@ void write_reproducer(const std::filesystem::path& folder, const Exhibit& exhibi
                       const Stack& stack) {
   if (!exhibit.inputs.empty()) write_safetensors(folder / "inputs.safetensors", exhibit.inputs);
   if (exhibit.forward) write_safetensors(folder / "forward.safetensors", exhibit.forward->inputs);
-  if (exhibit.batch) write_safetensors(folder / "batch.safetensors", exhibit.batch->tensors);
+  if (const auto batch = exhibit.batch.lock())
+    write_safetensors(folder / "batch.safetensors", batch->tensors);
   std::vector<std::string> lines = preface(exhibit, site, stack);
   if (exhibit.why_none.empty() && stack.runtime == Runtime::kTorch)
     return append_or_throw(folder / "repro.py", {ReproScript(exhibit).render(lines)});
