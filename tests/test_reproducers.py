@@ -174,7 +174,8 @@ def test_a_device_gives_the_first_bad_element():
 
 SCALED = """
     model = nn.Linear(4, 2)
-    opt, scaler = torch.optim.SGD(model.parameters(), lr=0.01), torch.amp.GradScaler("cpu", init_scale=2.0**19)
+    opt = torch.optim.SGD(model.parameters(), lr=0.01)
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**19)
     for step in range(8):
         with torch.autocast("cpu", dtype=torch.float16):
             loss = model(torch.ones(8, 4) * {}).float().mean()

@@ -25,6 +25,9 @@ struct OwnedCall {
   nb::object inputs;
   nb::object outputs = nb::list();
   nb::object rerun = nb::none();
+  nb::object spell = nb::none();
+  std::string spelling;
+  std::exception_ptr raised;  // by `spell`: a Ctrl-C, which belongs to the program
 
   template <class Send>
   void send(Send to) {
@@ -36,8 +39,21 @@ struct OwnedCall {
     raw.output_count = raw_outputs.size();
     raw.context = this;
     raw.rerun = rerun.is_none() ? nullptr : call_rerun;
+    raw.spell = spell.is_none() ? nullptr : call_spell;
     const nb::gil_scoped_release release;
     to(&raw);
+    if (raised) std::rethrow_exception(std::exchange(raised, nullptr));
+  }
+
+  static const char* call_spell(void* context) {
+    const nb::gil_scoped_acquire acquire;
+    auto& call = *static_cast<OwnedCall*>(context);
+    try {
+      call.spelling = nb::cast<std::string>(call.spell());
+    } catch (const nb::python_error&) {
+      call.raised = std::current_exception();
+    }
+    return call.spelling.empty() ? nullptr : call.spelling.c_str();
   }
 
   static bool call_rerun(void* context, double* const* stand_ins, size_t output, double* result,
@@ -95,12 +111,13 @@ void bind_operands(nb::module_& module) {
       .def("before", [](OwnedCall& call) { call.send(whynan_api()->before); })
       .def(
           "after",
-          [](OwnedCall& call, nb::list outputs, nb::object rerun) {
+          [](OwnedCall& call, nb::list outputs, nb::object rerun, nb::object spell) {
             call.outputs = std::move(outputs);
             call.rerun = std::move(rerun);
+            call.spell = std::move(spell);
             call.send(whynan_api()->after);
           },
-          nb::arg("outputs"), nb::arg("rerun").none())
+          nb::arg("outputs"), nb::arg("rerun").none(), nb::arg("spell").none() = nb::none())
       .def("exchange",
            [](OwnedCall& call, nb::list outputs, const std::string& group, int64_t rank, int64_t peer,
               int64_t tag) {

@@ -162,12 +162,14 @@ Finding finding_for(Trace& trace, const Culprit& culprit, bool is_root) {
   const Case found{*culprit.journal, *culprit.birth, sink, culprit.judgement.circumstance, growth};
   Finding finding = tell(found, *culprit.worst, culprit.judgement.severity);
   finding.rank = home.journal->process.rank;
+  finding.reproducer = reproducer_of(trace, *home.process, *home.birth);
   const std::optional<Culprit> sender = sender_of(trace, culprit, home);
   if (!sender) return finding;
   Finding source = tell({*sender->journal, *sender->birth, *sender->first}, *sender->first, finding.severity);
   source.path.back() = {"another process"};
   source.path.insert(source.path.end(), finding.path.begin() + 1, finding.path.end());
   source.harm = finding.harm;
+  source.reproducer = finding.reproducer;
   source.step = culprit.first->step;  // a worker has no steps of its own, and its batch may come early
   source.inferred = true;
   // The worker saw one sample, and the batch is what the program's author can look at.

@@ -87,6 +87,7 @@ void Recorder::finish() {
     if (!keeper_) return;
     steps_.update_over();
     keeper_->set_steps(steps_.step(), steps_.trains());
+    exhibits_.settle(*keeper_, 0);
     keeper_->flush(true);
   });
 }
@@ -103,6 +104,7 @@ Recorder::Mark Recorder::mark() {
 Report Recorder::report(const Mark& since, bool live) {
   const std::lock_guard lock(mutex_);
   wait_for_devices();
+  if (recording_ && !live) exhibits_.settle(keeper(), since.sequence);
   if (recording_) keeper().flush();
   Trace trace{options_.folder};
   if (!live) trace.journals = journals_of_workers(options_.folder, since.sequence);
