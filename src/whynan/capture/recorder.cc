@@ -92,6 +92,7 @@ void Recorder::finish() {
     steps_.update_over();
     note_missed_filters();
     keeper_->set_steps(steps_.step(), steps_.trains());
+    exhibits_.settle(*keeper_, 0);
     keeper_->flush(true);
   });
 }
@@ -108,6 +109,7 @@ Recorder::Mark Recorder::mark() {
 Report Recorder::report(const Mark& since, bool live) {
   const std::lock_guard lock(mutex_);
   wait_for_devices();
+  if (recording_ && !live) exhibits_.settle(keeper(), since.sequence);
   if (recording_) keeper().flush();
   Trace trace{options_.folder};
   if (!live) trace.journals = journals_of_workers(options_.folder, since.sequence);
