@@ -20,7 +20,8 @@ def _rank(rank, work, count, mode):
         imitate_a_gpu()
     torch.set_num_threads(1)
     store = Path(f"store-{mode}").absolute().as_uri()
-    with whynan.watch(out=f"trace/{rank}") if mode else contextlib.nullcontext():
+    level = "sentinel" if mode == "sentinel" else None
+    with whynan.watch(out=f"trace/{rank}", level=level) if mode else contextlib.nullcontext():
         dist.init_process_group("gloo", init_method=store, rank=rank, world_size=count)
         torch.manual_seed(0)
         Path(f"result-{mode}-{rank}").write_text(repr(work(rank)))

@@ -50,7 +50,8 @@ def test_every_cause_has_one_section():
 def test_example_gives_its_cause(section, tmp_path):
     script = tmp_path / "example.py"
     script.write_text(code(INTRODUCTION) + code(section), "utf-8")
-    with whynan.watch(out=tmp_path / "trace") as run:
+    settings = dict(re.findall(r"^# whynan run --(\w+) (.*)", code(section)))
+    with whynan.watch(out=tmp_path / "trace", **settings) as run:
         runpy.run_path(str(script))
     report = reporting("explain", "dump").report if Path("dump").exists() else run.to_dict()
     assert [finding["cause"] for finding in report["findings"][:1]] == [heading(section)], report

@@ -3,6 +3,7 @@
 #include <ATen/ops/empty.h>
 
 #include <cstring>
+#include <unordered_set>
 
 #include "tensors.h"
 
@@ -69,8 +70,14 @@ class Replay {
   void trade_records(size_t slot) {
     const Tape::Slot& real = tape_.slots_[slot];
     const c10::Storage& stand_in = stand_ins_[slot];
-    if (real.is_current && stand_in.unsafeGetStorageImpl() != real.address)
+    // A storage is gone if a stand-in has got its address.
+    if (real.is_current && addresses_.count(real.address) == 0)
       swap_records(stand_in, real.address, real.held ? real.held.data() : real.data);
+  }
+
+  void stand_in_for(size_t slot, c10::Storage storage) {
+    addresses_.insert(storage.unsafeGetStorageImpl());
+    stand_ins_[slot] = std::move(storage);
   }
 
   void release(size_t slot) {
@@ -97,7 +104,7 @@ class Replay {
     const int64_t rank = next();
     const c10::IntArrayRef sizes = next(rank);
     if (!stand_ins_[slot]) {
-      stand_ins_[slot] = as_it_was(tape_.slots_[slot]);
+      stand_in_for(slot, as_it_was(tape_.slots_[slot]));
       if (!stand_ins_[slot].is_alias_of(tape_.slots_[slot].held)) clear_record(stand_ins_[slot]);
       trade_records(slot);
     }
@@ -132,7 +139,7 @@ class Replay {
       if (slot == Tape::kNoSlot) return;
       // Later ops' layouts must fit.
       TORCH_CHECK(tensor.storage().nbytes() >= tape_.slots_[slot].bytes, "a result has another shape");
-      stand_ins_[slot] = tensor.storage();
+      stand_in_for(slot, tensor.storage());
       used_.push_back(slot);
     });
   }
@@ -169,6 +176,7 @@ class Replay {
   const Tape& tape_;
   std::vector<c10::Storage> stand_ins_;  // by slot, from its first use to its last
   std::vector<size_t> used_;             // by the present op
+  std::unordered_set<const c10::StorageImpl*> addresses_;
   size_t word_ = 0;
   size_t value_ = 0;
 };

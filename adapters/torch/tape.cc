@@ -79,8 +79,13 @@ int64_t Tape::add_slot(const c10::Storage& storage, bool holds) {
 
 int64_t Tape::slot_for(const c10::Storage& storage, bool reads) {
   Slot* slot = find(storage);
+  if (slot == nullptr) slot = &slots_[add_slot(storage, true)];
   // Memory that is read before any op wrote it was filled by a kernel of the program's own, or by chance.
-  if (slot == nullptr || (slot->is_blank && reads)) slot = &slots_[add_slot(storage, true)];
+  if (slot->is_blank && reads) {
+    const int64_t blank = slot - slots_.data();
+    slot = &slots_[add_slot(storage, true)];
+    slots_[blank].is_current = true;  // so that a replay hands on where it was allocated
+  }
   slot->is_blank = false;
   slot->last_use = entries_.size();
   slot->was_read |= reads;

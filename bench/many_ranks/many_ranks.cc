@@ -42,7 +42,8 @@ int main(int count, char** given) try {
     if (journal.process.ranks == 0) continue;
     const bool is_last = journal.process.rank == 1;
     for (int64_t rank = is_last ? ranks - 1 : 0; rank < (is_last ? ranks : ranks - 1); ++rank)
-      events += whynan::write_rank(model, process, {rank, rank, journal.process.level, false, ranks}, words[2]);
+      events +=
+          whynan::write_rank(model, process, {rank, rank, journal.process.level, false, ranks}, words[2]);
   }
   fmt::print("{}\n", events);
 } catch (const std::exception& error) {

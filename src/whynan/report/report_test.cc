@@ -122,9 +122,15 @@ TEST(Terminal, ControlCharactersAreShownAndNeverObeyed) {
     const Finding finding{
         .op = text, .stack = stack, .harm = text, .explanation = text, .fix = text, .path = {{text, text}}};
     const Ignored source{.op = text, .stack = stack, .reason = text};
-    return to_terminal(
-        {Subject::kRun, verdict, {finding, finding}, {source}, {{text}}, text, 0, 1, 1, false, {}, text},
-        {.show_ignored = true});
+    return to_terminal({.verdict = verdict,
+                        .findings = {finding, finding},
+                        .ignored = {source},
+                        .unwatched = {{text}},
+                        .cut_short = text,
+                        .ops = 1,
+                        .steps = 1,
+                        .trace = text},
+                       {.show_ignored = true});
   };
   for (const Verdict verdict : {Verdict::kHealthy, Verdict::kFault}) {
     EXPECT_EQ(page("\x1b[2J\r\n\x7f\xc2\x9b\té×", verdict), page(R"(\x1b[2J\x0d\x0a\x7f\x9b é×)", verdict));

@@ -2,9 +2,9 @@
 
 #include <map>
 
+#include "whynan/base/source_lines.h"
 #include "whynan/formats/export/export.h"
 #include "whynan/formats/export/valid_text.h"
-#include "whynan/base/source_lines.h"
 #include "whynan/formats/tensorflow/event.h"
 #include "whynan/formats/tfdbg/summary_vectors.h"
 #include "whynan/formats/tfdbg/v2_reader.h"
