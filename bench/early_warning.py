@@ -11,7 +11,11 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 WHYNAN = Path(sys.executable).with_name("whynan")
-PROGRAMS = ("tests/zoo/torch_linear_sgd.py", "examples/diverging_gpt.py", "bench/steps/finetune_distilgpt2.py")
+PROGRAMS = (
+    "tests/zoo/torch_linear_sgd.py",
+    "examples/diverging_gpt.py",
+    "bench/steps/finetune_distilgpt2.py",
+)
 
 
 def row(program: str, options: list[str]) -> str:

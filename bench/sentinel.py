@@ -1,7 +1,7 @@
 """Prints what `whynan run --level sentinel` costs a training step, in time and in memory.
 
 The two sides take turns, in pairs. Each start of the two processes gives one ratio of total times, so the
-sampled steps count in full. The interval is over the starts, since a process's memory layout has its own luck.
+sampled steps count in full. The interval is over the starts, since each has its own memory layout.
 """
 
 from __future__ import annotations
@@ -50,7 +50,9 @@ def main() -> None:
     parser.add_argument("--only", choices=PLANS)
     parser.add_argument("--starts", type=int, choices=T_VALUES, default=8)
     options = parser.parse_args()
-    print("| Step | Unwatched | Pairs | Time | Target | Peak memory | Target |\n|---|---|---|---|---|---|---|")
+    print(
+        "| Step | Unwatched | Pairs | Time | Target | Peak memory | Target |\n|---|---|---|---|---|---|---|"
+    )
     for name in [options.only] if options.only else PLANS:
         _, pairs, target = PLANS[name]
         starts = [start(name) for _ in range(options.starts)]

@@ -63,12 +63,16 @@ DIVERGING = {
 }
 
 
-@pytest.mark.parametrize(("name", "mode"), [*((name, "native") for name in DIVERGING), ("least squares", "deferred")])
+@pytest.mark.parametrize(
+    ("name", "mode"), [*((name, "native") for name in DIVERGING), ("least squares", "deferred")]
+)
 def test_the_warning_comes_ten_steps_before_the_overflow(name, mode):
     report, (warning, fault, *_) = told(DIVERGING[name], mode)
     assert causes(report)[0] == "divergence" and "steady-growth" not in causes(report)
     overflow = report["findings"][0]["step"]
-    said, foretold = map(int, re.match(r"whynan: warning at step (\d+): .* near step (\d+);", warning).groups())
+    said, foretold = map(
+        int, re.match(r"whynan: warning at step (\d+): .* near step (\d+);", warning).groups()
+    )
     assert said <= overflow - 10
     # The transformer's growth gains speed, which the forecast does not count on.
     assert name == "transformer" or foretold - said == pytest.approx(overflow - said, rel=0.25)
@@ -96,7 +100,9 @@ def test_a_falling_scale_is_told_of_before_it_collapses():
     assert "the loss scale" in warning and "since step 10" in warning and "kept skipping" in fault
 
 
-@pytest.mark.parametrize(("weight", "expected"), [(1e-6, ["gradient-underflow"]), (1e-9, ["gradient-underflow"]), (1, [])])
+@pytest.mark.parametrize(
+    ("weight", "expected"), [(1e-6, ["gradient-underflow"]), (1e-9, ["gradient-underflow"]), (1, [])]
+)
 def test_gradients_that_flush_in_float16(weight, expected):
     report, lines = told(f"""
     def loss_of(step):
@@ -143,7 +149,8 @@ HEALTHY = {
     model = nn.Sequential(nn.Embedding(1000, 8), nn.Dropout(0.9), mlp)
     def loss_of(step):
         with half:
-            return (entropy(model(torch.randint(1000, (32,))), labels, reduction="none") * (labels == step % 9)).mean()
+            each = entropy(model(torch.randint(1000, (32,))), labels, reduction="none")
+            return (each * (labels == step % 9)).mean()
     train(model, loss_of, 30)
     """,
 }

@@ -124,7 +124,8 @@ def test_workers_of_xdist_are_watched():
         def test_root(number):
             model = onnx.parser.parse_model(
                 '<ir_version: 8, opset_import: ["": 17]> root (float[1] x) => (float[1] y) { y = Sqrt(x) }')
-            onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": numpy.float32([number])})"""
+            session = onnxruntime.InferenceSession(model.SerializeToString())
+            session.run(None, {"x": numpy.float32([number])})"""
     script(body, "test_suite.py", "import numpy, onnx.parser, onnxruntime, pytest\n")
     done = run_pytest("--whynan", "-p", "xdist", "-n", "2")
     assert list(failures()) == ["test_root[-4]"], done.stdout

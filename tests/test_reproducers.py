@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import command, labels, script, watch
+from harness import command, labels, reporting, script, watch
 from safetensors.torch import load_file
 
 LOOP = """
@@ -192,6 +192,13 @@ def test_pardoned_overflows_leave_nothing():
 
 def test_overflows_that_prove_a_fault_only_later_get_one():
     assert_shows_birth(watch(script(SCALED.format("(1e6 if step > 3 else 1e-3)"))))
+
+
+def test_a_scan_of_the_project_leaves_them_out():
+    report = watch(script("(torch.zeros(2) / 0).tolist()"))
+    assert list(Path(report["trace"]).glob("repro-*/inputs.safetensors"))
+    torch.save({"weight": torch.ones(2)}, "model.pt")
+    assert [tensor["name"] for tensor in reporting("scan", ".").report["tensors"]] == ["weight"]
 
 
 def test_the_number_is_bounded():

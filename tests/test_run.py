@@ -18,7 +18,14 @@ def test_the_demo_report():
     outcome = run(TESTS.parent / "examples" / "train.py")
     assert outcome.status == 1
     report = outcome.stderr[outcome.stderr.index("whynan: FAULT") :]
-    assert [row.split()[0] for row in report.splitlines()[1:]] == ["born", "why", "path", "fix", "trace"]
+    assert [row.split()[0] for row in report.splitlines()[1:]] == [
+        "born",
+        "why",
+        "path",
+        "fix",
+        "repro",
+        "trace",
+    ]
     assert "torch.sqrt(squared)" in report and "backward of sqrt, in module head" in report
     assert "0 × inf = NaN" in report and "clip_grad_norm_" in report
     assert "\x1b" not in report and "whynan" not in outcome.stdout

@@ -34,7 +34,9 @@ def assert_as_at_the_default_level(path, mode="sentinel", **fields):
 
 @pytest.mark.parametrize(("path", "label"), labels_for_a_device())
 def test_programs_with_no_sampled_step(path, label):
-    assert_as_labelled(watch(path, "sentinel" if path.name in WRONG_ZEROS else "sentinel unsampled"), path, label)
+    assert_as_labelled(
+        watch(path, "sentinel" if path.name in WRONG_ZEROS else "sentinel unsampled"), path, label
+    )
 
 
 def test_a_healthy_run_checks_few_ops_and_says_so():

@@ -45,7 +45,7 @@ def test_nothing_stays_patched():
 def test_explain_gives_the_same_report():
     with whynan.watch(out="a trace, é") as run:
         (torch.zeros(2) / 0).tolist()
-    stored = reporting("explain", "a trace, é").report
+    stored = reporting("explain", run.to_dict()["trace"]).report
     assert stored["findings"] == json.loads(json.dumps(run.to_dict()))["findings"] != []
 
 

@@ -227,6 +227,7 @@ bool check(Tensors sinks) {
 bool before_backward(Tensors roots) {
   const bool is_sound = check(roots);
   if (!shared->is_taping) recall_nodes();
+  if (const std::lock_guard lock(shared->mutex); shared->tape) shared->tape->note_leaves_under(roots);
   return is_sound;
 }
 

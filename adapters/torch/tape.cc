@@ -1,6 +1,7 @@
 #include "tape.h"
 
 #include <ATen/Context.h>
+#include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <cstring>
 
@@ -215,12 +216,33 @@ void Tape::append(const c10::OperatorHandle& op, const Arguments& arguments, Res
 void Tape::note_leaves(const Arguments& arguments) {
   for (const c10::IValue& value : arguments.values) {
     for_each_tensor(value, [&](const at::Tensor& tensor, uint32_t) {
-      const at::TensorBase* leaf = leaf_under(tensor);
-      if (leaf == nullptr || is_leaf_.find(address_key(leaf->unsafeGetTensorImpl())) != nullptr) return;
-      is_leaf_.insert(address_key(leaf->unsafeGetTensorImpl()), true);
-      leaves_.emplace_back(*leaf);
+      if (const at::TensorBase* leaf = leaf_under(tensor)) note_leaf(*leaf);
     });
   }
+}
+
+void Tape::note_leaves_under(c10::ArrayRef<at::Tensor> roots) {
+  c10::SmallVector<const torch::autograd::Node*, 64> waiting;
+  FlatMap<bool> is_seen;
+  const auto meet = [&](const torch::autograd::Node* node) {
+    if (node == nullptr || is_seen.find(address_key(node)) != nullptr) return;
+    is_seen.insert(address_key(node), true);
+    waiting.push_back(node);
+  };
+  for (const at::Tensor& root : roots) meet(root.grad_fn().get());
+  while (!waiting.empty()) {
+    const torch::autograd::Node* node = waiting.pop_back_val();
+    for (const torch::autograd::Edge& edge : node->next_edges()) meet(edge.function.get());
+    if (node->num_outputs() > 0) continue;
+    if (const auto* sum = dynamic_cast<const torch::autograd::AccumulateGrad*>(node))
+      note_leaf(sum->variable);
+  }
+}
+
+void Tape::note_leaf(const at::TensorBase& leaf) {
+  if (is_leaf_.find(address_key(leaf.unsafeGetTensorImpl())) != nullptr) return;
+  is_leaf_.insert(address_key(leaf.unsafeGetTensorImpl()), true);
+  leaves_.emplace_back(leaf);
 }
 
 void Tape::clear() {

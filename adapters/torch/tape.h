@@ -27,6 +27,8 @@ class Tape {
   void retire(const at::Tensor& tensor);
   void note_arrival(const at::Tensor& tensor);
   void note_leaves(const Arguments& arguments);
+  // A graph may be older than the tape.
+  void note_leaves_under(c10::ArrayRef<at::Tensor> roots);
   void clear();
 
   [[nodiscard]] bool is_empty() const { return entries_.empty(); }
@@ -80,6 +82,7 @@ class Tape {
   Slot* find(const c10::Storage& storage);
   int64_t add_slot(const c10::Storage& storage, bool holds);
   int64_t slot_for(const c10::Storage& storage, bool reads);
+  void note_leaf(const at::TensorBase& leaf);
   void back_up(Slot& slot);
   size_t save(const void* data, size_t bytes);
   void encode(const c10::IValue& value, bool writes);

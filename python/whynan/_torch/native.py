@@ -42,6 +42,7 @@ def compile_flags() -> list[str]:
     return [
         # Without NDEBUG, some of torch's classes have another layout than in its libraries.
         *("-std=c++20", "-O2", "-DNDEBUG", "-fno-plt", "-fPIC", "-fvisibility=hidden", "-w"),
+        "-DAT_PER_OPERATOR_HEADERS",  # or one header brings in every op
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch._C._GLIBCXX_USE_CXX11_ABI)}",
         *(f"-isystem{folder}" for folder in headers),
     ]

@@ -73,7 +73,7 @@ class SentinelSinks(Sinks):
 
         return run_backward
 
-    def _before_step(self, optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:  # type: ignore[override]
+    def _before_step(self, optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
         has_closure = (len(args) > 1 and args[1] is not None) or kwargs.get("closure") is not None
         is_ordinary = not has_closure and _is_ordinary(optimizer)
         self._hides_update = self._adapter.before_update(_weights_of(optimizer), is_ordinary)

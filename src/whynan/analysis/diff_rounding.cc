@@ -40,12 +40,12 @@ double amplification(const RanOp& op, const Output& output, std::span<const Oper
     const size_t last = name.starts_with("convolution") ? 1 : operands.size() - 1;
     terms = operands[last].noise.magnitude * operands[last - 1].noise.magnitude / 2;
   } else if (is_one_of(name, {"sum", "nansum", "bias_add_grad", "embedding_dense_backward"})) {
-    const auto each = static_cast<double>(operands[0].elements / std::max<int64_t>(output.health.count, 1));
+    const auto each = static_cast<double>(operands[0].elements) / std::max<int64_t>(output.health.count, 1);
     terms = noise.magnitude * std::max(1.0, std::sqrt(each) / 4);
   } else if (is_one_of(name, {"sin", "cos", "remainder", "fmod"})) {
     terms = noise.magnitude;
   } else if (op.spot->site.phase == Phase::kOptimizer && !op.event.inputs.empty() &&
-             output.value.storage == op.event.inputs[0].storage) {
+             output.value.storage == op.event.inputs[0].storage) {  // NOLINT(bugprone-branch-clone)
     terms = operands[0].noise.magnitude;  // the others are scaled by a rate that is not recorded
   } else if (is_one_of(name, {"add", "sub", "mean", "lerp", "cumsum", "mse_loss", "nll_loss"})) {
     terms = noise.magnitude / (name == "add" || name == "sub" ? 1 : 4);

@@ -23,8 +23,7 @@ std::string evidence(const Parting& parting) {
     return format("both have {}, but the hashes differ: the elements are in another order",
                   describe(parting.values[1]));
   }
-  const std::string both =
-      format("A has {}; B has {}", describe(parting.values[0]), describe(parting.values[1]));
+  std::string both = format("A has {}; B has {}", describe(parting.values[0]), describe(parting.values[1]));
   if (distance.kind != Distance::kApart) return both;
   return format("{} (relative difference {:.2g}, tolerance {:.2g})", both, distance.relative,
                 parting.tolerance);

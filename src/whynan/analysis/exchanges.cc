@@ -138,8 +138,8 @@ class Joiner {
         any_rank->first.channel.starts_with(exchange.channel))
       return sender = {any_rank->second.data(), true};
     auto earlier = thinned_.lower_bound(exchange);
-    if (earlier != thinned_.begin() && (--earlier)->first.channel == exchange.channel)
-      sender = {&earlier->second, true};
+    if (earlier != thinned_.begin() && std::prev(earlier)->first.channel == exchange.channel)
+      sender = {&std::prev(earlier)->second, true};
     return sender;
   }
 

@@ -10,7 +10,7 @@ namespace whynan {
 
 int host_deferral() {
   const char* setting = std::getenv("WHYNAN_DEFER");
-  return setting != nullptr ? std::atoi(setting) : 0;
+  return setting != nullptr ? std::strtol(setting, nullptr, 10) : 0;
 }
 
 void Recorder::use_streams(StreamOf stream_of) {

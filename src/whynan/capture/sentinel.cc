@@ -48,6 +48,8 @@ bool account_for(const Operand& tensor, bool was_replayed) {
   TrackedStorage& record = tracked(tensor);
   Storage& storage = record.late ? *record.late : record;
   if (!is_news(tensor, check(tensor.view))) return true;
+  // The next sink's alarm has no tape, and must not undo what the replay showed.
+  if (!storage.scanned && storage.arrival_kind == BirthKind::kUnrepeated) return false;
   storage.scanned = false;
   // What a collective brought, or what came from outside, gets its origin when it is read.
   if (!storage.receipts.empty()) return true;

@@ -34,7 +34,7 @@ void Arrivals::note(const OutsideError& error) {
 }
 
 const OutsideError* Arrivals::cause_of(double value, const Moment& arrival) const {
-  const auto last = [&](auto from, bool wants_nan) {
+  const auto last = [&](const auto& from, bool wants_nan) {
     return std::find_if(from, errors_.rend(), [&](const OutsideError& error) {
       if (error.moment.sequence > arrival.sequence || (error.kind == BirthKind::kDomain) != wants_nan)
         return false;

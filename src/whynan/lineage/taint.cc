@@ -87,8 +87,8 @@ void Taint::write(const Operand& written, const Labels& labels) {
 void Taint::give_up(const Operand& part) {
   if (!counts_ || part.covers_storage() || !part.health.knows(Health::kNonFiniteCounts)) return;
   for (const ValueClass kind : kBadClasses) {
-    if (((*counts_)[kind] -= count_of(part.health, kind)) == 0 && holds(part.health, kind))
-      labels_.by_class[kind] = nullptr;
+    (*counts_)[kind] -= count_of(part.health, kind);
+    if ((*counts_)[kind] == 0 && holds(part.health, kind)) labels_.by_class[kind] = nullptr;
   }
 }
 

@@ -61,7 +61,7 @@ std::string start_time(int pid) {
 
 Presence::Presence(const fs::path& folder, const std::string& process)
     : path_(presence_path(folder, process)), pid_(getpid()) {
-  append_to_file(path_, fmt::format("{} {} {}\n", pid_space(), pid_, start_time(pid_)));
+  (void)append_to_file(path_, fmt::format("{} {} {}\n", pid_space(), pid_, start_time(pid_)));
 }
 
 Presence::~Presence() {

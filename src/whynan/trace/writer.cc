@@ -111,7 +111,7 @@ void TraceWriter::replace_journal(std::string_view block) {
   std::string frame;
   append_frame(frame, block);
   // If this fails the old journal stands, and the next try is as far off as after a success.
-  if (!spilling_) replace_file(folder_ / (process_ + ".journal"), process_, frame);
+  if (!spilling_) (void)replace_file(folder_ / (process_ + ".journal"), process_, frame);
   journal_bytes_ = frame.size();
 }
 

@@ -65,6 +65,8 @@ bool is_whole_model(const fs::path& path) {
          mentions(path.stem().native(), {"model", "consolidated"});
 }
 
+bool is_journal(const fs::path& path) { return path.extension() == ".journal"; }
+
 // Visits the files of a folder and of those in it, each folder once. Hidden ones belong to Git or to a cache.
 class FolderWalk {
  public:
@@ -83,7 +85,11 @@ class FolderWalk {
     std::ranges::sort(files);
     std::ranges::sort(folders);
     visit_(files);
-    for (const fs::path& inner : folders) walk(inner);
+    const bool is_trace = std::ranges::any_of(files, is_journal);
+    for (const fs::path& inner : folders) {
+      // A reproducer's tensors are bad on purpose, and are no model's.
+      if (!is_trace || !inner.filename().string().starts_with("repro-")) walk(inner);
+    }
   } catch (const fs::filesystem_error& error) {
     errors_.push_back(fmt::format("{}: cannot be read: {}", folder.string(), error.code().message()));
   }
@@ -259,7 +265,7 @@ class Opener {
 
 // A trace or a dump may keep tensors in weight files of its own.
 bool is_part_of_run(const fs::path& path) {
-  return path.extension() == ".journal" || path.filename().string().starts_with("tfdbg_events");
+  return is_journal(path) || path.filename().string().starts_with("tfdbg_events");
 }
 
 }  // namespace
