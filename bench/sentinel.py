@@ -1,12 +1,13 @@
 """Prints what `whynan run --level sentinel` costs a training step, in time and in memory.
 
-The two sides take turns, in pairs. Each start of the two processes gives one ratio of total times, so the
-sampled steps count in full. The interval is over the starts, since each has its own memory layout.
+The two sides take turns, in pairs. Each start of the two processes gives the geometric mean of its pairs, so
+the sampled steps count. The interval is over the starts, since each has its own memory layout.
 """
 
 from __future__ import annotations
 
 import argparse
+import os
 import statistics
 import sys
 import tempfile
@@ -36,7 +37,8 @@ def start(name: str) -> Start:
         memory = watched.peak_megabytes() / plain.peak_megabytes()
         plain.close()
         watched.close()
-    return Start(statistics.mean(plain.times) / steps, sum(watched.times) / sum(plain.times), memory)
+    ratio = statistics.geometric_mean(watched.times) / statistics.geometric_mean(plain.times)
+    return Start(statistics.mean(plain.times) / steps, ratio, memory)
 
 
 def interval(ratios: list[float], target: float) -> str:
@@ -50,6 +52,8 @@ def main() -> None:
     parser.add_argument("--only", choices=PLANS)
     parser.add_argument("--starts", type=int, choices=T_VALUES, default=8)
     options = parser.parse_args()
+    # By chance, glibc gives one process's pages back at each step and not another's, which swamps 1%.
+    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(32 << 20), MALLOC_TRIM_THRESHOLD_=str(2 << 30))
     print(
         "| Step | Unwatched | Pairs | Time | Target | Peak memory | Target |\n|---|---|---|---|---|---|---|"
     )

@@ -22,6 +22,8 @@ _ORDINARY = {optim.SGD, optim.Adam, optim.AdamW, optim.Adamax, optim.NAdam, opti
 _ORDINARY |= {optim.RMSprop, optim.Adagrad, optim.Adadelta}
 _LARGEST_RATE = 1e6
 _LEAST_EPSILON = 1e-20
+# Their state is twice the size of the weights, and a NaN in it reaches those in the same update.
+_STATE_PERIOD = 8
 
 
 class SentinelSinks(Sinks):
@@ -30,13 +32,12 @@ class SentinelSinks(Sinks):
     def __init__(self, session: Session, capture: Capture, adapter: ModuleType) -> None:
         super().__init__(session, capture)
         self._adapter = adapter
-        self._hides_update = False
+        self._unwatched_weights: list[list[torch.Tensor]] | None = None  # of the update that is running
 
     def install(self) -> None:
         patches = self._session.patches
         self._session.settle_hooks.append(guest(self._settle))
         super().install()
-        patches.replace(torch.autograd, "_engine_run_backward", self._follow_backward)
         patches.precede(
             torch.cuda.CUDAGraph, "capture_begin", lambda *_, **__: self.stand_down("CUDA graphs")
         )
@@ -49,7 +50,7 @@ class SentinelSinks(Sinks):
     def _may_be_bad(self, tensor: torch.Tensor) -> bool:
         return not self._adapter.check(tensor) or super()._may_be_bad(tensor)
 
-    def _before_backward(self, roots: Any, *_: Any, **__: Any) -> None:
+    def _before_backward(self, roots: Any) -> None:
         if torch._C._current_graph_task_id() != -1:
             return
         if self._adapter.before_backward(roots):
@@ -58,7 +59,9 @@ class SentinelSinks(Sinks):
             self._judge(Sink.LOSS, "backward", [("", root) for root in roots])
             self._session.stop_if_faulty()
 
-    def _follow_backward(self, original: Any) -> Any:
+    def _watched_backward(self, original: Any) -> Any:
+        before = guest(self._before_backward)
+
         @guest
         def after(gradients: Any, retains_graph: bool, creates_graph: bool) -> None:
             if torch._C._current_graph_task_id() == -1:
@@ -67,6 +70,7 @@ class SentinelSinks(Sinks):
                 self._adapter.after_backward(gradients, bool(keeps_graph))
 
         def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            before(roots)
             gradients = original(roots, *args, **kwargs)
             after(gradients, *args[1:3])
             return gradients
@@ -76,16 +80,19 @@ class SentinelSinks(Sinks):
     def _before_step(self, optimizer: optim.Optimizer, args: Any, kwargs: Any) -> None:
         has_closure = (len(args) > 1 and args[1] is not None) or kwargs.get("closure") is not None
         is_ordinary = not has_closure and _is_ordinary(optimizer)
-        self._hides_update = self._adapter.before_update(_weights_of(optimizer), is_ordinary)
-        if not self._hides_update:
+        weights = [group["params"] for group in optimizer.param_groups]
+        self._unwatched_weights = weights if self._adapter.before_update(weights, is_ordinary) else None
+        if self._unwatched_weights is None:
             super()._before_step(optimizer)
 
     def after_step(self, optimizer: optim.Optimizer, *_: Any) -> None:
-        if not self._hides_update:
+        weights, self._unwatched_weights = self._unwatched_weights, None
+        if weights is None:
             super().after_step(optimizer)
             return
-        self._hides_update = False
-        if not self._adapter.after_update(_weights_of(optimizer), optimizer.state):
+        state = optimizer.state if self._updates % _STATE_PERIOD == 0 else None
+        if not self._adapter.after_update(weights, state):
+            self._adapter.after_update(None, optimizer.state)
             self._judge_update(optimizer)
         self._end_step(optimizer)
 
@@ -99,10 +106,6 @@ class SentinelSinks(Sinks):
             self._adapter.wake()
             recorder.crashed()
         self._adapter.settle()
-
-
-def _weights_of(optimizer: optim.Optimizer) -> list[list[torch.Tensor]]:
-    return [group["params"] for group in optimizer.param_groups]
 
 
 def _is_ordinary(optimizer: optim.Optimizer) -> bool:

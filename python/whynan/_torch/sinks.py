@@ -35,7 +35,7 @@ class Sinks:
 
     def install(self) -> None:
         patches = self._session.patches
-        patches.precede(torch.autograd, "_engine_run_backward", self._before_backward)
+        patches.replace(torch.autograd, "_engine_run_backward", self._watched_backward)
         patches.precede(
             torch.optim.Optimizer, "add_param_group", lambda *_, **__: recorder.expect_optimizer()
         )
@@ -107,7 +107,16 @@ class Sinks:
         ForkingPickler.register(torch.Tensor, hand_off)
         self._session.patches.callback(ForkingPickler.register, torch.Tensor, reduce)
 
-    def _before_backward(self, roots: Any, *_: Any, **__: Any) -> None:
+    def _watched_backward(self, original: Any) -> Any:
+        before = guest(self._before_backward)
+
+        def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
+            before(roots)
+            return original(roots, *args, **kwargs)
+
+        return run_backward
+
+    def _before_backward(self, roots: Any) -> None:
         # A backward pass inside another, as in checkpointing, starts from activations.
         if recorder.may_hold_non_finite() and torch._C._current_graph_task_id() == -1:
             self._judge(Sink.LOSS, "backward", [("", root) for root in roots])
