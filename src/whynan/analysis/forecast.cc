@@ -30,6 +30,9 @@ constexpr double kLastRoom = 2;
 constexpr double kStepsOfNotice = 20;
 // Sites whose rate is this share of another's are part of the same growth.
 constexpr double kLikeRate = 0.25;
+constexpr int64_t kLeastSampleGap = 16;
+constexpr double kSamplesOfNotice = 4;
+constexpr int64_t kMostWantedSteps = 128;
 constexpr double kFarthestForecast = 1e15;
 
 double rate_between(const Climb::Point& early, const Climb::Point& late) {
@@ -134,8 +137,22 @@ void GrowthForecast::open(const Peak& peak) {
   series.is_open = true;
 }
 
+void GrowthForecast::look_ahead(Series& series) {
+  const Peak& peak = series.peak;
+  if (peak.largest <= series.highest) return;
+  const double rise = std::log2(peak.largest / std::exchange(series.highest, peak.largest));
+  const Climb::Point& before = series.climb.last();
+  const int64_t gap = peak.step - before.step;
+  if (before.value == 0 || gap < kLeastSampleGap || rise < 1) return;
+  if (std::log2(info(peak.dtype).largest / peak.largest) > kSamplesOfNotice * rise) return;
+  const Phase phase = site_of_(peak.site).phase;
+  if (phase != Phase::kOptimizer && !is_scaled(series, phase))
+    wants_steps_until_ = std::max(wants_steps_until_, peak.step + std::min(gap, kMostWantedSteps) + 1);
+}
+
 void GrowthForecast::close(Series& series) {
   series.is_open = false;
+  look_ahead(series);
   const Peak& peak = series.peak;
   if (peak.largest == 0 || !series.climb.add({peak.step, peak.largest}) || !is_alarming(series)) return;
   const double left = series.climb.steps_to(info(peak.dtype).largest);

@@ -82,17 +82,22 @@ class GrowthForecast {
   // A loss scaler makes the loss and the gradients grow on purpose.
   void expect_scaled_gradients() { has_scaler_ = true; }
   std::optional<Alert> end_step();
+  // Where steps are sampled: a value may overflow before the samples show a trend, so all are wanted until
+  // then.
+  [[nodiscard]] int64_t wants_steps_until() const { return wants_steps_until_; }
 
  private:
   struct Series {
     Peak peak{.step = -1};
     bool is_open = false;
     Climb climb;
+    double highest = 1;
   };
   struct Climber;
 
   void open(const Peak& peak);
   void close(Series& series);
+  void look_ahead(Series& series);
   [[nodiscard]] bool is_scaled(const Series& series, Phase phase) const;
   [[nodiscard]] bool is_alarming(const Series& series) const;
   [[nodiscard]] std::vector<Climber> climbing_with(const Series& leader) const;
@@ -103,6 +108,7 @@ class GrowthForecast {
   std::vector<uint32_t> open_;
   std::optional<std::pair<uint32_t, double>> leader_;  // the alarming site with the fewest steps left
   bool has_scaler_ = false;
+  int64_t wants_steps_until_ = 0;
 };
 
 }  // namespace whynan

@@ -241,7 +241,7 @@ void JournalKeeper::set_steps(int64_t steps, bool trains) {
   // Whether training went on after a sink decides its verdict, so that must outlive a kill.
   if (advanced && std::exchange(step_matters_, false)) write_out();
   lock.unlock();
-  if (advanced) lookout_.step_ended(steps);
+  if (advanced) lookout_.step_ended();
 }
 
 Progress JournalKeeper::totals() const {

@@ -49,6 +49,7 @@ class JournalKeeper {
   [[nodiscard]] Journal journal() const;
   [[nodiscard]] int64_t ops() const { return progress_.ops; }
   [[nodiscard]] const std::string& process() const { return writer_.process(); }
+  [[nodiscard]] const Lookout& lookout() const { return lookout_; }
 
  private:
   struct Repeats {

@@ -98,6 +98,8 @@ struct Lookout::State {
     print_lines();
   }
 
+  [[nodiscard]] int64_t wants_steps_until() const { return growth_.wants_steps_until(); }
+
  private:
   void raise(std::optional<Alert> alert) {
     if (!alert || !raised_.insert(alert->kind).second) return;
@@ -174,6 +176,7 @@ void Lookout::see(const EventView& event) { state_->see(event, event.step); }
 void Lookout::see(const Event& event) { state_->see(event, event.step.value_or(0)); }
 void Lookout::see(const LossScale& scale) { state_->see(scale); }
 void Lookout::see(const Sink& sink) { state_->see(sink); }
-void Lookout::step_ended(int64_t /*steps*/) { state_->step_ended(); }
+void Lookout::step_ended() { state_->step_ended(); }
+int64_t Lookout::wants_steps_until() const { return state_->wants_steps_until(); }
 
 }  // namespace whynan

@@ -18,7 +18,9 @@ class Lookout {
   void see(const Event& event);
   void see(const LossScale& scale);
   void see(const Sink& sink);
-  void step_ended(int64_t steps);
+  void step_ended();
+  // See GrowthForecast.
+  [[nodiscard]] int64_t wants_steps_until() const;
 
  private:
   struct State;

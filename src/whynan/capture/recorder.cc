@@ -80,6 +80,7 @@ void Recorder::start(RecordingOptions options, Filters filters) {
   lineage_.forget();
   lineage_.forget_outside_errors();
   exhibits_.forget();
+  wants_steps_until_ = 0;
   recording_ = true;
   keeper();
 }
@@ -220,7 +221,7 @@ void Recorder::follow_training(const CapturedOp& op, const Moment& moment) {
     storage.from_gradient = moment.phase != Phase::kForward && !storage.weight && steps_.trains();
     if (storage.weight && moment.phase == Phase::kOptimizer) steps_.weight_updated();
   }
-  keeper().set_steps(steps_.step(), steps_.trains());
+  publish_steps();
 }
 
 void Recorder::measure(Operand& output, bool is_checked, std::optional<uint64_t>& hash) const {
@@ -403,7 +404,7 @@ void Recorder::optimizer_stepped() {
     steps_.optimizer_stepped();
     sampling_ = steps_.step() % kSamplePeriod == 1;
     if (sampling_ || std::has_single_bit(static_cast<uint64_t>(steps_.step()))) suspect_skipped_ops();
-    keeper().set_steps(steps_.step(), steps_.trains());
+    publish_steps();
   });
 }
 
@@ -421,8 +422,13 @@ void Recorder::weight_updated() {
 void Recorder::update_over() {
   while_recording([&] {
     steps_.update_over();
-    keeper().set_steps(steps_.step(), steps_.trains());
+    publish_steps();
   });
+}
+
+void Recorder::publish_steps() {
+  keeper().set_steps(steps_.step(), steps_.trains());
+  wants_steps_until_ = keeper().lookout().wants_steps_until();
 }
 
 void Recorder::rehearse(bool on) { rehearsing = on; }

@@ -93,6 +93,7 @@ class Recorder final : private Ledger {
   [[nodiscard]] bool weights_are_ruined() const { return lineage_.weights_are_ruined(); }
   [[nodiscard]] Level level() const { return options_.level; }
   [[nodiscard]] int64_t sink_count() const { return sinks_; }
+  [[nodiscard]] int64_t wants_steps_until() const { return wants_steps_until_; }
   // If a filter has left ops unchecked, `suspects_state` holds until the buffers have been judged.
   void suspect_skipped_ops();
 
@@ -146,6 +147,7 @@ class Recorder final : private Ledger {
   // Before the host reads what a device wrote there.
   void bring_home(std::span<const Operand> operands);
   void advance();
+  void publish_steps();
   void note_failure();
   void wait_for_devices();
   // Whether the filters pass it.
@@ -168,6 +170,7 @@ class Recorder final : private Ledger {
   std::atomic<bool> sampling_ = false;
   std::atomic<uint64_t> births_ = 0;
   std::atomic<int64_t> sinks_ = 0;
+  std::atomic<int64_t> wants_steps_until_ = 0;
   std::atomic<int64_t> exchanges_ = 0;
   std::string attempt_;
   std::map<std::string, int64_t> turns_;  // by channel

@@ -125,8 +125,9 @@ bool Sentinel::may_rest(int64_t watched_ops) {
   // Whether harm is a fault often depends on what the next steps do.
   if (std::exchange(state_.sinks, recorder.sink_count()) != state_.sinks)
     state_.watch_until = std::max(state_.watch_until, step + 1);
-  const bool is_due = step < state_.watch_until || (state_.samples && is_sampled(step)) ||
-                      state_.gradients.is_near_limit || state_.weights.is_near_limit;
+  const bool is_due = step < std::max(state_.watch_until, recorder.wants_steps_until()) ||
+                      (state_.samples && is_sampled(step)) || state_.gradients.is_near_limit ||
+                      state_.weights.is_near_limit;
   if (is_due && watched_ops < kMostWatchedOps * state_.patience) return false;
   return has_rested_ = true;
 }
