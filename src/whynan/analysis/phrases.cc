@@ -26,6 +26,14 @@ std::string counted(int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", grouped(count), noun, count == 1 ? "" : "s");
 }
 
+std::string size_text(int64_t bytes) {
+  if (bytes < 1000) return counted(bytes, "byte");
+  double size = static_cast<double>(bytes) / 1000;
+  std::string_view prefixes = "kMGTPE";
+  for (; size >= 999.5; size /= 1000) prefixes.remove_prefix(1);
+  return fmt::format("{:.3g} {}B", size, prefixes[0]);
+}
+
 std::string rank_list(std::span<const int64_t> ranks) {
   constexpr size_t kMostRanges = 12;
   std::vector<std::string> ranges;

@@ -11,6 +11,8 @@ std::string number(double value);
 std::string grouped(int64_t count);
 // "1 step", "2 steps"
 std::string counted(int64_t count, std::string_view noun);
+// "12 bytes", "3.1 MB"
+std::string size_text(int64_t bytes);
 // "rank 3", "ranks 0-2, 7"; for a sorted list.
 std::string rank_list(std::span<const int64_t> ranks);
 // "[2, 5]"; empty for rank 0.

@@ -213,10 +213,17 @@ class Survey {
 
 }  // namespace
 
-PrecisionAdvice advise_precision(Trace& trace, DType target) {
+void add_precision_advice(Trace& trace, DType target, Report& report) {
+  const auto known_damage = std::ssize(trace.damage);
   Survey survey(target);
   for (const auto& [process, journal] : trace.journals) survey.add(trace, process);
-  return survey.advice();
+  report.unwatched.insert(report.unwatched.end(), trace.damage.begin() + known_damage, trace.damage.end());
+  const std::string fit = "the fit of " + std::string(info(target).name);
+  if (report.thinned_events > 0)
+    report.unwatched.push_back({fit + " in thinned events", report.thinned_events});
+  PrecisionAdvice advice = survey.advice();
+  if (advice.fits.empty()) return report.unwatched.push_back({fit + ": no magnitudes were recorded", 1});
+  report.precision = std::make_shared<PrecisionAdvice>(std::move(advice));
 }
 
 }  // namespace whynan

@@ -26,7 +26,7 @@ struct PrecisionAdvice {
 
 struct Trace;
 
-// Which modules of a run would overflow in `target`. It has no fits if the trace holds no magnitudes.
-PrecisionAdvice advise_precision(Trace& trace, DType target);
+// Adds which modules of a run would overflow in `target`, and what that leaves out.
+void add_precision_advice(Trace& trace, DType target, Report& report);
 
 }  // namespace whynan

@@ -51,7 +51,7 @@ Report diff_report(const std::string& a, const std::string& b, std::optional<dou
   return diff_traces(one, other, {rtol, atol.value_or(0)});
 }
 
-std::function<int()> add_diff(CLI::App& app) {
+Action add_diff(CLI::App& app) {
   auto options = std::make_shared<DiffCommand>();
   CLI::App& command = *app.add_subcommand("diff", "Find where two runs, or two weight files, first part");
   command.add_option("a", options->a, "A trace, a tfdbg dump, or weights")->required();

@@ -2,14 +2,24 @@
 
 #include <fmt/core.h>
 
+#include <CLI/CLI.hpp>
+
 #include "whynan/analysis/phrases.h"
 #include "whynan/base/error.h"
 #include "whynan/cli/child.h"
 #include "whynan/cli/commands.h"
 #include "whynan/formats/import/import.h"
 #include "whynan/report/terminal.h"
+#include "whynan/trace/run_folder.h"
 
 namespace whynan::cli {
+namespace {
+
+struct ExportOptions {
+  std::vector<std::string> paths{std::string(kRunsFolder)};
+  std::string format;
+  std::string out;
+};
 
 int export_trace(const ExportOptions& options) {
   if (options.format == "parquet") {
@@ -26,6 +36,28 @@ int export_trace(const ExportOptions& options) {
   fmt::print("whynan: exported {}; see them with: tensorboard --logdir {}\n", counted(ops, "op"),
              inert(options.out));
   return 0;
+}
+
+}  // namespace
+
+Action add_export(CLI::App& app) {
+  auto options = std::make_shared<ExportOptions>();
+  CLI::App& command = *app.add_subcommand("export", "Hand a trace or a tfdbg dump to TensorBoard, or to SQL");
+  command.add_option("paths", options->paths,
+                     "A trace or dump folder; for parquet, also those of one job's machines (default: the "
+                     "latest in whynan-runs/)");
+  command
+      .add_option("--to", options->format,
+                  "tensorboard: each module's health; tfdbg2: every op, for Debugger V2; parquet: tables for "
+                  "DuckDB, pandas or Spark")
+      ->required()
+      ->type_name("FORMAT")
+      ->check(CLI::IsMember({"tensorboard", "tfdbg2", "parquet"}));
+  command.add_option("-o,--out", options->out, "Folder to write to")->required()->type_name("DIR");
+  command.footer(
+      "Examples:\n  whynan export whynan-runs/0007 --to tfdbg2 -o logs\n"
+      "  whynan export traces/node0 traces/node1 --to parquet -o tables");
+  return [options] { return export_trace(*options); };
 }
 
 }  // namespace whynan::cli

@@ -83,7 +83,7 @@ int run_inspector(const InspectOptions& options) {
 
 }  // namespace
 
-std::function<int()> add_inspect(CLI::App& app) {
+Action add_inspect(CLI::App& app) {
   const auto options = std::make_shared<InspectOptions>();
   CLI::App& command = *app.add_subcommand(
       "inspect", "Browse a trace or a tfdbg dump: tensors, values, inputs, consumers, source");

@@ -117,7 +117,7 @@ int instrument(const InstrumentOptions& options) {
 
 }  // namespace
 
-std::function<int()> add_instrument(CLI::App& app) {
+Action add_instrument(CLI::App& app) {
   auto options = std::make_shared<InstrumentOptions>();
   CLI::App& command =
       *app.add_subcommand("instrument", "Add debug nodes to a GraphDef, SavedModel or ONNX model");

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <sys/stat.h>
 
+#include <CLI/CLI.hpp>
 #include <cstring>
 #include <fstream>
 
@@ -20,6 +21,18 @@ bool is_stderr(std::FILE* stream) {
 }
 
 }  // namespace
+
+void add_output_options(CLI::App& command, OutputOptions& options) {
+  command.add_option("--json", options.json, "Also write the report to this file, as JSON")
+      ->type_name("FILE");
+  command.add_flag("--show-ignored", options.show_ignored, "List the non-finite values that did no harm");
+}
+
+CLI::Option* add_narrower_type(CLI::App& command, std::string& type, const std::string& help) {
+  return command.add_option("--as", type, help)
+      ->type_name("TYPE")
+      ->check(CLI::IsMember({"float16", "bfloat16", "float8_e4m3fn"}));
+}
 
 int deliver(const Report& report, const OutputOptions& options, std::FILE* stream) {
   const std::string text = to_terminal(report, {wants_colour(fileno(stream)), options.show_ignored});

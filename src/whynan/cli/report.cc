@@ -47,10 +47,7 @@ Report report_on(const Options& options) {
   Trace trace = open_job(paths);
   Report report = analyse(trace, {.has_all_machines = true});
   add_history(trace, report);
-  if (!target) return report;
-  report.precision = std::make_shared<PrecisionAdvice>(advise_precision(trace, *target));
-  if (report.thinned_events > 0)
-    report.unwatched.push_back({"the fit of " + options.as + " in thinned events", report.thinned_events});
+  if (target) add_precision_advice(trace, *target, report);
   return report;
 }
 
@@ -81,7 +78,7 @@ int write_page(const Options& options) {
 
 }  // namespace
 
-std::function<int()> add_report(CLI::App& app) {
+Action add_report(CLI::App& app) {
   auto options = std::make_shared<Options>();
   CLI::App& command =
       *app.add_subcommand("report", "Show a run, a dump, weight files or a diff as one HTML page");
@@ -92,9 +89,7 @@ std::function<int()> add_report(CLI::App& app) {
   command.add_option("-o,--out", options->out, "The page to write")->required()->type_name("FILE.html");
   CLI::Option* diff =
       command.add_flag("--diff", options->compares, "Compare the two paths, as whynan diff does");
-  command.add_option("--as", options->as, "Also show what would overflow in this type")
-      ->check(CLI::IsMember({"float16", "bfloat16", "float8_e4m3fn"}))
-      ->excludes(diff);
+  add_narrower_type(command, options->as, "Also show what would overflow in this type")->excludes(diff);
   command.footer(
       "Examples:\n  whynan report whynan-runs/0007 -o run.html\n"
       "  whynan report model.safetensors --as float16 -o weights.html\n"

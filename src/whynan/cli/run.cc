@@ -1,3 +1,5 @@
+#include "whynan/cli/run.h"
+
 #include <fmt/core.h>
 #include <sys/mman.h>
 #include <unistd.h>
@@ -8,7 +10,6 @@
 #include "whynan/base/error.h"
 #include "whynan/base/file.h"
 #include "whynan/cli/child.h"
-#include "whynan/cli/commands.h"
 #include "whynan/trace/run_folder.h"
 #include "whynan/trace/writer.h"
 

@@ -4,6 +4,7 @@
 
 #include "whynan/base/error.h"
 #include "whynan/cli/commands.h"
+#include "whynan/cli/run.h"
 #include "whynan/report/terminal.h"
 
 namespace whynan::cli {
@@ -48,9 +49,7 @@ bool split_off_model(std::vector<std::string>& words, std::vector<std::string>::
   return true;
 }
 
-}  // namespace
-
-CLI::App& add_run(CLI::App& app, RunOptions& options) {
+CLI::App& describe_run(CLI::App& app, RunOptions& options) {
   CLI::App& command = *app.add_subcommand("run", "Run an unmodified program, then give the verdict");
   CLI::Option* out =
       command.add_option("--out", options.out, "Folder for the trace (default: the next in whynan-runs/)")
@@ -82,6 +81,18 @@ void split_off_command(const CLI::App& run, std::vector<std::string>& words, Run
   options.is_script = *word != "--";
   options.command.assign(word + (options.is_script ? 0 : 1), words.end());
   words.erase(word, words.end());
+}
+
+}  // namespace
+
+Action add_run(CLI::App& app, std::vector<std::string>& words) {
+  auto options = std::make_shared<RunOptions>();
+  CLI::App& command = describe_run(app, *options);
+  if (!words.empty() && words[0] == "run") split_off_command(command, words, *options);
+  command.callback([options] {
+    if (options->command.empty()) throw CLI::RequiredError("SCRIPT.py or -- COMMAND");
+  });
+  return [options] { return run(*options); };
 }
 
 }  // namespace whynan::cli

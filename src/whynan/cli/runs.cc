@@ -21,14 +21,6 @@ struct RunsCommand {
   int keep = 5;
 };
 
-std::string size_text(size_t bytes) {
-  constexpr std::array kUnits = {"kB", "MB", "GB", "TB"};
-  double size = static_cast<double>(bytes) / 1000;
-  size_t unit = 0;
-  for (; size >= 1000 && unit + 1 < kUnits.size(); ++unit) size /= 1000;
-  return fmt::format("{:.1f} {}", size, kUnits[unit]);
-}
-
 std::string time_text(std::filesystem::file_time_type time) {
   using std::chrono::system_clock;
   const auto when =
@@ -115,7 +107,7 @@ int run_runs(const RunsCommand& command) {
 
 }  // namespace
 
-std::function<int()> add_runs(CLI::App& app) {
+Action add_runs(CLI::App& app) {
   auto options = std::make_shared<RunsCommand>();
   CLI::App& command = *app.add_subcommand("runs", "List the stored runs, or remove the old ones");
   command.add_option("folder", options->folder, "A folder of runs (default: whynan-runs/)");

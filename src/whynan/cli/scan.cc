@@ -57,15 +57,14 @@ Report scan_with_progress(const ScanCommand& command) {
 
 }  // namespace
 
-std::function<int()> add_scan(CLI::App& app) {
+Action add_scan(CLI::App& app) {
   auto options = std::make_shared<ScanCommand>();
   CLI::App& command = *app.add_subcommand("scan", "Check the health of every tensor in weight files");
   command
       .add_option("paths", options->paths,
                   "safetensors, .npy, .npz, PyTorch, GGUF or ONNX files, TensorFlow checkpoints, or folders")
       ->required();
-  command.add_option("--as", options->as, "Say which tensors would overflow or flush to zero in this type")
-      ->check(CLI::IsMember({"float16", "bfloat16", "float8_e4m3fn"}));
+  add_narrower_type(command, options->as, "Say which tensors would overflow or flush to zero in this type");
   command.add_option("--json", options->output.json, "Also write the report to this file, as JSON")
       ->type_name("FILE");
   command.footer("Examples:\n  whynan scan checkpoint-500/\n  whynan scan model.safetensors --as float16");

@@ -26,7 +26,7 @@ int serve(const ServeOptions& options) {
 
 }  // namespace
 
-std::function<int()> add_serve(CLI::App& app) {
+Action add_serve(CLI::App& app) {
   const auto options = std::make_shared<ServeOptions>();
   CLI::App& command =
       *app.add_subcommand("serve", "Watch runs that send their tensors to a grpc:// debug URL");

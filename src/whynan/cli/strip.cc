@@ -47,7 +47,7 @@ int strip(const StripOptions& options) {
 
 }  // namespace
 
-std::function<int()> add_strip(CLI::App& app) {
+Action add_strip(CLI::App& app) {
   auto options = std::make_shared<StripOptions>();
   CLI::App& command =
       *app.add_subcommand("strip", "Take assertions, prints, checks and debug nodes out of a model");

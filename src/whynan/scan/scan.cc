@@ -101,14 +101,6 @@ class Cast {
   double least_kept_;
 };
 
-std::string size_text(int64_t bytes) {
-  if (bytes < 1000) return counted(bytes, "byte");
-  double size = static_cast<double>(bytes) / 1000;
-  std::string_view prefixes = "kMGTPE";
-  for (; size >= 999.5; size /= 1000) prefixes.remove_prefix(1);
-  return format("{:.3g} {}B", size, prefixes[0]);
-}
-
 int64_t bytes_of(std::span<const StoredTensor> tensors) {
   return std::transform_reduce(tensors.begin(), tensors.end(), int64_t{0}, std::plus(),
                                [](const StoredTensor& tensor) { return tensor.bytes; });
