@@ -28,7 +28,10 @@ from safetensors.torch import load_file, save_file
 BYTES = 2 << 30
 WHYNAN = Path(sys.executable).with_name("whynan")
 WIDTH = 2048
-PROGRAMS = {"native": [WHYNAN], "through Python": [sys.executable, "-m", "whynan"]}
+PROGRAMS = {
+    "native": [WHYNAN],
+    "through Python": [sys.executable, "-c", "from _whynan_launcher import main; main()"],
+}
 
 
 def write_model(path: Path, dtype: torch.dtype) -> None:

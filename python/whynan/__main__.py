@@ -1,3 +1,3 @@
-from whynan._launcher import main
+from _whynan_launcher import main
 
 main()
