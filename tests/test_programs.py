@@ -20,14 +20,15 @@ def depends_on_clamp(path):
     return one.grad == 0
 
 
-@pytest.mark.parametrize(("path", "label"), labels("zoo"))
+# Each start of torch takes seconds, so the rest are forked.
+@pytest.mark.parametrize(("path", "label"), labels("zoo")[::6])
 def test_zoo_by_command(path, label):
     outcome = run(path)
     assert_as_labelled(outcome.report, path, label)
     assert outcome.status == (outcome.report["verdict"] == "fault")
 
 
-@pytest.mark.parametrize(("path", "label"), labels("programs"))
+@pytest.mark.parametrize(("path", "label"), labels("zoo") + labels("programs"))
 def test_programs(path, label):
     assert_as_labelled(watch(path), path, label)
 
