@@ -16,6 +16,8 @@ MODULE_CALL: CodeType = torch.nn.Module._wrapped_call_impl.__code__
 _ENGINE = torch.autograd.graph._engine_run_backward.__code__
 _FORMATTERS = (torch.Tensor.__format__.__code__, torch.Tensor.__array__.__code__)
 _TORCH = os.path.dirname(torch.__file__) + os.sep
+# Python's operators that torch writes in Python. The user's line says more than theirs.
+_OPERATORS = {"wrapped", "__rdiv__", "__rsub__", "__rpow__", "__rmod__", "__floordiv__", "__rfloordiv__"}
 _UPDATE_FILES = tuple(_TORCH + path for path in ("optim/", "nn/utils/clip_grad.py", "amp/grad_scaler.py"))
 COMPILED = "_orig_mod"  # the module inside the one that torch.compile returns
 _LOADERS = {
@@ -49,7 +51,7 @@ class TorchFrames:
         return frame.f_locals.get("self") if frame.f_code is MODULE_CALL else None
 
     def is_plumbing(self, code: CodeType) -> bool:
-        if code in _FORMATTERS:
+        if code in _FORMATTERS or (code.co_name in _OPERATORS and code.co_filename == _TORCH + "_tensor.py"):
             return True
         return code.co_filename == MODULE_CALL.co_filename and code.co_name in (
             "_wrapped_call_impl",
