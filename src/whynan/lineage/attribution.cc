@@ -33,7 +33,7 @@ class Attribution {
     if (roughly || sources_.empty() || is_plain()) return by_class();
     if (result_.is_remote()) return with_proven_births(call_.witnesses.empty() ? by_rivals() : by_witness());
     classes_ = classes_of(result_.view, shape());
-    const Picks picks = call_.op.is(kElementwise) ? pick_by_element() : pick_by_rerun();
+    const Picks picks = pick();
     return picks.empty() ? by_class() : by_element(picks);
   }
 
@@ -231,6 +231,21 @@ class Attribution {
       return blameless(sources_[p - 1]) && sources_[p - 1].origin->value_class == kind;
     };
     return is_same_mask(pick) != is_same_mask(current) ? is_same_mask(pick) : pick < current;
+  }
+
+  [[nodiscard]] Picks pick() const {
+    if (call_.op.is(kElementwise)) return pick_by_element();
+    const bool keeps_places = call_.op.is(kNormalisesRow) && call_.op.is(kKeepsMasks) &&
+                              std::ranges::equal(call_.inputs[0].view.shape, shape());
+    if (!keeps_places) return pick_by_rerun();
+    // A rerun cannot tell one mask from another, but log_softmax leaves each -inf where it was.
+    Picks in_place = pick_by_element();
+    if (!result_.health.has_nan || in_place.empty()) return in_place;
+    Picks picks = pick_by_rerun();
+    for (size_t position = 0; position < picks.size(); ++position) {
+      if (classes_[position] == kNegInf) picks[position] = in_place[position];
+    }
+    return picks;
   }
 
   [[nodiscard]] Picks pick_by_element() const {

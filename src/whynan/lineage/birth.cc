@@ -81,7 +81,8 @@ bool is_from_masks(const OpCall& call, const Birth& birth) {
 }  // namespace
 
 bool is_blameless(const OpTraits& op, const Origin& origin) {
-  return origin.is_deliberate_infinity() || (op.is(kNormalisesRow) && origin.value_class == kNegInf);
+  return origin.is_deliberate_infinity() ||
+         (op.is(kNormalisesRow) && origin.value_class == kNegInf && !origin.birth->quantity);
 }
 
 Birth describe_birth(const TensorView& tensor, const Health& health, ValueClass kind, size_t position) {
@@ -123,7 +124,14 @@ LiveBirth examine_birth(const OpCall& call, size_t output, ValueClass kind, size
   } else {
     birth.kind = kind_by_size(birth);
   }
-  return {.record = std::move(birth), .exponential = call.op.is(kExponential)};
+  // A mask may overflow when it is divided by a temperature, but it is not made by dividing by 0.
+  const bool quantity = call.op.is(kNeverMasks) || (call.op.divisor == 1 && birth.kind == BirthKind::kPole);
+  const bool is_norm = call.op.is(kMeasures) || (!call.op.is(kElementwise) && result.elements() == 1);
+  const double scaled_size = is_norm && !birth.operands.empty() ? birth.operands[0].health.largest : 0;
+  return {.record = std::move(birth),
+          .exponential = call.op.is(kExponential),
+          .quantity = quantity,
+          .scaled_size = scaled_size};
 }
 
 }  // namespace whynan

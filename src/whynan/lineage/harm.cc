@@ -40,6 +40,13 @@ OriginPtr blame_carrier(const Origin& mask, const Operand& loss, const Moment& n
                                  [&](const Hop& hop) { return hop.value != mask.birth->record.value; });
   Moment moment = now;
   if (!mask.path.empty()) moment.site = (flip != mask.path.end() ? *flip : mask.path.back()).site;
+  // What a density writes outside its support is its result, so the call is to blame.
+  if (ledger.hints(mask.birth->record.site).in_density) {
+    moment.site = mask.birth->record.site;
+    // A lone constant is written by the op that takes it.
+    const bool is_constant = element_count(mask.birth->record.shape) == 1 && !mask.path.empty();
+    if (is_constant && ledger.hints(mask.path.front().site).in_density) moment.site = mask.path.front().site;
+  }
   return ledger.give_birth({.record = {.kind = BirthKind::kPole,
                                        .value = value_of(mask.value_class),
                                        .dtype = loss.view.dtype,
@@ -162,7 +169,11 @@ void Harm::inspect_overflow(const OpCall& call, const Source& source) {
   }
   if (!call.op.is(kDivides) || source.operand != static_cast<size_t>(call.op.divisor)) return;
   // The tail of an exponential is meant to vanish, as in x / (1 + exp(-x)).
-  const double least = source.origin->birth->exponential ? type.epsilon : type.smallest_normal;
+  const LiveBirth& birth = *source.origin->birth;
+  double least = birth.exponential ? type.epsilon : type.smallest_normal;
+  // The inverse of a norm is only a factor: what is lost is its product with the values in that norm.
+  if (result.elements() == call.inputs[source.operand].elements() && birth.scaled_size > 1)
+    least /= birth.scaled_size;
   if (result.is_remote()) {
     if (estimate_lost_quotient(call, source) >= least)
       report(*source.origin, call.moment,

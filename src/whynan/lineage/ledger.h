@@ -14,6 +14,7 @@ struct SiteHints {
   bool loads_weights = false;
   bool validates = false;     // a library checks its arguments here
   bool in_optimizer = false;  // inside a runtime's optimizer, which reports its own weights
+  bool in_density = false;    // inside a library's log-probability or divergence of a distribution
 };
 
 // Where lineage enters its births and sinks.

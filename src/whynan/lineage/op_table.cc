@@ -74,7 +74,10 @@ constexpr std::array kMixingFamilies = {
     Family{kArithmetic | kContracts,
            "einsum mm addmm bmm baddbmm addbmm mv addmv dot matmul convolution convolution_backward"},
     Family{kArithmetic | kUnderflows, "prod cumprod"},
+    Family{kArithmetic, "linalg_matrix_exp"},
     Family{kUnderflows, "softmax linalg_det"},
+    Family{kMeasures | kNeverMasks, "linalg_vector_norm norm"},
+    Family{kNeverMasks, "exp exp2 expm1 pow square squared_difference sinh cosh mm bmm matmul einsum cdist"},
     Family{kNormalisesRow,
            "softmax log_softmax masked_softmax scaled_dot_product_attention multi_head_attention "
            "transformer_encoder_layer"},

@@ -33,6 +33,8 @@ enum Flag : uint32_t {
   kContracts = 1U << 22,   // a matrix product or a convolution: what a layer is made of
   kKeepsMasks = 1U << 23,  // a mask that it meets is, as a rule, still one afterwards
   kExchanges = 1U << 24,   // it sends its inputs to other ranks, and fills its outputs some time later
+  kMeasures = 1U << 25,    // a norm: what it divides is about as large as its input
+  kNeverMasks = 1U << 26,  // its overflow is a quantity that grew, and no large number that stood for -inf
 };
 }  // namespace op_flag
 

@@ -45,11 +45,13 @@ struct LiveBirth {
   bool outside = false;      // computed before it entered the runtime, as in NumPy
   bool loaded = false;       // from a weight file
   bool exponential = false;  // by exp or its like, whose reciprocal is meant to vanish
+  bool quantity = false;     // by an op that no mask is made with
   bool silenced = false;
   bool routine = false;  // its site gave birth in an earlier step too
   bool tested = false;
   bool entered_layers = false;  // in the forward pass
   uint32_t reported_sinks = 0;  // a bit for each SinkKind
+  double scaled_size = 0;       // for a norm that overflowed, the largest of the values in it
 };
 
 // A birth, and the way that a value took from there. Shared by all elements that took the same way.

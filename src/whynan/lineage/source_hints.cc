@@ -26,6 +26,10 @@ bool is_validator(const Frame& frame) {
   return frame.library && mentions(frame.function, {"check", "validate", "assert", "verify"});
 }
 
+bool is_density(const Frame& frame) {
+  return frame.library && (frame.function == "log_prob" || frame.function == "kl_divergence");
+}
+
 }  // namespace
 
 SiteHints hints_from(const Stack& stack) {
@@ -36,7 +40,8 @@ SiteHints hints_from(const Stack& stack) {
           .names_nan = mentions(code, {"nan"}),
           .loads_weights = stack.role == Role::kLoading,
           .validates = !stack.frames.empty() && is_validator(stack.frames.front()),
-          .in_optimizer = stack.role == Role::kOptimizer};
+          .in_optimizer = stack.role == Role::kOptimizer,
+          .in_density = std::any_of(stack.frames.begin(), stack.frames.end(), is_density)};
 }
 
 }  // namespace whynan
