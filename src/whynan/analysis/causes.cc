@@ -26,13 +26,30 @@ std::string mask_places(const Case& found) {
   return format("{}", fmt::join(places, " and "));
 }
 
+bool follows_negative_infinity(const Case& found) {
+  return std::any_of(found.journal.births.begin(), found.journal.births.end(), [&](const auto& other) {
+    return other.second.value < 0 && other.second.sequence < found.birth.sequence &&
+           other.second.site != found.birth.site;
+  });
+}
+
 // Says where an operand's zero came from, if it is a tiny number that did not fit.
 std::string underflow_of(const Case& found, size_t operand) {
-  if (operand >= found.birth.operands.size()) return "";
-  const uint32_t producer = found.birth.operands[operand].producer;
-  const std::string& op = found.journal.site(producer).op;
+  const std::string_view op = found.producer(operand);
   if (!op_traits(op).is(op_flag::kUnderflows)) return "";
-  return format("; it underflowed in {} at {}", op, place(found.journal.stack_of(producer)));
+  const std::string where = place(found.journal.stack_of(found.birth.operands[operand].producer));
+  // An exponential of -inf is 0 by right, and the trace does not say what it was given.
+  if (op != "linalg_det" && follows_negative_infinity(found))
+    return format("; {} at {} underflowed or was given -inf", op, where);
+  return format("; it underflowed in {} at {}", op, where);
+}
+
+// An eps is added or used as a bound.
+std::string_view lost_eps(const Case& found, size_t operand) {
+  const std::string_view op = found.producer(operand);
+  return found.birth.dtype == DType::kFloat16 && (op == "add" || op == "clamp_min" || op == "clamp")
+             ? "; in float16 an eps below 3e-08 rounds to 0"
+             : "";
 }
 
 Cause from_outside(const Case& found) {
@@ -77,6 +94,15 @@ Cause from_masks(const Case& found) {
     return {"masked-value-in-loss",
             format("the loss includes an entry that {} made infinite", mask_places(found)),
             "leave masked entries out of the loss, and check that no target is among them"};
+  }
+  if (!found.site().inner_op.empty()) {
+    const bool sums = found.op_is({"logsumexp", "logaddexp", "logcumsumexp"});
+    return {"mask-turned-nan",
+            format("{}{}; the infinity is a deliberate one, from {}",
+                   sums ? format("every term of {} is -inf, so its slope is 0/0", found.site().op)
+                        : format("the slope of {} is NaN at an infinite input", found.site().op),
+                   found.share(), mask_places(found)),
+            "apply the mask after this op, or mask with a large finite number"};
   }
   const std::string what = found.op_is({"mul"})          ? "0 × inf"
                            : found.op_is({"add", "sub"}) ? "inf - inf"
@@ -138,7 +164,9 @@ Cause from_overflow(const Case& found) {
                          number(largest), found.share(), limit, number(std::log(info(birth.dtype).largest))),
             "subtract the maximum first, use logsumexp, softplus or sigmoid, or clamp the input"};
   }
-  return {found.op_is({"cast", "copy"}) ? "cast-overflow" : "overflow", why, widen};
+  if (found.op_is({"cast", "copy"}))
+    return {"cast-overflow", why, "scale or clamp the values before the cast, or keep them in a wider type"};
+  return {"overflow", why, widen};
 }
 
 Cause from_division(const Case& found, const OpTraits& op) {
@@ -158,13 +186,16 @@ Cause from_division(const Case& found, const OpTraits& op) {
   const std::string fix =
       is_scalar ? "leave out the case in which that number is 0"
                 : format("keep the divisor away from 0, as in {}, or leave the empty cases out first",
-                         found.at_least(found.variable("divisor"), is_half ? "1e-4" : "1e-12"));
-  if (found.is_nan() && !found.op_is({"remainder", "fmod"})) {
-    return {"zero-over-zero",
-            format("{} and so is the dividend, and 0/0 is NaN{}", zero, underflow_of(found, divisor)), fix};
+                         found.at_least(found.variable("divisor"), found.tiny()));
+  if (found.is_nan() && found.producer(0) == "nansum") {
+    return {"empty-reduction", format("every value is NaN{}, so the mean of the rest is 0/0", found.share()),
+            "drop the rows or columns that hold no number, or give their mean a default with nan_to_num"};
   }
-  return {"division-by-zero",
-          format("{}, which gives {}{}", zero, found.value(), underflow_of(found, divisor)), fix};
+  const std::string source = underflow_of(found, divisor).append(lost_eps(found, divisor));
+  if (found.is_nan() && !found.op_is({"remainder", "fmod"})) {
+    return {"zero-over-zero", format("{} and so is the dividend, and 0/0 is NaN{}", zero, source), fix};
+  }
+  return {"division-by-zero", format("{}, which gives {}{}", zero, found.value(), source), fix};
 }
 
 Cause from_singularity(const Case& found) {
@@ -184,22 +215,27 @@ Cause from_singularity(const Case& found) {
   if (found.op_is({"log", "log2", "log10", "log1p", "xlogy"})) {
     if (found.birth.detail == BirthDetail::kFlag) {
       return {"log-of-zero", format("{}, where {} is not finite", input_is("0 or negative"), op),
-              "check the sign of the input, and use " + found.at_least(x, "1e-12")};
+              "check the sign of the input, and use " + found.at_least(x, found.tiny())};
     }
     if (is_nan) {
       return {"log-of-negative", format("{}, which is outside the domain of {}", input_is("negative"), op),
               "check the sign and the units of the input; if rounding alone made it negative, clamp it"};
     }
     const std::string underflow = underflow_of(found, op == "xlogy" ? 1 : 0);
-    const std::string clamp = "use " + found.at_least(x, op == "log1p" ? "-1 + 1e-6" : "1e-12");
-    return {"log-of-zero", format("{}, where {} is infinite{}", input_is("0"), op, underflow),
+    const std::string clamp = "use " + found.at_least(x, op == "log1p" ? format("-1 + {}", found.margin())
+                                                                       : std::string(found.tiny()));
+    const std::string_view in_log_space =
+        found.producer(0) == "linalg_det" ? "slogdet" : "log_softmax, logsigmoid or logsumexp";
+    return {"log-of-zero",
+            format("{}, where {} is infinite{}{}", input_is("0"), op, underflow,
+                   op == "log" ? lost_eps(found, 0) : ""),
             underflow.empty() ? clamp + ", or leave those entries out"
-                              : "stay in log space with log_softmax, logsigmoid or logsumexp, or " + clamp};
+                              : format("stay in log space with {}, or {}", in_log_space, clamp)};
   }
   if (is_nan && found.op_is({"sqrt", "rsqrt"})) {
     return {"sqrt-of-negative", format("{}, which has no real square root", input_is("negative")),
             format("check the sign of the input; if rounding alone made it negative, take {}({})", op,
-                   found.at_least(x, "1e-12"))};
+                   found.at_least(x, found.tiny()))};
   }
   if (is_nan && op == "pow") {
     return {"pow-of-negative", format("{}, which has no real fractional power", input_is("negative")),
@@ -360,6 +396,17 @@ std::string Case::at_least(std::string_view x, std::string_view least) const {
   }
 }
 
+std::string_view Case::producer(size_t index) const {
+  if (index >= birth.operands.size()) return "";
+  return journal.site(birth.operands[index].producer).op;
+}
+
+std::string_view Case::tiny() const { return birth.dtype == DType::kFloat16 ? "1e-4" : "1e-12"; }
+
+std::string_view Case::margin() const {
+  return birth.dtype == DType::kFloat16 ? "1e-3" : birth.dtype == DType::kBFloat16 ? "1e-2" : "1e-6";
+}
+
 std::string Case::element(std::string_view otherwise) const {
   const std::string name = variable("");
   if (birth.detail != BirthDetail::kElement) {
@@ -398,6 +445,7 @@ Cause cause_of(const Case& found) {
   if (found.birth.kind == BirthKind::kUnrepeated) return from_unrepeated_op(found);
   if (found.birth.kind == BirthKind::kReceived) return from_unknown_rank(found);
   Cause cause = cause_of_birth(found);
+  word_for_caller(found, cause);
   if (found.circumstance == Circumstance::kScaleCollapse) {
     return {"loss-scale-collapse", cause.explanation + "; it recurs however low the loss scale goes",
             cause.fix};

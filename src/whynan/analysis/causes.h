@@ -18,11 +18,16 @@ struct Case {
   [[nodiscard]] const Stack& stack() const { return journal.stack_of(birth.site); }
   [[nodiscard]] bool op_is(std::initializer_list<std::string_view> names) const;
   [[nodiscard]] std::optional<double> operand(size_t index) const;
+  // The op that last wrote that operand; empty if there is none.
+  [[nodiscard]] std::string_view producer(size_t index) const;
   [[nodiscard]] bool is_nan() const { return std::isnan(birth.value) && birth.detail != BirthDetail::kFlag; }
   // "NaN" or "-inf", say.
   [[nodiscard]] std::string value() const;
   // How the runtime spells `x` raised to at least `least`.
   [[nodiscard]] std::string at_least(std::string_view x, std::string_view least) const;
+  // A small number, and a distance from 1, that the birth's type does not round to 0.
+  [[nodiscard]] std::string_view tiny() const;
+  [[nodiscard]] std::string_view margin() const;
   // "squared[5]", or `otherwise` with the index where the source names no variable.
   [[nodiscard]] std::string element(std::string_view otherwise) const;
   // The variable's name, for use in a fix.
@@ -40,6 +45,8 @@ struct Cause {
 
 Cause cause_of(const Case& found);
 
+// Where a library function ran the op, speaks of that function: its inner variables are out of reach.
+void word_for_caller(const Case& found, Cause& cause);
 // For a pole or a domain error inside a built-in derivative.
 Cause cause_in_derivative(const Case& found);
 // For a value from the forward pass that does harm only through a derivative; `birth` is why it was born.

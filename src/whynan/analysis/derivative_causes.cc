@@ -37,18 +37,22 @@ Cause cause_in_derivative(const Case& found) {
   }
   if (found.op_is({"sqrt", "rsqrt"})) {
     return {"sqrt-gradient-at-zero", slope("the input", "0"),
-            format("{}({} + 1e-12), or use the square itself", op, x)};
+            format("{}({} + {}), or use the square itself", op, x, found.tiny())};
   }
   if (op == "pow") {
     return {"pow-gradient-at-zero",
             format("the base is 0 or negative{}, where a power below 1, or one with a trained exponent, has "
                    "no finite slope",
                    found.share()),
-            "add a small number to the base, or use " + found.at_least("base", "1e-6")};
+            "add a small number to the base, or use " + found.at_least("base", found.margin())};
   }
-  if (found.op_is({"acos", "asin", "acosh", "atanh"})) {
+  if (op == "acosh") {
+    return {"acos-gradient-at-one", slope("the input", "1"),
+            "use " + found.at_least(x, format("1 + {}", found.margin()))};
+  }
+  if (found.op_is({"acos", "asin", "atanh"})) {
     return {"acos-gradient-at-one", slope("the input", "1 or -1"),
-            "clamp the input to just inside its range: ±(1 - 1e-6)"};
+            format("clamp the input to just inside its range: ±(1 - {})", found.margin())};
   }
   if (found.op_is({"linalg_vector_norm", "norm", "std", "hypot", "atan2", "angle", "cdist", "dist"})) {
     return {"norm-gradient-at-zero",
@@ -58,7 +62,8 @@ Cause cause_in_derivative(const Case& found) {
   if (found.op_is({"linalg_eigh", "linalg_eig", "linalg_svd", "eigh", "eig", "svd"})) {
     return {
         "repeated-eigenvalues",
-        format("two values of {} are equal, and the derivative divides by their difference", op),
+        format("two {} are equal, and the derivative of {} divides by their difference",
+               op.ends_with("svd") ? "singular values" : "eigenvalues", op),
         "add a little noise or a graded diagonal to the matrix, or use only the values and not the vectors"};
   }
   if (found.op_is({"log", "log2", "log10", "log1p", "div", "reciprocal"})) {
@@ -68,6 +73,18 @@ Cause cause_in_derivative(const Case& found) {
         format("{} is 0{}; the result of {} is left out there, but its slope is infinite, and 0 × inf is NaN",
                found.element(op == "div" ? "the divisor" : "the input"), found.share(), op),
         std::string(kGuardTheInput)};
+  }
+  if (found.op_is({"xlogy", "special_entr"})) {
+    return {"singular-gradient",
+            format("a probability is 0{}: {} takes 0 × log(0) as 0, but has no finite slope there",
+                   found.share(), op),
+            "compute it from log_softmax, or use " + found.at_least("p", found.tiny())};
+  }
+  if (found.op_is({"linalg_qr", "qr"})) {
+    return {"singular-gradient",
+            "the columns of the matrix are not independent, and the derivative of QR divides by a 0 on the "
+            "diagonal of R",
+            "add a little noise to the matrix, or drop the dependent columns"};
   }
   return {
       "singular-gradient",
@@ -81,6 +98,8 @@ Cause cause_through_derivative(const Case& found, Cause birth) {
   };
   const auto entry = std::find_if(found.sink.path.begin(), found.sink.path.end(), is_backward);
   if (entry == found.sink.path.end() || found.sink.kind == SinkKind::kWrongZero || found.growth) return birth;
+  // A loss that is made of derivatives, as for a differential equation, has left nothing out.
+  if (found.sink.kind == SinkKind::kLoss && found.sink.entered_layers) return birth;
   birth.explanation +=
       format("; the loss leaves it out, but the derivative of {} at {} multiplies it by 0, which is NaN",
              found.journal.site(entry->site).op, place(found.journal.stack_of(entry->site)));

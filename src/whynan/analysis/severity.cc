@@ -23,6 +23,23 @@ constexpr uint64_t kOpsToGoOn = 100;
 
 bool is_state(SinkKind kind) { return kind == kWeight || kind == kOptimizerState || kind == kBuffer; }
 
+// A constructor's table, such as a noise schedule, may have a pole at an entry that is never read.
+bool is_pole_in_table(const Journal& journal, const Sink& sink, const Birth& birth) {
+  const Stack& stack = journal.stack_of(birth.site);
+  const auto is_constructor = [](const Frame& frame) { return frame.function == "__init__"; };
+  return birth.kind == BirthKind::kPole && std::isinf(sink.value) && !sink.spread && sink.elements > 1 &&
+         birth.count < element_count(birth.shape) && stack.name.empty() &&
+         std::any_of(stack.frames.begin(), stack.frames.end(), is_constructor);
+}
+
+// Whether the library function that replaced a value had made it too, as its way to find a special case.
+bool is_librarys_own(const Journal& journal, const Sink& sink, const Birth& birth) {
+  const std::vector<Frame>& erased = journal.stack_of(sink.site).frames;
+  const std::vector<Frame>& born = journal.stack_of(birth.site).frames;
+  return !erased.empty() && !born.empty() && erased[0].library && erased[0].file == born[0].file &&
+         erased[0].function == born[0].function;
+}
+
 }  // namespace
 
 Judge::Judge(const Journal& journal, bool live) : journal_(journal), live_(live || journal.is_running) {
@@ -30,14 +47,21 @@ Judge::Judge(const Journal& journal, bool live) : journal_(journal), live_(live 
     if (scale.skipped) skipped_steps_.insert(scale.step);
   }
   std::set<uint64_t> kept;
+  std::map<uint64_t, int64_t> loss_steps;
   for (const Sink& sink : journal.sinks) {
     const auto birth = journal.births.find(sink.birth);
     if (birth == journal.births.end()) continue;
     const int64_t step = sink.step.value_or(0);
     if (sink.kind == kWrongZero) first_wrong_zero_.try_emplace(step, sink.sequence);
-    if (sink.kind == kLoss) trained_on_.insert(sink.birth);
+    if (sink.kind == kLoss) {
+      trained_on_.insert(sink.birth);
+      loss_steps[sink.birth] = step;
+    }
     // The gradients were taken, but the program looked at them before any update.
-    if (sink.kind == kTest && !kept.contains(sink.birth) && trained_on_.erase(sink.birth) != 0)
+    const auto loss = loss_steps.find(sink.birth);
+    const bool is_in_time =
+        loss != loss_steps.end() && (loss->second == step || skipped_steps_.contains(loss->second));
+    if (sink.kind == kTest && is_in_time && !kept.contains(sink.birth) && trained_on_.erase(sink.birth) != 0)
       turned_down_.insert(sink.birth);
     if (is_state(sink.kind) || sink.kind == kGradient) {
       kept.insert(sink.birth);
@@ -125,7 +149,9 @@ bool Judge::is_doubtful_infinity(const Sink& sink, const Birth& birth) const {
 
 Judgement Judge::weigh_escape(const Sink& sink, const Birth& birth) const {
   const Stack& stack = journal_.stack_of(sink.site);
-  if (sink.elements > 1 && skips_non_finite(stack)) return {Severity::kNone, Circumstance::kHandled};
+  const bool leaves_some = birth.count < element_count(birth.shape);
+  if (sink.elements > 1 && (skips_non_finite(stack) || (leaves_some && filters_non_finite(stack))))
+    return {Severity::kNone, Circumstance::kHandled};
   // What leaves an ONNX model is its answer, and no metric.
   if (std::isinf(sink.value) && stack.runtime != Runtime::kOnnx && is_doubtful_infinity(sink, birth)) {
     const bool is_log_space = sink.elements > 1 && sink.value < 0;
@@ -151,6 +177,9 @@ Judgement Judge::weigh(const Sink& sink, const Birth& birth) const {
       return {Severity::kFault, Circumstance::kScaleCollapse};
     return {Severity::kNone, Circumstance::kPardoned};
   }
+  if ((sink.kind == kBuffer || sink.kind == kEscape) && is_pole_in_table(journal_, sink, birth)) return {};
+  if (sink.kind == kErased && is_librarys_own(journal_, sink, birth))
+    return {Severity::kNone, Circumstance::kHandled};
   switch (sink.kind) {
     case kLoss:
       return turned_down_.contains(birth.id) ? weigh_guarded(birth) : Judgement{Severity::kFault};

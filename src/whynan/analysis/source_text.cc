@@ -1,5 +1,7 @@
 #include "whynan/analysis/source_text.h"
 
+#include <sstream>
+
 #include "whynan/base/words.h"
 #include "whynan/lineage/op_table.h"
 
@@ -37,6 +39,29 @@ std::string nearby_text(const Stack& stack) {
   return (frame != nullptr ? frame->source : "") + "\n" + stack.following;
 }
 
+bool uses_name(std::string_view line, std::string_view name) {
+  for (size_t at = line.find(name); at != std::string_view::npos; at = line.find(name, at + 1)) {
+    if ((at == 0 || !is_name_letter(line[at - 1])) && name_from(line, at) == name) return true;
+  }
+  return false;
+}
+
+// Whether a test on this line picks elements, as in `x[~isnan(x)]`, and does not judge them as a whole.
+bool picks_by_test(std::string_view line) {
+  line = line.substr(0, line.find('#'));
+  if (mentions(line, {"any", "all", "assert", "raise"})) return false;
+  const size_t test = std::min(line.find("isnan("), line.find("isfinite("));
+  if (test == std::string_view::npos) return false;
+  const std::string_view before = line.substr(0, test);
+  const bool is_negated = mentions(before, {"not"}) || before.find('~') != std::string_view::npos;
+  const bool keeps_numbers = is_negated == line.substr(test).starts_with("isnan");
+  if (mentions(before, {"for"})) return keeps_numbers && mentions(before, {"if"});
+  const bool is_index =
+      std::count(before.begin(), before.end(), '[') > std::count(before.begin(), before.end(), ']');
+  const bool is_mask = keeps_numbers && before.find(" = ") != std::string_view::npos;
+  return is_index || is_mask || mentions(before, {"where"});
+}
+
 }  // namespace
 
 std::string operand_name(std::string_view source, std::string_view op) {
@@ -71,6 +96,19 @@ bool skips_non_finite(const Stack& stack) {
   return text.find("nan_to_num") != std::string::npos ||
          mentions(text, {"nanmean", "nansum", "nanmax", "nanmin", "nanmedian", "nanstd", "nanvar",
                          "nanargmax", "nanargmin", "nanpercentile", "nanquantile", "fillna", "dropna"});
+}
+
+bool filters_non_finite(const Stack& stack) {
+  const Frame* frame = stack.user_frame();
+  if (frame == nullptr) return false;
+  if (picks_by_test(frame->source)) return true;
+  // A later line may as well filter another array.
+  const std::string name = whole_operand(frame->source, 0, "=");
+  std::istringstream text(stack.following);
+  for (std::string line; !name.empty() && std::getline(text, line);) {
+    if (uses_name(line, name) && picks_by_test(line)) return true;
+  }
+  return false;
 }
 
 bool handles_non_finite(const Stack& stack) {

@@ -13,6 +13,8 @@ std::string operand_name(std::string_view source, std::string_view op);
 bool tests_non_finite(const Stack& stack);
 // Whether they leave such values out, as nanmean does.
 bool skips_non_finite(const Stack& stack);
+// Whether they pick elements by such a test, as `x[~isnan(x)]` does.
+bool filters_non_finite(const Stack& stack);
 // Whether they deal with such values in any way.
 bool handles_non_finite(const Stack& stack);
 

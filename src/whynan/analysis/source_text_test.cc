@@ -44,6 +44,16 @@ TEST(SourceText, FindsTestsOnAndAfterTheUsersLine) {
   EXPECT_FALSE(tests_non_finite({}));
 }
 
+TEST(SourceText, TellsAFilterFromACheck) {
+  for (const char* filter : {"m = v[~np.isnan(v)].mean()", "v[np.isnan(v)] = 0", "ok = np.isfinite(v)",
+                             "m = min(x for x in v if not math.isnan(x))", "v = np.where(np.isnan(v), 0, v)"})
+    EXPECT_TRUE(filters_non_finite(at("v = t.numpy()", filter))) << filter;
+  for (const char* check : {"if np.isnan(v).any():", "assert not np.isnan(v[0])", "print(np.isnan(v).sum())",
+                            "bad = [x for x in v if math.isnan(x)]", "ok = np.isfinite(v).all()",
+                            "m = v2[~np.isnan(v2)]", "m = v.mean()  # v[~isnan(v)]"})
+    EXPECT_FALSE(filters_non_finite(at("v = t.numpy()", check))) << check;
+}
+
 TEST(SourceText, OnlyTheLineItselfHandlesAValue) {
   const Stack later = at("v = a / b", "m = np.nanmean(w)");
   EXPECT_TRUE(skips_non_finite(later));

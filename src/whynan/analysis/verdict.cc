@@ -58,6 +58,27 @@ std::string why_harmless(const Birth& birth, std::optional<Circumstance> circums
   return birth.kind == BirthKind::kLiteral ? "a deliberate value" : "it did no harm";
 }
 
+// An op whose result reached the loss has no finite slope there either. That is one fault, not two.
+void fold_derivatives(const Journal& journal, std::map<uint32_t, Culprit>& by_site) {
+  std::vector<uint32_t> folded;
+  for (auto& [forward_site, forward] : by_site) {
+    const Site& op = journal.site(forward_site);
+    if (op.phase != Phase::kForward || forward.first->kind != SinkKind::kLoss ||
+        forward.first->through_derivative)
+      continue;
+    for (const auto& [site, backward] : by_site) {
+      const Site& slope = journal.site(site);
+      if (slope.inner_op.empty() || slope.stack != op.stack || slope.op != op.op ||
+          backward.birth->step != forward.birth->step ||
+          backward.judgement.severity != forward.judgement.severity)
+        continue;
+      if (gravity(backward.worst->kind) > gravity(forward.worst->kind)) forward.worst = backward.worst;
+      folded.push_back(site);
+    }
+  }
+  for (const uint32_t site : folded) by_site.erase(site);
+}
+
 // Adds one process's culprits, and the sites that did no harm.
 void try_sinks(const std::string& process, const Journal& journal, const AnalysisOptions& options,
                std::vector<Culprit>& culprits, std::vector<Ignored>& ignored) {
@@ -85,6 +106,7 @@ void try_sinks(const std::string& process, const Journal& journal, const Analysi
         culprit.first = &sink;
     }
   }
+  fold_derivatives(journal, by_site);
   std::set<uint32_t> guilty_stacks;  // what else is born there, as in the same op's derivative, is no news
   for (const auto& [site, culprit] : by_site) {
     culprits.push_back(culprit);
