@@ -1,16 +1,14 @@
 // Reads [tool.whynan] of a pyproject.toml.
 
-#define TOML_ENABLE_FORMATTERS 0
-
 #include <fmt/core.h>
 #include <re2/re2.h>
-#include <toml++/toml.h>
 
 #include <algorithm>
 
 #include "whynan/base/error.h"
 #include "whynan/base/file.h"
 #include "whynan/capture/settings.h"
+#include "whynan/capture/toml_parser.h"
 
 namespace whynan {
 namespace {
@@ -35,6 +33,12 @@ bool seems_to_have_our_table(std::string_view bytes) {
   std::erase(text, '\0');  // as in UTF-16
   std::replace(text.begin(), text.end(), '\r', '\n');
   return RE2::PartialMatch(text, kTable);
+}
+
+// toml++ recurses for each part of a dotted key, and sets them no limit.
+bool has_deep_key(std::string_view bytes) {
+  static const RE2 kParts(R"((?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){32})", RE2::Latin1);
+  return RE2::PartialMatch(re2::StringPiece(bytes.data(), bytes.size()), kParts);
 }
 
 const char* wanted_for(SettingKey::Type type) {
@@ -86,6 +90,10 @@ Choices choices_of_project(const std::filesystem::path& folder) {
   if (file.bytes().size() > kMostProjectBytes) {
     if (!seems_to_have_our_table(file.bytes())) return {};
     throw Error(fmt::format("{}: larger than 1 MiB, the most that whynan reads settings from", path));
+  }
+  if (has_deep_key(file.bytes())) {
+    if (!seems_to_have_our_table(file.bytes())) return {};
+    throw Error(fmt::format("{}: a dotted key is nested past the limit of 32 parts", path));
   }
   try {
     const toml::table root = toml::parse(file.bytes());
