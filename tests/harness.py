@@ -16,6 +16,8 @@ REFERENCE = TESTS / "reference"
 WHYNAN = Path(sys.executable).with_name("whynan")
 PRELUDE = "import math, numpy as np, torch; from torch import nn; torch.manual_seed(0)\n"
 TIMEOUT = 500
+# Goes before a command that has to refuse its input quickly, and in 1 GB.
+CAPPED = ["prlimit", f"--as={10**9}", "--cpu=10"]
 # A label may name the library call, and whynan the op inside it.
 OPS_INSIDE = {"norm": ["sqrt", "linalg_vector_norm"], "std": ["var"]}
 PRELOADED = {
@@ -41,9 +43,9 @@ def script(body, name="program.py", prelude=PRELUDE):
     return path
 
 
-def command(*words, env=None, **options):
+def command(*words, env=None, under=(), **options):
     done = subprocess.run(
-        [WHYNAN, *words],
+        [*under, WHYNAN, *words],
         env={**os.environ, **(env or {})},
         capture_output=True,
         text=True,

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from harness import reporting
+from harness import CAPPED, reporting
 from weight_files import FORMATS, write
 
 pytestmark = pytest.mark.xdist_group("weight formats")
@@ -23,7 +23,7 @@ ARRAYS = {"first": np.arange(1, 65, dtype="f").reshape(8, 8), "second": np.ones(
 def assert_refused(name, cause):
     """The folder `bad` gives one clear error, and the sound file beside it is scanned."""
     np.save("bad/sound.npy", ARRAYS["first"])
-    outcome = reporting("scan", "bad")
+    outcome = reporting("scan", "bad", under=CAPPED)
     (error,) = outcome.report["errors"]
     assert name in error and cause in error and cause in " ".join((outcome.stdout + outcome.stderr).split())
     assert (outcome.status, outcome.report["verdict"]) == (2, "unchecked")

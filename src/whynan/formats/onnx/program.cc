@@ -47,6 +47,16 @@ void find_last_uses(Plan& plan) {
   }
 }
 
+// Each call gets a plan of its own. This counts their steps, and so refuses too many before they take memory.
+void count_steps(const graph::Graph& graph, const Body& body, int depth, size_t& steps) {
+  if (depth > kMostProgramDepth) throw Error("functions call each other too deeply");
+  steps += 1 + body.nodes.size();
+  if (steps > kMostSteps) throw Error("functions call each other too often");
+  for (const Node& node : body.nodes) {
+    for (const int32_t inner : node.runs) count_steps(graph, graph.bodies[inner], depth + 1, steps);
+  }
+}
+
 class Planner {
  public:
   Planner(const graph::Graph& graph, std::string_view model) : graph_(graph), model_(model) {}
@@ -54,7 +64,6 @@ class Planner {
   struct Caller {
     std::string_view function;
     Attributes attributes;
-    int depth = 0;
   };
 
   Plan plan(const Body& body, const Caller& caller) {
@@ -104,8 +113,6 @@ class Planner {
   }
 
   Step step(const Node& node, const Body& body, const Caller& caller) {
-    if (++steps_ > kMostSteps || caller.depth > kMostProgramDepth)
-      throw Error("functions call each other too often");
     Step step{.name = node.name,
               .op_type = node.op,
               .domain = payload_of(node.bytes, 7),
@@ -130,7 +137,7 @@ class Planner {
 
   void add_bodies(Step& step, const Node& node, int64_t opset, const Caller& caller) {
     if (const Body& callee = graph_.bodies[node.runs.back()]; callee.role == Body::kFunction) {
-      Caller call{callee.bytes, step.attributes, caller.depth + 1};
+      Caller call{callee.bytes, step.attributes};
       wire::for_each(callee.bytes, kFunctionDefaults, [&](std::string_view attribute) {
         call.attributes.try_emplace(payload_of(attribute, 1), attribute);
       });
@@ -151,7 +158,6 @@ class Planner {
 
   const graph::Graph& graph_;
   std::string_view model_;
-  size_t steps_ = 0;
 };
 
 }  // namespace
@@ -187,6 +193,8 @@ std::optional<double> first_float_in(std::string_view tensor) {
 Program::Program(std::string_view bytes) : model(bytes) {
   graph::Graph graph = read_model(model, data_files, true);
   sort_nodes(graph);
+  size_t steps = 0;
+  count_steps(graph, graph.bodies[0], 0, steps);
   infer_types(graph);
   main = Planner(graph, model).plan(graph.bodies[0], {});
 }

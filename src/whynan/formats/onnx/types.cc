@@ -18,6 +18,8 @@ constexpr int32_t kInt32 = 6;
 constexpr int32_t kString = 8;
 constexpr int32_t kBool = 9;
 constexpr size_t kMostCallDepth = 256;
+// A function is typed again for each list of argument types, and those may double at each level of calls.
+constexpr size_t kMostRetyped = 1 << 22;
 
 Type type_of(int64_t code) {
   using enum DType;
@@ -113,6 +115,8 @@ class Inference {
     for (const Type& type : arguments) call.second.emplace_back(type.code, type.kind);
     if (const auto known = calls_.find(call); known != calls_.end()) return known->second;
     if (scopes_.size() == kMostCallDepth) throw Error("functions call each other too deeply");
+    if (is_typed_[index]) retyped_ += 1 + arguments.size() + body.nodes.size() + body.results.size();
+    if (retyped_ > kMostRetyped) throw Error("functions call each other too often");
     scopes_.push_back({{}, body.role == Body::kFunction});
     scopes_.back().types.reserve(body.nodes.size());
     declare(body, arguments);
@@ -203,6 +207,7 @@ class Inference {
   std::vector<bool> is_typed_;
   std::map<Call, std::vector<Type>> calls_;
   std::vector<Scope> scopes_;
+  size_t retyped_ = 0;
 };
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include <array>
 #include <chrono>
 
+#include "whynan/formats/tensorflow/padding.h"
 #include "whynan/formats/tensorflow/wire.h"
 
 namespace whynan::tf {
@@ -148,8 +149,11 @@ std::vector<std::string_view> tags_of(std::string_view summary) {
 
 std::vector<SummaryValue> decode_summary(std::string_view proto) {
   std::vector<SummaryValue> values;
+  SharedPadding padding(proto);
   wire::read(proto, [&](uint32_t label, Reader& in) {
-    if (label == bytes(1)) values.push_back(decode_value(wire::view(in)));
+    if (label != bytes(1)) return;
+    const SummaryValue& value = values.emplace_back(decode_value(wire::view(in)));
+    if (value.tensor) padding.count(*value.tensor);
   });
   return values;
 }

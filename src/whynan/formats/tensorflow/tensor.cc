@@ -7,6 +7,7 @@
 #include <array>
 #include <cstring>
 
+#include "whynan/formats/tensorflow/padding.h"
 #include "whynan/formats/tensorflow/wire.h"
 #include "whynan/tensor/walk.h"
 
@@ -31,8 +32,7 @@ constexpr DataType kReference = 100;
 
 constexpr size_t kMostRank = 254;  // TensorFlow's own limit
 constexpr int64_t kMostElements = int64_t{1} << 48U;
-// A short list of values repeats its last, so a few bytes could ask for any amount of memory.
-constexpr int64_t kMostPaddedBytes = int64_t{256} << 20U;
+constexpr size_t kMostReusedBytes = 4096;
 
 void decode_shape(std::string_view proto, Shape& shape) {
   wire::read(proto, [&](uint32_t label, wire::Reader& in) {
@@ -102,8 +102,10 @@ void complete_numbers(Tensor& tensor, int64_t count, int64_t size) {
   if (length == 0 || length == count * size) return;
   if (length == size) return tensor.strides.assign(tensor.shape.size(), 0);
   check_padding(count * size);
-  const std::string last = values.substr(length - size);
-  while (std::ssize(values) < count * size) values += last;
+  values.reserve(count * size);
+  // The run of repeats doubles each time.
+  while (std::ssize(values) < count * size)
+    values.append(values, length - size, count * size - std::ssize(values));
 }
 
 bool is_dense(const TensorView& view) {
@@ -198,6 +200,8 @@ void decode(std::string_view proto, Tensor& tensor) {
   tensor.strides.clear();
   tensor.owned.clear();
   tensor.strings.clear();
+  if (tensor.owned.capacity() > kMostReusedBytes) tensor.owned.shrink_to_fit();
+  if (tensor.strings.capacity() * sizeof(std::string) > kMostReusedBytes) tensor.strings.shrink_to_fit();
   std::string_view content;
   bool has_lists = false;
   wire::read(proto, [&](uint32_t label, wire::Reader& in) {

@@ -18,6 +18,13 @@ using wire::payload_of;
 
 // A few bytes could otherwise ask for any amount of memory.
 constexpr int64_t kMostOutputs = 1 << 16;
+constexpr int64_t kUsualOutputs = 8;
+constexpr int64_t kMostUnusualOutputs = 1 << 20;  // of all nodes together
+
+void check_room(const Node& node, int64_t count) {
+  if (count < 0 || count > kMostOutputs - std::ssize(node.outputs))
+    throw Error(fmt::format("the outputs of {} are past the limit of {}", node.name, kMostOutputs));
+}
 
 Type tf_type_of(int64_t number, bool is_reference) {
   constexpr int64_t kReference = 100;
@@ -69,13 +76,13 @@ bool add_outputs(graph::Graph& graph, const Body& body, Node& node, const OpDef&
       wire::read(payload_of(attribute(result.list_attribute), 1), [&](uint32_t, wire::Reader& in) {
         if (in.tag() == 6) wire::read_integers(in, types);
       });
+      check_room(node, std::ssize(types));
     } else {
       const auto type =
           result.type_attribute.empty() ? result.type : number_of(attribute(result.type_attribute), 6);
       const auto count = result.count_attribute.empty() ? 1 : number_of(attribute(result.count_attribute), 3);
       if (!type || !count) return false;
-      if (*count < 0 || *count > kMostOutputs)
-        throw Error(fmt::format("{} has {} outputs; the limit is {}", node.name, *count, kMostOutputs));
+      check_room(node, *count);
       types.assign(static_cast<size_t>(*count), *type);
     }
     for (size_t index = 0; index < types.size(); ++index) {
@@ -162,11 +169,17 @@ bool learn_ops(graph::Graph& graph, std::span<const std::string_view> op_lists) 
   }
 
   bool knows_all = true;
+  int64_t unusual_outputs = 0;
   for (Body& body : graph.bodies) {
     for (Node& node : body.nodes) {
       if (node.is_known) continue;
       const auto op = ops.find(node.op);
       node.is_known = op != ops.end() && add_outputs(graph, body, node, op->second);
+      unusual_outputs += std::max<int64_t>(std::ssize(node.outputs) - kUsualOutputs, 0);
+      if (unusual_outputs > kMostUnusualOutputs) {
+        throw Error(fmt::format("the graph is past the limit of {} outputs beyond the first {} of each node",
+                                kMostUnusualOutputs, kUsualOutputs));
+      }
       if (!node.is_known) node.outputs.clear();
       node.is_stateful = !node.is_known || op->second.is_stateful;
       knows_all = knows_all && node.is_known;

@@ -1,5 +1,6 @@
 #include "whynan/formats/tfdbg/v2_records.h"
 
+#include "whynan/formats/tensorflow/padding.h"
 #include "whynan/formats/tensorflow/wire.h"
 
 namespace whynan::tfdbg {
@@ -84,6 +85,7 @@ bool read_execution(std::string_view event, Execution& record, std::string_view&
   for (auto* ids : {&record.input_ids, &record.output_ids, &record.output_device_ids}) ids->clear();
   record.frame_ids.clear();
   size_t tensors = 0;
+  tf::SharedPadding padding(event);
   const bool found = read_payload(event, kExecution, record.wall_time, [&](uint32_t label, Reader& in) {
     if (label == bytes(1)) record.type = view(in);
     if (label == bytes(3)) record.graph_id = view(in);
@@ -96,7 +98,8 @@ bool read_execution(std::string_view event, Execution& record, std::string_view&
     constexpr size_t kMostOutputs = size_t{1} << 20U;
     if (tensors == kMostOutputs) throw Error("an execution has more than a million outputs");
     if (tensors == record.tensors.size()) record.tensors.emplace_back();
-    tf::decode(view(in), record.tensors[tensors++]);
+    tf::decode(view(in), record.tensors[tensors]);
+    padding.count(record.tensors[tensors++]);
   });
   record.tensors.resize(tensors);
   return found;

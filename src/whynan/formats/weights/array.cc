@@ -23,6 +23,10 @@ void swap_words(std::string& bytes, Swap swap) {
   }
 }
 
+void check_rank(size_t rank) {
+  if (rank > kMostRank) throw Error(fmt::format("its shape is past the limit of {} axes", kMostRank));
+}
+
 bool is_dense(const Array& array) {
   int64_t dense = info(array.dtype).size;
   for (size_t axis = array.strides.size(); axis-- > 0;) {
@@ -87,8 +91,13 @@ class PieceCutter {
 
 }  // namespace
 
+void add_axis(Shape& shape, int64_t extent) {
+  check_rank(shape.size() + 1);
+  shape.push_back(extent);
+}
+
 int64_t checked_count(const Shape& shape) {
-  if (shape.size() > kMostRank) throw Error(fmt::format("its shape is past the limit of {} axes", kMostRank));
+  check_rank(shape.size());
   int64_t bound = 1;
   for (const int64_t extent : shape) {
     if (extent < 0 || __builtin_mul_overflow(bound, std::max<int64_t>(extent, 1), &bound) ||

@@ -19,6 +19,8 @@ struct Array {
 
 // The number of elements. Throws Error for a shape that is negative or overflows.
 int64_t checked_count(const Shape& shape);
+// Throws Error at the first axis too many, so that a long list of them takes no memory.
+void add_axis(Shape& shape, int64_t extent);
 // The bytes from the first element to the end of the last. Throws Error likewise.
 uint64_t span_of(const Array& array);
 

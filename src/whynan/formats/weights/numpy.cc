@@ -27,7 +27,8 @@ Shape shape_of(std::string_view text) {
   Shape shape;
   // Python 2 wrote an L after long integers.
   for (text = without(text.substr(1), " "); !text.starts_with(')'); text = without(text, "L, ")) {
-    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), shape.emplace_back());
+    add_axis(shape, 0);
+    const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), shape.back());
     if (error != std::errc()) throw Error("its shape overflows, or is no tuple of integers");
     text.remove_prefix(end - text.data());
   }

@@ -143,7 +143,9 @@ class ModelLister {
       if (type.dtype == DType::kUnknown) return out_.fail_type(key, fmt::format("{} of ONNX", code));
       Shape shape;
       wire::read(tensor, [&](uint32_t label, wire::Reader& in) {
-        if (label == wire::varint(kDims) || label == wire::bytes(kDims)) wire::read_integers(in, shape);
+        if (label == wire::varint(kDims)) add_axis(shape, in.get_int64());
+        if (label != wire::bytes(kDims)) return;
+        for (const int64_t extent : in.get_packed_int64()) add_axis(shape, extent);
       });
       const int64_t count = checked_count(shape);
       // Other constants are the program's own shapes, bounds and fill values, which may well be infinite.

@@ -278,7 +278,7 @@ class Machine {
   bool remember(size_t slot) {
     // Picklers count their slots up from 0, so the memo never outgrows the pickle.
     if (slot >= std::min(size_, kMostValues)) fail("has a memo index out of range");
-    if (slot >= memo_.size()) memo_.resize(slot + 1);
+    for (; slot >= memo_.size(); memo_.emplace_back()) count_value();
     memo_[slot] = top();
     return true;
   }
@@ -291,9 +291,10 @@ class Machine {
   size_t size_;
   size_t values_ = 0;
   Pickle pickle_;
-  std::vector<Value> stack_;
-  std::vector<size_t> marks_;
-  std::vector<Value> memo_;
+  // A vector would need three times the memory as it grows.
+  std::deque<Value> stack_;
+  std::deque<size_t> marks_;
+  std::deque<Value> memo_;
 };
 
 const Object* of_kind(const Value& value, Object::Kind kind) {

@@ -95,7 +95,7 @@ std::string ordered_code(int64_t number) {
 Shape shape_in_proto(std::string_view entry) {
   Shape shape;
   wire::for_each(wire::payload_of(entry, 2), 2,
-                 [&](std::string_view axis) { shape.push_back(wire::number_of(axis, 1).value_or(0)); });
+                 [&](std::string_view axis) { add_axis(shape, wire::number_of(axis, 1).value_or(0)); });
   checked_count(shape);
   return shape;
 }

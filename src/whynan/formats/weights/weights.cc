@@ -125,15 +125,6 @@ class Opener {
     }
   }
 
-  void open_source(const SourcePtr& source) {
-    guarded(source->path, [&] {
-      Listing listing(source);
-      list_file(listing);
-      for (const auto& [path, blob] : listing.data_files()) claim(path);
-      listing.finish(checkpoint);
-    });
-  }
-
  private:
   template <class Work>
   void guarded(const fs::path& path, Work work) try {
@@ -161,8 +152,17 @@ class Opener {
     return claimed_.contains(path.lexically_normal());
   }
 
+  void open_claimed(const fs::path& path) {
+    guarded(path, [&] {
+      Listing listing(std::make_shared<Source>(Source{path}));
+      list_file(listing);
+      for (const auto& [data_file, blob] : listing.data_files()) claim(data_file);
+      listing.finish(checkpoint);
+    });
+  }
+
   void open_file(const fs::path& path) {
-    if (claim(path)) open_source(std::make_shared<Source>(Source{path}));
+    if (claim(path)) open_claimed(path);
   }
 
   // Files that may belong to another come after those that may own them.
@@ -243,7 +243,7 @@ class Opener {
     if (!is_file(path)) throw Error(fmt::format("its shard {} is missing", excerpt(name)));
     const size_t tensors_before = checkpoint.tensors.size();
     const size_t notes_before = checkpoint.errors.size() + checkpoint.skipped.size();
-    open_source(std::make_shared<Source>(Source{path}));
+    open_claimed(path);
     if (checkpoint.errors.size() + checkpoint.skipped.size() > notes_before) return;
     std::unordered_set<std::string_view> held;
     for (const StoredTensor& tensor : std::span(checkpoint.tensors).subspan(tensors_before)) {
@@ -273,12 +273,6 @@ bool is_part_of_run(const fs::path& path) {
 Checkpoint open(const fs::path& path) {
   Opener opener;
   opener.open_named(path);
-  return std::move(opener.checkpoint);
-}
-
-Checkpoint open_bytes(std::string bytes, const fs::path& name) {
-  Opener opener;
-  opener.open_source(std::make_shared<Source>(Source{name, std::move(bytes)}));
   return std::move(opener.checkpoint);
 }
 

@@ -38,10 +38,6 @@ struct Checkpoint {
 // Reads the headers of a weight file, of an index with its shards, or of all such in a folder.
 Checkpoint open(const std::filesystem::path& path);
 
-// The same for one file's bytes, as a fuzzer has them. The name's extension and the content choose the
-// parser.
-Checkpoint open_bytes(std::string bytes, const std::filesystem::path& name);
-
 // Whether the path is one for `open`, and no trace or dump.
 bool holds_weights(const std::filesystem::path& path);
 
