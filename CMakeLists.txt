@@ -19,9 +19,12 @@ endif()
 # GCC 12 sees overlaps in std::string that are not there.
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>"
   $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-restrict>)
+# For code that takes longer to optimise than to run.
+set(WHYNAN_QUICK_TO_COMPILE $<$<CONFIG:Release>:-Og>)
 
 include(cmake/Dependencies.cmake)
 include(cmake/Cuda.cmake)
+include(cmake/Sanitizers.cmake)
 include(cmake/Layers.cmake)
 
 # In the order of their includes: a folder uses only those before it.
@@ -35,6 +38,8 @@ include(cmake/Package.cmake)
 if(WHYNAN_TESTS)
   add_subdirectory(bench/many_ranks)
   add_subdirectory(bench/plain_read)
+  add_subdirectory(fuzz)
+  add_subdirectory(tests/threads)
 endif()
 
 if(WHYNAN_PYTHON)

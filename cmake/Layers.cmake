@@ -1,3 +1,5 @@
+add_custom_target(whynan_tests)  # all that ctest runs
+
 # One static library for each folder of src/whynan, and one test program beside it.
 function(whynan_layer name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;TESTS;USES")
@@ -11,7 +13,7 @@ function(whynan_layer name)
     add_executable(${name}_test ${arg_TESTS})
     target_link_libraries(${name}_test PRIVATE whynan_${name} GTest::gtest_main GTest::gmock)
     target_include_directories(${name}_test SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
-    target_compile_options(${name}_test PRIVATE -Og)  # they take longer to optimise than to run
+    target_compile_options(${name}_test PRIVATE ${WHYNAN_QUICK_TO_COMPILE})
     if(WHYNAN_HAS_CUDA)
       # GPU tests load the module, and need memory on the device.
       add_dependencies(${name}_test whynan_cuda)
@@ -19,6 +21,7 @@ function(whynan_layer name)
       target_compile_definitions(${name}_test PRIVATE WHYNAN_HAS_CUDA)
       target_link_libraries(${name}_test PRIVATE CUDA::cudart_static)
     endif()
+    add_dependencies(whynan_tests ${name}_test)
     add_test(NAME ${name} COMMAND ${name}_test)
   endif()
 endfunction()

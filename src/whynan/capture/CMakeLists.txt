@@ -3,7 +3,7 @@ whynan_layer(settings
   SOURCES filters.cc project_file.cc settings.cc
   USES whynan_trace PkgConfig::WHYNAN_RE2)
 target_include_directories(whynan_settings SYSTEM PRIVATE ${TOML_INCLUDE_DIR})
-target_compile_options(whynan_settings PRIVATE -Og)  # toml++ takes long to optimise
+target_compile_options(whynan_settings PRIVATE ${WHYNAN_QUICK_TO_COMPILE})  # toml++ takes long to optimise
 
 whynan_layer(capture
   SOURCES c_api.cc content_hash.cc journal_keeper.cc recorder.cc site_table.cc termination.cc sentinel.cc backlog.cc

@@ -8,5 +8,5 @@ target_link_libraries(whynan_debug_ops PRIVATE $<BUILD_INTERFACE:nlohmann_json::
 whynan_layer(debug_server
   SOURCES server/breakpoints.cc server/chunks.cc server/client.cc server/code.cc server/gates.cc
     server/server.cc server/stream.cc
-  TESTS server/server_test.cc
+  TESTS server/many_clients_test.cc server/server_test.cc
   USES whynan_debug_ops whynan_conversions)
