@@ -23,3 +23,11 @@ add_compile_definitions(HWY_COMPILE_ONLY_STATIC)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   add_compile_options(-march=haswell -maes -ffp-contract=off)
 endif()
+
+# Unoptimised and sanitized, these would take minutes. They repeat on more data what others do.
+set(too_slow
+  *32Bits* *32Elements *AnyNumberOfThreads *OfALargeTensor* *OneEdgeAmong* *LongRuns/float8* *LongRuns/*int*
+  *LongRuns/complex* Histogram.EveryValue* Moments/?.* Thinning.ATraceCanBeRead* Thinning.StepsOfAnySize*
+  Import.DamagedDumps* Ranks.AValueThatIsPassedOnMany* Html.TenThousandSteps*)
+list(JOIN too_slow ":" too_slow)
+set(WHYNAN_TEST_OPTIONS --gtest_filter=-${too_slow})

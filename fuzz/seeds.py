@@ -58,10 +58,12 @@ main (float[N] x, bool flip, int64 turns) => (float[N] y, int64[1] best) <float[
     picked = If(flip) <
         then_branch = a () => (float[N] t) { t = local.Ratio <slope = 0.5> (x, bias) },
         else_branch = b () => (float[N] t) { t = Log(two) }>
-    y, all = Loop(turns, , picked) <body = c (int64 i, bool go, float[N] v) => (bool go, float[N] w, float[N] w) {
+    y, all = Loop(turns, , picked) <
+        body = c (int64 i, bool go, float[N] v) => (bool go, float[N] w, float[N] w) {
         w = local.Ratio <slope = 0.1> (v, x)
     }>
-    sum = Scan(x, all) <num_scan_inputs = 1, body = d (float[N] s, float[N] e) => (float[N] n) { n = Add(s, e) }>
+    sum = Scan(x, all) <
+        num_scan_inputs = 1, body = d (float[N] s, float[N] e) => (float[N] n) { n = Add(s, e) }>
     best = ArgMax(sum)
 }
 <domain: "local", opset_import: ["" : 17]>
@@ -146,6 +148,13 @@ def traces() -> Seeds:
         yield "trace", [("diff", b""), *trace, *((f"other/{name}", record) for name, record in trace)]
 
 
+def stored_traces() -> Seeds:
+    """Whole, so that ranks and steps fit together."""
+    for folder in sorted((ROOT / "tests" / "stored_traces").glob("*/*/trace")):
+        files = [file for file in files_in(folder) if file[0].endswith((".journal", ".events"))]
+        yield from for_each_command("trace", as_records(files))
+
+
 def dumps() -> Seeds:
     for folder in sorted(REFERENCE.glob("dump_v2_*")):
         records = as_records(files_in(folder))
@@ -166,6 +175,7 @@ def dumps() -> Seeds:
 def small_v1_dumps() -> Seeds:
     """TensorFlow's own graphs are large, and so slow to run."""
     import numpy as np
+
     from whynan import tfdbg
 
     ops = {
@@ -331,5 +341,5 @@ if __name__ == "__main__":
     out = Path(sys.argv[1]).absolute()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        makers = traces, dumps, small_v1_dumps, events, graphs, texts, weights, rarer_weights
+        makers = traces, stored_traces, dumps, small_v1_dumps, events, graphs, texts, weights, rarer_weights
         write_seeds(out, (seed for make in makers for seed in make()))

@@ -8,6 +8,7 @@ import threading
 
 import grpc
 from harness import WHYNAN
+from wire import field
 
 PATIENCE = 30
 
@@ -45,8 +46,8 @@ class Talker:
 
 
 @contextlib.contextmanager
-def serving(*words, **options):
-    server = Talker([WHYNAN, "serve", "--port", "0", "--out", "dump", *words], **options)
+def serving(*words, under=(), **options):
+    server = Talker([*under, WHYNAN, "serve", "--port", "0", "--out", "dump", *words], **options)
     try:
         server.url = server.hear("listening on").split()[-1]
         yield server
@@ -55,23 +56,14 @@ def serving(*words, **options):
         server.wait()
 
 
-def field(number, content):
-    """One length-delimited protobuf field."""
-    head, size = [number << 3 | 2], len(content)
-    while size >= 128:
-        head.append(size & 127 | 128)
-        size >>= 7
-    return bytes([*head, size]) + content
-
-
 def metadata_event(text=b"{}"):
     return field(6, field(2, text))
 
 
-def tensor_event(key=b"a:0:DebugIdentity", content=b"\0\0\0\0", **place):
-    """Of a float32 scalar."""
+def tensor_event(key=b"a:0:DebugIdentity", content=b"\0\0\0\0", tensor=None, **place):
+    """Of a float32 scalar, or else of that TensorProto."""
     plugin = field(1, b"debugger") + field(2, json.dumps({"device": "/cpu:0", **place}).encode())
-    value = field(7, key) + field(8, b"\x08\x01" + field(4, content)) + field(9, field(1, plugin))
+    value = field(7, key) + field(8, tensor or field(1, 1) + field(4, content)) + field(9, field(1, plugin))
     return field(5, field(1, value))
 
 

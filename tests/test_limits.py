@@ -7,8 +7,10 @@ import sys
 import zipfile
 from pathlib import Path
 
+import grpc
 import pytest
 from harness import CAPPED, command, reporting
+from serve_harness import send_events, serving, tensor_event
 from wire import field, frame, masked_crc, varint
 
 PAST_TENSORS = 500_001
@@ -135,22 +137,33 @@ def padded(count):
     return field(7, field(1, 1), shape(count), field(5, bytes(8)))
 
 
-OUTPUTS = {
-    "axes": ("254 axes", lambda: field(7, field(1, 1), shape(*[1] * 255))),
-    "elements": ("absurd shape", lambda: field(7, field(1, 1), shape(2**48 + 1))),
-    "padding": ("256 MB", lambda: padded(2**26 + 3)),
-    "padding of all": ("256 MB", lambda: padded(2**25) * 100),
-    "padded strings": ("256 MB", lambda: field(7, field(1, 7), shape(2**40), field(8, b"a"))),
-    "outputs": ("million outputs", lambda: field(7) * (2**20 + 1)),
+def execution(*outputs):
+    return "execution", field(9, field(1, b"Log"), *outputs)
+
+
+def graph_op(inputs):
+    return "graphs", field(7, field(2, b"a"), *(field(6, name) for name in inputs))
+
+
+RECORDS = {
+    "axes": ("254 axes", lambda: execution(field(7, field(1, 1), shape(*[1] * 255)))),
+    "elements": ("absurd shape", lambda: execution(field(7, field(1, 1), shape(2**48 + 1)))),
+    "padding": ("256 MB", lambda: execution(padded(2**26 + 3))),
+    "padding of all": ("256 MB", lambda: execution(padded(2**25) * 100)),
+    "padded strings": ("256 MB", lambda: execution(field(7, field(1, 7), shape(2**40), field(8, b"a")))),
+    "outputs": ("million outputs", lambda: execution(field(7) * (2**20 + 1))),
+    "slot": ("absurd output slot", lambda: graph_op([b"x:65536"])),
+    "slots of all": ("1048576 outputs", lambda: graph_op(b"%d:65535" % node for node in range(1000))),
 }
 
 
-@cases(OUTPUTS)
+@cases(RECORDS)
 def test_dumps(cause, make):
     Path("dump").mkdir()
-    for suffix in "metadata", "source_files", "stack_frames", "graphs", "graph_execution_traces":
+    for suffix in "metadata", "source_files", "stack_frames", "graphs", "execution", "graph_execution_traces":
         Path(f"dump/tfdbg_events.{suffix}").touch()
-    Path("dump/tfdbg_events.execution").write_bytes(frame(field(9, field(1, b"Log"), make())))
+    suffix, record = make()
+    Path(f"dump/tfdbg_events.{suffix}").write_bytes(frame(record))
     outcome = reporting("explain", "dump", under=CAPPED)
     assert outcome.status == 2 and outcome.report, outcome
     assert any(cause in gap["what"] for gap in outcome.report["unwatched"]), outcome
@@ -163,32 +176,22 @@ def splits(nodes, count, results=1):
     return saved_model(b"".join(field(1, field(1, b"n%d" % at), node) for at in range(nodes)), op)
 
 
-MODELS = {
-    "outputs": ("65536", lambda: splits(1, 2**40)),
-    "outputs in many lists": ("65536", lambda: splits(1, 2**16, 1000)),
-    "outputs of all": ("1048576", lambda: splits(1000, 2**16)),
-    "subgraphs": ("64 deep", lambda: onnx_model(nested(b"", 1000))),
-}
-
-
-@cases(MODELS)
-def test_models(cause, make):
-    Path("model").write_bytes(make())
-    outcome = command("instrument", "model", "-o", "out", under=CAPPED)
-    assert outcome.status == 2 and cause in outcome.stderr and not Path("out").exists(), outcome
-
-
 def call(number, inputs=()):
-    return field(4, b"f%d" % number) + b"".join(field(1, name) for name in inputs)
+    return field(2, b"y") + field(4, b"f%d" % number) + b"".join(field(1, name) for name in inputs)
 
 
 def function(number, *nodes, inputs=()):
     names = b"".join(field(4, name) for name in inputs)
-    return field(25, field(1, b"f%d" % number), names, *(field(7, node) for node in nodes))
+    return field(
+        25, field(1, b"f%d" % number), field(9, field(2, 17)), names, *(field(7, node) for node in nodes)
+    )
 
 
 def doubling_calls():
-    return onnx_model(field(1, call(0)), *(function(at, call(at + 1), call(at + 1)) for at in range(40)))
+    last = function(40, field(2, b"c") + field(4, b"Constant"))
+    return onnx_model(
+        field(1, call(0)), *(function(at, call(at + 1), call(at + 1)) for at in range(40)), last
+    )
 
 
 def doubling_types():
@@ -206,9 +209,25 @@ def doubling_types():
 
 def deepening_calls():
     """Each function calls the one before from deep in subgraphs, and the graph calls them in turn."""
-    branch = lambda at: field(4, b"If") + field(5, field(6, nested(field(1, call(at)), 60)))  # noqa: E731
+    branches = (field(4, b"If") + field(5, field(6, nested(field(1, call(at)), 60))) for at in range(250))
     calls = b"".join(field(1, call(at)) for at in range(1, 250))
-    return onnx_model(calls, *(function(at + 1, branch(at)) for at in range(250)))
+    return onnx_model(calls, *(function(at, branch) for at, branch in enumerate(branches, 1)))
+
+
+MODELS = {
+    "outputs": ("65536", lambda: splits(1, 2**40)),
+    "outputs in many lists": ("65536", lambda: splits(1, 2**16, 1000)),
+    "outputs of all": ("1048576", lambda: splits(1000, 2**16)),
+    "calls": ("64 MiB of names", doubling_calls),
+    "subgraphs": ("64 deep", lambda: onnx_model(nested(b"", 1000))),
+}
+
+
+@cases(MODELS)
+def test_models(cause, make):
+    Path("model").write_bytes(make())
+    outcome = command("instrument", "model", "-o", "out", under=CAPPED)
+    assert outcome.status == 2 and cause in outcome.stderr and not Path("out").exists(), outcome
 
 
 PROGRAMS = {
@@ -239,3 +258,17 @@ def test_settings(cause, make):
     Path("pyproject.toml").write_text("[tool.whynan]\n" + make())
     outcome = command("run", "--", "true", under=CAPPED)
     assert outcome.status == 2 and cause in outcome.stderr, outcome
+
+
+@pytest.mark.parametrize(
+    ("cause", "event"),
+    [
+        ("larger than max", lambda: field(4, bytes(65 << 20))),
+        ("2 GB or more", lambda: tensor_event(tensor=field(1, 1) + shape(2**29) + field(5, bytes(4)))),
+    ],
+    ids=["message", "tensor"],
+)
+def test_the_server(cause, event):
+    # Each thread of gRPC reserves much address space that it never uses.
+    with serving(under=["prlimit", f"--data={10**9}"]) as server, pytest.raises(grpc.RpcError, match=cause):
+        send_events(server.url, event())

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "whynan/base/error.h"
 #include "whynan/graph/debug_nodes.h"
 
 namespace whynan::graph {
@@ -56,6 +57,8 @@ class Instrumenter {
     Node& node = body_.nodes[index];
     if (!node.is_known)
       return selection_.leave_out("the outputs of " + std::string(node.op) + " are unknown");
+    if (is_loop_plumbing(node) && (node.inputs.empty() || node.inputs[0].is_control()))
+      throw Error(full_name(body_, node.name) + " is part of a loop, but has no input to pass on");
     const std::string_view source = can_give_up_name(node) ? graph_.keep({node.name, kSourceSuffix}) : "";
     const Node renamed{.name = source};
     std::vector<Input> all_controls;
@@ -64,7 +67,7 @@ class Instrumenter {
       if (watch == nullptr || watch->urls.empty() || (node.outputs[slot].type.is_handle() && !is_named))
         continue;
       const std::string_view input = !source.empty()          ? nodes_.reference(renamed, slot)
-                                     : is_loop_plumbing(node) ? node.inputs.at(0).text
+                                     : is_loop_plumbing(node) ? node.inputs[0].text
                                                               : nodes_.reference(node, slot);
       const std::string prefix =
           std::string(node.name).append(kMark).append(std::to_string(slot)).append("_");

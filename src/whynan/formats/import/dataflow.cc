@@ -13,6 +13,9 @@ namespace whynan::tfdbg {
 namespace {
 
 constexpr size_t kMostSlots = 1 << 16;
+// One mention of a high slot takes memory for all below it.
+constexpr size_t kUsualSlots = 8;
+constexpr size_t kMostSkippedSlots = 1 << 20;
 constexpr size_t kMostNodesToForwardOp = 64;
 
 bool is(const Node& node, TfOp::Kind kind) { return node.op != nullptr && node.op->kind == kind; }
@@ -79,14 +82,22 @@ bool was_used(Edge output, bool in_forward_pass) {
 Node::Slot& Node::output(size_t slot) {
   if (slot >= kMostSlots)
     throw Error(fmt::format("{} has the absurd output slot {}", name, static_cast<int64_t>(slot)));
-  if (slot >= outputs.size()) outputs.resize(slot + 1);
+  if (slot < outputs.size()) return outputs[slot];
+  const size_t skipped = slot - std::min(slot, outputs.size() + kUsualSlots);
+  if (skipped > kMostSkippedSlots - *skipped_slots)
+    throw Error(
+        fmt::format("the nodes are past the limit of {} outputs that nothing names", kMostSkippedSlots));
+  *skipped_slots += skipped;
+  outputs.resize(slot + 1);
   return outputs[slot];
 }
 
 Node& Dataflow::node(DumpedFunction& graph, std::string_view name) {
   if (const auto known = graph.nodes.find(name); known != graph.nodes.end()) return *known->second;
-  Node& node = nodes_.emplace_back(
-      Node{.name = std::string(name), .graph = &graph, .is_gradient = is_gradient_name(name)});
+  Node& node = nodes_.emplace_back(Node{.name = std::string(name),
+                                        .graph = &graph,
+                                        .is_gradient = is_gradient_name(name),
+                                        .skipped_slots = &skipped_slots_});
   return *(graph.nodes[node.name] = &node);
 }
 

@@ -50,7 +50,9 @@ struct Node {
   // Made on first need.
   uint32_t stack = 0;
   uint32_t site = 0;
+  size_t* skipped_slots = nullptr;  // by all nodes of the dump
 
+  // Throws Error for an absurd slot.
   Slot& output(size_t slot);
 };
 
@@ -89,6 +91,7 @@ class Dataflow {
   DumpJournal& journal_;
   const Frames& frames_;
   std::deque<Node> nodes_;
+  size_t skipped_slots_ = 0;
   uint64_t run_start_ = 0;
   bool has_session_ = false;
   bool ran_gradients_ = false;  // in the current call

@@ -18,8 +18,10 @@ constexpr int64_t kCounts = 4;
 constexpr int64_t kOpsetWithIsInf = 10;
 constexpr int64_t kOpsetWithAxesInput = 13;
 constexpr size_t kUsualAddedBytes = 1024;
-// Each call of a function has outputs of its own, so nested calls multiply them.
 constexpr size_t kMostHealthOutputs = size_t{1} << 22U;
+// Each call of a function has outputs of its own, so nested calls multiply them and lengthen their names.
+constexpr size_t kMostLiftedBytes = size_t{64} << 20U;
+constexpr size_t kMostOpenBodies = 256;
 
 // Of the health vectors that one body holds: each one's name, less kHealthSuffix.
 using Labels = std::vector<std::string>;
@@ -44,6 +46,7 @@ class HealthOutputs {
     Body& body = graph_.bodies[index];
     if (std::find(open_.begin(), open_.end(), index) != open_.end())
       throw Error(fmt::format("the function {} calls itself", body.name));
+    if (open_.size() == kMostOpenBodies) throw Error("functions call each other too deeply");
     if (body.opset < kOpsetWithIsInf && body.role == Body::kMain)
       throw Error(
           fmt::format("its opset is {}, and the health outputs need {}; onnx.version_converter raises it",
@@ -116,19 +119,34 @@ class HealthOutputs {
             health_name(tensor.name), {{"axis", 0}});
   }
 
+  // The label of one of a body's health vectors outside `node`. `copies` bodies get an output for it.
+  std::string lifted(const Node& node, std::string_view label, size_t copies = 1) {
+    if (node.outputs.empty()) throw Error(fmt::format("a node with the op {} has no outputs", node.op));
+    std::string outer = fmt::format("{}/{}", node.outputs[0].name, label);
+    lifted_bytes_ += copies * (sizeof(std::string) + outer.size());
+    if (lifted_bytes_ > kMostLiftedBytes) {
+      throw Error(fmt::format(
+          "the outputs of its functions and subgraphs would need over {} MiB of names; select fewer",
+          kMostLiftedBytes >> 20U));
+    }
+    return outer;
+  }
+
   // Brings the health vectors of what a node runs out through its outputs.
   void lift(Body& body, Node& node, Labels& labels) {
     const Body& inner = graph_.bodies[node.runs.back()];
     const size_t first = labels.size();
+    const size_t conditions = node.op == "Loop" ? 1 : 0;
+    if (inner.results.size() < conditions)
+      throw Error(fmt::format("the body of the Loop {} has no outputs", node.name));
     if (inner.role == Body::kBranch) {
       lift_branches(node, labels);
     } else {
-      for (const std::string& label : export_all(node.runs.back()))
-        labels.push_back(fmt::format("{}/{}", node.outputs.at(0).name, label));
+      for (const std::string& label : export_all(node.runs.back())) labels.push_back(lifted(node, label));
     }
     if (labels.size() == first) return;
     // It may have left out some at the end.
-    node.outputs.resize(std::max(node.outputs.size(), inner.results.size() - (node.op == "Loop" ? 1 : 0)));
+    node.outputs.resize(std::max(node.outputs.size(), inner.results.size() - conditions));
     node.is_edited = true;
     for (const std::string& label : std::span(labels).subspan(first)) {
       const std::string name = health_name(label);
@@ -144,7 +162,7 @@ class HealthOutputs {
     for (size_t owner = 0; owner < own.size(); ++owner) {
       for (const std::string& label : own[owner]) {
         labels.push_back(
-            fmt::format("{}/{}/{}", node.outputs.at(0).name, graph_.bodies[node.runs[owner]].name, label));
+            lifted(node, fmt::format("{}/{}", graph_.bodies[node.runs[owner]].name, label), own.size()));
         for (size_t branch = 0; branch < own.size(); ++branch) {
           NodeWriter out(graph_.bodies[node.runs[branch]]);
           const std::string name =
@@ -169,6 +187,7 @@ class HealthOutputs {
   std::vector<std::optional<Labels>> labels_;
   std::vector<int32_t> open_;
   int64_t tensors_ = 0;
+  size_t lifted_bytes_ = 0;
 };
 
 }  // namespace
