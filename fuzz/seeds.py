@@ -238,6 +238,11 @@ def events() -> Seeds:
     for name, data in files_in(REFERENCE / "events"):
         yield "events", [("unframed", data[:200])]
         yield from (("events", [("event", record)]) for _, record in as_records([(name, data)]))
+    for folder in sorted(REFERENCE.glob("dump_v2_*")):
+        last_of_each_file = dict(as_records(files_in(folder)))
+        yield from (("events", [("record", record)]) for record in last_of_each_file.values())
+    summary = min(REFERENCE.glob("dump_v1*/**/*_DebugNumericSummary_*"))
+    yield "events", [("event", summary.read_bytes())]
 
 
 def graphs() -> Seeds:

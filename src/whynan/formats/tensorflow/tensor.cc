@@ -221,6 +221,7 @@ void decode(std::string_view proto, Tensor& tensor) {
   const int64_t count = checked_count(tensor.shape);
   const int64_t size = info(dtype_of(tensor.type)).size;
   tensor.borrowed = nullptr;
+  if (tensor.type != kString) tensor.strings.clear();  // or they would pass for its values
   if (dtype_of(tensor.type) == DType::kUnknown) {
     if (tensor.type == kString) complete_strings(tensor, count);
   } else if (!content.empty()) {

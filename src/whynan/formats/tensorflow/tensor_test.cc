@@ -52,6 +52,12 @@ TEST(TensorProto, OneValueFillsAHugeShapeWithoutMemory) {
   EXPECT_THAT(tensor.strides, ElementsAre(0, 0));
 }
 
+TEST(TensorProto, StringsAreNoValuesOfANumericType) {
+  Tensor tensor;
+  decode(proto(1, {1000}, [](wire::Writer& out) { out.add_bytes(8, "a"); }), tensor);
+  EXPECT_FALSE(tensor.initialized);
+}
+
 TEST(TensorProto, BadOnesAreRefused) {
   const auto refused = [](const std::string& bytes, const char* why) {
     EXPECT_THAT([&] { values_in(bytes); }, ThrowsMessage<Error>(HasSubstr(why)));
