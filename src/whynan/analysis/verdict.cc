@@ -58,14 +58,12 @@ std::string why_harmless(const Birth& birth, std::optional<Circumstance> circums
   return birth.kind == BirthKind::kLiteral ? "a deliberate value" : "it did no harm";
 }
 
-// An op whose result reached the loss has no finite slope there either. That is one fault, not two.
+// An op whose result did harm by itself has no finite slope there either. That is one fault, not two.
 void fold_derivatives(const Journal& journal, std::map<uint32_t, Culprit>& by_site) {
   std::vector<uint32_t> folded;
   for (auto& [forward_site, forward] : by_site) {
     const Site& op = journal.site(forward_site);
-    if (op.phase != Phase::kForward || forward.first->kind != SinkKind::kLoss ||
-        forward.first->through_derivative)
-      continue;
+    if (op.phase != Phase::kForward || forward.first->through_derivative) continue;
     for (const auto& [site, backward] : by_site) {
       const Site& slope = journal.site(site);
       if (slope.inner_op.empty() || slope.stack != op.stack || slope.op != op.op ||
@@ -348,6 +346,10 @@ Report analyse(Trace& trace, const AnalysisOptions& options) {
 
 std::vector<Finding> settled_faults(Journal journal, uint64_t settled) {
   const bool trains = journal.progress.trains;
+  // No test can come between a loss and the update that it has spoilt.
+  for (const Sink& sink : journal.sinks) {
+    if (sink.kind == SinkKind::kWeight) settled = std::max(settled, sink.sequence);
+  }
   // A later test can only excuse, and nothing excuses harm to the state.
   std::erase_if(journal.sinks, [&](const Sink& sink) {
     const bool is_final = sink.kind == SinkKind::kTest || sink.kind == SinkKind::kWeight ||
