@@ -275,6 +275,21 @@ Cause from_singularity(const Case& found) {
             format("a slice of the weight is all 0{}, and is divided by its norm", found.share()),
             "initialise every filter or row of a normalised weight with some non-zero value"};
   }
+  if (is_nan && op == "gather" && found.stack().runtime == Runtime::kJax) {
+    return {"domain-error",
+            format("an index is out of range{}, and JAX gives NaN there in place of an error", found.share()),
+            "check the ids or labels against the size of the axis; replace an ignored label such as -100 "
+            "before the lookup"};
+  }
+  if (op == "cholesky") {
+    return {"domain-error", "the matrix is not positive definite, or too nearly singular for its type",
+            "add a larger multiple of the identity to the matrix, or compute in float64"};
+  }
+  if (found.op_is({"solve", "inv", "triangular_solve"})) {
+    return {is_nan ? "domain-error" : "pole",
+            format("the matrix is singular, so {} gives {}{}", op, found.value(), found.share()),
+            "add a small multiple of the identity to the matrix, or use lstsq or pinv"};
+  }
   const std::string at = value ? format(" at the value {}", number(*value)) : "";
   return {is_nan ? "domain-error" : "pole",
           format("{} gave {}{} from finite inputs{}", op, found.value(), found.share(), at),

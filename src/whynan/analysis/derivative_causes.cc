@@ -86,6 +86,12 @@ Cause cause_in_derivative(const Case& found) {
             "diagonal of R",
             "add a little noise to the matrix, or drop the dependent columns"};
   }
+  if (op == "logsumexp") {
+    return {
+        "singular-gradient",
+        format("every term of the sum is -inf{}, where the derivative of logsumexp is 0/0", found.share()),
+        "mask with a large negative number, such as -1e9, in place of -inf"};
+  }
   return {
       "singular-gradient",
       format("the derivative of {} is {}{}, though its inputs are finite", op, found.value(), found.share()),
