@@ -114,10 +114,13 @@ void follow_constant(const Place& place, Value& value) {
 }
 
 std::atomic<int> late_steps = 0;
+std::atomic<int64_t> rounds_in_step = 1;
+std::atomic<int64_t> rounds_so_far = 0;
 
 void count(const OpSite& site, std::span<Value> inputs) {
   Recorder& recorder = Recorder::instance();
   if (site.variable.count == Variable::kNothing) {
+    if (site.variable.sink == SinkKind::kOptimizerState) return;  // it may only be gathering gradients
     const auto is_from_gradient = [](Value& input) {
       Values::instance().identify(input, false);
       return input.storage && input.storage->from_gradient;
@@ -129,6 +132,7 @@ void count(const OpSite& site, std::span<Value> inputs) {
   }
   if (site.variable.count == Variable::kSkippedStep && !inputs.empty())
     recorder.scaler_skipped(2 * load_at(inputs[0].view, 0));
+  if (site.variable.count == Variable::kStep && !ends_step()) return;
   ++late_steps;
   if (!site.counts_late) count_late_steps();
 }
@@ -236,6 +240,13 @@ void follow(const OpSite& site, const Place& place, std::span<Value> inputs, std
   if (site.is_loss && values.holds_origins())
     values.judge(SinkKind::kLoss, place.stack, "backward", outputs, {}, true);
 }
+
+void accumulates(int64_t rounds) {
+  rounds_in_step = std::max<int64_t>(rounds, 1);
+  rounds_so_far = 0;
+}
+
+bool ends_step() { return ++rounds_so_far % rounds_in_step == 0; }
 
 void count_late_steps() {
   for (int steps = late_steps.exchange(0); steps > 0; --steps) {

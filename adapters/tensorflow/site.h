@@ -67,6 +67,11 @@ const Op& op_as_written(const OpType& written, const OpType& run);
 // Tells the recorder of an op that has run. The outputs of a write are its variable, if that was read back.
 void follow(const OpSite& site, const Place& place, std::span<Value> inputs, std::span<Value> outputs);
 
+// The optimizer that counts the steps gathers so many gradients for each update.
+void accumulates(int64_t rounds);
+// That optimizer has taken a gradient. Whether it made an update.
+bool ends_step();
+
 // After a graph has run.
 void count_late_steps();
 

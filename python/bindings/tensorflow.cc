@@ -130,6 +130,8 @@ void bind_tensorflow(nb::module_& parent) {
       },
       WithoutGil());
   module.def("forget_stored_values", forget_stored_values);
+  module.def("accumulates", accumulates);
+  module.def("ends_step", ends_step);
 }
 
 }  // namespace whynan::python

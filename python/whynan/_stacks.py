@@ -15,6 +15,7 @@ from whynan import _core
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_WRAPPERS = tuple(f"{os.sep}src{os.sep}{part}" for part in ("backend/", "ops/", "utils/traceback_utils.py"))
 _LINES_THAT_FOLLOW = 2
 _MOST_FRAMES = 48
 _LONGEST_LINE = 400
@@ -96,6 +97,11 @@ class Line(NamedTuple):
     file: str
     number: int
     function: str
+
+
+def is_op_wrapper(line: Line) -> bool:
+    """Whether it is one of the frames by which Keras hands an op to its backend."""
+    return is_library(line.file) and any(part in line.file for part in _WRAPPERS)
 
 
 def line_of(frame: FrameType) -> Line:

@@ -116,7 +116,8 @@ class Compiled:
 
     def _count_step(self) -> None:
         if self._counts_step:
-            recorder.optimizer_stepped()
+            if native.ends_step():
+                recorder.optimizer_stepped()
         elif self._updates:
             recorder.weight_updated()
             recorder.update_over()

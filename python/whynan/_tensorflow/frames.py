@@ -13,10 +13,9 @@ import tensorflow as tf
 
 from whynan._core import Role, Runtime, Sink, recorder
 from whynan._core import tensorflow as native
-from whynan._stacks import Line, define_stack, is_library, outside_frames
+from whynan._stacks import Line, define_stack, is_library, is_op_wrapper, outside_frames
 from whynan._tensorflow import private
 
-_WRAPPERS = tuple(f"{os.sep}src{os.sep}{part}" for part in ("backend/", "ops/", "utils/traceback_utils.py"))
 _OPTIMIZERS = f"{os.sep}optimizers{os.sep}"
 _V1_OPTIMIZER = private.FOLDER + "python/training/optimizer.py"
 _METRICS = f"{os.sep}metrics{os.sep}"
@@ -47,7 +46,7 @@ def _is_shown(line: Line) -> bool:
         "__autograph_generated"
     ):
         return False
-    return not (is_library(line.file) and any(part in line.file for part in _WRAPPERS))
+    return not is_op_wrapper(line)
 
 
 def stack_of(lines: Sequence[Line], node: str = "") -> int:
@@ -85,7 +84,7 @@ class Variables:
         if any(line.function.startswith("_init_from") for line in lines[:8]):
             return native.Variable(None, name, count)
         if role == Role.OPTIMIZER and variable is not None:
-            if name.rpartition("/")[2] in _STEP_COUNTERS and self._is_first_counter(variable):
+            if name.rpartition("/")[2] in _STEP_COUNTERS and self._is_first_counter(variable, frames):
                 count = native.Count.STEP
             elif variable.dtype.is_floating and any(line.function == _LOWERS_LOSS_SCALE for line in lines):
                 count = native.Count.SKIPPED_STEP
@@ -97,12 +96,19 @@ class Variables:
             sink = Sink.OPTIMIZER_STATE if role == Role.OPTIMIZER else Sink.BUFFER
         return native.Variable(sink, name, count)
 
-    def _is_first_counter(self, variable: Any) -> bool:
+    def _is_first_counter(self, variable: Any, frames: Sequence[FrameType]) -> bool:
         counter = self._counter() if self._counter else None
         if counter is None:
             self._counter = weakref.ref(counter := variable)
             recorder.expect_optimizer()
+            native.accumulates(_accumulated_rounds(frames))
         return counter is variable
+
+
+def _accumulated_rounds(frames: Sequence[FrameType]) -> int:
+    """A Keras optimizer counts each gradient that it gathers."""
+    optimizers = (frame.f_locals.get("self") for frame in frames if _OPTIMIZERS in frame.f_code.co_filename)
+    return int(getattr(next(optimizers, None), "gradient_accumulation_steps", None) or 1)
 
 
 def _variables_in(frames: Sequence[FrameType]) -> Iterator[Any]:
