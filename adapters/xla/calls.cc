@@ -88,12 +88,18 @@ void Calls::check(int64_t number, std::span<ffi::Buffer* const> buffers) {
     std::transform(ends.begin(), ends.begin() + std::ssize(homes), homes.begin(), home_of);
     set_weights(std::move(homes));
   }
+  if (!program.weights.empty()) {
+    std::vector<Value> weights;
+    weights.reserve(program.weights.size());
+    for (const size_t index : program.weights) weights.push_back(values.at(index));
+    steps.weights_are(program.gradients.at(0).first, weights);
+  }
   const bool decides = !program.gradients.empty() && steps.undecided;
   if (!tripped.empty() || decides || !passes(program, ends.first(program.inputs), ends.last(program.outputs)))
     return keep_suspect(number, ends, std::move(tripped));
   for (const auto& [site, times] : program.gradients) {
     for (int64_t time = 0; time < times; ++time) steps.begin(site, true);
-    steps.end(site);
+    steps.end(site, program.updates);
   }
 }
 

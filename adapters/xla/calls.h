@@ -17,6 +17,8 @@ struct Program {
   std::vector<size_t> telling;  // if these outputs are finite, all are
   int64_t ops = 0;
   std::vector<std::pair<int64_t, int64_t>> gradients;  // each site, and how many times in a row
+  std::vector<size_t> weights;  // among the inputs, if it does nothing with them but take one gradient
+  bool updates = false;         // the weights of its gradient
   bool is_one_op = false;  // as the program sees it; what it makes of a gradient is then part of an update
   bool adds = false;       // to a weight, which ends the update
 };

@@ -3,6 +3,7 @@
 
 #include "../../adapters/xla/calls.h"
 #include "bindings.h"
+#include "held_value.h"
 
 namespace whynan::python {
 namespace {
@@ -12,11 +13,12 @@ using xla::Calls;
 
 int64_t define(Calls& calls, const Place& place, const std::vector<uint8_t>& codes, size_t inputs,
                size_t outputs, std::vector<size_t> telling, int64_t ops,
-               std::vector<std::pair<int64_t, int64_t>> gradients, bool is_one_op, bool adds) {
+               std::vector<std::pair<int64_t, int64_t>> gradients, std::vector<size_t> weights, bool updates,
+               bool is_one_op, bool adds) {
   std::vector<DType> dtypes(codes.size());
   std::transform(codes.begin(), codes.end(), dtypes.begin(), [](uint8_t code) { return DType{code}; });
   return calls.define({place, std::move(dtypes), inputs, outputs, std::move(telling), ops,
-                       std::move(gradients), is_one_op, adds});
+                       std::move(gradients), std::move(weights), updates, is_one_op, adds});
 }
 
 nb::list take_suspects(Calls& calls) {
@@ -37,6 +39,20 @@ nb::list take_suspects(Calls& calls) {
 void bind_xla(nb::module_& module) {
   nb::class_<xla::GradientSteps>(module, "GradientSteps")
       .def("repeats", &xla::GradientSteps::repeats, WithoutGil())
+      .def(
+          "weights_are",
+          [](xla::GradientSteps& steps, int64_t site, const std::vector<HeldValue*>& held) {
+            std::vector<Value> weights;
+            weights.reserve(held.size());
+            for (const HeldValue* weight : held) weights.push_back(weight->value);
+            steps.weights_are(site, weights);
+          },
+          WithoutGil())
+      .def("accumulates", &xla::GradientSteps::accumulates, WithoutGil())
+      .def("is_gathering", &xla::GradientSteps::is_gathering, WithoutGil())
+      .def("scaler_skipped", &xla::GradientSteps::scaler_skipped, WithoutGil())
+      .def("expect", &xla::GradientSteps::expect, WithoutGil())
+      .def("finish", &xla::GradientSteps::finish, WithoutGil())
       .def("begin", &xla::GradientSteps::begin, WithoutGil())
       .def("end", &xla::GradientSteps::end, WithoutGil())
       .def("set_undecided", [](xla::GradientSteps& steps, bool undecided) { steps.undecided = undecided; });

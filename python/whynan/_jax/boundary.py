@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ import numpy as np
 from whynan._core import Place, Sink, values, xla_calls
 from whynan._jax import internals
 from whynan._jax.calls import Calls
-from whynan._jax.context import Context, live_context
+from whynan._jax.context import Context, is_line_search, live_context
 from whynan._jax.internals import FOLDER, Array, concrete, jax, thread
 from whynan._jax.jaxprs import LOSS, WEIGHTS, is_float
 from whynan._jax.ops import op_for
@@ -63,15 +64,13 @@ class Boundary:
             return
         slot = held_slot(array)
         if not slot.is_finite or not is_float(array.aval):  # indices may have been picked by a NaN
-            if not slot.is_finite:
-                self._training.saw_escape(slot)
             is_loss = self._training.is_loss(slot)
             values.judge(Sink.ESCAPE, self._stack(), "item", [slot.value], differentiable=is_loss)
             self._session.stop_if_faulty()
 
     def around_gradient(self, forward: Callable[[], Any], weights: Any) -> Any:
         """`forward` gives the loss, the backward pass and any further results."""
-        if thread.is_ours or _is_inside_gradient():
+        if thread.is_ours or _is_inside_gradient() or _is_trial():
             return forward()
         leaves = [leaf for leaf in jax.tree_util.tree_leaves(weights) if isinstance(leaf, jax.Array)]
         site = self._site(leaves)
@@ -101,6 +100,7 @@ class Boundary:
         self._calls.finish()
         slots = _readable(weights)
         xla_calls.set_weights([slot.value.home for slot in slots])
+        xla_calls.steps.weights_are(site, [slot.value for slot in slots])
         self._training.begin(site, [kept(slot) for slot in slots], self._stack())
         self._session.stop_if_faulty()
 
@@ -115,11 +115,18 @@ class Boundary:
         finite = [slot.value for slot in slots if slot.is_finite]
         values.passes(Place(op_for("grad"), 0, backward=True), finite, 1)
         if len(finite) == len(slots) and not self._training.is_undecided:
-            xla_calls.steps.end(site)
+            xla_calls.steps.end(site, False)
 
 
 def _is_inside_gradient() -> bool:
     return "jvp()" in internals.scopes_of(internals.current_source())
+
+
+def _is_trial() -> bool:
+    """A line search tries points where the function may have no value, and takes no step by doing so."""
+    codes = (frame.f_code for frame in outside_frames())
+    around_loop = itertools.dropwhile(lambda code: code.co_name != "while_loop", codes)
+    return any(is_line_search(code.co_filename) for code in around_loop)
 
 
 def _mark(kind: str, site: int, marked: Any) -> None:

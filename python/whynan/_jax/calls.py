@@ -76,6 +76,8 @@ class Calls:
         count = len(program.inputs)
         self._training.expect(program.gradients)
         inputs = [_as_argument(slot, aval, context) for slot, aval in zip(slots[:count], avals, strict=False)]
+        for slot in inputs if program.bad_state else ():
+            slot.is_state = not slot.is_finite and hash(slot.array.tobytes()) in program.bad_state
         outputs = slots[count:]
         place = Place(op_for("jit"), context.stack)
         call = place, [slot.value for slot in inputs], [slot.value for slot in outputs], tripped
@@ -84,6 +86,7 @@ class Calls:
         )
         if not program.replays.is_due(*call) and program.ops > _FEW_OPS and not is_decisive:
             self._training.count(program.gradients)
+            self._training.end(program.gradients, program.updates)
             return outputs
         try:
             twins = self._replay(program, inputs, context)
@@ -94,7 +97,14 @@ class Calls:
             return outputs
         program.replays.settle(*call, [twin.value for twin in twins])
         if program.gradients:
+            program.bad_state = {
+                hash(output.array.tobytes())
+                for output, twin in zip(outputs, twins, strict=True)
+                if twin.is_from_model and not output.is_finite
+            }
             self._training.saw_results(twins)
+            if all(twin.is_finite or not twin.value.is_from_gradient for twin in twins):
+                self._training.end(program.gradients, program.updates)
         return outputs
 
     def _replay(self, program: Program, inputs: list[Slot], context: Context) -> list[Slot]:

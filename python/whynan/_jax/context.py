@@ -8,7 +8,7 @@ from typing import Any
 
 from whynan._core import Role, Runtime
 from whynan._jax.internals import DERIVATIVE, FOLDER, RULE, current_source, frames_of, scopes_of
-from whynan._stacks import Line, define_stack, line_of, outside_frames
+from whynan._stacks import Line, define_stack, is_library, is_op_wrapper, line_of, outside_frames
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Functions that JAX takes apart. What goes wrong inside one is told by its name.
@@ -28,6 +28,8 @@ _COMPOSITES = {
     "slogdet",
     "prod",
     "cumprod",
+    "where",
+    "full",
 }
 # Where JAX tests for NaN and infinity for its own purposes.
 _SELF_TESTING = tuple(
@@ -53,7 +55,7 @@ class Context:
 
     @cached_property
     def stack(self) -> int:
-        shown = tuple(line for line in self._lines if not _is_jax(line))
+        shown = tuple(line for line in self._lines if not _is_jax(line) and not is_op_wrapper(line))
         modules = [scope for scope in self._scopes if _is_module(scope)]
         file = shown[0].file if shown else ""
         updates = any(part in file for part in _OPTIMIZERS) and "/losses/" not in file
@@ -72,7 +74,10 @@ class Context:
 
     @cached_property
     def tests_for_itself(self) -> bool:
-        return any(line.file.startswith(_SELF_TESTING) for line in self._inside_jax)
+        callers = self._lines[len(self._inside_jax) :][:1]
+        return any(line.file.startswith(_SELF_TESTING) for line in self._inside_jax) or any(
+            is_line_search(line.file) for line in callers
+        )
 
     @cached_property
     def is_in_reduction(self) -> bool:
@@ -115,6 +120,11 @@ def _lines_of(source: Any) -> tuple[Line, ...]:
         for code, number in frames_of(source)
         if not code.co_filename.startswith(_OURS)
     )
+
+
+@cache
+def is_line_search(file: str) -> bool:
+    return is_library(file) and "linesearch" in os.path.basename(file).replace("_", "")
 
 
 def _is_jax(line: Line) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,10 +10,10 @@ import numpy as np
 from whynan._core import recorder, values
 from whynan._jax.context import Context
 from whynan._jax.evaluate import compiled
+from whynan._jax.gradients import gradients_in, keeps_weights
 from whynan._jax.jaxprs import all_eqns, stored
 from whynan._jax.ops import place_of
 from whynan._jax.probes import folded
-from whynan._jax.programs import gradients_in
 from whynan._jax.slots import Slot, slot_of
 from whynan._values import rerun_by
 
@@ -67,6 +68,7 @@ class Body:
                 replay.training.count(self._gradients)
                 return results
         start = replay.ops
+        replay.training.expect(self._gradients)
         results = replay.run(self._closed, arguments, context, at)
         self._ops += replay.ops - start
         self._twins[looks] = results
@@ -113,9 +115,11 @@ def scan(replay: Replay, eqn: Any, operands: list[Slot], context: Context, at: I
     stacks = [np.zeros(stored(var.aval).shape, stored(var.aval).dtype) for var in eqn.outvars[carried:]]
     bad_rows: list[dict[int, Slot]] = [{} for _ in stacks]
     body = _body(replay, params["jaxpr"])
-    for index in range(params["length"])[:: -1 if params["reverse"] else 1]:
+    is_one_gradient = keeps_weights(eqn)
+    for turn, index in enumerate(range(params["length"])[:: -1 if params["reverse"] else 1]):
         rows = [whole.rows.get(index) or part_of(whole, index, context) for whole in sequences]
-        results = body.run(replay, consts + carry + rows, context, (*at, index))
+        with replay.training.in_step() if turn and is_one_gradient else contextlib.nullcontext():
+            results = body.run(replay, consts + carry + rows, context, (*at, index))
         carry = results[:carried]
         for stack, bad, row in zip(stacks, bad_rows, results[carried:], strict=True):
             stack[index] = row.array

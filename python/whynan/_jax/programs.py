@@ -10,8 +10,9 @@ import numpy as np
 from whynan._core import Place, Replays, define_op, recorder, xla_calls
 from whynan._jax import internals
 from whynan._jax.context import Context, live_context
+from whynan._jax.gradients import accumulated_rounds, gradients_in, other_readers, weights_in
 from whynan._jax.internals import core, jax, scopes_of
-from whynan._jax.jaxprs import WEIGHTS, all_eqns, dtype_code, inner_jaxprs, is_jax_function, mark_of
+from whynan._jax.jaxprs import all_eqns, dtype_code, is_jax_function
 from whynan._jax.ops import neutral_name
 from whynan._jax.probes import probed
 
@@ -30,6 +31,7 @@ class Program:
         self.inputs, self.outputs = inputs, outputs  # the positions of those that the check is given
         self.gradients = gradients_in(self.jaxpr)
         self.replays = Replays()
+        self.bad_state: set[int] = set()  # hashes of what the model last returned that was not finite
         self.contexts: dict[object, Context] = {}
         names = [eqn.primitive.name for eqn in all_eqns(self.jaxpr)]
         self.ops = len(names)
@@ -40,6 +42,12 @@ class Program:
         stack = 0 if is_own else live_context({}).stack
         results = [self.jaxpr.outvars[index] for index in outputs]
         shown = _shown_by_others(self.jaxpr, results)
+        weights = set(weights_in(self.jaxpr)) if len(self.gradients) == 1 else set()
+        readers = other_readers(self.jaxpr, weights)
+        self.updates = not readers.isdisjoint(("add", "sub"))
+        is_only_gradient = not readers and weights <= set(checked[: len(inputs)])
+        if rounds := accumulated_rounds(self.jaxpr):
+            xla_calls.steps.accumulates(rounds)
         self.number = np.int64(
             xla_calls.define(
                 Place(define_op("jit", False), stack, backward=_returns_gradients(self.jaxpr)),
@@ -53,26 +61,13 @@ class Program:
                 ],
                 self.ops,
                 self.gradients,
+                [i for i in range(len(inputs)) if is_only_gradient and checked[i] in weights],
+                self.updates,
                 is_own and not is_layer and not self.gradients,
                 self.name in ("add", "sub"),
             )
         )
         by_number[int(self.number)] = self
-
-
-def gradients_in(jaxpr: Any) -> list[tuple[int, int]]:
-    """The site of each gradient that a run takes, and how many times in a row."""
-    found = []
-    for eqn in jaxpr.eqns:
-        kind, site = mark_of(eqn)
-        inner = next(filter(None, map(gradients_in, inner_jaxprs(eqn))), [])
-        if kind == WEIGHTS:
-            found.append((site, 1))
-        elif inner and eqn.primitive.name == "scan":
-            found += [(inner[0][0], inner[0][1] * eqn.params["length"]), *inner[1:]]
-        else:
-            found += inner
-    return found
 
 
 def _shown_by_others(jaxpr: Any, results: list[Any]) -> set[Any]:

@@ -11,6 +11,7 @@ from whynan._core import Sink, Value, values
 from whynan._jax import loops, shards
 from whynan._jax.context import Context
 from whynan._jax.evaluate import evaluate
+from whynan._jax.gradients import gradients_in
 from whynan._jax.internals import core
 from whynan._jax.jaxprs import (
     CALLS,
@@ -76,7 +77,11 @@ class Replay:
             return self.run(eqn.params[CALLS[name]], operands, context, at)
         if name == "cond":
             branches = eqn.params["branches"]
-            return self.run(branches[_branch(eqn, int(operands[0].array))], operands[1:], context, at)
+            taken = branches[_branch(eqn, int(operands[0].array))]
+            # Steps are counted as in a call that is not replayed, where the branch is not known.
+            if not gradients_in(taken.jaxpr):
+                self.training.count(next(filter(None, map(gradients_in, inner_jaxprs(eqn))), []))
+            return self.run(taken, operands[1:], context, at)
         if enter := {"scan": loops.scan, "while": loops.while_loop, "shard_map": shards.shard_map}.get(name):
             return enter(self, eqn, operands, context, at)
         if name in _IDENTITIES:
@@ -89,6 +94,10 @@ class Replay:
             return []
         if loops.calls_host(eqn):
             raise CannotReplay(name)
+        if name == "convert_element_type" and operands[0].is_literal and np.isinf(operands[0].array):
+            # JAX casts a plain number wherever it likes. What the infinity is for shows where it is used.
+            if (cast := literal_slot(evaluate(eqn, [operands[0].array])[0])).is_literal:
+                return [cast]
         if any(operand.is_filler for operand in operands):
             return _fill(eqn, operands, context, at)
         return self.compute(eqn, operands, context, at)
@@ -131,6 +140,11 @@ class Replay:
         if not results:
             return
         result = results[0]
+        result.is_from_model = context.is_differentiated and not context.is_transposed
+        # What a model returns and is given again, as running statistics are, is its buffer.
+        for state in (operand for operand in operands if operand.is_state and result.is_from_model):
+            state.is_state = False
+            values.judge(Sink.BUFFER, context.stack, "update", [state.value])
         result.is_differentiated = context.is_differentiated and any(
             operand.is_differentiated or operand.is_weight for operand in operands
         )
@@ -147,6 +161,7 @@ class Replay:
         elif name in ("add", "sub") and any(operand.is_weight for operand in operands):
             if not result.is_finite and result.value.is_from_gradient:
                 self.training.saw_update(result, context.stack)
+            result.is_weight = result.is_finite and operands[0].is_weight  # a decay may precede the update
         elif name in TESTS and not operands[0].is_finite and not context.tests_for_itself:
             self.training.saw_test(operands[0], context.stack)
 

@@ -21,6 +21,8 @@ class Slot:
     is_filler: bool = False
     is_weight: bool = False
     is_differentiated: bool = False
+    is_from_model: bool = False  # computed by the function that is differentiated
+    is_state: bool = False  # not finite, and the model's own result in the call before
     scale: float = 0  # for a product of a loss and a plain number, that number
     rows: dict[int, Slot] = field(default_factory=dict)  # the non-finite ones, if a loop stacked it
 

@@ -44,6 +44,8 @@ class Training:
         self._is_in_step = False
         self._has_scaler = False
         self._skips = 0
+        # Bad losses that left the weights alone with no test, and their step: it may be accumulating.
+        self._passed_over: tuple[list[tuple[Slot, int]], int] = [], 0
 
     @property
     def is_undecided(self) -> bool:
@@ -51,7 +53,7 @@ class Training:
 
     @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
-        """Gradients here are other shards of one that has begun."""
+        """Gradients here are other shards or micro-batches of one that has begun."""
         was_in_step, self._is_in_step = self._is_in_step, True
         try:
             yield
@@ -71,9 +73,9 @@ class Training:
         is_skipped = False
         if is_ruined or _steps.repeats(site):
             updates = self._step.updates
-            is_skipped = (
-                not is_ruined and _are_equal(self._step.weights.get(site), weights) and bool(self._step)
-            )
+            is_kept = _are_equal(self._step.weights.get(site), weights)
+            is_meant = bool(self._step.tested) or not _steps.is_gathering()
+            is_skipped = not is_ruined and is_kept and is_meant and bool(self._step)
             counts = self._close(is_skipped, is_ruined)
             if is_ruined:
                 values.judge(
@@ -86,12 +88,17 @@ class Training:
 
     def expect(self, gradients: Sequence[tuple[int, int]]) -> None:
         """What a compiled step does before its gradient is part of that step."""
-        if gradients and not self._step and _steps.repeats(gradients[0][0]):
-            recorder.weight_updated()
+        if gradients and not self._step and not self._is_in_step:
+            _steps.expect(gradients[0][0])
+
+    def end(self, gradients: Sequence[tuple[int, int]], has_updated: bool) -> None:
+        """After a compiled function that took gradients."""
+        if gradients and not self._step:
+            _steps.end(gradients[-1][0], has_updated)
 
     def count(self, gradients: Sequence[tuple[int, int]]) -> None:
         """For gradients that were not replayed."""
-        for site, times in gradients:
+        for site, times in () if self._is_in_step else gradients:
             if self._step and _steps.repeats(site):
                 self._close(self._step.guards_itself, False)
             for _ in range(times):
@@ -121,14 +128,6 @@ class Training:
             step.updates.clear()
             step.guards_itself = True
 
-    def saw_escape(self, slot: Slot) -> None:
-        """An infinite loss alone is only a warning, so its gradient's NaN would take the first place."""
-        step = self._step
-        if not step.tested and not self._is_scaled(step) and not self.is_loss(slot):
-            for loss, stack in step.losses:
-                if np.isinf(loss.array).any():
-                    values.judge(Sink.LOSS, stack, "grad", [loss.value], differentiable=True)
-
     def is_loss(self, slot: Slot) -> bool:
         return bool(self._step.losses) and slot.array.size == 1 and not slot.is_finite
 
@@ -148,7 +147,7 @@ class Training:
         # A program that would have gone on has not stopped for the one batch that it skipped.
         has_gone_on = step.guards_itself and self._skips == 1
         if (counts and (recorder.step() > 0 or step.updates)) or has_gone_on:
-            recorder.weight_updated()
+            _steps.finish()
 
     def _note(self, found: list[tuple[Slot, int]], slot: Slot, stack: int) -> None:
         found.append((slot, stack))
@@ -169,8 +168,12 @@ class Training:
         if is_scaled:
             self._has_scaler = True
             recorder.scaler_stepped(recorder.step(), [Operand.scalar(step.scale or 1), Operand.scalar(1)])
+            _steps.scaler_skipped()
         is_guarded = not is_scaled and not is_applied and (is_skipped or bool(step.tested))
-        for loss, stack in () if is_guarded else step.losses:
+        earlier = self._passed_over[0] if self._passed_over[1] == recorder.step() else []
+        if is_guarded and not step.tested:
+            self._passed_over = earlier or step.losses, recorder.step()
+        for loss, stack in () if is_guarded else step.losses or (earlier if is_applied else ()):
             values.judge(Sink.LOSS, stack, "grad", [loss.value], differentiable=True)
         if is_skipped:
             for tested, stack in step.tested:

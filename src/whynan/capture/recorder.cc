@@ -358,7 +358,8 @@ std::shared_ptr<HeldTensors> Recorder::judge(SinkKind kind, uint32_t stack, cons
   std::shared_ptr<HeldTensors> held;
   while_recording([&] {
     enrol(tensors);
-    const Moment moment = sink_moment(stack, op);
+    Moment moment = sink_moment(stack, op);
+    if (kind == SinkKind::kWeight) moment.step = steps_.step();  // that of the update, not of what follows it
     std::vector<Operand> here;
     std::vector<Operand> there;
     std::vector<std::string> names_here;
