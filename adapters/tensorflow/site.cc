@@ -120,7 +120,6 @@ std::atomic<int64_t> rounds_so_far = 0;
 void count(const OpSite& site, std::span<Value> inputs) {
   Recorder& recorder = Recorder::instance();
   if (site.variable.count == Variable::kNothing) {
-    if (site.variable.sink == SinkKind::kOptimizerState) return;  // it may only be gathering gradients
     const auto is_from_gradient = [](Value& input) {
       Values::instance().identify(input, false);
       return input.storage && input.storage->from_gradient;

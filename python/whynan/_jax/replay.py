@@ -94,10 +94,13 @@ class Replay:
             return []
         if loops.calls_host(eqn):
             raise CannotReplay(name)
-        if name == "convert_element_type" and operands[0].is_literal and np.isinf(operands[0].array):
+        if (
+            name == "convert_element_type"
+            and _is_plain_infinity(operands[0])
+            and is_float(eqn.outvars[0].aval)
+        ):
             # JAX casts a plain number wherever it likes. What the infinity is for shows where it is used.
-            if (cast := literal_slot(evaluate(eqn, [operands[0].array])[0])).is_literal:
-                return [cast]
+            return [literal_slot(evaluate(eqn, [operands[0].array])[0])]
         if any(operand.is_filler for operand in operands):
             return _fill(eqn, operands, context, at)
         return self.compute(eqn, operands, context, at)
@@ -175,6 +178,10 @@ def _fill(eqn: Any, operands: list[Slot], context: Context, at: Iteration) -> li
     inputs = [operand.value for operand in operands]
     values.observe(place_of("select", context, at), inputs, [result.value for result in results], None)
     return results
+
+
+def _is_plain_infinity(slot: Slot) -> bool:
+    return slot.is_literal and bool(np.isinf(slot.array))
 
 
 def _constant(literal: Any) -> Slot:

@@ -12,7 +12,11 @@ class StepCounter {
   [[nodiscard]] int64_t forward_step() const { return step_ + (updating_ ? 1 : 0); }
   [[nodiscard]] bool trains() const { return trains_; }
 
-  void expect_optimizer() { has_optimizer_ = trains_ = true; }
+  // What looked like an update by hand was that optimizer's work, which it counts itself.
+  void expect_optimizer() {
+    has_optimizer_ = trains_ = true;
+    updating_ = false;
+  }
   void optimizer_stepped() {
     ++step_;
     updating_ = false;
