@@ -2,6 +2,7 @@
 
 import json
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -154,3 +155,9 @@ def test_refusals(trace):
     ):
         outcome = command("export", path, "--to", "tfdbg2", "-o", out)
         assert outcome.status == 2 and message in outcome.stderr
+
+
+def test_the_command_that_it_suggests_can_be_pasted(trace):
+    folder = "bob's $logs; é"
+    suggestion = command("export", trace, "--to", "tfdbg2", "-o", folder).stdout.partition("with: ")[2]
+    assert shlex.split(suggestion) == ["tensorboard", "--logdir", folder]

@@ -202,7 +202,7 @@ def test_text_graphs_and_watch_files_as_people_save_them():
     outcome = rewrite("instrument", GRAPHS / "assert.pbtxt", "--watches", "w.pbtxt", out="out.pbtxt")
     assert outcome.stderr == "whynan: warning: the watch of absent:0 matches nothing\n"
     assert 'op: "DebugNanCount"' in Path("out.pbtxt").read_text()
-    rewrite("strip", "out.pbtxt", out="back.pb")
+    rewrite("strip", Path("out.pbtxt").rename("OUT.PBTXT"), out="back.pb")
     rewrite("strip", GRAPHS / "assert.pb", out="plain.pb")
     assert nodes(read("back.pb")) == nodes(read("plain.pb"))
 

@@ -122,6 +122,14 @@ def test_a_folder_that_cannot_be_made_costs_only_the_trace():
     assert any("could not be written" in gap and "Not a directory" in gap for gap in gaps(outcome.report))
 
 
+def test_a_read_only_working_folder_sends_the_trace_to_a_temporary_one():
+    path = script(FAULT)
+    outcome = run(path, cwd="/proc", env={"TMPDIR": str(Path.cwd())})
+    assert_blamed(outcome.report, path, op="log")
+    assert Path(outcome.report["trace"]).parent == Path.cwd() and not gaps(outcome.report)
+    assert reporting("explain", outcome.report["trace"]).report == outcome.report
+
+
 def test_a_full_disk_costs_only_the_trace():
     path = script(
         """

@@ -9,10 +9,6 @@ namespace {
 using namespace op_flag;
 using tfdbg::TfOp;
 
-bool is_one_of(std::string_view name, std::initializer_list<std::string_view> names) {
-  return std::find(names.begin(), names.end(), name) != names.end();
-}
-
 OpType::Kind kind_of(const TfOp& op) {
   switch (op.kind) {
     case TfOp::kComputes:

@@ -8,6 +8,7 @@
 
 #include "bindings.h"
 #include "whynan/analysis/verdict.h"
+#include "whynan/base/inert.h"
 #include "whynan/debug_ops/grpc_sink.h"
 #include "whynan/debug_ops/server/stream.h"
 #include "whynan/report/json.h"

@@ -2,6 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "whynan/base/inert.h"
 #include "whynan/report/terminal.h"
 #include "whynan/tables/export_tables.h"
 

@@ -210,7 +210,6 @@ void bind_values(nb::module_& module) {
           },
           WithoutGil())
       .def("holds_origins", &Values::holds_origins)
-      .def("next_step", &Values::next_step, WithoutGil())
       .def("clear", &Values::clear, WithoutGil());
   module.attr("values") = nb::cast(&Values::instance(), nb::rv_policy::reference);
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shlex
 import signal
 import sys
 import threading
@@ -65,5 +66,5 @@ def main(out: str, host: str, port: str, max_disk: str, *commands: str) -> int:
     except (ImportError, OSError, ValueError) as error:
         print(f"whynan: {error}", file=sys.stderr)
         return 2
-    show(f"whynan: stopped; for the verdict: whynan explain {out}\n")
+    show(f"whynan: stopped; for the verdict: whynan explain {shlex.quote(out)}\n")
     return 0

@@ -95,7 +95,7 @@ void add_coverage(const Trace& trace, const AnalysisOptions& options, Report& re
   if (report.ops == 0 && !trace.replay) {
     const char* yet = report.is_running ? " yet" : "";
     report.unwatched.push_back(
-        {fmt::format("the whole program: no op of a supported framework was seen{}", yet), 1, true});
+        {fmt::format("the whole program: no op of a supported framework was checked{}", yet), 1, true});
   }
   if (trace.run) add_ending(*trace.run, report);
   add_lost_ranks(options, report);

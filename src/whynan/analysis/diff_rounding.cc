@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "whynan/base/words.h"
+
 namespace whynan::diff {
 namespace {
 
@@ -21,10 +23,6 @@ constexpr double kHiddenInGradients = 1.5;
 constexpr double kAtGate = 0.4;
 constexpr double kAfterGate = 0.05;
 constexpr double kAfterUpdates = 0.03;
-
-bool is_one_of(const std::string& op, std::initializer_list<std::string_view> names) {
-  return std::find(names.begin(), names.end(), op) != names.end();
-}
 
 // By how much the op may raise the relative error of its operands.
 double amplification(const RanOp& op, const Output& output, std::span<const Operand> operands,

@@ -7,6 +7,7 @@
 #include "whynan/analysis/event_walk.h"
 #include "whynan/analysis/phrases.h"
 #include "whynan/base/source_lines.h"
+#include "whynan/base/words.h"
 #include "whynan/lineage/op_table.h"
 
 namespace whynan {
@@ -45,8 +46,7 @@ bool is_forced_wide(const Frame& frame, const std::vector<std::string>& lines) {
   for (int64_t number = frame.line - 1; number >= std::max<int64_t>(1, frame.line - kMostLinesBack);
        --number) {
     if (number > std::ssize(lines)) return false;
-    std::string_view line = lines[number - 1];
-    line.remove_prefix(std::min(line.find_first_not_of(" \t"), line.size()));
+    const std::string_view line = trimmed(lines[number - 1]);
     if (line.starts_with("def ")) return false;
     const size_t equals = line.find(" = ");
     const std::string_view variable = line.substr(0, equals);

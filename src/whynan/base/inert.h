@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <cctype>
 #include <string>
 #include <string_view>
 
@@ -24,6 +26,18 @@ inline std::string inert(std::string_view text) {
     }
   }
   return shown;
+}
+
+// One word of a command that a user may paste into a shell.
+inline std::string for_shell(std::string_view word) {
+  const auto is_plain = [](unsigned char byte) {
+    return std::isalnum(byte) != 0 ||
+           std::string_view("_-+./:@").find(static_cast<char>(byte)) != std::string_view::npos;
+  };
+  if (std::all_of(word.begin(), word.end(), is_plain)) return std::string(word);
+  std::string quoted = "'";
+  for (const char letter : word) quoted += letter == '\'' ? R"('\'')" : std::string(1, letter);
+  return quoted + "'";
 }
 
 }  // namespace whynan

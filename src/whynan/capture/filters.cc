@@ -7,17 +7,16 @@
 #include <algorithm>
 
 #include "whynan/base/error.h"
+#include "whynan/base/words.h"
 
 namespace whynan {
 
 std::vector<std::string> split_list(std::string_view text) {
-  constexpr std::string_view kSpace = " \t\r\n";
   std::vector<std::string> items;
   while (!text.empty()) {
     const std::string_view item = text.substr(0, text.find(','));
     text.remove_prefix(std::min(text.size(), item.size() + 1));
-    if (const size_t first = item.find_first_not_of(kSpace); first != std::string_view::npos)
-      items.emplace_back(item.substr(first, item.find_last_not_of(kSpace) + 1 - first));
+    if (!trimmed(item).empty()) items.emplace_back(trimmed(item));
   }
   return items;
 }

@@ -17,10 +17,12 @@ constexpr int kShareOfTime = 50;
 constexpr uint64_t kLeastPeriod = 64;
 constexpr size_t kMostLikenesses = 256;
 
-const Clock::time_point kLoaded = Clock::now();
 std::atomic<Clock::rep> spent = 0;
 
-bool has_time() { return Clock::duration(spent) < kFreeTime + (Clock::now() - kLoaded) / kShareOfTime; }
+bool has_time() {
+  static const Clock::time_point first_asked = Clock::now();
+  return Clock::duration(spent) < kFreeTime + (Clock::now() - first_asked) / kShareOfTime;
+}
 
 }  // namespace
 

@@ -54,8 +54,8 @@ Report diff_report(const std::string& a, const std::string& b, std::optional<dou
 Action add_diff(CLI::App& app) {
   auto options = std::make_shared<DiffCommand>();
   CLI::App& command = *app.add_subcommand("diff", "Find where two runs, or two weight files, first part");
-  command.add_option("a", options->a, "A trace, a tfdbg dump, or weights")->required();
-  command.add_option("b", options->b, "Another of the same kind")->required();
+  command.add_option("A", options->a, "A trace, a tfdbg dump, or weights")->required();
+  command.add_option("B", options->b, "Another of the same kind")->required();
   command.add_option("--rtol", options->rtol, "The relative tolerance (default: what suits the types)");
   command.add_option("--atol", options->atol, "A difference up to this size is always allowed");
   command.add_option("--json", options->output.json, "Also write the report to this file, as JSON")

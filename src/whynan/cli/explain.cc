@@ -29,7 +29,7 @@ Action add_explain(CLI::App& app) {
   auto options = std::make_shared<ExplainOptions>();
   CLI::App& command = *app.add_subcommand("explain", "Give the verdict for a stored trace or a tfdbg dump");
   command.add_option(
-      "paths", options->paths,
+      "PATH", options->paths,
       "A trace or dump folder, or those of one job's machines (default: the latest in whynan-runs/)");
   add_narrower_type(command, options->as, "Also say which modules would overflow in this type");
   add_output_options(command, options->output);

@@ -6,6 +6,7 @@
 
 #include "whynan/analysis/phrases.h"
 #include "whynan/base/error.h"
+#include "whynan/base/inert.h"
 #include "whynan/cli/child.h"
 #include "whynan/cli/commands.h"
 #include "whynan/formats/import/import.h"
@@ -34,7 +35,7 @@ int export_trace(const ExportOptions& options) {
   for (const Gap& gap : trace.damage) fmt::print(stderr, "whynan: left out: {}\n", inert(gap.what));
   if (ops == 0) throw Error(fmt::format("{}: holds no ops to export", trace.folder.string()));
   fmt::print("whynan: exported {}; see them with: tensorboard --logdir {}\n", counted(ops, "op"),
-             inert(options.out));
+             inert(for_shell(options.out)));
   return 0;
 }
 
@@ -43,7 +44,7 @@ int export_trace(const ExportOptions& options) {
 Action add_export(CLI::App& app) {
   auto options = std::make_shared<ExportOptions>();
   CLI::App& command = *app.add_subcommand("export", "Hand a trace or a tfdbg dump to TensorBoard, or to SQL");
-  command.add_option("paths", options->paths,
+  command.add_option("PATH", options->paths,
                      "A trace or dump folder; for parquet, also those of one job's machines (default: the "
                      "latest in whynan-runs/)");
   command

@@ -6,6 +6,7 @@
 #include <iostream>
 
 #include "whynan/base/error.h"
+#include "whynan/base/inert.h"
 #include "whynan/cli/commands.h"
 #include "whynan/inspect/interpreter.h"
 #include "whynan/report/terminal.h"
@@ -87,7 +88,7 @@ Action add_inspect(CLI::App& app) {
   const auto options = std::make_shared<InspectOptions>();
   CLI::App& command = *app.add_subcommand(
       "inspect", "Browse a trace or a tfdbg dump: tensors, values, inputs, consumers, source");
-  command.add_option("path", options->path, "A trace or dump folder (default: the latest in whynan-runs/)");
+  command.add_option("PATH", options->path, "A trace or dump folder (default: the latest in whynan-runs/)");
   command.add_option("-c,--command", options->commands, "Run this instead of the prompt; may repeat")
       ->allow_extra_args(false)
       ->type_name("COMMAND");

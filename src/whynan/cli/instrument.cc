@@ -5,6 +5,7 @@
 #include <CLI/CLI.hpp>
 
 #include "whynan/analysis/phrases.h"
+#include "whynan/base/inert.h"
 #include "whynan/cli/commands.h"
 #include "whynan/cli/python_schema.h"
 #include "whynan/debug_ops/op_spec.h"
@@ -121,7 +122,8 @@ Action add_instrument(CLI::App& app) {
   auto options = std::make_shared<InstrumentOptions>();
   CLI::App& command =
       *app.add_subcommand("instrument", "Add debug nodes to a GraphDef, SavedModel or ONNX model");
-  command.add_option("in", options->in, "A .pb, .pbtxt or .onnx file, or a SavedModel's folder")->required();
+  command.add_option("MODEL", options->in, "A .pb, .pbtxt or .onnx file, or a SavedModel's folder")
+      ->required();
   command.add_option("-o,--out", options->out, "Where the result goes")->required()->type_name("PATH");
   CLI::Option* watches =
       command.add_option("--watches", options->watches, "Take the watches from a text DebugOptions")

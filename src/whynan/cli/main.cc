@@ -12,6 +12,9 @@ int dispatch(std::vector<std::string> words) {
   CLI::App app("Finds where a tensor program's harmful NaN or infinity was born, and why.", "whynan");
   app.set_version_flag("--version", "whynan " WHYNAN_VERSION);
   app.require_subcommand(1);
+  app.failure_message([](const CLI::App*, const CLI::Error& error) {
+    return "whynan: " + inert(error.what()) + "; add --help for the usage\n";
+  });
   app.footer(
       "Exit status: 0 healthy or a warning, 1 a fault, 2 unchecked or a usage error.\n\n"
       "Examples:\n  whynan run train.py\n  whynan scan --help");

@@ -7,6 +7,7 @@
 #include <cstring>
 #include <fstream>
 
+#include "whynan/base/inert.h"
 #include "whynan/report/json.h"
 #include "whynan/report/terminal.h"
 

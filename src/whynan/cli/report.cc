@@ -8,6 +8,7 @@
 #include "whynan/analysis/precision.h"
 #include "whynan/analysis/verdict.h"
 #include "whynan/base/error.h"
+#include "whynan/base/inert.h"
 #include "whynan/cli/commands.h"
 #include "whynan/cli/diff.h"
 #include "whynan/formats/import/import.h"
@@ -83,7 +84,7 @@ Action add_report(CLI::App& app) {
   CLI::App& command =
       *app.add_subcommand("report", "Show a run, a dump, weight files or a diff as one HTML page");
   command.add_option(
-      "paths", options->paths,
+      "PATH", options->paths,
       "A trace or dump folder, those of one job's machines, or weight files (default: the latest "
       "in whynan-runs/)");
   command.add_option("-o,--out", options->out, "The page to write")->required()->type_name("FILE.html");

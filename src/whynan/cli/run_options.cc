@@ -3,6 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include "whynan/base/error.h"
+#include "whynan/base/inert.h"
 #include "whynan/cli/commands.h"
 #include "whynan/cli/run.h"
 #include "whynan/report/terminal.h"

@@ -6,6 +6,7 @@
 #include "whynan/analysis/phrases.h"
 #include "whynan/analysis/verdict.h"
 #include "whynan/base/error.h"
+#include "whynan/base/inert.h"
 #include "whynan/cli/commands.h"
 #include "whynan/report/terminal.h"
 #include "whynan/trace/allowance.h"
@@ -110,7 +111,7 @@ int run_runs(const RunsCommand& command) {
 Action add_runs(CLI::App& app) {
   auto options = std::make_shared<RunsCommand>();
   CLI::App& command = *app.add_subcommand("runs", "List the stored runs, or remove the old ones");
-  command.add_option("folder", options->folder, "A folder of runs (default: whynan-runs/)");
+  command.add_option("FOLDER", options->folder, "A folder of runs (default: whynan-runs/)");
   CLI::Option* clean =
       command.add_flag("--clean", options->cleans, "Remove the old runs, and never one that is running");
   command.add_option("--keep", options->keep, "How many of the latest ended runs stay (default: 5)")

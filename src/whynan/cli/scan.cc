@@ -61,7 +61,7 @@ Action add_scan(CLI::App& app) {
   auto options = std::make_shared<ScanCommand>();
   CLI::App& command = *app.add_subcommand("scan", "Check the health of every tensor in weight files");
   command
-      .add_option("paths", options->paths,
+      .add_option("PATH", options->paths,
                   "safetensors, .npy, .npz, PyTorch, GGUF or ONNX files, TensorFlow checkpoints, or folders")
       ->required();
   add_narrower_type(command, options->as, "Say which tensors would overflow or flush to zero in this type");

@@ -5,6 +5,7 @@
 #include <CLI/CLI.hpp>
 
 #include "whynan/analysis/phrases.h"
+#include "whynan/base/inert.h"
 #include "whynan/cli/commands.h"
 #include "whynan/cli/python_schema.h"
 #include "whynan/formats/onnx/onnx.h"
@@ -51,7 +52,8 @@ Action add_strip(CLI::App& app) {
   auto options = std::make_shared<StripOptions>();
   CLI::App& command =
       *app.add_subcommand("strip", "Take assertions, prints, checks and debug nodes out of a model");
-  command.add_option("in", options->in, "A .pb, .pbtxt or .onnx file, or a SavedModel's folder")->required();
+  command.add_option("MODEL", options->in, "A .pb, .pbtxt or .onnx file, or a SavedModel's folder")
+      ->required();
   command.add_option("-o,--out", options->out, "Where the result goes")->required()->type_name("PATH");
   CLI::Option* prune =
       command.add_flag("--prune", options->prunes, "Also remove the nodes that only they needed");

@@ -10,6 +10,8 @@
 #include <set>
 #include <stdexcept>
 
+#include "whynan/base/words.h"
+
 namespace whynan::tfdbg {
 namespace {
 
@@ -38,12 +40,6 @@ const std::map<std::string_view, Attributes>& debug_ops() {
         {"circular_buffer_size", Type::kInt},
         {"tfdbg_run_id", Type::kString}}}};
   return kOps;
-}
-
-std::string_view trimmed(std::string_view text) {
-  constexpr std::string_view kSpace = " \t\r\n\f\v";
-  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
-  return text.substr(0, text.find_last_not_of(kSpace) + 1);
 }
 
 template <class Number>

@@ -3,14 +3,11 @@
 #include <algorithm>
 
 #include "whynan/base/error.h"
+#include "whynan/base/words.h"
 #include "whynan/graph/debug_nodes.h"
 
 namespace whynan::graph {
 namespace {
-
-bool is_one_of(std::string_view op, std::initializer_list<std::string_view> ops) {
-  return std::find(ops.begin(), ops.end(), op) != ops.end();
-}
 
 // Nothing may come between these and the Merge or Switch that reads them. They only pass their input on, so
 // that is watched in their name.

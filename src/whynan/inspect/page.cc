@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "whynan/base/error.h"
+#include "whynan/base/inert.h"
 #include "whynan/report/terminal.h"
 
 namespace whynan::inspect {

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "whynan/base/error.h"
+#include "whynan/base/words.h"
 
 namespace whynan::inspect {
 namespace {
@@ -17,9 +18,7 @@ std::vector<std::string_view> split(std::string_view text, char separator) {
   std::vector<std::string_view> parts;
   for (size_t start = 0; start <= text.size();) {
     const size_t end = std::min(text.find(separator, start), text.size());
-    std::string_view part = text.substr(start, end - start);
-    part.remove_prefix(std::min(part.find_first_not_of(' '), part.size()));
-    parts.push_back(part.substr(0, part.find_last_not_of(' ') + 1));
+    parts.push_back(trimmed(text.substr(start, end - start)));
     start = end + 1;
   }
   return parts;

@@ -282,7 +282,7 @@ void keep_first(std::vector<T>& items, size_t most) {
   if (items.size() > most) items.resize(most);
 }
 
-Report trimmed(Report report) {
+Report abridged(Report report) {
   keep_first(report.findings, kMostFindings);
   for (Finding& finding : report.findings) keep_first(finding.stack.frames, kMostFrames);
   keep_first(report.ignored, kMostIgnored);
@@ -303,7 +303,7 @@ Report trimmed(Report report) {
 }  // namespace
 
 std::string to_html(const Report& report) {
-  const Report shown = trimmed(report);
+  const Report shown = abridged(report);
   Json data = json::of_report(shown);
   for (size_t at = 0; at < shown.findings.size(); ++at)
     add_sources(shown.findings[at], report.history.get(), data["findings"][at]);

@@ -8,6 +8,7 @@
 #include <cstdlib>
 
 #include "whynan/analysis/phrases.h"
+#include "whynan/base/inert.h"
 #include "whynan/report/terminal_tables.h"
 
 namespace whynan {
@@ -211,24 +212,6 @@ class Page {
 
 std::string gap_text(const Gap& gap) {
   return gap.count > 1 ? format("{} ({})", gap.what, grouped(gap.count)) : gap.what;
-}
-
-std::string inert(std::string_view text) {
-  std::string shown;
-  for (size_t at = 0; at < text.size(); ++at) {
-    const auto byte = static_cast<unsigned char>(text[at]);
-    // U+0080 to U+009F are controls too.
-    const bool is_c1 =
-        byte == 0xC2 && at + 1 < text.size() && static_cast<unsigned char>(text[at + 1]) < 0xA0;
-    if (is_c1) {
-      shown += format("\\x{:02x}", static_cast<unsigned char>(text[++at]));
-    } else if (byte < 0x20 || byte == 0x7F) {
-      shown += byte == '\t' ? " " : format("\\x{:02x}", byte);
-    } else {
-      shown += text[at];
-    }
-  }
-  return shown;
 }
 
 bool wants_colour(int descriptor) {

@@ -18,7 +18,4 @@ std::string to_terminal(const Report& report, const TerminalOptions& options = {
 // What was not watched, and how often.
 std::string gap_text(const Gap& gap);
 
-// A user's text with its control characters spelled out, so that it cannot drive the terminal.
-std::string inert(std::string_view text);
-
 }  // namespace whynan

@@ -9,6 +9,7 @@
 #include <functional>
 
 #include "whynan/analysis/phrases.h"
+#include "whynan/base/inert.h"
 #include "whynan/report/terminal.h"
 
 namespace whynan::terminal {

@@ -144,7 +144,7 @@ class Scanner {
       }
     }
     report.summary = ledger_.rows.empty()
-                         ? "no tensor was scanned"
+                         ? "found no weights that can be read"
                          : format("{} in {}, {}", counted(std::ssize(ledger_.rows), "tensor"),
                                   counted(std::ssize(files_), "file"), size_text(scanned_bytes_));
     if (cast_) {

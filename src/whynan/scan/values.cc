@@ -17,14 +17,6 @@ constexpr int64_t kSearchedValues = 16384;
 // Thrown through a reader, which has no other way to be stopped.
 struct Enough {};
 
-bool is_dense(const TensorView& piece) {
-  int64_t stride = info(piece.dtype).size;
-  for (size_t axis = piece.strides.size(); axis-- > 0; stride *= piece.shape[axis]) {
-    if (piece.shape[axis] != 1 && piece.strides[axis] != stride) return false;
-  }
-  return true;
-}
-
 }  // namespace
 
 void read_runs(const weights::StoredTensor& tensor, const std::function<bool(const ValueRun&)>& use) {

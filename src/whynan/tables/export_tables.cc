@@ -8,6 +8,7 @@
 
 #include "whynan/analysis/phrases.h"
 #include "whynan/analysis/verdict.h"
+#include "whynan/base/inert.h"
 #include "whynan/formats/import/import.h"
 #include "whynan/report/terminal.h"
 #include "whynan/tables/staged_folder.h"

@@ -9,6 +9,14 @@ bool broadcasts_to(ShapeView from, ShapeView to) {
                                                 [](int64_t a, int64_t b) { return a == b || a == 1; });
 }
 
+bool is_dense(const TensorView& view) {
+  int64_t stride = info(view.dtype).size;
+  for (size_t axis = view.strides.size(); axis-- > 0; stride *= view.shape[axis]) {
+    if (view.shape[axis] != 1 && view.strides[axis] != stride) return false;
+  }
+  return true;
+}
+
 Shape strides_for(const TensorView& view, ShapeView shape) {
   Shape strides(shape.size());
   const size_t added = shape.size() - view.shape.size();

@@ -9,6 +9,9 @@ using ShapeView = std::span<const int64_t>;
 
 bool broadcasts_to(ShapeView from, ShapeView to);
 
+// Whether its elements lie side by side, in this order.
+bool is_dense(const TensorView& view);
+
 // The byte strides of `view` when it is broadcast to `shape`.
 Shape strides_for(const TensorView& view, ShapeView shape);
 

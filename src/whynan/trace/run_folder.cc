@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstdlib>
 #include <fstream>
+#include <optional>
 #include <random>
 
 #include "whynan/base/error.h"
@@ -35,6 +37,14 @@ fs::path numbered(const fs::path& runs, int64_t number) {
   return runs / fmt::format("{:0{}}", number, kDigits);
 }
 
+// Containers and shared checkouts often have a read-only working folder.
+std::optional<fs::path> temporary_folder() {
+  std::error_code error;
+  std::string name = fs::temp_directory_path(error) / "whynan-XXXXXX";
+  if (error || mkdtemp(name.data()) == nullptr) return std::nullopt;
+  return name;
+}
+
 }  // namespace
 
 bool holds_trace(const fs::path& folder) {
@@ -57,7 +67,8 @@ fs::path create_run_folder(const fs::path& out, bool joins) {
   // Creating the folder claims the number, so runs that start together get one each.
   for (int64_t number = highest_number(runs) + 1;; ++number) {
     fs::path folder = numbered(runs, number);
-    if (fs::create_directory(folder, error) || error) return folder;
+    if (fs::create_directory(folder, error)) return folder;
+    if (error) return temporary_folder().value_or(folder);
   }
 }
 

@@ -13,9 +13,9 @@ inline constexpr std::string_view kDraftSuffix = ".draft";
 
 bool holds_trace(const std::filesystem::path& folder);
 
-// Creates the folder for a new trace: `out`, or if that is empty the next number in whynan-runs/. A folder
-// that cannot be created is returned all the same, and the writer reports it. Throws Error if `out` holds a
-// trace that is not to be joined.
+// Creates the folder for a new trace: `out`, or if that is empty the next number in whynan-runs/, or failing
+// that a temporary one. A folder that cannot be created is returned all the same, and the writer reports it.
+// Throws Error if `out` holds a trace that is not to be joined.
 std::filesystem::path create_run_folder(const std::filesystem::path& out, bool joins = false);
 
 // The highest-numbered run in a folder of runs; any other path as it is.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "whynan/base/words.h"
+
 namespace whynan::tfdbg {
 namespace {
 
@@ -18,9 +20,7 @@ bool is_library(std::string_view path) {
 
 std::string line_of(const SourceFile& file, int64_t number) {
   if (number < 1 || number > std::ssize(file.lines)) return "";
-  const std::string& line = file.lines[number - 1];
-  const size_t start = std::min(line.find_first_not_of(" \t"), line.size());
-  return line.substr(start, std::min(line.find_last_not_of(" \t\r\n") + 1 - start, kLongestLine));
+  return std::string(trimmed(file.lines[number - 1]).substr(0, kLongestLine));
 }
 
 bool is_gradient_function(const Frame& frame) {

@@ -4,27 +4,19 @@
 #include <cctype>
 #include <map>
 
+#include "whynan/base/words.h"
+
 namespace whynan::tfdbg {
 namespace {
 
 using namespace op_flag;
 
-// RealDiv is real_div, and Conv2D is conv2d. A version, as in AddV2, is dropped.
-std::string snake_case(std::string_view type) {
-  const auto is = [&](size_t at, int (*test)(int)) {
-    return at < type.size() && test(static_cast<unsigned char>(type[at])) != 0;
-  };
-  if (type.size() > 2 && type[type.size() - 2] == 'V' && is(type.size() - 1, std::isdigit))
+// A version, as in AddV2, is dropped.
+std::string_view without_affixes(std::string_view type) {
+  if (type.size() > 2 && type[type.size() - 2] == 'V' && type.back() >= '0' && type.back() <= '9')
     type.remove_suffix(2);
   while (type.starts_with('_')) type.remove_prefix(1);
-  std::string name;
-  for (size_t at = 0; at < type.size(); ++at) {
-    const bool starts_word =
-        at > 0 && is(at, std::isupper) && (is(at - 1, std::islower) || is(at + 1, std::islower));
-    if (starts_word) name += '_';
-    name += static_cast<char>(std::tolower(static_cast<unsigned char>(type[at])));
-  }
-  return name;
+  return type;
 }
 
 bool is_among(std::string_view name, std::string_view names) {
@@ -129,7 +121,7 @@ TfOp tf_op(std::string_view type) {
   for (const std::string_view prefix : {"_MklNative", "_Mkl"}) {
     if (type.starts_with(prefix)) type.remove_prefix(prefix.size());
   }
-  TfOp op{snake_case(type)};
+  TfOp op{snake_case(without_affixes(type))};
   for (const auto& [neutral, names] : kSynonyms) {
     if (!is_among(op.name, names)) continue;
     op.name = neutral;

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "whynan/base/paths.h"
+#include "whynan/base/words.h"
 #include "whynan/formats/model/fields.h"
 #include "whynan/formats/onnx/onnx.h"
 #include "whynan/formats/tf_graph/tf_graph.h"
@@ -18,9 +19,7 @@ using Format = ModelFile::Format;
 constexpr size_t kMostMessageBytes = (size_t{1} << 31U) - 1;
 
 bool is_text(const fs::path& file) {
-  const fs::path extension = file.extension();
-  return extension == ".pbtxt" || extension == ".txt" || extension == ".txtpb" || extension == ".textproto" ||
-         extension == ".prototxt";
+  return is_one_of(lowered(file.extension()), {".pbtxt", ".txt", ".txtpb", ".textproto", ".prototxt"});
 }
 
 std::string_view message_type(Format format) {

@@ -5,6 +5,8 @@
 #include <map>
 #include <vector>
 
+#include "whynan/base/words.h"
+
 namespace whynan::onnx {
 namespace {
 
@@ -81,19 +83,6 @@ constexpr std::string_view kElementwise =
     " asinh atan ceil celu cos dropout elu erf floor gelu hard_sigmoid hard_swish mish prelu round selu sign "
     "sin "
     "softsign tan tanh thresholded_relu ";
-
-std::string snake_case(std::string_view name) {
-  const auto is_lower = [&](size_t at) {
-    return at < name.size() && std::islower(static_cast<unsigned char>(name[at])) != 0;
-  };
-  std::string result;
-  for (size_t at = 0; at < name.size(); ++at) {
-    const auto letter = static_cast<unsigned char>(name[at]);
-    if (at > 0 && std::isupper(letter) != 0 && (is_lower(at - 1) || is_lower(at + 1))) result += '_';
-    result += static_cast<char>(std::tolower(letter));
-  }
-  return result;
-}
 
 }  // namespace
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "whynan/base/words.h"
 #include "whynan/formats/onnx/onnx.h"
 #include "whynan/formats/onnx/schema.h"
 
@@ -23,10 +24,6 @@ struct Known {
 };
 using Scope = std::unordered_map<std::string_view, Known>;
 
-bool is_one_of(const Step& step, std::initializer_list<std::string_view> op_types) {
-  return std::find(op_types.begin(), op_types.end(), step.op_type) != op_types.end();
-}
-
 bool may_be_float(const graph::Type& type) {
   return type.kind == graph::Type::kUnknown || is_inexact(type.dtype);
 }
@@ -37,14 +34,14 @@ Known find(const Scope& scope, const Step& step, size_t input) {
 }
 
 Range range_after(const Scope& scope, const Step& step) {
-  if (is_one_of(step, {"Shape", "Size"})) return Range::kFixed;
+  if (is_one_of(step.op_type, {"Shape", "Size"})) return Range::kFixed;
   if (!step.bodies.empty() || step.op_type.starts_with("Random")) return Range::kWild;
   Range range = Range::kFixed;
   for (size_t input = 0; input < step.inputs.size(); ++input)
     range = std::max(range, find(scope, step, input).range);
   const bool stays_tame =
-      is_one_of(step, {"Add", "Cast", "Clip", "DequantizeLinear", "Expand", "Identity", "Max", "Min",
-                       "ReduceSum", "Reshape", "Squeeze", "Sub", "Unsqueeze"});
+      is_one_of(step.op_type, {"Add", "Cast", "Clip", "DequantizeLinear", "Expand", "Identity", "Max", "Min",
+                               "ReduceSum", "Reshape", "Squeeze", "Sub", "Unsqueeze"});
   return range == Range::kTame && !stays_tame ? Range::kWild : range;
 }
 
@@ -64,12 +61,12 @@ std::vector<size_t> sink_inputs(const Scope& scope, const Step& step) {
   if (step.op_type == "Div") return {1};
   if (step.op_type == "Pow" && first_float_in(find(scope, step, 1).tensor).value_or(0) < 0) return {0};
   if (step.op_type == "NonMaxSuppression") return {0, 1};
-  if (is_one_of(step, {"ArgMax", "ArgMin", "Bernoulli", "Hardmax", "LinearClassifier", "Multinomial",
-                       "Reciprocal", "SVMClassifier", "TopK"}))
+  if (is_one_of(step.op_type, {"ArgMax", "ArgMin", "Bernoulli", "Hardmax", "LinearClassifier", "Multinomial",
+                               "Reciprocal", "SVMClassifier", "TopK"}))
     return {0};
   // The CPU provider clips their gates, which turns NaN into a number.
-  if (is_one_of(step, {"GRU", "LSTM", "RNN"})) return {0};
-  if (!is_one_of(step, {"Cast", "CastLike"}) || step.output_types.empty()) return {};
+  if (is_one_of(step.op_type, {"GRU", "LSTM", "RNN"})) return {0};
+  if (!is_one_of(step.op_type, {"Cast", "CastLike"}) || step.output_types.empty()) return {};
   const DTypeKind kind = info(step.output_types[0].dtype).kind;
   if (kind == DTypeKind::kSigned || kind == DTypeKind::kUnsigned) return {0};
   return {};
@@ -113,10 +110,11 @@ class Surveyor {
   }
 
   void note_sinks(const Scope& scope, const Step& step, bool is_main) {
-    found_.is_random |= step.op_type.starts_with("Random") || is_one_of(step, {"Bernoulli", "Multinomial"});
+    found_.is_random |=
+        step.op_type.starts_with("Random") || is_one_of(step.op_type, {"Bernoulli", "Multinomial"});
     // A convolution is fused with its ReLU, which then skips NaN.
-    if (is_one_of(step, {"Conv", "DynamicQuantizeLinear", "GlobalMaxPool", "MaxPool", "IsInf", "IsNaN",
-                         "QuantizeLinear", "ReduceMax", "ReduceMin"}))
+    if (is_one_of(step.op_type, {"Conv", "DynamicQuantizeLinear", "GlobalMaxPool", "MaxPool", "IsInf",
+                                 "IsNaN", "QuantizeLinear", "ReduceMax", "ReduceMin"}))
       found_.has_fused_sinks |= find(scope, step, 0).range == Range::kWild;
     for (const size_t input : sink_inputs(scope, step)) {
       const Known operand = find(scope, step, input);

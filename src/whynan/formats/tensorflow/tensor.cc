@@ -108,14 +108,6 @@ void complete_numbers(Tensor& tensor, int64_t count, int64_t size) {
     values.append(values, length - size, count * size - std::ssize(values));
 }
 
-bool is_dense(const TensorView& view) {
-  int64_t stride = info(view.dtype).size;
-  for (size_t axis = view.strides.size(); axis-- > 0; stride *= view.shape[axis]) {
-    if (view.shape[axis] != 1 && view.strides[axis] != stride) return false;
-  }
-  return true;
-}
-
 }  // namespace
 
 bool has_data_type(DType dtype) {

@@ -6,6 +6,7 @@
 #include <cstring>
 
 #include "whynan/formats/tensorflow/tensor.h"
+#include "whynan/tensor/walk.h"
 
 namespace whynan::weights {
 namespace {
@@ -25,15 +26,6 @@ void swap_words(std::string& bytes, Swap swap) {
 
 void check_rank(size_t rank) {
   if (rank > kMostRank) throw Error(fmt::format("its shape is past the limit of {} axes", kMostRank));
-}
-
-bool is_dense(const Array& array) {
-  int64_t dense = info(array.dtype).size;
-  for (size_t axis = array.strides.size(); axis-- > 0;) {
-    if (array.shape[axis] != 1 && array.strides[axis] != dense) return false;
-    dense *= array.shape[axis];
-  }
-  return true;
 }
 
 class PieceCutter {
@@ -129,7 +121,7 @@ void read_array(const Array& array, const PieceHandler& handle) {
   BlobReader reader(array.blob);
   reader.skip(array.start);
   PieceCutter cutter(array, handle);
-  if (is_dense(array)) {
+  if (is_dense({nullptr, array.dtype, array.shape, array.strides})) {
     cutter.cut_dense(reader);
   } else {
     cutter.cut_strided(reader.take_any_amount(span_of(array)).data(), 0);

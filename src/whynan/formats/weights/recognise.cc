@@ -1,5 +1,6 @@
 #include "whynan/formats/weights/recognise.h"
 
+#include "whynan/base/words.h"
 #include "whynan/formats/weights/parsers.h"
 
 namespace whynan::weights {
@@ -37,8 +38,7 @@ std::string extension_of(const std::filesystem::path& path) {
   std::string extension = path.extension();
   if (extension == ".tar" && is_among(kTorchExtensions, path.stem().extension().native()))
     extension = path.stem().extension();
-  for (char& letter : extension) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return extension;
+  return lowered(extension);
 }
 
 Parser parser_by_name(const std::filesystem::path& path) {
