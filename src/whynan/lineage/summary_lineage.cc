@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "whynan/health/scan.h"
 #include "whynan/lineage/birth.h"
 #include "whynan/lineage/elements.h"
 #include "whynan/lineage/harm.h"
@@ -19,8 +20,9 @@ const SummarisedValue* divisor_of(const SummarisedOp& op) {
 }
 
 std::optional<bool> holds_zero(const SummarisedValue* value) {
-  if (value == nullptr || !value->health.knows(Health::kSignCounts)) return std::nullopt;
-  return value->health.zero > 0;
+  const Health health = value != nullptr ? value->summary() : Health{};
+  if (!health.knows(Health::kSignCounts)) return std::nullopt;
+  return health.zero > 0;
 }
 
 // Whether the op is a likelier source of the value than an input that nobody looked at.
@@ -55,8 +57,8 @@ ValueClass guess_class(const SummarisedOp& op, const SiteHints& hints) {
   return op.traits.is(kMoves | kCasts | kKeepsMasks) ? (origins[kNegInf] ? kNegInf : kPosInf) : kNan;
 }
 
-std::optional<double> element_of(const SummarisedValue& value, const Birth& birth, size_t position) {
-  const Health& health = value.health;
+std::optional<double> element_of(const SummarisedValue& value, const Health& health, const Birth& birth,
+                                 size_t position) {
   if (!value.elements.empty() && birth.detail == BirthDetail::kElement &&
       broadcasts_to(*value.shape, birth.shape)) {
     return value_at({value.elements.data(), value.dtype, *value.shape}, birth.shape, position);
@@ -82,8 +84,9 @@ Birth describe(const SummarisedOp& op, const SummarisedValue& output, ValueClass
     Evidence& evidence =
         birth.operands.emplace_back(Evidence{.dtype = output.dtype, .producer = input.producer});
     if (input.value == nullptr) continue;
-    evidence.health = input.value->health;
-    if (op.traits.is(kElementwise)) evidence.value = element_of(*input.value, birth, position);
+    evidence.health = input.value->summary();
+    if (op.traits.is(kElementwise))
+      evidence.value = element_of(*input.value, evidence.health, birth, position);
   }
   return birth;
 }
@@ -116,6 +119,10 @@ std::vector<uint32_t> masks_among(const SummarisedOp& op) {
 }
 
 }  // namespace
+
+Health SummarisedValue::summary() const {
+  return unsummarised != nullptr ? summarize({unsummarised, dtype, *shape}, {.threads = 1}) : health;
+}
 
 void absorb(Origins& origins, const Origins& more) {
   for (const ValueClass kind : kBadClasses) {

@@ -22,8 +22,11 @@ struct SummarisedValue {
   Health health;
   bool flagged = false;  // some element is not finite, and the record does not say how
   std::string elements;  // in row-major order, if they were recorded and are few
+  // All its elements, if `health` is only their check. Few healthy values are ever evidence.
+  const void* unsummarised = nullptr;
   Origins origins;
 
+  [[nodiscard]] Health summary() const;
   [[nodiscard]] bool is_bad() const { return flagged || health.has_non_finite(); }
 };
 

@@ -4,6 +4,7 @@
 
 #include "whynan/health/scan.h"
 #include "whynan/lineage/source_hints.h"
+#include "whynan/tensor/walk.h"
 
 namespace whynan::tfdbg {
 namespace {
@@ -14,17 +15,22 @@ constexpr size_t kMostDeadEnds = 256;
 
 }  // namespace
 
-Observation Observation::of_tensor(const tf::Tensor& tensor) {
+Observation Observation::of_tensor(const tf::Tensor& tensor, bool may_wait) {
   Observation observation{{tf::dtype_of(tensor.type), tensor.shape}};
   if (tensor.type == 0) observation.reading.shape.reset();
   if (!tensor.has_numbers()) return observation;
   observation.elements = tensor.view();
-  observation.reading.health = summarize(tensor.view(), {.threads = 1});
+  Health& health = observation.reading.health;
+  if (may_wait && tensor.borrowed != nullptr && is_dense(tensor.view())) {
+    health = check(tensor.view(), {.threads = 1});
+    if (!health.has_non_finite()) return observation;
+  }
+  health = summarize(tensor.view(), {.threads = 1});
   return observation;
 }
 
-void Observation::read(Mode mode, const tf::Tensor& tensor) {
-  if (mode == Mode::kFullTensor) return void(*this = of_tensor(tensor));
+void Observation::read(Mode mode, const tf::Tensor& tensor, bool may_wait) {
+  if (mode == Mode::kFullTensor) return void(*this = of_tensor(tensor, may_wait));
   elements.reset();
   read_v2_summary(mode, tensor, reading);
 }
@@ -34,6 +40,7 @@ void Observation::store_in(SummarisedValue& value) const {
   value.shape = reading.shape;
   value.health = reading.health;
   value.flagged = reading.flagged;
+  value.unsummarised = elements && reading.health.known == Health::kChecked ? elements->data : nullptr;
   value.elements.clear();
   if (elements && element_count(elements->shape) <= kMostBytesKept / info(elements->dtype).size) {
     std::string scratch;

@@ -20,9 +20,10 @@ struct Observation {
   Reading reading;
   std::optional<TensorView> elements;
 
-  static Observation of_tensor(const tf::Tensor& tensor);
+  // With `may_wait`, a healthy tensor that borrows its elements is only checked, so they have to last.
+  static Observation of_tensor(const tf::Tensor& tensor, bool may_wait = false);
   // Throws Error for a vector that is not of this mode.
-  void read(Mode mode, const tf::Tensor& tensor);
+  void read(Mode mode, const tf::Tensor& tensor, bool may_wait = false);
 
   // Reuses the memory of `value`, and leaves its origins alone.
   void store_in(SummarisedValue& value) const;

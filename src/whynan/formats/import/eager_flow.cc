@@ -9,10 +9,7 @@
 namespace whynan::tfdbg {
 namespace {
 
-constexpr size_t kLatestTensors = 1 << 15;
 constexpr size_t kMostBadTensors = 1 << 13;
-
-size_t place_of(int64_t id) { return static_cast<uint64_t>(id) % kLatestTensors; }
 
 template <class T>
 void prefetch(const T& object) {
@@ -23,7 +20,8 @@ void prefetch(const T& object) {
 }  // namespace
 
 const EagerFlow::Tensor* EagerFlow::find(int64_t id) const {
-  if (const auto bad = bad_.find(id); bad != bad_.end()) return &bad->second;
+  const auto bad = may_be_bad_[mark_of(id)] ? bad_.find(id) : bad_.end();
+  if (bad != bad_.end()) return &bad->second;
   return !latest_.empty() && latest_[place_of(id)].id == id ? &latest_[place_of(id)] : nullptr;
 }
 
@@ -44,7 +42,7 @@ Origins EagerFlow::origins_of_inputs(const BriefExecution& execution) const {
 }
 
 uint32_t EagerFlow::site_of(const BriefExecution& execution, const TfOp& op) {
-  const uint64_t seed = XXH3_64bits(execution.type.data(), execution.type.size());
+  const auto seed = reinterpret_cast<uintptr_t>(&op);  // there is one for each type
   uint32_t& site = sites_[XXH3_64bits(execution.location.data(), execution.location.size()) ^ seed];
   if (site != 0) return site;
   Stack stack = frames_.stack(frames_.find(execution.decode_frame_ids()));
@@ -108,7 +106,7 @@ void EagerFlow::judge_inputs(const BriefExecution& execution, const TfOp& op, co
     }
   }
   for (const int64_t id : execution.input_ids) {
-    const auto bad = bad_.find(id);
+    const auto bad = may_be_bad_[mark_of(id)] ? bad_.find(id) : bad_.end();
     if (bad == bad_.end()) continue;
     Tensor& tensor = bad->second;
     tensor.last_use = now.sequence;
@@ -155,11 +153,12 @@ void EagerFlow::note_aliases(const BriefExecution& execution, std::span<const In
     Tensor& last = bad_[last_bad_id_];
     last.may_be_result = false;
     bad_.try_emplace(execution.input_ids[index], last);
+    may_be_bad_.set(mark_of(execution.input_ids[index]));
     return;
   }
 }
 
-void EagerFlow::record(const BriefExecution& execution, const Inflow& inside) {
+void EagerFlow::record(const BriefExecution& execution, const TfOp& op, const Inflow& inside) {
   latest_.resize(kLatestTensors);
   for (const int64_t id : execution.output_ids) prefetch(latest_[place_of(id)]);
   // An output that was filtered out has no entry. Nothing says which it was, so it is taken to be the last.
@@ -168,10 +167,10 @@ void EagerFlow::record(const BriefExecution& execution, const Inflow& inside) {
   if (observations_.size() < count) observations_.resize(count);
   for (size_t slot = 0; slot < count; ++slot) {
     observations_[slot].read(execution.mode,
-                             slot < execution.tensors.size() ? execution.tensors[slot] : kNoEntry);
+                             slot < execution.tensors.size() ? execution.tensors[slot] : kNoEntry,
+                             !journal_.wants_events());
   }
 
-  const TfOp& op = journal_.op(execution.type);
   uint32_t site = site_of(execution, op);
   const Phase phase = journal_.journal().site(site).phase;
   count_step(execution, op, phase);
@@ -234,6 +233,7 @@ void EagerFlow::record(const BriefExecution& execution, const Inflow& inside) {
     }
     if (tensor.may_be_result && phase == Phase::kForward) loss_candidate_ = id;
     bad_[last_bad_id_ = id] = std::move(tensor);
+    may_be_bad_.set(mark_of(id));
   }
   if (bad_.size() > kMostBadTensors) forget_old_tensors();
 }
@@ -250,6 +250,8 @@ void EagerFlow::forget_old_tensors() {
   std::sort(by_age.begin(), by_age.end());
   by_age.resize(bad_.size() > kMostBadTensors ? bad_.size() / 2 : bad_.size());
   for (const auto& [last_use, id] : by_age) retire(bad_.extract(id).mapped());
+  may_be_bad_.reset();
+  for (const auto& [id, tensor] : bad_) may_be_bad_.set(mark_of(id));
 }
 
 void EagerFlow::finish() {

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <bitset>
+
 #include "whynan/formats/import/dump_journal.h"
 #include "whynan/formats/import/frames.h"
 
@@ -12,7 +14,7 @@ class EagerFlow {
 
   [[nodiscard]] Origins origins_of_inputs(const BriefExecution& execution) const;
   // For a call of a function, `inside` is what its ops may have returned. Throws Error for a bad summary.
-  void record(const BriefExecution& execution, const Inflow& inside);
+  void record(const BriefExecution& execution, const TfOp& op, const Inflow& inside);
   // What no op went on to use was a result.
   void finish();
 
@@ -29,6 +31,11 @@ class EagerFlow {
     std::array<int64_t, 2> made_from{-1, -1};
   };
 
+  static constexpr size_t kLatestTensors = 1 << 15;
+  static constexpr size_t kMarks = 1 << 18;
+
+  static size_t place_of(int64_t id) { return static_cast<uint64_t>(id) % kLatestTensors; }
+  static size_t mark_of(int64_t id) { return static_cast<uint64_t>(id) % kMarks; }
   [[nodiscard]] const Tensor* find(int64_t id) const;
   [[nodiscard]] Origins passed_by_identity(int64_t id, bool in_update) const;
   uint32_t site_of(const BriefExecution& execution, const TfOp& op);
@@ -46,6 +53,7 @@ class EagerFlow {
   std::map<std::pair<uint32_t, uint32_t>, uint32_t> derivative_sites_;
   std::vector<Tensor> latest_;               // by the low bits of the id
   std::unordered_map<int64_t, Tensor> bad_;  // these are kept for longer
+  std::bitset<kMarks> may_be_bad_;           // spares most ids a lookup in `bad_`, which misses the cache
   std::vector<Observation> observations_;    // these two only lend their memory to each record
   std::vector<Tensor> outputs_;
   int64_t last_bad_id_ = -1;

@@ -41,19 +41,21 @@ class V2Import {
     if (has_execution) look_for_dropped_executions();
     for (bool has_trace = records_.next(trace_); (has_trace || has_execution) && !journal_.is_stopped();) {
       // An execution is written after the traces of the function that it calls.
-      if (has_execution) flow_.begin_call(eager_.origins_of_inputs(execution_));
-      for (; has_trace && (!has_execution || trace_.wall_time <= execution_.wall_time) &&
-             !journal_.is_stopped();
-           has_trace = records_.next(trace_)) {
+      const auto trace_is_next = [&] {
+        return has_trace && (!has_execution || trace_.wall_time <= execution_.wall_time);
+      };
+      const TfOp* const op = has_execution ? &journal_.op(execution_.type) : nullptr;
+      if (op != nullptr && (op->kind == TfOp::kCalls || trace_is_next()))
+        flow_.begin_call(eager_.origins_of_inputs(execution_));
+      for (; trace_is_next() && !journal_.is_stopped(); has_trace = records_.next(trace_)) {
         add_trace();
         steps.traces.add(journal_.step);
       }
-      if (!has_execution) break;
+      if (op == nullptr) break;
       const std::optional<int64_t> step_of_call = journal_.step;
-      const TfOp& op = journal_.op(execution_.type);
-      add_execution(op);
+      add_execution(*op);
       // A call ends its step, whereas the first eager op after an update begins the next.
-      steps.executions.add(op.kind == TfOp::kCalls ? step_of_call : journal_.step);
+      steps.executions.add(op->kind == TfOp::kCalls ? step_of_call : journal_.step);
       has_execution = records_.next(execution_);
     }
     finish(damage);
@@ -123,7 +125,7 @@ class V2Import {
   }
 
   void add_trace() try {
-    seen_.read(trace_.mode, trace_.tensor);
+    seen_.read(trace_.mode, trace_.tensor, !journal_.wants_events());
     Function& graph = function(trace_.graph_id);
     Node& node = flow_.node(graph, trace_.op_name);
     if (graph.updates_weights && graph.outer != nullptr && trace_.slot == 0) {
@@ -140,8 +142,9 @@ class V2Import {
   void add_execution(const TfOp& op) try {
     if (op.kind != TfOp::kCalls) {
       const bool reads_data = op.kind == TfOp::kFeeds;
-      return eager_.record(execution_, {.possible = reads_data ? journal_.in_data_sets : Origins{},
-                                        .doubt = reads_data ? Inflow::kFromOutside : Inflow::kNone});
+      return eager_.record(execution_, op,
+                           {.possible = reads_data ? journal_.in_data_sets : Origins{},
+                            .doubt = reads_data ? Inflow::kFromOutside : Inflow::kNone});
     }
     const bool has_values = std::any_of(execution_.tensors.begin(), execution_.tensors.end(),
                                         [](const tf::Tensor& tensor) { return tensor.type != 0; });
@@ -154,9 +157,10 @@ class V2Import {
       journal_.lost_records = true;
     }
     const Origins results = flow_.end_call();
-    eager_.record(execution_, {.possible = results,
-                               .doubt = is_dropped || journal_.lost_records ? Inflow::kUnrecorded
-                                                                            : Inflow::kFromOutside});
+    eager_.record(
+        execution_, op,
+        {.possible = results,
+         .doubt = is_dropped || journal_.lost_records ? Inflow::kUnrecorded : Inflow::kFromOutside});
     stepping_ = nullptr;
     if (training_functions_.contains(function_called(execution_.type))) next_step();
   } catch (const Error& error) {
