@@ -7,7 +7,6 @@
 #include <cmath>
 
 #include "whynan/analysis/phrases.h"
-#include "whynan/analysis/source_text.h"
 #include "whynan/lineage/op_table.h"
 #include "whynan/trace/compiled_call.h"
 
@@ -385,74 +384,6 @@ Cause cause_of_birth(const Case& found) {
 }
 
 }  // namespace
-
-bool Case::op_is(std::initializer_list<std::string_view> names) const {
-  return std::find(names.begin(), names.end(), site().op) != names.end();
-}
-
-std::optional<double> Case::operand(size_t index) const {
-  return index < birth.operands.size() ? birth.operands[index].value : std::nullopt;
-}
-
-std::string Case::value() const {
-  return birth.detail == BirthDetail::kFlag ? "NaN or an infinity" : number(birth.value);
-}
-
-std::string Case::at_least(std::string_view x, std::string_view least) const {
-  switch (stack().runtime) {
-    case Runtime::kTensorFlow:
-      return format("tf.maximum({}, {})", x, least);
-    case Runtime::kJax:
-      return format("jnp.maximum({}, {})", x, least);
-    case Runtime::kOnnx:
-      return format("Max({}, {})", x, least);
-    default:
-      return format("{}.clamp_min({})", x, least);
-  }
-}
-
-std::string_view Case::producer(size_t index) const {
-  if (index >= birth.operands.size()) return "";
-  return journal.site(birth.operands[index].producer).op;
-}
-
-std::string_view Case::tiny() const { return birth.dtype == DType::kFloat16 ? "1e-4" : "1e-12"; }
-
-std::string_view Case::margin() const {
-  return birth.dtype == DType::kFloat16 ? "1e-3" : birth.dtype == DType::kBFloat16 ? "1e-2" : "1e-6";
-}
-
-std::string Case::element(std::string_view otherwise) const {
-  const std::string name = variable("");
-  if (birth.detail != BirthDetail::kElement) {
-    if (name.empty() && otherwise == "element") return "a value";
-    return format("a value of {}", name.empty() ? otherwise : name);
-  }
-  // A broadcast operand has indices of its own.
-  const auto is_broadcast = [&](const Evidence& operand) {
-    return operand.health.knows(Health::kCount) && operand.health.count != element_count(birth.shape);
-  };
-  if (std::any_of(birth.operands.begin(), birth.operands.end(), is_broadcast) && !birth.index.empty()) {
-    return format("{}, for element {},", !name.empty() ? name : otherwise, subscript(birth.index));
-  }
-  if (!name.empty()) return name + subscript(birth.index);
-  if (otherwise == "element") return birth.index.empty() ? "the value" : "element " + subscript(birth.index);
-  return format("{}{}{}", otherwise, birth.index.empty() ? "" : " at ", subscript(birth.index));
-}
-
-std::string Case::variable(std::string_view otherwise) const {
-  const std::vector<Frame>& frames = stack().frames;
-  // The line that runs an ONNX model does not spell its nodes.
-  const bool has_source = !frames.empty() && !frames[0].library && stack().runtime != Runtime::kOnnx;
-  const std::string name = has_source ? operand_name(frames[0].source, site().op) : "";
-  return name.empty() ? std::string(otherwise) : name;
-}
-
-std::string Case::share() const {
-  const int64_t elements = element_count(birth.shape);
-  if (elements <= 1 || birth.count == 0) return "";
-  return format(" ({} of {} elements)", grouped(std::min(birth.count, elements)), grouped(elements));
-}
 
 Cause cause_of(const Case& found) {
   if (found.birth.kind == BirthKind::kUnrecorded) return from_unrecorded_op(found);
