@@ -157,9 +157,14 @@ CoreMetadata decode_metadata(const std::string& text, int64_t time) try {
   // An ordered object copies its values as it grows, which overflows the stack on deep nesting.
   const auto json = nlohmann::json::parse(text);
   const auto names = [&](const char* key) { return json.value(key, std::vector<std::string>{}); };
-  return {json.value("global_step", int64_t{-1}),
-          json.value("session_run_index", int64_t{0}),
-          json.value("executor_step_index", int64_t{0}),
+  const auto integer = [&](const char* key, int64_t absent) {
+    if (json.contains(key) && !json[key].is_number_integer())
+      throw Error(fmt::format("the run's {} is not an integer", key));
+    return json.value(key, absent);
+  };
+  return {integer("global_step", -1),
+          integer("session_run_index", 0),
+          integer("executor_step_index", 0),
           names("input_names"),
           names("output_names"),
           names("target_nodes"),
