@@ -13,7 +13,7 @@ namespace whynan {
 namespace {
 
 // A larger count comes from a damaged trace.
-constexpr int64_t kMostRanks = int64_t{1} << 22U;
+constexpr int64_t kMostRanks = int64_t{1} << 20U;
 
 void add_gap(std::vector<Gap>& gaps, const Gap& gap) {
   const auto same =

@@ -119,6 +119,20 @@ void expect(const pbf_reader& in, pbf_wire_type type) {
   if (in.wire_type() != type) throw Error(fmt::format("field {} has the wrong type", in.tag()));
 }
 
+// Its users index by its buckets, and add its counts up.
+void expect_sound(const Histogram& histogram) {
+  constexpr int64_t kMostValues = int64_t{1} << 40U;
+  bool is_sound = histogram.buckets.size() == histogram.counts.size() && histogram.left_out >= 0 &&
+                  histogram.left_out <= kMostValues;
+  for (size_t index = 0; is_sound && index < histogram.buckets.size(); ++index) {
+    const int64_t bucket = histogram.buckets[index];
+    const int64_t count = histogram.counts[index];
+    is_sound = bucket > (index == 0 ? -1 : histogram.buckets[index - 1]) &&
+               bucket < std::ssize(bucket_limits()) && count >= 0 && count <= kMostValues;
+  }
+  if (!is_sound) throw Error("a histogram has impossible buckets");
+}
+
 template <class T>
 void read(pbf_reader& in, T& value) {
   if constexpr (Integer<T>) {
@@ -148,6 +162,7 @@ void read(pbf_reader& in, T& value) {
         if (number == field) read(inner, member);
       });
     }
+    if constexpr (std::is_same_v<T, Histogram>) expect_sound(value);
   } else {
     read(in, value.emplace_back());
   }

@@ -60,6 +60,15 @@ std::string shown(const T& value) {
   }
 }
 
+// Others are refused.
+inline void make_sound(Histogram& histogram) {
+  histogram.counts.resize(histogram.buckets.size());
+  int64_t last = -1;
+  for (int64_t& bucket : histogram.buckets) last = bucket = last + 1 + (bucket & 0xFF);
+  for (int64_t& count : histogram.counts) count &= UINT32_MAX;
+  histogram.left_out &= UINT32_MAX;
+}
+
 template <class T>
 void randomize(T& value, Random& random) {
   // Varints of every length, and many zeros, which are left out of a message.
@@ -78,6 +87,7 @@ void randomize(T& value, Random& random) {
       if (bits != 0) value.emplace();
     }
     for_each_part(value, [&](auto& part) { randomize(part, random); });
+    if constexpr (std::is_same_v<T, Histogram>) make_sound(value);
   }
 }
 
