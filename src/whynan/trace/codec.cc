@@ -119,6 +119,12 @@ void expect(const pbf_reader& in, pbf_wire_type type) {
   if (in.wire_type() != type) throw Error(fmt::format("field {} has the wrong type", in.tag()));
 }
 
+// So that steps and counts can be added and subtracted.
+void expect_sound(int64_t number) {
+  constexpr int64_t kMost = int64_t{1} << 61U;
+  if (number < -kMost || number > kMost) throw Error("a step or a count is impossibly large");
+}
+
 // Its users index by its buckets, and add its counts up.
 void expect_sound(const Histogram& histogram) {
   constexpr int64_t kMostValues = int64_t{1} << 40U;
@@ -138,6 +144,7 @@ void read(pbf_reader& in, T& value) {
   if constexpr (Integer<T>) {
     expect(in, pbf_wire_type::varint);
     value = static_cast<T>(in.get_uint64());
+    if constexpr (std::is_same_v<T, int64_t>) expect_sound(value);
   } else if constexpr (std::is_same_v<T, double>) {
     expect(in, pbf_wire_type::fixed64);
     value = in.get_double();
