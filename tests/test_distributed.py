@@ -290,6 +290,18 @@ def test_spawned_ranks_by_command(path, label):
     assert (outcome.report["findings"][0]["rank"], outcome.report["cut_short"]) == (1, None)
 
 
+def test_a_rank_is_not_left_in_the_environment():
+    path = script("""
+        import os, whynan, torch.distributed as dist
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        before = dict(os.environ)
+        with whynan.watch():
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        print([name for name in os.environ if name.startswith("WHYNAN") and name not in before])
+        """)
+    assert watch(path, None, framework="distributed")["stdout"] == "[]\n"
+
+
 def test_a_killed_rank_loses_no_other_ranks_trace():
     path = script("""
         import os, time, torch.distributed as dist

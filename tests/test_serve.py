@@ -106,7 +106,7 @@ def test_it_outlives_a_client_that_is_killed_at_a_breakpoint(server):
 
 NONSENSE = {
     "malformed": [b"\xff\xff\xff"],
-    "not the JSON": [metadata_event(b'{"global_step": ' + b"[" * 200_000 + b"]" * 200_000 + b', "a": 1}')],
+    "not the JSON": [metadata_event(b'{"input_names": ' + b"[" * 200_000 + b"]" * 200_000 + b', "a": 1}')],
     "not a watch key": [tensor_event(b"\xff\xfe")],
     "wrong length": [tensor_event(content=b"123")],
     "index 5 among 2": [tensor_event(numChunks=2, chunkIndex=5)],

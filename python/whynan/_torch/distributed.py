@@ -15,6 +15,8 @@ from whynan._torch.capture import Capture
 def follow_rank(patches: Patches) -> None:
     if not torch.distributed.is_available():
         return
+    if "WHYNAN_RANK" not in os.environ:
+        patches.callback(os.environ.pop, "WHYNAN_RANK", None)
     patches.precede(torch.distributed.distributed_c10d, "_update_default_pg", _join)
     _join(torch.distributed.group.WORLD)
 
