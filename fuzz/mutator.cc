@@ -89,9 +89,10 @@ class Mutator {
   bool rearranged(std::vector<Item>& items) {
     if (!one_in(8)) return false;
     const auto chosen = items.begin() + static_cast<ptrdiff_t>(below(items.size()));
-    const Item item = *chosen;
+    Item item = *chosen;
     if (!one_in(3)) items.erase(chosen);
-    if (!one_in(3)) items.insert(items.begin() + static_cast<ptrdiff_t>(below(items.size() + 1)), item);
+    if (!one_in(3))
+      items.insert(items.begin() + static_cast<ptrdiff_t>(below(items.size() + 1)), std::move(item));
     return true;
   }
 
