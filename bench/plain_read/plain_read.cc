@@ -1,5 +1,7 @@
-// The baseline of bench/kernels.py: reads memory with the widest vectors and does nothing else.
+// The baseline of bench/health.py: reads memory with the widest vectors and does nothing else.
 
+// It is built for one processor. Highway 1.0.3 cannot also dispatch when that one has the newer AVX-512.
+#define HWY_COMPILE_ONLY_STATIC
 #include <hwy/highway.h>
 
 #include <array>

@@ -1,0 +1,3 @@
+add_subdirectory(many_ranks)
+add_subdirectory(plain_read)
+add_custom_target(whynan_benchmarks DEPENDS many_ranks plain_read)
