@@ -1,15 +1,18 @@
 #include "whynan/cli/child.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
-#include <spawn.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 #include "whynan/base/error.h"
+#include "whynan/cli/signal_witness.h"
 
 namespace whynan::cli {
 namespace {
@@ -22,6 +25,88 @@ std::vector<char*> argv_of(const std::vector<std::string>& command) {
   return arguments;
 }
 
+Error cannot_run(const std::string& program, int error) {
+  return Error(fmt::format("{}: cannot be run: {}", program, std::strerror(error)));
+}
+
+// Blocks every signal, so that the launcher can take them one by one.
+class BlockedSignals {
+ public:
+  // If SIGCHLD were ignored, the child's status would be lost.
+  BlockedSignals() : on_child_(std::signal(SIGCHLD, SIG_DFL)) {
+    sigfillset(&all_);
+    sigprocmask(SIG_BLOCK, &all_, &original_);
+  }
+  BlockedSignals(const BlockedSignals&) = delete;
+  BlockedSignals& operator=(const BlockedSignals&) = delete;
+  ~BlockedSignals() {
+    // What is still pending was meant for the child; a new signal may stop the analysis.
+    for (const timespec none{}; sigtimedwait(&all_, nullptr, &none) > 0;) continue;
+    restore();
+  }
+
+  void restore() const {
+    std::signal(SIGCHLD, on_child_);
+    sigprocmask(SIG_SETMASK, &original_, nullptr);
+  }
+  [[nodiscard]] siginfo_t next() const {
+    siginfo_t received{};
+    while (sigwaitinfo(&all_, &received) < 0) continue;
+    return received;
+  }
+
+ private:
+  sighandler_t on_child_;
+  sigset_t all_{};
+  sigset_t original_{};
+};
+
+pid_t start_child(const std::vector<std::string>& command, const BlockedSignals& signals) {
+  const std::vector<char*> arguments = argv_of(command);
+  const pid_t launcher = getpid();
+  std::array<int, 2> failure{};  // exec closes it, or else the child writes its errno there
+  if (pipe2(failure.data(), O_CLOEXEC) != 0) throw cannot_run(command[0], errno);
+  const pid_t child = fork();
+  if (child == 0) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);  // the one way to pass on SIGKILL
+    if (getppid() != launcher) _exit(1);
+    signals.restore();
+    execvp(arguments[0], arguments.data());
+    const int error = errno;
+    _exit(write(failure[1], &error, sizeof error) < 0 ? 2 : 1);
+  }
+  int error = errno;
+  close(failure[1]);
+  const bool has_failed = child < 0 || read(failure[0], &error, sizeof error) > 0;
+  close(failure[0]);
+  if (has_failed) throw cannot_run(command[0], error);
+  return child;
+}
+
+void pass_on(const siginfo_t& received, pid_t child, SignalWitness& witness) {
+  if (!witness.also_got(received)) {
+    // A program that signals its parent means the process that started us.
+    const pid_t receiver = received.si_pid == child ? getppid() : child;
+    if (receiver > 0) kill(receiver, received.si_signo);
+  } else if (getpgrp() == getpid() && getpgid(child) == child) {
+    // Unwatched, the program would have led this group, and asking for one of its own would change nothing.
+    killpg(child, received.si_signo);
+  }
+}
+
+void take_default_action(int signal) {
+  sigset_t one;
+  sigset_t before;
+  sigemptyset(&one);
+  sigaddset(&one, signal);
+  std::signal(signal, SIG_DFL);
+  sigprocmask(SIG_UNBLOCK, &one, &before);
+  raise(signal);
+  sigprocmask(SIG_SETMASK, &before, nullptr);
+}
+
+bool is_stop_request(int signal) { return signal == SIGTSTP || signal == SIGTTIN || signal == SIGTTOU; }
+
 }  // namespace
 
 std::string from_launcher(const char* name) {
@@ -32,36 +117,33 @@ std::string from_launcher(const char* name) {
 }
 
 Ending run_child(const std::vector<std::string>& command) {
-  const std::vector<char*> arguments = argv_of(command);
-  sigset_t awaited;
-  sigset_t original;
-  sigemptyset(&awaited);
-  for (const int number : {SIGCHLD, SIGINT, SIGQUIT, SIGTERM, SIGHUP, SIGUSR1, SIGUSR2})
-    sigaddset(&awaited, number);
-  std::signal(SIGCHLD, SIG_DFL);  // if it were ignored, the child's status would be lost
-  sigprocmask(SIG_BLOCK, &awaited, &original);
-
-  posix_spawnattr_t attributes;
-  posix_spawnattr_init(&attributes);
-  posix_spawnattr_setsigmask(&attributes, &original);
-  posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
-  pid_t child = 0;
-  const int error = posix_spawnp(&child, arguments[0], nullptr, &attributes, arguments.data(), environ);
-  posix_spawnattr_destroy(&attributes);
-  if (error != 0) throw Error(fmt::format("{}: cannot be run: {}", command[0], std::strerror(error)));
-
-  int status = 0;
-  while (waitpid(child, &status, WNOHANG) != child) {
-    siginfo_t received{};
-    const int number = sigwaitinfo(&awaited, &received);
-    // The terminal signals its whole group, so the child has that one already.
-    if (number > 0 && number != SIGCHLD && received.si_code != SI_KERNEL) kill(child, number);
+  const BlockedSignals signals;
+  SignalWitness witness(command);
+  const pid_t child = start_child(command, signals);
+  bool is_stopped = false;
+  int stop_request = 0;
+  while (true) {
+    for (int status = 0; waitpid(child, &status, WNOHANG | WUNTRACED | WCONTINUED) == child;) {
+      if (WIFEXITED(status)) return {WEXITSTATUS(status)};
+      if (WIFSIGNALED(status)) return {128 + WTERMSIG(status), WTERMSIG(status)};
+      is_stopped = WIFSTOPPED(status);
+    }
+    // The shell waits for us to stop, which we do only if the program does.
+    if (is_stopped && stop_request != 0) take_default_action(std::exchange(stop_request, 0));
+    const siginfo_t received = signals.next();
+    if (received.si_signo == SIGCHLD) continue;
+    if (is_stop_request(received.si_signo)) stop_request = received.si_signo;
+    if (received.si_signo == SIGCONT) stop_request = 0;
+    pass_on(received, child, witness);
   }
-  // What is still pending was meant for the child; a new signal may stop the analysis.
-  for (const timespec none{}; sigtimedwait(&awaited, nullptr, &none) > 0;) {
+}
+
+int end_like(const Ending& ending) {
+  if (ending.signal != 0) {
+    prctl(PR_SET_DUMPABLE, 0);  // or our core file would replace the program's
+    take_default_action(ending.signal);
   }
-  sigprocmask(SIG_SETMASK, &original, nullptr);
-  return WIFSIGNALED(status) ? Ending{128 + WTERMSIG(status), WTERMSIG(status)} : Ending{WEXITSTATUS(status)};
+  return ending.status;
 }
 
 void become_python(const std::string& module, std::vector<std::string> arguments) {
@@ -73,7 +155,7 @@ void become_python(const std::string& module, std::vector<std::string> arguments
       module);
   arguments.insert(arguments.begin(), {python, "-c", program});
   execv(python.c_str(), argv_of(arguments).data());
-  throw Error(fmt::format("{}: cannot be run: {}", python, std::strerror(errno)));
+  throw cannot_run(python, errno);
 }
 
 }  // namespace whynan::cli

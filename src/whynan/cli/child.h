@@ -13,9 +13,13 @@ struct Ending {
 // WHYNAN_PYTHON or WHYNAN_PACKAGE, which the package's command sets. Throws Error without it.
 std::string from_launcher(const char* name);
 
-// Runs a program on our terminal and waits for it. We outlive Ctrl-C, and pass on the signals that were sent
-// to us alone. Throws Error if it cannot be started.
+// Runs a program on our terminal and waits for it. It gets each signal once, whether that was sent to us or
+// to the whole job, and it dies if we are killed. Throws Error if it cannot be started.
 Ending run_child(const std::vector<std::string>& command);
+
+// Dies of the signal that ended the program, or else returns its status. A shell stops a loop at Ctrl-C only
+// if the command died of it.
+int end_like(const Ending& ending);
 
 // Turns this process into the launcher's interpreter, which exits with `module`'s `main(*arguments)`. Throws
 // Error if it cannot be started.

@@ -103,7 +103,7 @@ int run(RunOptions options) {
   add_notes(trace);
   const Report report = analyse(trace);
   const int status = deliver(report, options.output, stderr);
-  return report.verdict != Verdict::kFault && ending.status != 0 ? ending.status : status;
+  return report.verdict != Verdict::kFault && ending.status != 0 ? end_like(ending) : status;
 }
 
 }  // namespace whynan::cli
