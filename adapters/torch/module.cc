@@ -45,8 +45,9 @@ void share_thread_pool() {
 PyObject* attach(PyObject* /*module*/, PyObject* arguments) {
   PyObject* capsule = nullptr;
   PythonCallbacks callbacks;
-  if (PyArg_ParseTuple(arguments, "OOOOO", &capsule, &callbacks.plan_for, &callbacks.stack_id,
-                       &callbacks.set_eval_frame, &callbacks.module_call_code) == 0) {
+  if (PyArg_ParseTuple(arguments, "OOOOOO", &capsule, &callbacks.plan_for, &callbacks.stack_id,
+                       &callbacks.is_interruption, &callbacks.set_eval_frame,
+                       &callbacks.module_call_code) == 0) {
     return nullptr;
   }
   api = static_cast<const WhynanApi*>(PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule)));

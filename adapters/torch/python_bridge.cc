@@ -24,6 +24,22 @@ PythonCallbacks callbacks;
 
 using Owned = std::unique_ptr<PyObject, decltype([](PyObject* object) { Py_DECREF(object); })>;
 
+// Clears a callback's error. If that was Ctrl-C or came from another thread, this gives its class: it belongs
+// to the program, which gets it after the op.
+Owned take_interruption() {
+  if (PyErr_Occurred() == nullptr) return nullptr;
+  PyObject* type = nullptr;
+  PyObject* value = nullptr;
+  PyObject* traceback = nullptr;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyErr_NormalizeException(&type, &value, &traceback);
+  if (const Owned frames(traceback); frames) PyException_SetTraceback(value, traceback);
+  Owned kind(type);
+  const Owned answer(PyObject_CallOneArg(callbacks.is_interruption, Owned(value).get()));
+  PyErr_Clear();
+  return answer.get() == Py_True ? std::move(kind) : nullptr;
+}
+
 // Holds the GIL, and keeps torch.compile from tracing our callbacks.
 class PythonScope {
  public:
@@ -32,14 +48,10 @@ class PythonScope {
   PythonScope(const PythonScope&) = delete;
   PythonScope& operator=(const PythonScope&) = delete;
   ~PythonScope() {
-    // Ctrl-C may be raised inside a callback. It belongs to the program, which gets it after the op.
-    const Owned raised(Py_XNewRef(PyErr_Occurred()));
-    PyErr_Clear();
+    const Owned interruption = take_interruption();
     if (tracer_) Owned(PyObject_CallOneArg(callbacks.set_eval_frame, tracer_.get())).reset();
     tracer_.reset();
-    if (raised && PyErr_GivenExceptionMatches(raised.get(), PyExc_Exception) == 0) {
-      PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), raised.get());
-    }
+    if (interruption) PyThreadState_SetAsyncExc(PyThread_get_thread_ident(), interruption.get());
   }
 
  private:

@@ -34,6 +34,7 @@ struct OpPlan {
 struct PythonCallbacks {
   PyObject* plan_for = nullptr;
   PyObject* stack_id = nullptr;
+  PyObject* is_interruption = nullptr;
   PyObject* set_eval_frame = nullptr;
   PyObject* module_call_code = nullptr;  // its frames hold the running module as their first local
 };

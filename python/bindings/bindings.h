@@ -31,6 +31,7 @@ void bind_inspect(nanobind::module_& module);
 void bind_tables(nanobind::module_& module);
 void bind_tensorflow(nanobind::module_& module);
 void bind_onnx(nanobind::module_& module);
+void bind_proxies(nanobind::module_& module);
 void bind_values(nanobind::module_& module);
 void bind_xla(nanobind::module_& module);
 

@@ -185,7 +185,8 @@ Settings settings_for(const std::map<std::string, std::string>& given,
 void bind_settings(nb::module_& module) {
   nb::class_<Settings>(module, "Settings")
       .def(nb::new_(&settings_for), nb::arg("given"), nb::arg("folder").none())
-      .def_static("of_run", [] { return settings_from(choices_of_parent()); })
+      .def_static("of_run",
+                  [](const Choices& environment) { return settings_from(choices_of_parent(environment)); })
       .def_ro("level", &Settings::level)
       .def_ro("stop_on_fault", &Settings::stop_on_fault);
 }

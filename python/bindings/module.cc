@@ -4,6 +4,7 @@ NB_MODULE(_core, module) {
   // Hooks hold our objects until the process ends.
   nanobind::set_leak_warnings(false);
   module.attr("version") = WHYNAN_VERSION;
+  whynan::python::bind_proxies(module);
   whynan::python::bind_graph(module);
   whynan::python::bind_health(module);
   whynan::python::bind_capture(module);

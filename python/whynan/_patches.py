@@ -1,22 +1,47 @@
-"""Changes to other packages that can all be undone."""
+"""Hooks in other packages, which the program cannot notice and which can all be undone.
+
+Code that the program calls without knowing it is wrapped in `as_whynan`: it is then hidden from debuggers,
+and the program's signal handlers wait until it returns. Where it calls the program's or a framework's code
+for the program, it wraps that in `as_program`, which also takes our frames off the stack and out of
+tracebacks. `Patches` and `guest` do both for you. python/bindings/proxies.cc has the mechanism.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import dis
 import functools
+import importlib
 from collections.abc import Callable
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
-from whynan._core import recorder
+from whynan import _core
+from whynan._core import as_program, as_whynan, recorder
+
+__all__ = ["Patches", "as_program", "as_whynan", "guest", "is_interruption"]
 
 
 class Patches(contextlib.ExitStack):
     def replace(self, owner: Any, name: str, make: Callable[[Any], Any]) -> None:
-        """Replaces `owner.name` by `make(original)`."""
+        """Replaces `owner.name` by `make(original)`. The result looks, compares and pickles as before."""
         original = getattr(owner, name)
-        inherited = name not in vars(owner)
-        setattr(owner, name, functools.wraps(original)(make(original)))
-        self.callback(delattr, owner, name) if inherited else self.callback(setattr, owner, name, original)
+        own = vars(owner).get(name)
+        # The names show in the error for a call with wrong arguments.
+        hook = functools.update_wrapper(
+            make(as_program(original)), original, ("__name__", "__qualname__"), ()
+        )
+        is_module = isinstance(owner, ModuleType)
+        pickled = getattr, (_PickledModule(owner.__name__) if is_module else owner, name)
+        binds = not (is_module and isinstance(original, BuiltinFunctionType))
+        proxy = _core.in_place_of(original, hook, pickled, binds)
+        setattr(owner, name, proxy)
+
+        @self.callback
+        def undo() -> None:
+            # If the program has put a patch of its own over ours, that one stays.
+            if vars(owner).get(name) is proxy:
+                delattr(owner, name) if own is None else setattr(owner, name, own)
 
     def precede(self, owner: Any, name: str, hook: Callable[..., None]) -> None:
         """Calls `hook` with the arguments of each call of `owner.name`, before it."""
@@ -46,9 +71,32 @@ class Patches(contextlib.ExitStack):
         self.replace(owner, name, make)
 
 
+class _PickledModule:
+    """Unpickles as the module, in a process that need not have whynan."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return importlib.import_module, (self._name,)
+
+
 def is_traced() -> bool:
     """Whether a compiler is reading the caller, and not running it. An adapter puts its own test here."""
     return False
+
+
+def is_interruption(error: BaseException) -> bool:
+    """Whether a signal handler or another thread raised it, so that it belongs to the program."""
+    if not isinstance(error, Exception) or _core.is_from_handler(error):
+        return True
+    # Another thread can only name a class, and the error appears where nothing raises one.
+    last = error.__traceback__
+    if error.args or last is None or isinstance(error, MemoryError | StopIteration):
+        return False
+    while last.tb_next is not None:
+        last = last.tb_next
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] != "RAISE_VARARGS"
 
 
 def guest(hook: Callable[..., object]) -> Callable[..., None]:
@@ -60,6 +108,8 @@ def guest(hook: Callable[..., object]) -> Callable[..., None]:
         try:
             hook(*args, **kwargs)
         except Exception as error:
+            if is_interruption(error):
+                raise
             recorder.unwatched(f"a hook of whynan's failed: {type(error).__name__}: {error!s:.200}", True)
 
-    return guarded
+    return as_whynan(guarded)

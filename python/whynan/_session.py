@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import functools
 import importlib
 import os
@@ -11,10 +10,10 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from whynan import _core, _numpy
+from whynan import _core, _numpy, _signals
 from whynan._core import recorder
-from whynan._imports import when_imported
-from whynan._patches import Patches, guest
+from whynan._imports import hide_finder, when_imported
+from whynan._patches import Patches, as_whynan, guest, is_interruption
 from whynan._stacks import is_library, outside_frames
 
 # Each framework's module, its name, and the package here that attaches to it.
@@ -46,6 +45,7 @@ class Session:
         current = self
         self._start()
         _core.values.clear()
+        _signals.defer_handlers(self.patches)
         self.patches.precede(threading.Thread, "_bootstrap_inner", self.enter_thread)
         # This is how multiprocessing's children leave.
         self.patches.precede(os, "_exit", lambda *_, **__: self.end())
@@ -53,6 +53,7 @@ class Session:
         for module, name, adapter in _FRAMEWORKS:
             self.on_import(module, functools.partial(self._attach, module, name, adapter))
 
+    @as_whynan
     def end(self) -> None:
         global current
         if current is self:
@@ -96,6 +97,8 @@ class Session:
             self.patches.close()
             self.patches = patches
             self.thread_hooks, self.settle_hooks = hooks
+            if is_interruption(error):
+                raise
             version = getattr(sys.modules[module], "__version__", "")
             what = f"{name} {version}, which whynan cannot hook ({type(error).__name__}: {error!s:.200})"
             recorder.unwatched(what, _is_imported_by_program())
@@ -109,6 +112,7 @@ class Session:
 
 
 current: Session | None = None
+hide_finder(as_whynan)
 
 
 def _rank() -> int:
@@ -122,18 +126,17 @@ def _is_imported_by_program() -> bool:
     return importer is not None and not is_library(importer.f_code.co_filename)
 
 
-def join_run() -> None:
-    """Records this process for the `whynan run` that it descends from."""
-    settings = _core.Settings.of_run()
-    session = Session(Path(os.environ["WHYNAN_TRACE"]), os.environ["WHYNAN_SPILL"], settings)
+def join_run(environment: dict[str, str]) -> None:
+    """Records this process for the `whynan run` that it descends from, and that set these variables."""
+    settings = _core.Settings.of_run(environment)
+    session = Session(Path(environment["WHYNAN_TRACE"]), environment.get("WHYNAN_SPILL", ""), settings)
     session.begin()
     if settings.stop_on_fault:
         session.stop_since = recorder.mark()
 
-    def finish() -> None:
-        error = getattr(sys, "last_value", None)
-        if isinstance(error, Exception):
-            recorder.crashed()
-        session.end()
 
-    atexit.register(finish)
+def leave_run() -> None:
+    if current is not None:
+        if isinstance(getattr(sys, "last_value", None), Exception):
+            recorder.crashed()
+        current.end()

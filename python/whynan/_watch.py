@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import html
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -65,6 +64,8 @@ class Run:
         return self._report().text().decode(errors="replace").rstrip()
 
     def _repr_html_(self) -> str:
+        import html  # late, since the program may have a module of this name
+
         # In a frame with an origin of its own, the page and the notebook cannot touch each other.
         page = html.escape(self._report().html(self._since))
         style = "width: 100%; height: 720px; border: 0; resize: vertical"

@@ -1,47 +1,75 @@
-"""Starts whynan in each Python process of `whynan run`, then runs the sitecustomize that this one hides."""
+"""Readies whynan in each Python process of `whynan run`, then runs the sitecustomize that this one hides.
+
+whynan itself is loaded only after NumPy or a framework. A process has room for one C++ runtime, and by then
+the program's own libraries have chosen it.
+"""
 
 import os
 import sys
 
+TYPE_CHECKING = False  # `typing` would be one more module that hides a file of the program's
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _HERE = os.path.dirname(os.path.abspath(__file__))
+_PACKAGE = os.path.dirname(_HERE)
 _FRAMEWORKS = ("torch", "tensorflow", "jax", "onnxruntime")
 
 
-def _start() -> None:
-    import importlib.util
+class _Start:
+    def __init__(self) -> None:
+        # Now, since the program may change its environment.
+        self._environment = {name: text for name, text in os.environ.items() if name.startswith("WHYNAN_")}
+        self._failure = ""
 
-    # By path, since this interpreter may be of another environment, whose own packages must stay first.
-    package = os.path.dirname(_HERE)
-    spec = importlib.util.spec_from_file_location("whynan", os.path.join(package, "__init__.py"))
-    if spec is None or spec.loader is None:
-        raise ImportError(package)
-    sys.modules["whynan"] = module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    module._session.join_run()
+    def wait_for_imports(self) -> None:
+        import atexit
+        from importlib.machinery import EXTENSION_SUFFIXES, SourceFileLoader
 
+        # By path, since this interpreter may be of another environment, whose own packages must stay first.
+        loader = SourceFileLoader("whynan._imports", os.path.join(_PACKAGE, "_imports.py"))
+        sys.modules[loader.name] = imports = type(sys)(loader.name)
+        loader.exec_module(imports)
+        # Another version of Python needs a whynan of its own.
+        if os.path.exists(os.path.join(_PACKAGE, "_core" + EXTENSION_SUFFIXES[0])):
+            imports.locations["whynan"] = os.path.join(_PACKAGE, "__init__.py")
+        imports.when_imported("whynan", self._join)
+        imports.when_imported("numpy", self._load)
+        for name in _FRAMEWORKS:
+            imports.when_imported(name, self._load_or_say_why_not)
+        atexit.register(self._leave)  # before the program's own, so that it runs after them
 
-def _note_failure(error: Exception) -> None:
-    import atexit
+    def _load(self) -> None:
+        self._attempt(lambda: __import__("whynan"))
 
-    for name in [name for name in sys.modules if name.partition(".")[0] == "whynan"]:
-        del sys.modules[name]
-    reason = str(error).partition("\n")[0]
-    note = f"{sys.executable}, which could not load whynan ({reason}); install whynan there\n"
+    def _join(self) -> None:
+        self._attempt(lambda: sys.modules["whynan._session"].join_run(self._environment))
 
-    def write() -> None:
-        if any(name in sys.modules for name in _FRAMEWORKS):
-            with open(os.path.join(os.environ["WHYNAN_TRACE"], "unwatched.txt"), "a") as notes:
-                notes.write(note)
+    def _attempt(self, step: "Callable[[], object]") -> None:
+        if not self._failure:
+            try:
+                step()
+            except Exception as error:
+                self._failure = str(error).partition("\n")[0] or type(error).__name__
 
-    atexit.register(write)
+    def _load_or_say_why_not(self) -> None:
+        self._load()
+        if self._failure:
+            note = f"{sys.executable}, which could not load whynan ({self._failure}); install whynan there"
+            try:
+                with open(os.path.join(self._environment["WHYNAN_TRACE"], "unwatched.txt"), "a") as notes:
+                    print(note, file=notes)
+            except OSError:
+                print(f"whynan: not watched: {note}", file=sys.stderr)
+
+    def _leave(self) -> None:
+        if not self._failure and (session := sys.modules.get("whynan._session")):
+            session.leave_run()
 
 
 sys.path[:] = [entry for entry in sys.path if entry != _HERE]
 if "WHYNAN_TRACE" in os.environ:
-    try:
-        _start()
-    except Exception as failure:
-        _note_failure(failure)
+    _Start().wait_for_imports()
 
 _this = sys.modules.pop("sitecustomize")
 try:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from whynan._core import recorder
-from whynan._patches import Patches
+from whynan._patches import Patches, as_program, as_whynan
 from whynan._torch.capture import Capture
 
 
@@ -26,9 +26,10 @@ def follow_callbacks(patches: Patches, capture: Capture) -> None:
 
     def make(original: Any) -> Any:
         def add(future: Any, callback: Any) -> Any:
+            @as_whynan
             def watched(done: Any) -> Any:
                 with capture.watching_callback():
-                    return callback(done)
+                    return as_program(callback)(done)
 
             return original(future, watched)
 

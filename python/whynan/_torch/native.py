@@ -22,7 +22,7 @@ import torch
 
 from whynan import _core
 from whynan._cache import cache_folder
-from whynan._patches import Patches
+from whynan._patches import Patches, as_whynan, is_interruption
 from whynan._torch.capture import stacks
 from whynan._torch.frames import MODULE_CALL
 from whynan._torch.schema import plan_for
@@ -110,7 +110,8 @@ class NativeCapture:
         try:
             self.adapter = _load()
             set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
-            self.adapter.attach(_core.api, plan_for, stacks.current, set_eval_frame, MODULE_CALL)
+            callbacks = as_whynan(plan_for), as_whynan(stacks.current), as_whynan(is_interruption)
+            self.adapter.attach(_core.api, *callbacks, set_eval_frame, MODULE_CALL)
         except (OSError, ImportError, RuntimeError) as error:
             raise BuildError(f"the PyTorch adapter cannot be used ({str(error).splitlines()[0]})") from error
 

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from whynan import _core
 from whynan._core import recorder
-from whynan._patches import guest
+from whynan._patches import as_program, as_whynan, guest
 from whynan._torch import schema
 from whynan._torch.capture import device_of, is_readable, operand_of, stacks
 from whynan._torch.spelling import spell
@@ -68,17 +68,17 @@ class PythonCapture:
         if plan.gap:
             recorder.unwatched(plan.gap, False)
         if not plan.op or self._thread.paused:
-            return func(*args, **kwargs)
+            return as_program(func)(*args, **kwargs)
         arguments = _bind(func, plan, args, kwargs)
         if schema.GROUP in plan.roles:
             guest(self._announce_collective)(plan, arguments)
-            return func(*args, **kwargs)
+            return as_program(func)(*args, **kwargs)
         inputs = [operand for _, role, given in arguments for operand in self._operands(plan, given, role)]
         call = _core.Call(plan.op, stacks.current(), [i for i in inputs if i], *self._nodes())
         if any(role == schema.WRITTEN for _, role, _ in arguments):
             call.before()
         try:
-            result = func(*args, **kwargs)
+            result = as_program(func)(*args, **kwargs)
         except RuntimeError as error:
             call.failed(str(error))
             raise
@@ -149,18 +149,19 @@ class _Mode(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # or torch.compile would run eagerly
 
+    @as_whynan
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if isinstance(func, torch._ops.HigherOrderOperator):
             recorder.unwatched(f"ops inside {func.__name__}, in the Python mode", False)
-            return func(*args, **kwargs)
+            return as_program(func)(*args, **kwargs)
         if not recorder.is_recording() or _is_view(func) or torch._C._get_dispatch_mode(_FAKE) is not None:
-            return func(*args, **kwargs)
+            return as_program(func)(*args, **kwargs)
         if any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented  # the subclass takes over, and its ops on plain tensors come back here
         if _is_made_of_ops(func) and (keys := _keys_to_take_apart(func, list(_tensors(args)))):
             with self:
-                return func.redispatch(keys, *args, **kwargs)
+                return as_program(func.redispatch)(keys, *args, **kwargs)
         with torch._C.DisableTorchFunction():
             return self._capture.call(func, args, kwargs)
 

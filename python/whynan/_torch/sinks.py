@@ -12,7 +12,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from whynan._core import Held, Sink, recorder
-from whynan._patches import guest
+from whynan._patches import as_program, as_whynan, guest
 from whynan._torch.capture import Capture, device_of, frames, is_readable, operand_of, plain_parts, stacks
 
 if TYPE_CHECKING:
@@ -100,9 +100,10 @@ class Sinks:
                 if device_of(tensor):
                     recorder.catch_up()
 
+        @as_whynan
         def hand_off(tensor: torch.Tensor) -> Any:
             judge(tensor)
-            return reduce(tensor)
+            return as_program(reduce)(tensor)
 
         ForkingPickler.register(torch.Tensor, hand_off)
         self._session.patches.callback(ForkingPickler.register, torch.Tensor, reduce)

@@ -67,10 +67,10 @@ void pass_to_children(const Choices& choices) {
   }
 }
 
-Choices choices_of_parent() {
+Choices choices_of_parent(const std::map<std::string, std::string, std::less<>>& environment) {
   Choices choices;
   for (const SettingKey& key : kSettingKeys) {
-    if (const char* text = std::getenv(key.variable)) choices.emplace(key.name, text);
+    if (environment.contains(key.variable)) choices.emplace(key.name, environment.at(key.variable));
   }
   return choices;
 }

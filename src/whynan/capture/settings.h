@@ -43,7 +43,7 @@ Settings settings_from(const Choices& choices);
 Choices choices_of_project(const std::filesystem::path& folder);
 
 void pass_to_children(const Choices& choices);
-Choices choices_of_parent();
+Choices choices_of_parent(const std::map<std::string, std::string, std::less<>>& environment);
 
 // Bytes, from such as "500MB", "1.5G" or "0". The units are powers of 1024. Throws Error.
 int64_t parse_size(std::string_view text);

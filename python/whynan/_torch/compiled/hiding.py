@@ -13,6 +13,7 @@ from whynan import _patches
 
 # Nothing that these call is the program's.
 _LEAVES = ("guarded", "__torch_dispatch__")
+_FUNCTIONS = FunctionType, type(_patches.as_whynan(print))
 
 
 def hide_from_dynamo() -> None:
@@ -33,7 +34,7 @@ def _code_in(holder: object, module: str) -> Iterator[CodeType]:
             getattr(v, "__func__", v) if type(v) in (staticmethod, classmethod) else v
             for v in vars(holder).values()
         ]
-        own = [v for v in values if issubclass(type(v), FunctionType | type) and v.__module__ == module]
-        parts = [getattr(v, "__wrapped__", v).__code__ if type(v) is FunctionType else v for v in own]
+        own = [v for v in values if issubclass(type(v), (*_FUNCTIONS, type)) and v.__module__ == module]
+        parts = [getattr(v, "__wrapped__", v).__code__ if type(v) in _FUNCTIONS else v for v in own]
     for part in parts:
         yield from _code_in(part, module)

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from whynan import _core
 from whynan._core import recorder
-from whynan._patches import guest
+from whynan._patches import as_program, as_whynan, guest
 from whynan._torch.capture import Capture, is_readable, operand_of, plain_parts, stacks
 from whynan._torch.compiled import replay
 from whynan._torch.compiled.graphs import Graph
@@ -66,13 +66,14 @@ class Region:
     def __init__(self, capture: Capture, graph: Graph, compiled: Callable[..., Any]) -> None:
         self._capture = capture
         self._graph = graph
-        self._compiled = compiled
+        self._compiled = as_program(compiled)
         self._forward = _core.Region(graph.may_hide_harm)
         self._backward = _core.Region(False)
         self._has_run = False
         self._draws = False
         self._functions: set[type] = set()
 
+    @as_whynan
     def run(self, *args: Any) -> Any:
         if is_in_compiled_code() or not recorder.is_recording():
             return self._compiled(*args)
@@ -157,13 +158,15 @@ class Region:
         if function in self._functions:
             return
         self._functions.add(function)
-        original, kernels = function.backward, function._backward_impl
+        original, kernels = as_program(function.backward), as_program(function._backward_impl)
 
         # Only this part is paused: unpacking a saved tensor may run the program's code, as in a checkpoint.
+        @as_whynan
         def run_kernels(*args: Any) -> Any:
             with compiled_code(self._capture):
                 return kernels(*args)
 
+        @as_whynan
         def backward(node: Any, *args: Any) -> Any:
             call = getattr(node, "_whynan_call", None)
             if call is None or not recorder.is_recording():

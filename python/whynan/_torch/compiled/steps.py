@@ -10,7 +10,7 @@ from torch._dynamo.comptime import comptime
 from torch._dynamo.eval_frame import skip_code
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from whynan._patches import Patches, guest
+from whynan._patches import Patches, as_whynan, guest
 from whynan._torch.sinks import STEP_WRAPPER
 
 Optimizers = list[weakref.ref[torch.optim.Optimizer]]
@@ -33,6 +33,7 @@ def take_traced_steps() -> Optimizers:
     return taken
 
 
+@as_whynan
 def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     if torch.compiler.is_dynamo_compiling():
         comptime(_while_tracing)
