@@ -15,7 +15,8 @@ constexpr size_t kMostHeldSteps = 8;
 bool is_finite_constant(const Node& node) try {
   tf::Tensor tensor;
   tf::decode(wire::payload_of(tf::attribute_of(node.bytes, "value").value_or(""), 8), tensor);
-  return !check(tensor.view(), {.threads = 1}).has_non_finite();
+  // One with no values is all zeros.
+  return !tensor.has_numbers() || !check(tensor.view(), {.threads = 1}).has_non_finite();
 } catch (const std::exception&) {
   return false;
 }
@@ -162,6 +163,7 @@ graph::Type type_of(const graph::Body& body, const Input& input) {
 }
 
 Segments divide_into_segments(const graph::Body& body, Request& request) {
+  if (request.sites.size() != body.nodes.size()) throw Error("a graph's nodes were described wrongly");
   return Divider(body, request).run();
 }
 

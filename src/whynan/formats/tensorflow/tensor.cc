@@ -230,6 +230,11 @@ void decode(std::string_view proto, Tensor& tensor) {
   const bool is_opaque = tensor.type != kString && dtype_of(tensor.type) == DType::kUnknown;
   tensor.initialized = count == 0 || tensor.borrowed != nullptr || !tensor.owned.empty() ||
                        !tensor.strings.empty() || (is_opaque && (has_lists || !content.empty()));
+  // A graph's constant of zeros is stored with no values too. Either way, `view` must be safe to read.
+  if (!tensor.initialized && size > 0) {
+    tensor.owned.assign(size, '\0');
+    tensor.strides.assign(tensor.shape.size(), 0);
+  }
 }
 
 }  // namespace whynan::tf

@@ -52,6 +52,11 @@ TEST(TensorProto, OneValueFillsAHugeShapeWithoutMemory) {
   EXPECT_THAT(tensor.strides, ElementsAre(0, 0));
 }
 
+TEST(TensorProto, OneWithNoValuesReadsAsZeros) {
+  for (const DataType type : {1, 2, 3, 14, 18, 19})
+    EXPECT_EQ(values_in(proto(type, {784, 10}, [](wire::Writer&) {})), std::vector<double>(7840)) << type;
+}
+
 TEST(TensorProto, StringsAreNoValuesOfANumericType) {
   Tensor tensor;
   decode(proto(1, {1000}, [](wire::Writer& out) { out.add_bytes(8, "a"); }), tensor);
