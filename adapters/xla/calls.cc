@@ -74,7 +74,12 @@ void Calls::check(int64_t number, std::span<ffi::Buffer* const> buffers) {
     const std::lock_guard lock(mutex_);
     return programs_.at(static_cast<size_t>(number));
   }();
-  if (buffers.size() != program.dtypes.size()) throw std::invalid_argument("compiled by another process");
+  // In an executable that another process compiled, the number stands for another program.
+  const auto fits = [](const ffi::Buffer* buffer, DType dtype) {
+    return dtype == DType::kUnknown || ffi::element_bytes(buffer->dtype) == info(dtype).size;
+  };
+  if (!std::ranges::equal(buffers, program.dtypes, fits))
+    throw std::invalid_argument("compiled by another process");
   std::vector<Value> values;
   values.reserve(buffers.size());
   for (const ffi::Buffer* buffer : buffers) {

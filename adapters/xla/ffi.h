@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -43,6 +44,13 @@ struct Buffer {
   int64_t rank;
   int64_t* dims;
 };
+
+// Of one element of a Buffer, or 0 where that is not a whole number. The types are XLA's PrimitiveType.
+constexpr int element_bytes(int dtype) {
+  constexpr std::array kBytes = {0, 1,  1, 2, 4, 8, 1, 2, 4, 8, 2, 4, 8, 0, 0, 8, 2,
+                                 0, 16, 1, 1, 0, 0, 1, 1, 1, 0, 0, 1, 1, 0, 0, 0, 1};
+  return dtype >= 0 && dtype < std::ssize(kBytes) ? kBytes[dtype] : 0;
+}
 
 struct Buffers {
   size_t struct_size;
