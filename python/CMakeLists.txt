@@ -20,4 +20,5 @@ install(TARGETS _core LIBRARY DESTINATION whynan COMPONENT python)
 
 # An adapter is built on first use, against the user's own framework.
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/adapters/torch DESTINATION whynan/_native/adapters COMPONENT python)
+install(FILES bindings/released_gil.h DESTINATION whynan/_native/include/whynan COMPONENT python)
 add_custom_target(whynan_package DEPENDS _core whynan_cli $<TARGET_NAME_IF_EXISTS:whynan_cuda>)

@@ -3,6 +3,7 @@
 #include <ATen/PythonTorchFunctionTLS.h>
 
 #include "sentinel.h"
+#include "whynan/released_gil.h"
 
 namespace whynan::torch_adapter {
 namespace {
@@ -44,8 +45,7 @@ template <class Work>
 PyObject* without_gil(const Work& work) {
   bool result = false;
   try {
-    const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> released(PyEval_SaveThread(),
-                                                                            PyEval_RestoreThread);
+    const ReleasedGil released;
     result = work();
   } catch (const std::exception& error) {
     return PyErr_Format(PyExc_RuntimeError, "%s", error.what());

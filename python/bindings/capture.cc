@@ -6,6 +6,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "no_gil.h"
 #include "owned_operand.h"
 #include "whynan/analysis/history.h"
 #include "whynan/base/error.h"
@@ -42,7 +43,7 @@ struct OwnedCall {
     raw.context = this;
     raw.rerun = rerun.is_none() ? nullptr : call_rerun;
     raw.spell = spell.is_none() ? nullptr : call_spell;
-    const nb::gil_scoped_release release;
+    const ReleasedGil release;
     to(&raw);
     if (raised) std::rethrow_exception(std::exchange(raised, nullptr));
   }
@@ -73,6 +74,15 @@ struct HeldHandle {
   std::shared_ptr<HeldTensors> tensors;
 };
 
+// Of a storage, up to and including the tensor's last. No stride is negative.
+int64_t elements_reached(int64_t offset, const Shape& shape, const Shape& strides) {
+  const int64_t count = element_count(shape);
+  if (count == 0) return 0;
+  if (strides.empty()) return offset + count;
+  for (size_t axis = 0; axis < shape.size(); ++axis) offset += (shape[axis] - 1) * strides[axis];
+  return offset + 1;
+}
+
 void bind_operands(nb::module_& module) {
   nb::class_<TrackedStorage>(module, "Storage")
       .def(nb::init<>())
@@ -87,6 +97,13 @@ void bind_operands(nb::module_& module) {
       .def_static("scalar", [](double value) { return OwnedOperand{{.scalar = value}}; })
       .def_static("tensor", [](uintptr_t storage, uintptr_t data, int64_t offset, int64_t storage_bytes,
                                uint8_t dtype, uint8_t flags, uint8_t device, Shape shape, Shape strides) {
+        // A program may shrink a storage under its tensors.
+        if (elements_reached(offset, shape, strides) * info(DType{dtype}).size > storage_bytes) {
+          const ReleasedGil released;
+          whynan_api()->unwatched("tensors of an unknown type or layout", false);
+          shape = {0};
+          strides.clear();
+        }
         return OwnedOperand{{.storage = pointer<void>(storage),
                              .data = pointer<void>(data),
                              .offset = offset,
@@ -155,13 +172,13 @@ void bind_sites(nb::module_& module) {
         }
         return Recorder::instance().define_stack(std::move(stack));
       },
-      WithoutGil());
+      NoGil());
   module.def(
       "define_op",
       [](const std::string& name, bool elementwise, const std::string& like) {
         return reinterpret_cast<uintptr_t>(&Recorder::instance().define_op(name, elementwise, like));
       },
-      nb::arg("name"), nb::arg("elementwise"), nb::arg("like") = "", WithoutGil());
+      nb::arg("name"), nb::arg("elementwise"), nb::arg("like") = "", NoGil());
 }
 
 // `given` has the names of Python's arguments, and beats the file of the project at `folder`.
@@ -221,7 +238,7 @@ void bind_hooks(nb::module_& module) {
             add_own_history(report, since.sequence);
             return to_html(report);
           },
-          WithoutGil())
+          NoGil())
       .def("text", [](const Report& report) {
         const std::string text = to_terminal(report);
         return nb::bytes(text.data(), text.size());
@@ -235,19 +252,19 @@ void bind_hooks(nb::module_& module) {
             options.max_trace_bytes = settings.max_trace_bytes.value_or(options.max_trace_bytes);
             recorder.start(std::move(options), settings.filters);
           },
-          WithoutGil())
-      .def("finish", &Recorder::finish, WithoutGil())
-      .def("join_job", &Recorder::join_job, WithoutGil())
-      .def("mark", &Recorder::mark, WithoutGil())
-      .def("report", &Recorder::report, WithoutGil())
+          NoGil())
+      .def("finish", &Recorder::finish, NoGil())
+      .def("join_job", &Recorder::join_job, NoGil())
+      .def("mark", &Recorder::mark, NoGil())
+      .def("report", &Recorder::report, NoGil())
       .def("is_recording", &Recorder::is_recording)
       .def(
           "use_streams",
           [](Recorder& recorder, uintptr_t function) {
             recorder.use_streams(pointer<std::remove_pointer_t<StreamOf>>(function));
           },
-          WithoutGil())
-      .def("catch_up", &Recorder::catch_up, WithoutGil())
+          NoGil())
+      .def("catch_up", &Recorder::catch_up, NoGil())
       .def("defers", &Recorder::defers)
       .def("may_hold_non_finite", &Recorder::may_hold_non_finite)
       .def("suspects_state", &Recorder::suspects_state)
@@ -261,31 +278,31 @@ void bind_hooks(nb::module_& module) {
             OperandList operands;
             return HeldHandle{recorder.judge(kind, stack, op, operands.assign(raw), names)};
           },
-          WithoutGil())
+          NoGil())
       .def(
           "judge_again",
           [](Recorder& recorder, const HeldHandle& held, uint32_t stack, const std::string& op) {
             recorder.judge_again(held.tensors, stack, op);
           },
-          WithoutGil())
-      .def("outside_error", &Recorder::outside_error, WithoutGil())
-      .def("crashed", &Recorder::crashed, WithoutGil())
-      .def("expect_optimizer", &Recorder::expect_optimizer, WithoutGil())
-      .def("optimizer_stepped", &Recorder::optimizer_stepped, WithoutGil())
-      .def("weight_updated", &Recorder::weight_updated, WithoutGil())
-      .def("update_over", &Recorder::update_over, WithoutGil())
-      .def("count_ops", &Recorder::count_ops, WithoutGil())
+          NoGil())
+      .def("outside_error", &Recorder::outside_error, NoGil())
+      .def("crashed", &Recorder::crashed, NoGil())
+      .def("expect_optimizer", &Recorder::expect_optimizer, NoGil())
+      .def("optimizer_stepped", &Recorder::optimizer_stepped, NoGil())
+      .def("weight_updated", &Recorder::weight_updated, NoGil())
+      .def("update_over", &Recorder::update_over, NoGil())
+      .def("count_ops", &Recorder::count_ops, NoGil())
       .def_static("rehearse", &Recorder::rehearse)
-      .def("step", &Recorder::step, WithoutGil())
-      .def("scaler_found", &Recorder::scaler_found, WithoutGil())
+      .def("step", &Recorder::step, NoGil())
+      .def("scaler_found", &Recorder::scaler_found, NoGil())
       .def(
           "scaler_stepped",
           [](Recorder& recorder, int64_t step, const std::vector<OwnedOperand*>& tensors) {
             const std::vector<WhynanOperand> raw = raw_operands(tensors);
             recorder.scaler_stepped(step, OperandList().assign(raw));
           },
-          WithoutGil())
-      .def("unwatched", &Recorder::unwatched, WithoutGil());
+          NoGil())
+      .def("unwatched", &Recorder::unwatched, NoGil());
   module.attr("recorder") = nb::cast(&Recorder::instance(), nb::rv_policy::reference);
 }
 

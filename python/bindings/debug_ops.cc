@@ -6,6 +6,7 @@
 
 #include "bindings.h"
 #include "borrowed_array.h"
+#include "no_gil.h"
 #include "whynan/debug_ops/op_spec.h"
 #include "whynan/debug_ops/ops.h"
 #include "whynan/formats/tensorboard/summary.h"
@@ -78,7 +79,7 @@ void bind_summaries(nb::module_& module) {
                std::string summary;
                {
                  const std::string_view name = views_of(tag).at(0);
-                 const nb::gil_scoped_release unlocked;
+                 const ReleasedGil unlocked;
                  summary = summary::histogram(name, array.view(dtype));
                }
                return bytes_of(summary);
@@ -103,28 +104,28 @@ void bind_debug_ops(nb::module_& module) {
       });
   module.attr("DEFAULT_DEVICE") = kDefaultDevice;
 
-  module.def("identity", identity, WithoutGil(), nb::keep_alive<0, 1>());
+  module.def("identity", identity, NoGil(), nb::keep_alive<0, 1>());
   module.def(
       "nan_count",
       [](const Tensor& input, const Watch& watch, int threads) { return nan_count(input, watch, {threads}); },
-      WithoutGil());
+      NoGil());
   module.def(
       "numeric_summary",
       [](const Tensor& input, double lower, double upper, bool mute, const Watch& watch, int threads) {
         return numeric_summary(input, {static_cast<float>(lower), static_cast<float>(upper), mute}, watch,
                                {threads});
       },
-      WithoutGil());
+      NoGil());
   module.def(
       "numeric_summary_v2",
       [](const Tensor& input, int32_t mode, int64_t id, std::string_view dtype, int threads) {
         return numeric_summary_v2(input, Mode{mode}, id, known_dtype(dtype), {threads});
       },
-      WithoutGil());
+      NoGil());
   module.def("numeric_summary_v2_on_gpu", [](const BorrowedArray& array, std::string_view type, int32_t mode,
                                              int64_t id, std::string_view dtype, int threads) {
     const TensorView input = array.view(type);
-    const nb::gil_scoped_release unlocked;
+    const ReleasedGil unlocked;
     return numeric_summary_v2(input, Mode{mode}, id, known_dtype(dtype), array.scan_options(threads));
   });
   module.def(
@@ -134,7 +135,7 @@ void bind_debug_ops(nb::module_& module) {
         identity_v2(input, {std::move(context_id), std::move(op_name), slot, Mode{mode}, std::move(urls),
                             buffer_size, std::move(run_id), std::move(device)});
       },
-      WithoutGil());
+      NoGil());
   module.def("copy_is_needed",
              [](const Tensor& input, std::string_view tensor_name, const std::vector<std::string>& specs) {
                return copy_is_needed(input, tensor_name, specs);

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "bindings.h"
+#include "no_gil.h"
 #include "whynan/analysis/verdict.h"
 #include "whynan/base/inert.h"
 #include "whynan/debug_ops/grpc_sink.h"
@@ -25,7 +26,7 @@ std::string_view view_of(const nb::bytes& bytes) { return {bytes.c_str(), bytes.
 
 template <class Work>
 auto unlocked(Work work) {
-  const nb::gil_scoped_release released;
+  const ReleasedGil released;
   return work();
 }
 
@@ -87,12 +88,12 @@ void bind_sink(nb::module_& module) {
     const auto time = static_cast<int64_t>(tf::seconds_since_1970() * 1e6);
     std::vector<DumpedGraph> graphs;
     if (graph_def.size() > 0) graphs.push_back({device, time, std::string(view_of(graph_def))});
-    const nb::gil_scoped_release released;
+    const ReleasedGil released;
     GrpcSink::shared(url)->begin_run({.global_step = step, .output_names = std::move(fetches), .time = time},
                                      graphs);
   });
   module.def(
-      "end_grpc_run", [](std::string_view url) { GrpcSink::shared(url)->end_run(); }, WithoutGil());
+      "end_grpc_run", [](std::string_view url) { GrpcSink::shared(url)->end_run(); }, NoGil());
 }
 
 void bind_server(nb::module_& module) {
@@ -120,11 +121,10 @@ void bind_server(nb::module_& module) {
            [](Server& self, const std::string& host, const nb::bytes& message) {
              unlocked([&] { self.add_source_files(host, view_of(message)); });
            })
-      .def("store_unclaimed_code", &Server::store_unclaimed_code, WithoutGil())
+      .def("store_unclaimed_code", &Server::store_unclaimed_code, NoGil())
       .def(
           "set_state",
-          [](Server& self, const std::string& key, GateState state) { self.gates.set(key, state); },
-          WithoutGil())
+          [](Server& self, const std::string& key, GateState state) { self.gates.set(key, state); }, NoGil())
       .def("states",
            [](const Server& self) {
              nb::dict states;
@@ -137,13 +137,13 @@ void bind_server(nb::module_& module) {
           [](Server& self, double timeout) {
             return self.breakpoints.waiting(std::chrono::duration<double>(timeout));
           },
-          WithoutGil())
+          NoGil())
       .def(
           "release",
           [](Server& self, std::optional<int64_t> number) { return self.breakpoints.release(number); },
-          nb::arg().none(), WithoutGil())
+          nb::arg().none(), NoGil())
       .def(
-          "release_for_good", [](Server& self) { self.breakpoints.close(); }, WithoutGil());
+          "release_for_good", [](Server& self) { self.breakpoints.close(); }, NoGil());
   nb::class_<Stream>(module, "Stream")
       .def(nb::init<Server&, std::string>(), nb::keep_alive<1, 2>())
       .def("receive",
@@ -151,7 +151,7 @@ void bind_server(nb::module_& module) {
              return reply_of(unlocked([&] { return self.receive(view_of(event)); }));
            })
       .def("finish", [](Stream& self) { return reply_of(unlocked([&] { return self.finish(); })); })
-      .def("cancel", &Stream::cancel, WithoutGil());
+      .def("cancel", &Stream::cancel, NoGil());
 }
 
 }  // namespace

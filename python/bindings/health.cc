@@ -4,6 +4,7 @@
 
 #include "bindings.h"
 #include "borrowed_array.h"
+#include "no_gil.h"
 #include "whynan/health/scan.h"
 
 namespace whynan::python {
@@ -12,7 +13,7 @@ namespace {
 template <Health (*kScan)(const TensorView&, const ScanOptions&)>
 Health scan(const BorrowedArray& array, std::string_view dtype, int threads) {
   const TensorView view = array.view(dtype);
-  const nb::gil_scoped_release unlocked;
+  const ReleasedGil unlocked;
   return kScan(view, array.scan_options(threads));
 }
 

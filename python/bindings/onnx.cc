@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "no_gil.h"
 #include "whynan/capture/recorder.h"
 #include "whynan/formats/onnx/neutral_ops.h"
 #include "whynan/formats/onnx/one_node.h"
@@ -67,7 +68,7 @@ bool run_passes(const nb::list& outputs, int64_t nodes) {
   for (const nb::handle output : outputs) {
     if (!is_finite_array(output.ptr())) return false;
   }
-  const nb::gil_scoped_release release;
+  const ReleasedGil release;
   Recorder::instance().count_ops(nodes);
   return true;
 }

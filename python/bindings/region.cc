@@ -3,6 +3,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "no_gil.h"
 #include "owned_operand.h"
 
 namespace whynan::python {
@@ -41,20 +42,19 @@ void bind_region(nb::module_& module) {
   nb::class_<Region>(module, "Region")
       .def(nb::init<bool>())
       .def(
-          "passes", [](Region& region, const RegionCall& call) { return region.passes(call.raw); },
-          WithoutGil())
+          "passes", [](Region& region, const RegionCall& call) { return region.passes(call.raw); }, NoGil())
       .def_static(
           "explains",
           [](const RegionCall& call, Operands twins, Operands others) {
             return Region::explains(call.raw, {raw_operands(twins), raw_operands(others)});
           },
-          WithoutGil())
+          NoGil())
       .def(
           "settle",
           [](Region& region, const RegionCall& call, Operands twins, Operands others, bool is_exact) {
             region.settle(call.raw, {raw_operands(twins), raw_operands(others), is_exact});
           },
-          WithoutGil());
+          NoGil());
 }
 
 }  // namespace whynan::python

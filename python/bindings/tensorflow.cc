@@ -9,6 +9,7 @@
 
 #include "bindings.h"
 #include "held_value.h"
+#include "no_gil.h"
 #include "tensorflow/c_api.h"
 #include "tensorflow/kernel.h"
 #include "tensorflow/plugin.h"
@@ -93,13 +94,12 @@ void bind_node_sites(nb::module_& module) {
       .def_rw("order", &OpSite::order)
       .def_rw("function", &OpSite::function)
       .def_rw("variable_types", &OpSite::variable_types);
-  module.def("make_site", make_site, WithoutGil());
+  module.def("make_site", make_site, NoGil());
   module.def(
-      "is_write", [](std::string_view type) { return OpType::of(type).kind == OpType::kWrites; },
-      WithoutGil());
+      "is_write", [](std::string_view type) { return OpType::of(type).kind == OpType::kWrites; }, NoGil());
   module.def(
       "is_followed", [](std::string_view type) { return OpType::of(type).kind != OpType::kIgnored; },
-      WithoutGil());
+      NoGil());
   nb::class_<Request>(module, "Request")
       .def("__init__", [](Request* request, std::vector<OpSite> sites, std::string host,
                           const std::set<std::string>& ends, const std::set<std::string>& fed) {
@@ -128,7 +128,7 @@ void bind_tensorflow(nb::module_& parent) {
         --own_runs;
         count_late_steps();
       },
-      WithoutGil());
+      NoGil());
   module.def("forget_stored_values", forget_stored_values);
   module.def("accumulates", accumulates);
   module.def("ends_step", ends_step);

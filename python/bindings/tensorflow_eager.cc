@@ -9,6 +9,7 @@
 
 #include "bindings.h"
 #include "held_value.h"
+#include "no_gil.h"
 #include "tensorflow/c_api.h"
 #include "tensorflow/site.h"
 #include "whynan/formats/tensorflow/tensor.h"
@@ -93,7 +94,7 @@ class Tensors : public std::vector<Value> {
 };
 
 void note_other_device() {
-  const nb::gil_scoped_release release;
+  const ReleasedGil release;
   whynan_api()->unwatched("TensorFlow ops on a GPU or on another machine", true);
 }
 
@@ -116,7 +117,7 @@ void follow_tensors(OpSite& site, nb::handle given, nb::handle results, bool ask
              !(inputs.has_floats() && (type.judges_inputs() || type.kind != OpType::kComputes))) {
     return;
   }
-  const nb::gil_scoped_release release;
+  const ReleasedGil release;
   follow(site, site.place, inputs, outputs);
 }
 
@@ -151,7 +152,7 @@ void as_guest(Work work) {
   } catch (const std::exception& error) {
     reason = error.what();
   }
-  const nb::gil_scoped_release release;
+  const ReleasedGil release;
   note_failure(reason);
 }
 
@@ -169,7 +170,7 @@ void introduce(nb::handle tensor) {
   Tensors one;
   if (!one.add(tensor) || !one.has_floats() || !check(one[0].view, {.threads = 1}).has_non_finite()) return;
   const uint32_t stack = stack_here().id;
-  const nb::gil_scoped_release release;
+  const ReleasedGil release;
   Values::instance().introduce(stack, one[0]);
 }
 

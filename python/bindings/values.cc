@@ -3,6 +3,7 @@
 
 #include "bindings.h"
 #include "held_value.h"
+#include "no_gil.h"
 #include "whynan/capture/replays.h"
 
 namespace whynan::python {
@@ -154,14 +155,14 @@ void bind_types(nb::module_& module) {
           [](Replays& replays, const Place& call, Held inputs, Held outputs, const Shape& tripped) {
             return replays.is_due({call, Lent(inputs), Lent(outputs), tripped});
           },
-          WithoutGil())
+          NoGil())
       .def(
           "settle",
           [](Replays& replays, const Place& call, Held inputs, Held outputs, const Shape& tripped,
              Held replayed) {
             replays.settle({call, Lent(inputs), Lent(outputs), tripped}, Lent(replayed));
           },
-          WithoutGil());
+          NoGil());
 }
 
 }  // namespace
@@ -177,40 +178,40 @@ void bind_values(nb::module_& module) {
             values.observe(place, Lent(inputs), Lent(outputs),
                            {rerun.is_none() ? nullptr : PythonRerun::run, &context});
           },
-          nb::arg("place"), nb::arg("inputs"), nb::arg("outputs"), nb::arg("rerun").none(), WithoutGil())
+          nb::arg("place"), nb::arg("inputs"), nb::arg("outputs"), nb::arg("rerun").none(), NoGil())
       .def(
           "failed",
           [](Values& values, const Place& place, Held inputs, const std::string& message) {
             values.failed(place, Lent(inputs), message);
           },
-          WithoutGil())
+          NoGil())
       .def(
           "passes",
           [](Values& values, const Place& call, Held outputs, int64_t ops) {
             return values.passes(call, Lent(outputs), ops);
           },
-          WithoutGil())
+          NoGil())
       .def(
           "introduce",
           [](Values& values, uint32_t stack, HeldValue& held) { values.introduce(stack, held.value); },
-          WithoutGil())
+          NoGil())
       .def(
           "judge",
           [](Values& values, SinkKind kind, uint32_t stack, const std::string& op, Held judged,
              const std::vector<std::string>& names,
              bool differentiable) { values.judge(kind, stack, op, Lent(judged), names, differentiable); },
           nb::arg("kind"), nb::arg("stack"), nb::arg("op"), nb::arg("values"),
-          nb::arg("names") = std::vector<std::string>(), nb::arg("differentiable") = false, WithoutGil())
+          nb::arg("names") = std::vector<std::string>(), nb::arg("differentiable") = false, NoGil())
       .def(
-          "identify", [](Values& values, HeldValue& held) { values.identify(held.value); }, WithoutGil())
+          "identify", [](Values& values, HeldValue& held) { values.identify(held.value); }, NoGil())
       .def(
           "inherit",
           [](Values& values, HeldValue& held, HeldValue& twin) {
             return values.inherit(held.value, twin.value);
           },
-          WithoutGil())
+          NoGil())
       .def("holds_origins", &Values::holds_origins)
-      .def("clear", &Values::clear, WithoutGil());
+      .def("clear", &Values::clear, NoGil());
   module.attr("values") = nb::cast(&Values::instance(), nb::rv_policy::reference);
 }
 

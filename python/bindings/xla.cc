@@ -4,6 +4,7 @@
 #include "../../adapters/xla/calls.h"
 #include "bindings.h"
 #include "held_value.h"
+#include "no_gil.h"
 
 namespace whynan::python {
 namespace {
@@ -38,7 +39,7 @@ nb::list take_suspects(Calls& calls) {
 
 void bind_xla(nb::module_& module) {
   nb::class_<xla::GradientSteps>(module, "GradientSteps")
-      .def("repeats", &xla::GradientSteps::repeats, WithoutGil())
+      .def("repeats", &xla::GradientSteps::repeats, NoGil())
       .def(
           "weights_are",
           [](xla::GradientSteps& steps, int64_t site, const std::vector<HeldValue*>& held) {
@@ -47,14 +48,14 @@ void bind_xla(nb::module_& module) {
             for (const HeldValue* weight : held) weights.push_back(weight->value);
             steps.weights_are(site, weights);
           },
-          WithoutGil())
-      .def("accumulates", &xla::GradientSteps::accumulates, WithoutGil())
-      .def("is_gathering", &xla::GradientSteps::is_gathering, WithoutGil())
-      .def("scaler_skipped", &xla::GradientSteps::scaler_skipped, WithoutGil())
-      .def("expect", &xla::GradientSteps::expect, WithoutGil())
-      .def("finish", &xla::GradientSteps::finish, WithoutGil())
-      .def("begin", &xla::GradientSteps::begin, WithoutGil())
-      .def("end", &xla::GradientSteps::end, WithoutGil())
+          NoGil())
+      .def("accumulates", &xla::GradientSteps::accumulates, NoGil())
+      .def("is_gathering", &xla::GradientSteps::is_gathering, NoGil())
+      .def("scaler_skipped", &xla::GradientSteps::scaler_skipped, NoGil())
+      .def("expect", &xla::GradientSteps::expect, NoGil())
+      .def("finish", &xla::GradientSteps::finish, NoGil())
+      .def("begin", &xla::GradientSteps::begin, NoGil())
+      .def("end", &xla::GradientSteps::end, NoGil())
       .def("set_undecided", [](xla::GradientSteps& steps, bool undecided) { steps.undecided = undecided; });
   nb::class_<Calls>(module, "XlaCalls")
       .def_prop_ro("handler", [](Calls&) { return nb::capsule(reinterpret_cast<void*>(&Calls::handle)); })
@@ -62,7 +63,7 @@ void bind_xla(nb::module_& module) {
       .def("define", define)
       .def("set_weights", &Calls::set_weights)
       .def("is_weight", &Calls::is_weight)
-      .def("set_watching", &Calls::set_watching, WithoutGil())
+      .def("set_watching", &Calls::set_watching, NoGil())
       .def("take_suspects", take_suspects)
       .def("has_suspects", &Calls::has_suspects)
       .def("ended_well", [](Calls& calls) { return Calls::take_ended() && !calls.has_suspects(); });
