@@ -59,7 +59,13 @@ constexpr DispatchKeySet kCallsAgain({DispatchKey::Python, DispatchKey::Autocast
 std::atomic<bool> is_active = false;
 
 struct Thread : ThreadState {
-  FlatMap<const OpPlan*> plans;
+  FlatMap<const OpPlan*> plans;  // by the address of the schema
+  uint32_t removed_before = 0;   // see removed_ops
+};
+
+class RemovalCounter final : public c10::OpRegistrationListener {
+  void onOperatorRegistered(const c10::OperatorHandle& /*op*/) override {}
+  void onOperatorDeregistered(const c10::OperatorHandle& /*op*/) override { ++removed_ops; }
 };
 
 // Not inlined, or each use of the result would look the thread's storage up again.
@@ -81,6 +87,8 @@ bool is_composite(const c10::OperatorHandle& op) {
 
 OpPlan plan_for(const c10::OperatorHandle& op) {
   OpPlan plan = ask_plan(op.schema().name(), op.schema().overload_name());
+  if (plan.op != nullptr && plan.roles.size() != op.schema().arguments().size())
+    return {.gap = "ops that were defined anew with other arguments"};
   plan.is_collective = plan.roles.find(kGroup) != std::string::npos;
   // On the CPU a foreach op is a loop over plain ones.
   const bool is_loop = op.schema().name().starts_with("aten::_foreach_") && host_device == 0;
@@ -107,6 +115,8 @@ const OpPlan* lasting_plan_for(const c10::OperatorHandle& op) {
 Watching how_to_watch(const c10::OperatorHandle& op, DispatchKeySet keys) {
   if (!is_active || keys.has_any(kCallsAgain)) return {};
   Thread& thread = this_thread();
+  if (const uint32_t removed = removed_ops; std::exchange(thread.removed_before, removed) != removed)
+    thread.plans.clear();
   const auto key = reinterpret_cast<uintptr_t>(&op.schema());
   const OpPlan** known = thread.plans.find(key);
   const OpPlan* plan = known != nullptr ? *known : thread.plans.insert(key, lasting_plan_for(op));
@@ -234,6 +244,7 @@ void register_kernels() {
   }
   // Never destroyed: other threads may run ops while the process exits.
   auto* const handles = new std::vector<c10::RegistrationHandleRAII>;
+  handles->push_back(dispatcher.addRegistrationListener(std::make_unique<RemovalCounter>()));
   handles->push_back(dispatcher.registerFallback(
       kKey, c10::KernelFunction::makeFromBoxedFunction<&boxed_kernel>(), "whynan"));
   for (auto& [name, kernel] : kernels) {

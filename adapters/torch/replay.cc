@@ -87,7 +87,7 @@ class Replay {
 
   [[nodiscard]] c10::Storage as_it_was(const Tape::Slot& slot) const {
     TORCH_CHECK(slot.held && slot.held.nbytes() >= slot.bytes, "a tensor is gone");
-    if (slot.host_backup) return bytes_from(&tape_.backups_[*slot.host_backup], slot.bytes).storage();
+    if (slot.host_backup) return bytes_from(tape_.backups_.data() + *slot.host_backup, slot.bytes).storage();
     if (slot.device_backup) return slot.device_backup;
     if (!slot.is_written() && slot.bytes > kMostBytesCopiedAnyway) return slot.held;
     c10::Storage copy = flat_tensor(slot.held, at::kByte).clone().storage();
@@ -109,7 +109,9 @@ class Replay {
       trade_records(slot);
     }
     used_.push_back(slot);
-    return tensor_on(stand_ins_[slot], type, sizes, next(rank), offset);
+    at::Tensor tensor = tensor_on(stand_ins_[slot], type, sizes, next(rank), offset);
+    TORCH_CHECK(has_memory(*tensor.unsafeGetTensorImpl()), "a tensor is gone");
+    return tensor;
   }
 
   at::Tensor decode_number() {
@@ -157,6 +159,7 @@ class Replay {
   }
 
   void run(const Tape::Entry& entry) {
+    TORCH_CHECK(entry.plan->is_built_in || entry.removed_before == removed_ops, "an op may be gone");
     torch::jit::Stack stack;
     for (size_t left = entry.plan->roles.size(); left > 0; --left) stack.push_back(decode());
     const Arguments arguments{*entry.plan, {stack.begin(), stack.end()}};

@@ -166,7 +166,7 @@ bool are_on_host(Tensors tensors) {
 // A loss or a metric, which the program may read only when the step is over.
 bool is_bad_scalar(const at::Tensor& tensor) {
   if (tensor.numel() != 1 || !is_plain(tensor) || !are_on_host(tensor)) return false;
-  if (tensor.scalar_type() == at::kFloat)
+  if (tensor.scalar_type() == at::kFloat && has_memory(*tensor.unsafeGetTensorImpl()))
     return !std::isfinite(*static_cast<const float*>(tensor.const_data_ptr()));
   return !are_sound(kWhynanAnyNonFinite, tensor);
 }

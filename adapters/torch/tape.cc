@@ -56,9 +56,10 @@ Tape::Slot* Tape::find(const c10::Storage& storage) {
   const int64_t* index = slot_at_.find(address_key(storage.unsafeGetStorageImpl()));
   if (index == nullptr) return nullptr;
   Slot& slot = slots_[*index];
-  // The address of a storage that is not held may have gone to another.
+  // A held storage may have outgrown its backup, and the address of any other may have gone to another.
   const bool is_same =
-      slot.held || (slot.data == storage.data() && slot.bytes == storage.nbytes() && storage.resizable());
+      slot.held ? storage.nbytes() <= slot.bytes
+                : slot.data == storage.data() && slot.bytes == storage.nbytes() && storage.resizable();
   return slot.is_current && is_same ? &slot : nullptr;
 }
 
@@ -111,12 +112,12 @@ size_t Tape::save(const void* data, size_t bytes) {
 }
 
 void Tape::back_up(Slot& slot) {
-  if (!slot.held || slot.is_written() || slot.has_backup()) return;
+  if (!slot.held || slot.held.nbytes() < slot.bytes || slot.is_written() || slot.has_backup()) return;
   if ((slot.bytes > kSmallBytes && !slot.was_read) || totals_.backup_bytes + slot.bytes > kMostBackupBytes)
     return;
   totals_.backup_bytes += slot.bytes;
   if (slot.held.device().is_cpu()) {
-    slot.host_backup = save(slot.held.data(), std::min(slot.bytes, slot.held.nbytes()));
+    slot.host_backup = save(slot.held.data(), slot.bytes);
   } else {
     const OnlyKernels only_kernels;
     slot.device_backup = flat_tensor(slot.held, at::kByte).clone().storage();
@@ -148,10 +149,8 @@ void Tape::encode(const at::Tensor& tensor, bool writes) {
   words_.insert(words_.end(), impl.strides().begin(), impl.strides().end());
   Slot& slot = slots_[index];
   if (!writes || !slot.held || impl.numel() == 0) return;
-  int64_t last = impl.storage_offset();
-  for (int64_t axis = 0; axis < impl.dim(); ++axis) last += (impl.sizes()[axis] - 1) * impl.strides()[axis];
   slot.written_begin = std::min(slot.written_begin, impl.storage_offset() * impl.itemsize());
-  slot.written_end = std::max(slot.written_end, (last + 1) * impl.itemsize());
+  slot.written_end = std::max(slot.written_end, bytes_reached(impl));
   slot.written_type = tensor.scalar_type();
 }
 
@@ -206,7 +205,7 @@ void Tape::append(const c10::OperatorHandle& op, const Arguments& arguments, Res
     totals_.has_graph = true;
     note_leaves(arguments);
   }
-  Entry& entry = entries_.emplace_back(Entry{op, &plan, facts});
+  Entry& entry = entries_.emplace_back(Entry{op, &plan, facts, removed_ops});
   if (const at::Tensor& state = preparation.random_state; state.defined()) {
     entry.random_state = save(state.const_data_ptr(), state.nbytes());
     entry.random_bytes = state.nbytes();

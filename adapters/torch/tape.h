@@ -75,7 +75,8 @@ class Tape {
     c10::OperatorHandle op;
     const OpPlan* plan = nullptr;
     CallFacts facts;
-    size_t random_state = 0;  // in backups_
+    uint32_t removed_before = 0;  // see removed_ops
+    size_t random_state = 0;      // in backups_
     size_t random_bytes = 0;
   };
 

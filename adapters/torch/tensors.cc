@@ -81,6 +81,22 @@ bool is_plain(const at::TensorBase& tensor) {
          tensor.has_storage() && !tensor.is_nested();
 }
 
+size_t bytes_reached(const c10::TensorImpl& tensor) {
+  if (tensor.numel() == 0) return 0;
+  int64_t end = tensor.storage_offset() + tensor.numel();
+  if (!tensor.is_contiguous()) {
+    end = tensor.storage_offset() + 1;
+    for (int64_t axis = 0; axis < tensor.dim(); ++axis)
+      end += (tensor.sizes()[axis] - 1) * tensor.strides()[axis];
+  }
+  return end * tensor.itemsize();
+}
+
+bool has_memory(const c10::TensorImpl& tensor) {
+  const c10::Storage& storage = tensor.unsafe_storage();
+  return bytes_reached(tensor) <= (storage.data() != nullptr ? storage.nbytes() : 0);
+}
+
 uint8_t dtype_of(const at::TensorBase& tensor) { return dtypes[static_cast<size_t>(tensor.scalar_type())]; }
 
 const at::TensorBase* leaf_under(const at::TensorBase& tensor) {
@@ -147,16 +163,14 @@ bool describe(const at::TensorBase& tensor, bool is_new, WhynanOperand& operand)
   const bool is_dense =
       (is_on_host || keys.has_all(kOnGpu)) && operand.dtype != 0 && impl.has_storage() && !tensor.is_nested();
   const c10::StorageImpl* storage = is_dense ? impl.unsafe_storage().unsafeGetStorageImpl() : nullptr;
-  // FSDP frees a storage under its tensors.
-  if (storage == nullptr || (storage->nbytes() == 0 && impl.numel() != 0)) {
+  if (storage == nullptr || !has_memory(impl)) {
     count_unreadable(tensor);
     return false;
   }
   operand.storage = storages->record_of(impl.unsafe_storage(), is_new);
   operand.device = is_on_host ? host_device : static_cast<uint8_t>(1 + storage->device().index());
   operand.offset = impl.storage_offset();
-  operand.data =
-      static_cast<const char*>(storage->data()) + operand.offset * static_cast<int64_t>(impl.itemsize());
+  operand.data = impl.data();
   operand.storage_bytes = static_cast<int64_t>(storage->nbytes());
   operand.shape = impl.sizes().data();
   operand.strides = impl.is_contiguous() ? nullptr : impl.strides().data();

@@ -30,6 +30,10 @@ class OnlyKernels {
 bool is_wrapped(const at::TensorBase& tensor);
 // It is no more than a layout on a storage, on the host or a GPU.
 bool is_plain(const at::TensorBase& tensor);
+// Of its storage, up to the end of its last element.
+size_t bytes_reached(const c10::TensorImpl& tensor);
+// A program may shrink a storage under its tensors, or free it as FSDP does.
+bool has_memory(const c10::TensorImpl& tensor);
 uint8_t dtype_of(const at::TensorBase& tensor);
 // The weight that a tensor is, or is a view of; or null.
 const at::TensorBase* leaf_under(const at::TensorBase& tensor);

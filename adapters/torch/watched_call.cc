@@ -74,6 +74,7 @@ WatchedCall::WatchedCall(const c10::OperatorHandle& op, const Arguments& argumen
 }
 
 void WatchedCall::fail(const c10::Error& error) {
+  find_inputs_again();
   api->failed(&call_, error.what_without_backtrace());
   pin_arguments();
 }
@@ -85,6 +86,7 @@ void WatchedCall::finish(Results results) {
     call_.first_new_node = facts.first_new_node;
     call_.end_new_node = facts.end_new_node;
   }
+  find_inputs_again();
   gather_outputs(results);
   RerunContext context{op_, arguments_};
   call_.context = &context;
@@ -135,7 +137,9 @@ void WatchedCall::gather_inputs() {
     const Role role = arguments_.role(index);
     if (role == kRead || role == kWritten) {
       for_each_tensor(value, [&](const at::Tensor& tensor, uint32_t place) {
-        if (add(inputs_, tensor, place, false) && role == kWritten) inputs_.back().flags |= kWhynanWritten;
+        if (!add(inputs_, tensor, place, false)) return;
+        if (role == kWritten) inputs_.back().flags |= kWhynanWritten;
+        if (inputs_.back().storage != nullptr) memory_.note(inputs_.size() - 1, tensor);
       });
     } else if (is_scalar_operand(role, value)) {
       inputs_.push_back(scalar_operand(value));
@@ -153,6 +157,12 @@ void WatchedCall::gather_inputs() {
   }
   call_.inputs = inputs_.data();
   call_.input_count = inputs_.size();
+}
+
+void WatchedCall::find_inputs_again() {
+  const InputMemory::Change change = memory_.update(inputs_.data());
+  if (change != InputMemory::kNone) is_complete_ = false;
+  if (change == InputMemory::kGone) api->unwatched("inputs that lost their memory while their op ran", false);
 }
 
 }  // namespace whynan::torch_adapter

@@ -2,13 +2,19 @@
 
 #include <ATen/SequenceNumber.h>
 
+#include <atomic>
+
 #include "arguments.h"
+#include "input_memory.h"
 #include "whynan/capture/c_api.h"
 
 namespace whynan::torch_adapter {
 
 // A key that torch leaves to plug-ins. It is above autograd, so a call sees which nodes its op makes.
 inline constexpr c10::DispatchKey kKey = c10::DispatchKey::DeferredInit;
+
+// A library may remove its ops. A handle of one then dangles, and its address may go to another op.
+inline std::atomic<uint32_t> removed_ops = 0;
 
 struct ThreadState {
   uint64_t thread = at::RecordFunction::currentThreadId();
@@ -74,6 +80,7 @@ class WatchedCall {
 
   bool add(Operands& operands, const at::Tensor& tensor, uint32_t place, bool is_new);
   void gather_inputs();
+  void find_inputs_again();
   void gather_outputs(Results results);
   void pin_arguments() const;
 
@@ -81,6 +88,7 @@ class WatchedCall {
   const Arguments& arguments_;
   std::optional<OpScope> scope_;
   Operands inputs_;
+  InputMemory memory_;
   Operands outputs_;
   WhynanCall call_{};
   bool writes_ = false;

@@ -192,10 +192,10 @@ bool Values::inherit(Value& value, const Origins& origins) {
 bool Values::inherit(Value& value, Value& twin) {
   // A replay rounds in its own way, and may give a NaN the other sign.
   const auto classes = [](const Value& of) { return classes_of(of.view, of.view.shape); };
-  const bool is_alike = twin.storage && value.view.dtype == twin.view.dtype &&
-                        value.bytes() == twin.bytes() &&
-                        (std::memcmp(value.view.data, twin.view.data, value.bytes()) == 0 ||
-                         (twin.storage->taint && classes(value) == classes(twin)));
+  const bool is_alike =
+      twin.storage && value.view.dtype == twin.view.dtype && value.bytes() == twin.bytes() &&
+      (value.bytes() == 0 || std::memcmp(value.view.data, twin.view.data, value.bytes()) == 0 ||
+       (twin.storage->taint && classes(value) == classes(twin)));
   if (!is_alike) return inherit(value, origins_of(twin));
   locked([&] {
     value.storage = twin.storage;

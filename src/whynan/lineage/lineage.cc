@@ -46,6 +46,11 @@ void restore(OpCall& call, SavedInputs& saved) {
     call.inputs[copy.operand].view.data = copy.bytes.data() + copy.first;
     call.inputs[copy.operand].lost = false;
   }
+  // Another thread, or a hook, has overwritten it while the op ran.
+  for (const Source& source : call.sources) {
+    Operand& input = call.inputs[source.operand];
+    if (!input.storage->taint) input.lost = true;
+  }
 }
 
 // An op's name may cover a reduction too, as max does.

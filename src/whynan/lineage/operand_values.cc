@@ -31,7 +31,8 @@ double first_value_of(const Operand& operand, ValueClass kind, size_t position) 
 
 std::optional<double> input_at(const OpCall& call, size_t input, ShapeView shape, size_t position) {
   const Operand& operand = call.inputs[input];
-  if (operand.lost) return std::nullopt;
+  // The shape of an input that is not read may be any.
+  if (operand.lost || (operand.unread && !broadcasts_to(operand.view.shape, shape))) return std::nullopt;
   if (!operand.is_remote()) return value_at(operand.view, shape, position);
   const auto witness = std::find_if(call.witnesses.begin(), call.witnesses.end(),
                                     [&](const Witness& one) { return one.position == position; });

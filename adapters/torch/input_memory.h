@@ -1,0 +1,33 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include "whynan/capture/c_api.h"
+
+namespace whynan::torch_adapter {
+
+// An op's inputs are described before it runs, and read after it. Meanwhile the op, or a hook that it calls,
+// may resize one or replace its memory. This notes where each lay.
+class InputMemory {
+ public:
+  enum Change : uint8_t { kNone, kReshaped, kGone };
+
+  // The caller keeps the tensor alive.
+  void note(size_t operand, const at::TensorBase& tensor);
+  // Gives each operand its old layout, where its values are now. One whose values are gone becomes empty.
+  Change update(WhynanOperand* operands) const;
+
+ private:
+  struct Input {
+    size_t operand;
+    const c10::TensorImpl* tensor;
+    const c10::StorageImpl* storage;
+    size_t bytes;  // of the storage, up to the end of the last element
+    int64_t item_size;
+  };
+
+  c10::SmallVector<Input, 6> inputs_;
+  c10::SmallVector<int64_t, 48> layouts_;  // the sizes, and then the strides, of each in turn
+};
+
+}  // namespace whynan::torch_adapter
