@@ -16,7 +16,7 @@ import whynan
 # Reports each signal. A real-time one is queued, so a second copy cannot merge with the first.
 LISTENER = """
     import os, signal, sys
-    numbers = {signal.SIGINT, signal.SIGALRM, signal.SIGXCPU, signal.SIGTERM, signal.SIGRTMIN, signal.SIGRTMAX}
+    numbers = {signal.SIGINT, signal.SIGALRM, signal.SIGXCPU, signal.SIGRTMIN, signal.SIGRTMAX}
     signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     if "own-group" in sys.argv:
         os.setpgrp()

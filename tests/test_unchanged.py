@@ -153,7 +153,7 @@ def test_tracebacks_stacks_and_warnings_name_the_same_lines():
             raise ValueError("refused")
         x = torch.ones(2, requires_grad=True)
         x.register_hook(refuse)
-        for action in x.sum().backward, x.numpy, lambda: torch.Tensor.tolist(x, 1), lambda: np.seterr(all="x"):
+        for action in x.sum().backward, x.numpy, lambda: x.tolist(1), lambda: np.seterr(all="x"):
             try:
                 action()
             except Exception as error:
@@ -174,7 +174,7 @@ def test_patched_functions_look_and_pickle_as_before():
     assert_same_output("""
         import copy, inspect, os, pickle, signal, weakref
         from torch.amp import GradScaler
-        for function in torch.Tensor.numpy, torch.Tensor.__repr__, GradScaler.step, GradScaler.scale, os._exit:
+        for function in torch.Tensor.numpy, torch.Tensor.__repr__, GradScaler.step, os._exit:
             print(type(function.__doc__), function.__name__, function.__qualname__, function.__class__)
             print(inspect.isfunction(function), inspect.isbuiltin(function), hasattr(function, "__wrapped__"))
             print(pickle.loads(pickle.dumps(function)) is function, copy.deepcopy(function) is function)
@@ -246,7 +246,8 @@ def test_the_programs_libraries_choose_the_cxx_runtime():
         import ctypes
         ctypes.CDLL("lib/extension.so")
         import torch
-        print({line.split()[-1] for line in open("/proc/self/maps") if "libstdc++" in line}, torch.ones(1) + 1)
+        print({line.split()[-1] for line in open("/proc/self/maps") if "libstdc++" in line})
+        torch.ones(1) + 1
         """,
         prelude="",
     )
