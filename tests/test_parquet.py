@@ -235,4 +235,4 @@ def test_refusals_leave_everything_as_it_was(job, traces):
         (command("export", trace, "other", "--to", "tfdbg2", "-o", "x"), "other: --to tfdbg2 takes only one"),
     ):
         assert outcome.status == 2 and message in outcome.stderr and outcome.stderr.count("\n") == 1, outcome
-    assert contents() == before and os.listdir("tables") == []
+    assert contents() == before and not os.path.exists("tables")

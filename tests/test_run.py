@@ -113,10 +113,10 @@ def test_a_run_that_is_cut_short_keeps_its_verdict(number, to_whynan_too):
     assert f"{journal} from byte" in torn.stdout and "torn" in torn.stdout
 
 
-def test_a_folder_that_cannot_be_made_costs_only_the_trace():
-    Path("file").touch()
+def test_a_folder_that_is_lost_during_the_run_costs_only_the_trace():
     path = script(FAULT)
-    outcome = run("--out", "file/trace", path)
+    replace_the_folder = 'rm -r trace; touch trace; "$0" "$1"'
+    outcome = run("--out", "trace", "--", "sh", "-c", replace_the_folder, sys.executable, path)
     assert outcome.stdout == "nan\n"
     assert_blamed(outcome.report, path, op="log")
     assert any("could not be written" in gap and "Not a directory" in gap for gap in gaps(outcome.report))

@@ -4,6 +4,7 @@
 
 #include "whynan/analysis/severity.h"
 #include "whynan/base/error.h"
+#include "whynan/base/file.h"
 #include "whynan/capture/exhibit_shelf.h"
 #include "whynan/capture/forward_memory.h"
 #include "whynan/capture/recorder.h"
@@ -52,7 +53,7 @@ std::string claim_repro_folder(const std::filesystem::path& trace) {
   std::error_code error;
   for (int number = 1; number <= kMostReproducers && !error; ++number) {
     std::string name = "repro-" + std::to_string(number);
-    if (std::filesystem::create_directory(trace / name, error)) return name;
+    if (claim_folder(trace / name, error)) return name;
   }
   return "";
 }

@@ -26,10 +26,11 @@ int run_diff(const DiffCommand& command) {
   for (const std::optional<double>& tolerance : {command.rtol, command.atol}) {
     if (tolerance && !(*tolerance >= 0)) throw Error(fmt::format("a tolerance cannot be {}", *tolerance));
   }
+  const Delivery delivery(command.output, {command.a, command.b});
   Report report = diff_report(command.a, command.b, command.rtol, command.atol);
   // A row for each site of a run would bury the finding. The HTML page has them.
   if (!weights::holds_weights(command.a)) report.tensors = nullptr;
-  return deliver(report, command.output, stdout);
+  return delivery.deliver(report, stdout);
 }
 
 }  // namespace
@@ -58,8 +59,7 @@ Action add_diff(CLI::App& app) {
   command.add_option("B", options->b, "Another of the same kind")->required();
   command.add_option("--rtol", options->rtol, "The relative tolerance (default: what suits the types)");
   command.add_option("--atol", options->atol, "A difference up to this size is always allowed");
-  command.add_option("--json", options->output.json, "Also write the report to this file, as JSON")
-      ->type_name("FILE");
+  add_json_option(command, options->output);
   command.footer(
       "Examples:\n  whynan diff whynan-runs/0006 whynan-runs/0007\n"
       "  whynan diff model.safetensors converted.gguf --rtol 1e-2");

@@ -16,11 +16,12 @@ struct ExplainOptions {
 };
 
 int explain(const ExplainOptions& options) {
+  const Delivery delivery(options.output, options.paths);
   Trace trace = open_job({options.paths.begin(), options.paths.end()});
   Report report = analyse(trace, {.has_all_machines = true});
   if (const std::optional<DType> target = dtype_named(options.as))
     add_precision_advice(trace, *target, report);
-  return deliver(report, options.output, stdout);
+  return delivery.deliver(report, stdout);
 }
 
 }  // namespace

@@ -10,6 +10,7 @@
 #include "whynan/cli/child.h"
 #include "whynan/cli/commands.h"
 #include "whynan/formats/import/import.h"
+#include "whynan/formats/tfdbg/v2_reader.h"
 #include "whynan/report/terminal.h"
 #include "whynan/trace/run_folder.h"
 
@@ -30,10 +31,17 @@ int export_trace(const ExportOptions& options) {
   }
   if (options.paths.size() > 1)
     throw Error(fmt::format("{}: --to {} takes only one folder", options.paths[1], options.format));
-  Trace trace = open_trace(options.paths.at(0));
-  const int64_t ops = (options.format == "tfdbg2" ? export_tfdbg2 : export_tensorboard)(trace, options.out);
+  const OutputFolder output(options.out, {.inputs = {options.paths.at(0), latest_run(options.paths[0])}});
+  if (options.format == "tfdbg2" && !tfdbg::find_file_sets(options.out).empty()) {
+    throw Error(fmt::format("{}: already holds a dump, and TensorBoard reads only one; choose another folder",
+                            options.out));
+  }
+  Trace trace = open_trace(options.paths[0]);
+  const int64_t ops =
+      (options.format == "tfdbg2" ? export_tfdbg2 : export_tensorboard)(trace, output.draft());
   for (const Gap& gap : trace.damage) fmt::print(stderr, "whynan: left out: {}\n", inert(gap.what));
   if (ops == 0) throw Error(fmt::format("{}: holds no ops to export", trace.folder.string()));
+  output.publish();
   fmt::print("whynan: exported {}; see them with: tensorboard --logdir {}\n", counted(ops, "op"),
              inert(for_shell(options.out)));
   return 0;

@@ -87,6 +87,7 @@ int instrument(const InstrumentOptions& options) {
   PythonSchema schema;
   graph::Selection selection = selection_of(options, schema);
   ModelFile model(options.in, schema);
+  model.choose_output(options.out, {options.watches});
   model.learn_ops();
   const int64_t watched = model.naming_file([&] {
     if (graph::has_debug_nodes(model.graph()))
@@ -97,7 +98,7 @@ int instrument(const InstrumentOptions& options) {
       throw Error("an ONNX model gets health outputs, and so takes no --debug-op, --url or --tf-names");
     return onnx::add_health_outputs(model.graph(), selection);
   });
-  model.save(options.out);
+  model.save();
   for (const std::string& warning : selection.warnings())
     fmt::print(stderr, "whynan: warning: {}\n", inert(warning));
   const auto is_gated = [](const std::string& spec) {

@@ -1,8 +1,6 @@
 #include <fmt/core.h>
 
 #include <CLI/CLI.hpp>
-#include <cstring>
-#include <fstream>
 
 #include "whynan/analysis/history.h"
 #include "whynan/analysis/precision.h"
@@ -52,25 +50,14 @@ Report report_on(const Options& options) {
   return report;
 }
 
-[[noreturn]] void refuse(const std::string& path, std::string_view cause) {
-  throw WriteError(fmt::format("{}: cannot be written: {}", path, cause));
-}
-
-// Before the work, which may be long.
-void check_destination(const Options& options) {
-  std::error_code error;
-  for (const std::string& path : options.paths) {
-    if (fs::equivalent(path, options.out, error)) refuse(options.out, "it is also an input");
-  }
-  if (!fs::is_directory(fs::absolute(options.out, error).parent_path(), error))
-    refuse(options.out, "its folder does not exist");
-}
-
 int write_page(const Options& options) {
-  check_destination(options);
+  const OutputFile page(
+      options.out,
+      {.kind = "an HTML report of whynan's",
+       .is_of_kind = [](const fs::path& file) { return is_html_report(MappedFile(file).bytes()); },
+       .inputs = {options.paths.begin(), options.paths.end()}});
   const Report report = report_on(options);
-  const std::string page = to_html(report);
-  if (!(std::ofstream(options.out) << page << std::flush)) refuse(options.out, std::strerror(errno));
+  page.write(to_html(report));
   for (const std::string& error : report.errors) fmt::print(stderr, "whynan: {}\n", inert(error));
   fmt::print(stderr, "whynan: wrote {}; the verdict is {}{}\n", inert(options.out), name_of(report.verdict),
              report.is_running ? " so far: the run is still going" : "");

@@ -9,7 +9,9 @@
 #include "whynan/analysis/verdict.h"
 #include "whynan/base/error.h"
 #include "whynan/base/file.h"
+#include "whynan/base/paths.h"
 #include "whynan/cli/child.h"
+#include "whynan/trace/command_line.h"
 #include "whynan/trace/run_folder.h"
 #include "whynan/trace/writer.h"
 
@@ -28,7 +30,8 @@ fs::path create_spill() {
 void keep_spill(const fs::path& spill, Trace& trace) {
   if (spill.empty()) return;
   const MappedFile spilled(spill);
-  if (!spilled.bytes().empty() && append_to_file(trace.folder / kSpillName, spilled.bytes())) {
+  if (!spilled.bytes().empty() &&
+      append_to_file(trace.folder / kSpillName, spilled.bytes(), trace_file_mode(trace.folder))) {
     trace.damage.push_back({"the stored trace lacks part of this report", 1});
   }
 }
@@ -47,7 +50,7 @@ void prepare_environment(const RunOptions& options, const fs::path& folder, cons
 
 // An interpreter that cannot load our module leaves a line of text in place of a journal.
 void add_notes(Trace& trace) {
-  const fs::path notes = trace.folder / "unwatched.txt";
+  const fs::path notes = trace.folder / kNotesName;
   std::error_code error;
   if (!fs::exists(notes, error)) return;
   TraceWriter writer(trace.folder, unique_key("notes"));
@@ -63,6 +66,18 @@ void add_notes(Trace& trace) {
   trace.journals[writer.process()].add(progress);
 }
 
+// The files that a command may mean: each word, and the value in --flag=VALUE. A folder among them says
+// too little about the files in it.
+std::vector<std::string> files_named_in(const std::vector<std::string>& command) {
+  std::vector<std::string> files = command;
+  for (const std::string& word : command) {
+    if (const size_t sign = word.find('='); sign != std::string::npos) files.push_back(word.substr(sign + 1));
+  }
+  std::error_code error;
+  std::erase_if(files, [&](const std::string& file) { return fs::is_directory(file, error); });
+  return files;
+}
+
 }  // namespace
 
 bool is_model_file(const std::string& path) { return path.ends_with(".onnx") || path.ends_with(".ort"); }
@@ -73,27 +88,31 @@ int run(RunOptions options) {
   if (!is_model && !options.inputs.empty())
     throw Error("--input is for a model, as in: whynan run model.onnx");
   options.command.insert(options.command.end(), options.inputs.begin(), options.inputs.end());
+  const Delivery delivery(options.output, files_named_in(options.command));
+  if (!options.out.empty() && is_same_file(options.output.json, options.out))
+    throw Error("--json and --out need a path each");
   if (options.is_script) {
     std::error_code error;
     if (!fs::exists(options.command[0], error)) {
       const char* kind = is_model ? "model" : "script (to run a program, put -- before it)";
       throw Error(fmt::format("{}: no such {}", options.command[0], kind));
     }
-    // By its path, since -m would put the working folder's modules before the real ones.
-    if (is_model)
-      options.command.insert(options.command.begin(),
-                             from_launcher("WHYNAN_PACKAGE") + "/_boot/run_model.py");
     options.command.insert(options.command.begin(), from_launcher("WHYNAN_PYTHON"));
   }
+  const std::vector<std::string> stored_command = without_arguments(options.command);
+  // By its path, since -m would put the working folder's modules before the real ones.
+  if (is_model)
+    options.command.insert(options.command.begin() + 1,
+                           from_launcher("WHYNAN_PACKAGE") + "/_boot/run_model.py");
   const fs::path folder = create_run_folder(options.out, options.joins);
   const fs::path spill = create_spill();
   prepare_environment(options, folder, spill);
 
   TraceWriter writer(folder, options.joins ? unique_key("run") : "run", spill);
-  writer.add(Run{options.command});
+  writer.add(Run{stored_command});
   writer.flush_journal();
   const Ending ending = run_child(options.command);
-  writer.add(Run{options.command, ending.status, ending.signal});
+  writer.add(Run{stored_command, ending.status, ending.signal});
   writer.flush_journal();
 
   if (is_model && ending.status == kUsageStatus) return kUsageStatus;  // it has said what is wrong
@@ -102,7 +121,7 @@ int run(RunOptions options) {
   keep_spill(spill, trace);
   add_notes(trace);
   const Report report = analyse(trace);
-  const int status = deliver(report, options.output, stderr);
+  const int status = delivery.deliver(report, stderr);
   return report.verdict != Verdict::kFault && ending.status != 0 ? end_like(ending) : status;
 }
 

@@ -60,6 +60,7 @@ CLI::App& describe_run(CLI::App& app, RunOptions& options) {
   command.add_option("--input", options.inputs, "For a model: one of its inputs, from a NumPy file")
       ->type_name("NAME=FILE.npy")
       ->allow_extra_args(false);
+  options.output.makes_folders = true;  // the program may be the one that makes it
   add_output_options(command, options.output);
   command.footer(
       "After the options comes SCRIPT.py ARGS..., or -- COMMAND..., or MODEL.onnx --input "

@@ -1,5 +1,4 @@
 #include <fmt/chrono.h>
-#include <fmt/ranges.h>
 
 #include <CLI/CLI.hpp>
 
@@ -10,6 +9,7 @@
 #include "whynan/cli/commands.h"
 #include "whynan/report/terminal.h"
 #include "whynan/trace/allowance.h"
+#include "whynan/trace/command_line.h"
 #include "whynan/trace/old_runs.h"
 #include "whynan/trace/run_folder.h"
 
@@ -42,11 +42,7 @@ RunRow row_of(const StoredRun& run) {
     row[2] = report.is_running ? "running" : report.cut_short.empty() ? "finished" : "cut short";
     row[3] = name_of(report.verdict);
     row[4] = grouped(report.steps);
-    if (trace.run && !trace.run->command.empty()) {
-      std::vector<std::string>& words = trace.run->command;
-      words[0] = std::filesystem::path(words[0]).filename();
-      row[6] = inert(fmt::format("{}", fmt::join(words, " ")));
-    }
+    if (trace.run) row[6] = inert(command_text(trace.run->command));
   } catch (const Error& error) {
     row[6] = inert(error.what());
   }

@@ -65,10 +65,12 @@ Action add_scan(CLI::App& app) {
                   "safetensors, .npy, .npz, PyTorch, GGUF or ONNX files, TensorFlow checkpoints, or folders")
       ->required();
   add_narrower_type(command, options->as, "Say which tensors would overflow or flush to zero in this type");
-  command.add_option("--json", options->output.json, "Also write the report to this file, as JSON")
-      ->type_name("FILE");
+  add_json_option(command, options->output);
   command.footer("Examples:\n  whynan scan checkpoint-500/\n  whynan scan model.safetensors --as float16");
-  return [options] { return deliver(scan_with_progress(*options), options->output, stdout); };
+  return [options] {
+    const Delivery delivery(options->output, options->paths);
+    return delivery.deliver(scan_with_progress(*options), stdout);
+  };
 }
 
 }  // namespace whynan::cli

@@ -26,13 +26,14 @@ int strip(const StripOptions& options) {
   for (const std::string& regex : options.kept) prunable.add(graph::Filter::kNode, false, regex);
   PythonSchema schema;
   ModelFile model(options.in, schema);
+  model.choose_output(options.out);
   if (options.prunes && !model.is_onnx()) model.learn_ops();
   const int64_t removed = model.naming_file([&] {
     return (model.is_onnx() ? onnx::remove_health_outputs : graph::remove_debug_nodes)(model.graph());
   });
   std::vector<graph::Change> changes;
   if (!model.is_onnx()) changes = graph::strip_checks(model.graph(), options.prunes ? &prunable : nullptr);
-  model.save(options.out);
+  model.save();
 
   int64_t pruned = 0;
   for (const graph::Change& change : changes) {

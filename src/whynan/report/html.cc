@@ -317,4 +317,11 @@ std::string to_html(const Report& report) {
          std::string(kPageEnd);
 }
 
+bool is_html_report(std::string_view text) {
+  constexpr size_t kHeadBytes = 1024;
+  return text.starts_with("<!doctype html>") &&
+         text.substr(0, kHeadBytes).find("<title>whynan</title>") != std::string_view::npos &&
+         text.find(R"(<script type="application/json" id="data">[{"verdict":)") != std::string_view::npos;
+}
+
 }  // namespace whynan

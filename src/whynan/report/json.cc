@@ -106,3 +106,11 @@ Json of_report(const Report& report) {
 std::string whynan::to_json(const Report& report) {
   return json::of_report(report).dump(2, ' ', false, json::Json::error_handler_t::replace) + "\n";
 }
+
+bool whynan::is_json_report(std::string_view text) {
+  // The first key spares us parsing a large file of the user's.
+  constexpr size_t kStartBytes = 32;
+  if (text.substr(0, kStartBytes).find(R"("verdict")") == std::string_view::npos) return false;
+  const json::Json report = json::Json::parse(text, nullptr, false);
+  return report.contains("findings") && report.contains("ignored") && report.contains("unwatched");
+}

@@ -1,3 +1,3 @@
 whynan_layer(tables
-  SOURCES column.cc export_tables.cc rows.cc staged_folder.cc
+  SOURCES column.cc export_tables.cc rows.cc
   USES whynan_conversions whynan_report)

@@ -9,9 +9,9 @@
 #include "whynan/analysis/phrases.h"
 #include "whynan/analysis/verdict.h"
 #include "whynan/base/inert.h"
+#include "whynan/base/output.h"
 #include "whynan/formats/import/import.h"
 #include "whynan/report/terminal.h"
-#include "whynan/tables/staged_folder.h"
 #include "whynan/tables/table_file.h"
 
 namespace whynan::tables {
@@ -162,18 +162,20 @@ class JobExport {
 
 ExportMessages export_tables(const std::vector<fs::path>& paths, const fs::path& out,
                              const BatchWriter& write) {
+  const OutputFolder output(
+      out, {.inputs = paths,
+            .why_empty = ", and a query would mix its files with the new ones; choose another folder"});
   Trace trace = open_job(paths);
-  const StagedFolder stage(out);
   // First, so that damage to the events cannot make the findings differ from those of `whynan explain`.
   const Report report = analyse(trace, {.has_all_machines = true});
-  JobExport job(trace, stage.path(), write);
+  JobExport job(trace, output.draft(), write);
   const int64_t events = job.write_events();
   job.write_findings(report.findings);
   ExportMessages messages{fmt::format("whynan: exported {} and {} to {}\n", counted(events, "op"),
                                       counted(std::ssize(report.findings), "finding"), inert(out.string()))};
   for (const Gap& gap : job.write_gaps(report))
     messages.warnings += fmt::format("whynan: left out: {}\n", inert(gap_text(gap)));
-  stage.publish();
+  output.publish();
   return messages;
 }
 

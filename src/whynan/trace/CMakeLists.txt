@@ -1,5 +1,5 @@
 whynan_layer(trace
-  SOURCES codec.cc journal.cc reader.cc run_folder.cc writer.cc
+  SOURCES codec.cc command_line.cc journal.cc reader.cc run_folder.cc writer.cc
     presence.cc
     allowance.cc
     retention.cc

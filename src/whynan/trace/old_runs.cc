@@ -51,15 +51,20 @@ bool add_part(StoredRun& run, const fs::path& folder) {
 
 void remove_or_throw(const fs::path& path) {
   std::error_code error;
-  fs::remove_all(path, error);
+  fs::remove(path, error);
   if (error) throw Error(fmt::format("{}: cannot be removed: {}", path.string(), error.message()));
 }
 
 void remove_reproducer(const fs::path& folder, const std::string& name) {
   const fs::path path = folder / name;
   if (!is_real_folder(path) || !is_within(path, folder) || is_within(folder, path)) return;
-  remove_or_throw(path);
-  if (std::error_code error; !is_within(folder, path.parent_path())) fs::remove(path.parent_path(), error);
+  // The user may have worked in it.
+  for (const char* file :
+       {"repro.py", "README.txt", "inputs.safetensors", "forward.safetensors", "batch.safetensors"})
+    remove_or_throw(path / file);
+  std::error_code error;
+  fs::remove(path, error);
+  if (!is_within(folder, path.parent_path())) fs::remove(path.parent_path(), error);
 }
 
 void remove_part(const fs::path& folder) {
@@ -68,12 +73,19 @@ void remove_part(const fs::path& folder) {
   for (const fs::path& file : files) {
     if (is_our_journal(file)) keys.insert(file.stem());
   }
+  // The launcher copies its notes to a journal.
+  const bool has_notes = std::any_of(keys.begin(), keys.end(),
+                                     [](const fs::path& key) { return key.string().starts_with("notes-"); });
   for (const auto& [key, journal] : read_abridged({folder}).journals) {
     for (const auto& [birth, name] : journal.reproducers) remove_reproducer(folder, name);
   }
   for (const fs::path& file : files) {
     const bool is_note = file.extension() == kPresenceSuffix || file.extension() == kDraftSuffix;
-    const bool is_ours = file.filename() == "unwatched.txt" || (is_note && keys.contains(file.stem())) ||
+    std::error_code error;
+    const bool is_sharing_note =
+        file.filename().string().starts_with(kSharingPrefix) && fs::is_empty(file, error);
+    const bool is_ours = (file.filename() == kNotesName && has_notes) || is_sharing_note ||
+                         (is_note && keys.contains(file.stem())) ||
                          (file.extension() == ".events" && keys.contains(file.stem().stem()));
     if (is_ours && !is_real_folder(file)) remove_or_throw(file);
   }

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "whynan/base/file.h"
+#include "whynan/trace/run_folder.h"
 
 namespace whynan {
 namespace {
@@ -61,7 +62,8 @@ std::string start_time(int pid) {
 
 Presence::Presence(const fs::path& folder, const std::string& process)
     : path_(presence_path(folder, process)), pid_(getpid()) {
-  (void)append_to_file(path_, fmt::format("{} {} {}\n", pid_space(), pid_, start_time(pid_)));
+  (void)append_to_file(path_, fmt::format("{} {} {}\n", pid_space(), pid_, start_time(pid_)),
+                       trace_file_mode(folder));
 }
 
 Presence::~Presence() {

@@ -67,6 +67,9 @@ std::vector<fs::path> journals_in(const fs::path& folder, const fs::path& spill)
   if (!spill.empty()) files.push_back(spill);
   if (!files.empty()) return files;
   std::error_code error;
+  if (const fs::directory_iterator listing(folder, error); error == std::errc::permission_denied)
+    throw Error(
+        fmt::format("{}: cannot be read: a trace is private to the user who made it", folder.string()));
   throw Error(fmt::format("{}: {}", folder.string(),
                           fs::exists(folder, error)
                               ? "not a trace folder: it holds no .journal file, and no tfdbg dump"

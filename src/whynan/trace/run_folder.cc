@@ -1,6 +1,8 @@
 #include "whynan/trace/run_folder.h"
 
 #include <fmt/core.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <charconv>
@@ -45,6 +47,37 @@ std::optional<fs::path> temporary_folder() {
   return name;
 }
 
+fs::path sharing_note(const fs::path& folder) {
+  return folder / fmt::format("{}{}", kSharingPrefix, geteuid());
+}
+
+// Read permission for the group and for others, each if it may write to the folder.
+fs::perms readers_who_may_join(const fs::path& folder) {
+  std::error_code error;
+  const fs::perms mode = fs::status(folder, error).permissions();
+  const auto read_if = [&](fs::perms write, fs::perms read) {
+    return !error && (mode & write) == write ? read : fs::perms::none;
+  };
+  return read_if(fs::perms::group_write, fs::perms::group_read) |
+         read_if(fs::perms::others_write, fs::perms::others_read);
+}
+
+void prepare_chosen_folder(const fs::path& out, bool joins) {
+  std::error_code error;
+  if (joins) {
+    // The umask decides whether the user's group may join.
+    make_private_folder(out, fs::perms::owner_all | fs::perms::group_all);
+    if (readers_who_may_join(out) != fs::perms::none) write_new_file(sharing_note(out), {});
+    return;
+  }
+  if (holds_trace(out))
+    throw Error(fmt::format("{}: already holds a trace; choose another folder", out.string()));
+  if (fs::exists(out / kNotesName, error))
+    refuse_to_write(out, fmt::format("a trace would take its {} for its own", kNotesName));
+  make_private_folder(out);
+  fs::remove(sharing_note(out), error);
+}
+
 }  // namespace
 
 bool holds_trace(const fs::path& folder) {
@@ -57,9 +90,7 @@ bool holds_trace(const fs::path& folder) {
 fs::path create_run_folder(const fs::path& out, bool joins) {
   std::error_code error;
   if (!out.empty()) {
-    if (!joins && holds_trace(out))
-      throw Error(fmt::format("{}: already holds a trace; choose another folder", out.string()));
-    fs::create_directories(out, error);
+    prepare_chosen_folder(out, joins);
     return out;
   }
   const fs::path runs = kRunsFolder;
@@ -67,9 +98,16 @@ fs::path create_run_folder(const fs::path& out, bool joins) {
   // Creating the folder claims the number, so runs that start together get one each.
   for (int64_t number = highest_number(runs) + 1;; ++number) {
     fs::path folder = numbered(runs, number);
-    if (fs::create_directory(folder, error)) return folder;
+    if (claim_folder(folder, error)) return folder;
     if (error) return temporary_folder().value_or(folder);
   }
+}
+
+fs::perms trace_file_mode(const fs::path& folder) {
+  // Its owner counts, since whoever may write to the folder could have put it there.
+  struct stat note {};
+  const bool is_shared = lstat(sharing_note(folder).c_str(), &note) == 0 && note.st_uid == geteuid();
+  return is_shared ? kPrivateFile | readers_who_may_join(folder) : kPrivateFile;
 }
 
 std::vector<fs::path> folders_of_run(const fs::path& path) {
@@ -94,7 +132,7 @@ fs::path segment_path(const fs::path& folder, std::string_view process, int numb
 
 std::error_code replace_file(const fs::path& path, std::string_view process, std::string_view bytes) {
   const fs::path draft = path.parent_path() / fmt::format("{}{}", process, kDraftSuffix);
-  std::error_code error = append_to_file(draft, bytes);
+  std::error_code error = append_to_file(draft, bytes, trace_file_mode(path.parent_path()));
   if (!error) fs::rename(draft, path, error);
   if (std::error_code ignored; error) fs::remove(draft, ignored);
   return error;

@@ -8,15 +8,23 @@ namespace whynan {
 
 inline constexpr std::string_view kRunsFolder = "whynan-runs";
 inline constexpr std::string_view kSpillName = "spill.journal";
+inline constexpr std::string_view kNotesName = "unwatched.txt";
+// An empty file, named with a user's id after this, says that the user shares the trace with those who may
+// join.
+inline constexpr std::string_view kSharingPrefix = "shared-by-";
 // A file is written as KEY.draft before it replaces another.
 inline constexpr std::string_view kDraftSuffix = ".draft";
 
 bool holds_trace(const std::filesystem::path& folder);
 
-// Creates the folder for a new trace: `out`, or if that is empty the next number in whynan-runs/, or failing
-// that a temporary one. A folder that cannot be created is returned all the same, and the writer reports it.
-// Throws Error if `out` holds a trace that is not to be joined.
+// Creates the private folder for a new trace: `out`, or if that is empty the next number in whynan-runs/, or
+// failing that a temporary one. If there is none, the writer reports it. Throws Error if `out` cannot be
+// written, or holds a trace that is not to be joined.
 std::filesystem::path create_run_folder(const std::filesystem::path& out, bool joins = false);
+
+// The mode for a trace's files. They are private, but in a joined folder all who may write must read them
+// too.
+std::filesystem::perms trace_file_mode(const std::filesystem::path& folder);
 
 // The highest-numbered run in a folder of runs; any other path as it is.
 std::filesystem::path latest_run(const std::filesystem::path& path);

@@ -20,6 +20,7 @@ TraceWriter::TraceWriter(std::filesystem::path folder, std::string process, std:
     : folder_(std::move(folder)),
       process_(std::move(process)),
       spill_(std::move(spill)),
+      mode_(trace_file_mode(folder_)),
       segment_limit_(segment_bytes),
       header_(begin_block(process_)),
       journal_(header_),
@@ -98,7 +99,7 @@ void TraceWriter::flush_journal() {
   journal_ = header_;
   journal_bytes_ += frame_.size();
   // A failed write may leave a torn frame, after which the file cannot be read: never go back to it.
-  spilling_ = spilling_ || !note(append_to_file(folder_ / (process_ + ".journal"), frame_));
+  spilling_ = spilling_ || !note(append_to_file(folder_ / (process_ + ".journal"), frame_, mode_));
   if (spilling_ && !spill_.empty()) {
     if (const std::error_code error = append_to_file(spill_, frame_)) {
       problem_ = fmt::format("{}: {}", spill_.string(), error.message());
@@ -125,7 +126,7 @@ void TraceWriter::flush_events() {
   }
   segment_bytes_ += blocks_.size();
   // After one failure, leave whatever room returns to the program's own files.
-  if (!problem_.empty() || !note(append_to_file(segment_path(folder_, process_, segment_), blocks_))) {
+  if (!problem_.empty() || !note(append_to_file(segment_path(folder_, process_, segment_), blocks_, mode_))) {
     lost_events_ += buffered_events_;
   }
   blocks_.clear();

@@ -58,6 +58,7 @@ class TraceWriter {
   std::filesystem::path folder_;
   std::string process_;
   std::filesystem::path spill_;
+  std::filesystem::perms mode_;
   size_t segment_limit_;
   std::string header_;
   std::string journal_;

@@ -30,7 +30,7 @@ Server::Server(std::filesystem::path folder, Observer observer, ServerLimits lim
       unclaimed_(folder_ / "unclaimed-code", disk_) {
   if (is_v1_dump(folder_) || holds_trace(folder_))
     throw Error(fmt::format("{}: already holds a dump or a trace; choose another folder", folder_.string()));
-  make_folders(folder_);
+  make_private_folder(folder_);
 }
 
 void Server::add_traceback(const std::string& host, std::string_view message) {

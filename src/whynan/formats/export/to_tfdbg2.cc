@@ -7,7 +7,6 @@
 #include "whynan/formats/export/valid_text.h"
 #include "whynan/formats/tensorflow/event.h"
 #include "whynan/formats/tfdbg/summary_vectors.h"
-#include "whynan/formats/tfdbg/v2_reader.h"
 #include "whynan/formats/tfdbg/v2_writer.h"
 
 namespace whynan {
@@ -161,10 +160,6 @@ class Export {
 }  // namespace
 
 int64_t export_tfdbg2(Trace& trace, const fs::path& folder) {
-  if (!tfdbg::find_file_sets(folder).empty()) {
-    throw Error(fmt::format("{}: already holds a dump, and TensorBoard reads only one; choose another folder",
-                            folder.string()));
-  }
   Export out(folder);
   out.add_sources(trace);
   read_all_events(trace, [&](const Journal& journal, const Event& event) {

@@ -1,7 +1,6 @@
 #include "whynan/formats/model/model_file.h"
 
 #include <fmt/core.h>
-#include <unistd.h>
 
 #include "whynan/base/paths.h"
 #include "whynan/base/words.h"
@@ -37,24 +36,10 @@ Format format_of(std::string_view bytes) try {
   throw Error(fmt::format("not a whole GraphDef, SavedModel or ONNX model ({})", error.what()));
 }
 
-// A folder beside the output in which all of it is made first, so that a failure leaves nothing.
-class Staging {
- public:
-  explicit Staging(const fs::path& out) : path_(out.parent_path() / fmt::format(".whynan-{}", getpid())) {
-    make_folders(path_);
-  }
-  Staging(const Staging&) = delete;
-  Staging& operator=(const Staging&) = delete;
-  ~Staging() {
-    std::error_code ignored;
-    fs::remove_all(path_, ignored);
-  }
-
-  [[nodiscard]] const fs::path& path() const { return path_; }
-
- private:
-  fs::path path_;
-};
+// As with cp, what is made from a private model is private.
+fs::perms mode_of_copy(const fs::path& file) {
+  return (fs::status(file).permissions() & kOrdinaryFile) | kPrivateFile;
+}
 
 // With folders of its own making, since those of the input may be read-only.
 void copy_tree(const fs::path& from, const fs::path& to) {
@@ -62,14 +47,9 @@ void copy_tree(const fs::path& from, const fs::path& to) {
     fs::copy_file(from, to);
     return;
   }
-  make_folders(to);
+  make_private_folder(to, fs::status(from).permissions() | fs::perms::owner_all);
   for (const fs::directory_entry& entry : fs::directory_iterator(from))
     copy_tree(entry, to / entry.path().filename());
-}
-
-bool is_same_file(const fs::path& a, const fs::path& b) {
-  std::error_code missing;
-  return fs::equivalent(a, b, missing);
 }
 
 bool have_same_content(const fs::path& a, const fs::path& b) {
@@ -134,54 +114,82 @@ void ModelFile::write_message(const fs::path& file, bool as_text) const {
   append_or_throw(file, {text.bytes()});
 }
 
-void ModelFile::save_folder(const fs::path& out) const {
-  if (is_within(out, folder_))
-    throw Error(fmt::format("{}: is in the input, which is never changed", out.string()));
-  if (fs::exists(out) && !(fs::is_directory(out) && fs::is_empty(out)))
-    throw Error(fmt::format("{}: is there already; a SavedModel needs a new or empty folder", out.string()));
-  const Staging staging(out);
+bool ModelFile::is_same_format(const fs::path& other) const try {
+  return ModelFile(other, schema_).format_ == format_;
+} catch (const Error&) {
+  return false;
+}
+
+void ModelFile::choose_file(const fs::path& out, std::vector<fs::path> inputs) {
+  inputs.push_back(file_);
+  for (const std::string& location : data_files_) {
+    inputs.push_back(file_.parent_path() / location);
+    inputs.push_back(out.parent_path() / location);
+  }
+  out_file_.emplace(
+      out, OutputFile::Rules{.kind = is_onnx() ? "an ONNX model" : fmt::format("a {}", message_type(format_)),
+                             .is_of_kind = [this](const fs::path& other) { return is_same_format(other); },
+                             .inputs = std::move(inputs),
+                             .makes_folders = true,
+                             .mode = mode_of_copy(file_)});
+  if (out_file_->is_stream()) return;
+  for (const std::string& location : data_files_) {
+    const fs::path from = file_.parent_path() / location;
+    const fs::path to = out.parent_path() / location;
+    if (fs::is_regular_file(to) && (is_same_file(from, to) || have_same_content(from, to))) continue;
+    data_copies_.try_emplace(
+        from, to,
+        OutputFile::Rules{
+            .kind = "the model's external data",
+            .is_of_kind = [from](const fs::path& other) { return have_same_content(from, other); },
+            .makes_folders = true});
+  }
+}
+
+void ModelFile::choose_output(const fs::path& out, std::vector<fs::path> other_inputs) try {
+  if (folder_.empty()) return choose_file(out, std::move(other_inputs));
+  if (is_within(out, folder_)) refuse_to_write(out, "it is in the input, which is never changed");
+  const bool is_private = (fs::status(folder_).permissions() &
+                           (fs::perms::group_exec | fs::perms::others_exec)) == fs::perms::none;
+  out_folder_.emplace(out, OutputFolder::Rules{.why_empty = "; a SavedModel needs a new or empty folder",
+                                               .is_private = is_private});
+} catch (const fs::filesystem_error& error) {
+  refuse_to_write(out, error.code().message());
+}
+
+void ModelFile::save_folder() const try {
+  const fs::path draft = out_folder_->draft();
   for (const fs::directory_entry& entry : fs::directory_iterator(folder_)) {
     // The fingerprint is that of the other graph.
     const fs::path name = entry.path().filename();
-    if (name.stem() != "saved_model" && name != "fingerprint.pb") copy_tree(entry, staging.path() / name);
+    if (name.stem() != "saved_model" && name != "fingerprint.pb") copy_tree(entry, draft / name);
   }
-  write_message(staging.path() / file_.filename(), is_text(file_));
-  fs::rename(staging.path(), out);
-}
-
-void ModelFile::save_file(const fs::path& out) const {
-  if (fs::is_directory(out)) throw Error(fmt::format("{}: is a folder; name a file", out.string()));
-  std::vector<fs::path> new_data;
-  bool is_input = is_same_file(out, file_);
-  for (const fs::path location : data_files_) {
-    const fs::path from = file_.parent_path() / location;
-    const fs::path to = out.parent_path() / location;
-    is_input = is_input || is_same_file(out, from) || out.lexically_normal() == to.lexically_normal();
-    if (!fs::exists(to)) {
-      new_data.push_back(location);
-    } else if (!is_same_file(from, to) && !have_same_content(from, to)) {
-      throw Error(fmt::format("{}: is there already, and is not the model's external data", to.string()));
-    }
-  }
-  if (is_input) throw Error(fmt::format("{}: is the input, which is never changed", out.string()));
-  const Staging staging(out);
-  write_message(staging.path() / "model", !is_onnx() && is_text(out));
-  for (size_t index = 0; index < new_data.size(); ++index)
-    fs::copy_file(file_.parent_path() / new_data[index], staging.path() / std::to_string(index));
-  for (size_t index = 0; index < new_data.size(); ++index) {
-    const fs::path to = out.parent_path() / new_data[index];
-    make_folders(to.parent_path());
-    fs::rename(staging.path() / std::to_string(index), to);
-  }
-  fs::rename(staging.path() / "model", out);
-}
-
-void ModelFile::save(const fs::path& out) const try {
-  const fs::path target = fs::absolute(out.has_filename() ? out : out.parent_path());
-  folder_.empty() ? save_file(target) : save_folder(target);
+  write_new_file(draft / file_.filename(), {}, mode_of_copy(file_));
+  write_message(draft / file_.filename(), is_text(file_));
+  out_folder_->publish();
 } catch (const fs::filesystem_error& error) {
-  throw WriteError(fmt::format("{}: cannot be written: {}: {}", out.string(), error.path1().string(),
-                               error.code().message()));
+  throw WriteError(fmt::format("{}: cannot be copied: {}", error.path1().string(), error.code().message()));
 }
+
+void ModelFile::save_file() const {
+  std::vector<fs::path> copied;
+  try {
+    out_file_->write_with([&](const fs::path& draft) {
+      write_message(draft, !is_onnx() && is_text(out_file_->path()));
+      for (const auto& entry : data_copies_) {
+        const OutputFile& copy = entry.second;
+        copy.write_with([&](const fs::path& to) {
+          fs::copy_file(entry.first, to, fs::copy_options::overwrite_existing);
+        });
+        copied.push_back(copy.path());
+      }
+    });
+  } catch (const Error&) {
+    for (std::error_code ignored; const fs::path& file : copied) fs::remove(file, ignored);
+    throw;
+  }
+}
+
+void ModelFile::save() const { out_folder_ ? save_folder() : save_file(); }
 
 }  // namespace whynan

@@ -1,9 +1,10 @@
 #pragma once
 
+#include <map>
 #include <set>
 
 #include "whynan/base/error.h"
-#include "whynan/base/file.h"
+#include "whynan/base/output.h"
 #include "whynan/graph/graph.h"
 
 namespace whynan {
@@ -31,9 +32,10 @@ class ModelFile {
   // Finds each node's outputs, and whether it has state.
   void learn_ops();
 
-  // With the variables, assets or external data. Nothing appears unless all does, and the input is left
-  // alone.
-  void save(const std::filesystem::path& out) const;
+  // Call this before the work: it refuses a path that save() could not or must not write.
+  void choose_output(const std::filesystem::path& out, std::vector<std::filesystem::path> other_inputs = {});
+  // With the variables, assets or external data. Nothing appears unless all does.
+  void save() const;
 
   // Puts the file's name before an Error from `work`.
   template <class Work>
@@ -41,8 +43,10 @@ class ModelFile {
 
  private:
   void write_message(const std::filesystem::path& file, bool as_text) const;
-  void save_folder(const std::filesystem::path& out) const;
-  void save_file(const std::filesystem::path& out) const;
+  [[nodiscard]] bool is_same_format(const std::filesystem::path& other) const;
+  void choose_file(const std::filesystem::path& out, std::vector<std::filesystem::path> inputs);
+  void save_folder() const;
+  void save_file() const;
 
   TensorFlowSchema& schema_;
   std::filesystem::path file_;
@@ -52,6 +56,9 @@ class ModelFile {
   Format format_ = Format::kGraphDef;
   graph::Graph graph_;
   std::set<std::string> data_files_;
+  std::optional<OutputFolder> out_folder_;
+  std::optional<OutputFile> out_file_;
+  std::map<std::filesystem::path, OutputFile> data_copies_;  // by the file that each is a copy of
 };
 
 template <class Work>

@@ -18,7 +18,7 @@ EventWriter::EventWriter(const std::filesystem::path& folder) {
   do {
     path_ = folder / fmt::format("events.out.tfevents.{}.{}.{}.{}", static_cast<int64_t>(now),
                                  tf::host_name(), getpid(), number++);
-  } while (!write_new_file(path_, {first}));
+  } while (!write_new_file(path_, {first}, kOrdinaryFile));
 }
 
 void EventWriter::add(const tf::Event& event) {
