@@ -134,6 +134,19 @@ def test_an_input_is_kept_under_any_name_even_if_it_is_of_the_right_kind():
         assert_refused(command(*words), "it is also an input", before)
 
 
+def test_instrument_keeps_a_model_that_it_did_not_write():
+    before = contents()
+    assert_refused(write("instrument", "split.onnx"), "is not an instrumented ONNX model", before)
+    for options in ["--op", "Nothing"], []:
+        assert command("instrument", "model.onnx", "-o", "out.onnx", *options).status == 0
+
+
+def test_a_folder_that_is_made_does_not_lead_back_to_a_file():
+    config = Path("config.json").read_text()
+    assert "is there already" in write("run", "new/../config.json").stderr
+    assert Path("config.json").read_text() == config
+
+
 def test_a_report_may_go_into_the_folder_that_it_is_about():
     for _ in range(2):
         assert command("scan", ".", "--json", "r.json").status == 0

@@ -87,7 +87,7 @@ int instrument(const InstrumentOptions& options) {
   PythonSchema schema;
   graph::Selection selection = selection_of(options, schema);
   ModelFile model(options.in, schema);
-  model.choose_output(options.out, {options.watches});
+  model.choose_output(options.out, ModelFile::Result::kInstrumented, {options.watches});
   model.learn_ops();
   const int64_t watched = model.naming_file([&] {
     if (graph::has_debug_nodes(model.graph()))

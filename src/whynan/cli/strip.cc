@@ -26,7 +26,7 @@ int strip(const StripOptions& options) {
   for (const std::string& regex : options.kept) prunable.add(graph::Filter::kNode, false, regex);
   PythonSchema schema;
   ModelFile model(options.in, schema);
-  model.choose_output(options.out);
+  model.choose_output(options.out, ModelFile::Result::kStripped);
   if (options.prunes && !model.is_onnx()) model.learn_ops();
   const int64_t removed = model.naming_file([&] {
     return (model.is_onnx() ? onnx::remove_health_outputs : graph::remove_debug_nodes)(model.graph());

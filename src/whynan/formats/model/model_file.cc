@@ -7,6 +7,7 @@
 #include "whynan/formats/model/fields.h"
 #include "whynan/formats/onnx/onnx.h"
 #include "whynan/formats/tf_graph/tf_graph.h"
+#include "whynan/graph/strip.h"
 
 namespace whynan {
 namespace {
@@ -114,24 +115,29 @@ void ModelFile::write_message(const fs::path& file, bool as_text) const {
   append_or_throw(file, {text.bytes()});
 }
 
-bool ModelFile::is_same_format(const fs::path& other) const try {
-  return ModelFile(other, schema_).format_ == format_;
+bool ModelFile::is_such_result(const fs::path& file, Result result) const try {
+  const ModelFile other(file, schema_);
+  // Instrumenting gives a plain copy if no tensor is selected.
+  return other.format_ == format_ && (result == Result::kStripped || graph::has_debug_nodes(other.graph_) ||
+                                      other.mapped_->bytes() == mapped_->bytes());
 } catch (const Error&) {
   return false;
 }
 
-void ModelFile::choose_file(const fs::path& out, std::vector<fs::path> inputs) {
+void ModelFile::choose_file(const fs::path& out, Result result, std::vector<fs::path> inputs) {
   inputs.push_back(file_);
   for (const std::string& location : data_files_) {
     inputs.push_back(file_.parent_path() / location);
     inputs.push_back(out.parent_path() / location);
   }
   out_file_.emplace(
-      out, OutputFile::Rules{.kind = is_onnx() ? "an ONNX model" : fmt::format("a {}", message_type(format_)),
-                             .is_of_kind = [this](const fs::path& other) { return is_same_format(other); },
-                             .inputs = std::move(inputs),
-                             .makes_folders = true,
-                             .mode = mode_of_copy(file_)});
+      out, OutputFile::Rules{
+               .kind = fmt::format("{} {}", result == Result::kInstrumented ? "an instrumented" : "another",
+                                   is_onnx() ? "ONNX model" : message_type(format_)),
+               .is_of_kind = [this, result](const fs::path& file) { return is_such_result(file, result); },
+               .inputs = std::move(inputs),
+               .makes_folders = true,
+               .mode = mode_of_copy(file_)});
   if (out_file_->is_stream()) return;
   for (const std::string& location : data_files_) {
     const fs::path from = file_.parent_path() / location;
@@ -146,8 +152,8 @@ void ModelFile::choose_file(const fs::path& out, std::vector<fs::path> inputs) {
   }
 }
 
-void ModelFile::choose_output(const fs::path& out, std::vector<fs::path> other_inputs) try {
-  if (folder_.empty()) return choose_file(out, std::move(other_inputs));
+void ModelFile::choose_output(const fs::path& out, Result result, std::vector<fs::path> other_inputs) try {
+  if (folder_.empty()) return choose_file(out, result, std::move(other_inputs));
   if (is_within(out, folder_)) refuse_to_write(out, "it is in the input, which is never changed");
   const bool is_private = (fs::status(folder_).permissions() &
                            (fs::perms::group_exec | fs::perms::others_exec)) == fs::perms::none;

@@ -24,6 +24,7 @@ class TensorFlowSchema {
 class ModelFile {
  public:
   enum class Format : uint8_t { kGraphDef, kSavedModel, kOnnx };
+  enum class Result : uint8_t { kInstrumented, kStripped };
 
   ModelFile(std::filesystem::path path, TensorFlowSchema& schema);
 
@@ -33,7 +34,8 @@ class ModelFile {
   void learn_ops();
 
   // Call this before the work: it refuses a path that save() could not or must not write.
-  void choose_output(const std::filesystem::path& out, std::vector<std::filesystem::path> other_inputs = {});
+  void choose_output(const std::filesystem::path& out, Result result,
+                     std::vector<std::filesystem::path> other_inputs = {});
   // With the variables, assets or external data. Nothing appears unless all does.
   void save() const;
 
@@ -43,8 +45,9 @@ class ModelFile {
 
  private:
   void write_message(const std::filesystem::path& file, bool as_text) const;
-  [[nodiscard]] bool is_same_format(const std::filesystem::path& other) const;
-  void choose_file(const std::filesystem::path& out, std::vector<std::filesystem::path> inputs);
+  [[nodiscard]] bool is_such_result(const std::filesystem::path& file, Result result) const;
+  void choose_file(const std::filesystem::path& out, Result result,
+                   std::vector<std::filesystem::path> inputs);
   void save_folder() const;
   void save_file() const;
 
