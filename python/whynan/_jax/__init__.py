@@ -8,6 +8,7 @@ from whynan._core import xla_calls
 from whynan._jax import internals, programs
 from whynan._jax.boundary import Boundary
 from whynan._jax.calls import Calls
+from whynan._jax.marks import unmarked
 from whynan._jax.replay import ENTERED
 from whynan._jax.training import Training
 from whynan._patches import guest
@@ -28,7 +29,10 @@ def attach(session: Session) -> None:
     patches.callback(xla_calls.set_watching, False)
     internals.keep_own_lines(patches)
     internals.mark_derivatives(patches, ENTERED)
-    internals.on_lowering(patches, programs.instrumented)
+    internals.on_lowering(patches, programs.instrumented, unmarked)
+    internals.keep_stages_plain(patches, unmarked)
+    internals.hide_quiet_events(patches)
+    session.on_import(internals.SERIALIZER, lambda: internals.note_loaded_executables(session.patches))
     internals.on_call(patches, xla_calls.ended_well, guest(calls.after_call))
     internals.on_gradient(patches, boundary.around_gradient)
     internals.on_read(patches, boundary.escape)

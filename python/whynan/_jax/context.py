@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from typing import Any
 
 from whynan._core import Role, Runtime
-from whynan._jax.internals import DERIVATIVE, FOLDER, RULE, current_source, frames_of, scopes_of
+from whynan._jax.internals import DERIVATIVE, FOLDER, OWN_SCOPE, RULE, current_source, frames_of, scopes_of
 from whynan._stacks import Line, define_stack, is_library, is_op_wrapper, line_of, outside_frames
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -134,7 +134,7 @@ def _is_jax(line: Line) -> bool:
 
 def _is_module(scope: str) -> bool:
     """Flax names a scope after each module. JAX's own are transformations, einsum's formula and the like."""
-    is_ours = scope.startswith("whynan.") or scope == "rematted_computation"
+    is_ours = scope.startswith(OWN_SCOPE) or scope == "rematted_computation"
     return not is_ours and scope.replace(".", "_").isidentifier()
 
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import importlib
 import inspect
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from types import CodeType
 from typing import Any
@@ -32,28 +34,60 @@ _ad = _private(
     "interpreters.ad", "primitive_jvps primitive_transposes standard_jvp standard_jvp2 custom_lin_p"
 )
 _api = _private("api", "value_and_grad vjp _post_hook_state _nan_check_posthook")
-_mlir = _private("interpreters.mlir", "register_lowering lower_fun")
+_dispatch = _private("dispatch", "log_elapsed_time")
+_mlir = _private("interpreters.mlir", "register_lowering lower_fun LoweringParameters ir")
+_monitoring = _private("monitoring", "record_event")
 _pe = _private("interpreters.partial_eval", "dce_rules dce_jaxpr DynamicJaxprTrace trace_to_jaxpr_dynamic")
 _pxla = _private("interpreters.pxla", "lower_sharding_computation ExecuteReplicated")
-_sources = _private("source_info_util", "_source_info_context SourceInfo Transform reset_name_stack")
+_sources = _private(
+    "source_info_util", "_source_info_context SourceInfo NameStack Transform reset_name_stack"
+)
 _shardings = _private("sharding_impls", "UNSPECIFIED _internal_use_concrete_mesh")
+_sdy = _private("lib.mlir.dialects", "sdy").sdy
 _mesh = _private("mesh", "empty_concrete_mesh")
 Array = _private("array", "ArrayImpl").ArrayImpl
 UNSPECIFIED = _shardings.UNSPECIFIED
 
 FOLDER = os.path.dirname(jax.__file__) + os.sep
+# Every scope that whynan adds to the name stack begins so.
+OWN_SCOPE = "whynan."
 # A scope of the name stack, followed by a primitive's name, for the ops of that primitive's derivative.
 DERIVATIVE = "whynan.derivative."
 # The same for a rule that also runs the primitive itself.
 RULE = "whynan.rule."
+SERIALIZER = "jax.experimental.serialize_executable"
 _TARGET = "whynan_check"
 
 
 class _Thread(threading.local):
     is_ours = False
+    is_quiet = False
 
 
 thread = _Thread()
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """What is traced or compiled here is not logged, counted or forbidden."""
+    was_quiet, thread.is_quiet = thread.is_quiet, True
+    try:
+        with jax.log_compiles(False), jax.explain_cache_misses(False), jax.no_tracing(False):
+            yield
+    finally:
+        thread.is_quiet = was_quiet
+
+
+def hide_quiet_events(patches: Patches) -> None:
+    """From the listeners of jax.monitoring, by which a program may count its compilations."""
+
+    def make(original: Any) -> Any:
+        return lambda *args, **kwargs: None if thread.is_quiet else original(*args, **kwargs)
+
+    for name in "record_event", "record_event_duration_secs", "record_event_time_span", "record_scalar":
+        patches.replace(_monitoring, name, make)
+        if name in vars(_dispatch):
+            patches.replace(_dispatch, name, make)
 
 
 @contextlib.contextmanager
@@ -67,6 +101,7 @@ def own_work() -> Iterator[None]:
             jax.debug_nans(False),
             jax.debug_infs(False),
             jax.transfer_guard("allow"),
+            quietly(),
         ):
             yield
     finally:
@@ -101,6 +136,11 @@ def scopes_of(source: Any) -> tuple[str, ...]:
     )
 
 
+def without_own_scopes(source: Any) -> Any:
+    kept = (scope for scope in source.name_stack.stack if not scope.name.startswith(OWN_SCOPE))
+    return _sources.SourceInfo(source.traceback, _sources.NameStack(tuple(kept)))
+
+
 def frames_of(source: Any) -> Iterator[tuple[CodeType, int]]:
     """Innermost first, as far as the function being traced: a cached jaxpr has other callers later."""
     traceback = source.traceback
@@ -120,7 +160,7 @@ def define_primitive(name: str, function: Callable[..., Any]) -> Any:
     """One whose result has the type of its first operand."""
     primitive = core.Primitive(name)
     primitive.def_abstract_eval(lambda first, *_: first)
-    _mlir.register_lowering(primitive, _mlir.lower_fun(function, multiple_results=False))
+    _mlir.register_lowering(primitive, quietly()(_mlir.lower_fun(function, multiple_results=False)))
     return primitive
 
 
@@ -132,11 +172,20 @@ def _lower_check(context: Any, *operands: Any, program: Any) -> Any:
     module.add_keepalive(program)
     if (devices := getattr(module.axis_context, "num_devices", 1)) > 1:
         # Gathered, the operands are the same on each device. XLA drops a side effect's own sharding.
+        operands = tuple(map(_behind_barrier, operands))
         avals = [core.physical_aval(aval) for aval in context.avals_in]
         whole = context.replace(avals_in=[core.ShapedArray(aval.shape, aval.dtype) for aval in avals])
         with _shardings._internal_use_concrete_mesh(_mesh.empty_concrete_mesh):
             return _mlir.lower_fun(functools.partial(_check_on_first, devices, program))(whole, *operands)
     return jax.ffi.ffi_lowering(_TARGET, has_side_effect=True)(context, *operands, program=program.number)
+
+
+def _behind_barrier(operand: Any) -> Any:
+    """Or XLA would infer from the gather that the program's results are to be whole on each device."""
+    if not jax.config.jax_use_shardy_partitioner:
+        return operand
+    forward_only = _mlir.ir.IntegerAttr.get(_mlir.ir.IntegerType.get_signless(32), 1)
+    return _sdy.PropagationBarrierOp(operand, forward_only).result
 
 
 def _check_on_first(devices: int, program: Any, *operands: Any) -> Any:
@@ -154,20 +203,31 @@ check_p = core.Primitive(_TARGET)
 check_p.multiple_results = True
 check_p.def_abstract_eval(lambda *_, program: [])
 _pe.dce_rules[check_p] = lambda _, eqn: ([True] * len(eqn.invars), eqn)
-_mlir.register_lowering(check_p, _lower_check)
+_mlir.register_lowering(check_p, quietly()(_lower_check))
 jax.ffi.register_ffi_target(_TARGET, _core.xla_calls.handler, platform="cpu")
 # Or JAX's error messages would take a hook's frame for the user's line.
 _sources.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
 
 
-def on_lowering(patches: Patches, instrument: Callable[[Any], Any]) -> None:
+class _Unprobed(_mlir.LoweringParameters):  # type: ignore[misc,name-defined]
+    """Asks for a lowering with no probes. It is a key of its own in JAX's caches."""
+
+
+def on_lowering(patches: Patches, instrument: Callable[[Any], Any], unmarked: Callable[[Any], Any]) -> None:
     def make(original: Any) -> Any:
         def lower(closed: Any, *args: Any, **options: Any) -> Any:
-            runs_elsewhere = options["lowering_parameters"].for_export or options["lowering_platforms"]
-            if thread.is_ours or runs_elsewhere:
+            parameters = options["lowering_parameters"]
+            if isinstance(parameters, _Unprobed) or parameters.for_export or options["lowering_platforms"]:
+                return original(unmarked(closed), *args, **options)
+            if thread.is_ours:
                 return original(closed, *args, **options)
             try:
-                return original(instrument(closed), *args, **options)
+                *others, donated = args
+                if any(donated) and not options["keep_unused"]:
+                    # JAX drops an unused argument, and does not donate it. A probe may still need it.
+                    needed = needed_inputs(closed.jaxpr)
+                    donated = tuple(a and b for a, b in zip(donated, needed, strict=True))
+                return original(instrument(closed), *others, donated, **options)
             except Exception as error:
                 problem = type(error).__name__
             lowered = original(closed, *args, **options)  # which raises if the error was the program's own
@@ -176,8 +236,56 @@ def on_lowering(patches: Patches, instrument: Callable[[Any], Any]) -> None:
 
         return lower
 
-    _require_arguments(_pxla.lower_sharding_computation, "lowering_parameters", "lowering_platforms")
+    lower = _pxla.lower_sharding_computation
+    _require_arguments(lower, "donated_invars", "keep_unused", "lowering_parameters", "lowering_platforms")
     patches.replace(_pxla, "lower_sharding_computation", make)
+
+
+def keep_stages_plain(patches: Patches, unmarked: Callable[[Any], Any]) -> None:
+    """What is compiled ahead of time is as it would be unwatched. Only its calls go to a probed twin."""
+    twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def lower_both(original: Any) -> Any:
+        def lower(traced: Any, *args: Any, **options: Any) -> Any:
+            probed = original(traced, *args, **options)
+            if any(options.values()):  # it is for another platform, or for an export
+                return probed
+            with quietly():
+                plain = original(traced, _private_parameters=_Unprobed())
+            twins[plain._lowering] = probed._lowering
+            return plain
+
+        return lower
+
+    def compile_both(original: Any) -> Any:
+        def compile(lowered: Any, *args: Any, **options: Any) -> Any:
+            if lowered._lowering not in twins:
+                return original(lowered, *args, **options)
+            with quietly():
+                plain = original(lowered, *args, **options)
+            probed = copy.copy(lowered)
+            probed._lowering = twins[lowered._lowering]
+            plain._call = original(probed, *args, **options)
+            return plain
+
+        return compile
+
+    stages = jax.stages
+    _require_arguments(stages.Traced.lower, "_private_parameters")
+    if "_call" not in stages.Compiled.__call__.__code__.co_names:
+        raise AttributeError("Compiled has no _call")
+    patches.replace(stages.Traced, "lower", lower_both)
+    patches.replace(stages.Lowered, "compile", compile_both)
+    jaxpr = vars(stages.Traced)["jaxpr"]  # which make_jaxpr returns
+    stages.Traced.jaxpr = property(lambda traced: unmarked(jaxpr.fget(traced)))
+    patches.callback(setattr, stages.Traced, "jaxpr", jaxpr)
+
+
+def note_loaded_executables(patches: Patches) -> None:
+    def note(_: Any) -> None:
+        _core.recorder.unwatched("JAX executables that the program loaded, and did not compile", True)
+
+    patches.follow(sys.modules[SERIALIZER], "deserialize_and_load", note)
 
 
 def _require_arguments(function: Any, *names: str) -> None:

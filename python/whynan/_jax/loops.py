@@ -11,7 +11,7 @@ from whynan._core import recorder, values
 from whynan._jax.context import Context
 from whynan._jax.evaluate import compiled
 from whynan._jax.gradients import gradients_in, keeps_weights
-from whynan._jax.jaxprs import all_eqns, stored
+from whynan._jax.jaxprs import all_eqns, inner_jaxprs, stored
 from whynan._jax.ops import place_of
 from whynan._jax.probes import folded
 from whynan._jax.slots import Slot, slot_of
@@ -36,7 +36,10 @@ class CannotReplay(Exception):
 
 def calls_host(eqn: Any) -> bool:
     has_effect = any(type(effect).__name__ != "NamedAxisEffect" for effect in eqn.effects)
-    return has_effect or eqn.primitive.name in ("pure_callback", "io_callback")
+    inside = (inner for jaxpr in inner_jaxprs(eqn) for inner in jaxpr.eqns)
+    return (
+        has_effect or eqn.primitive.name in ("pure_callback", "io_callback") or any(map(calls_host, inside))
+    )
 
 
 def _classes(array: Any) -> tuple[bool, ...]:
