@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
@@ -17,6 +18,7 @@ from whynan._stacks import outside_frames
 from whynan._tensorflow import frames, private
 from whynan._tensorflow.compiled import read_variable, values_of
 from whynan._tensorflow.graphs import Graphs, NamedNodes, without_probes
+from whynan._tensorflow.metadata import remove_probes
 from whynan._tensorflow.tracing import Tracing
 
 if TYPE_CHECKING:
@@ -49,6 +51,8 @@ def attach(session: Session) -> None:
     _watch_eager_ops(session, variables)
     _watch_gradients(session, tracing)
     _watch_escapes(session)
+    _clean_run_metadata(session)
+    _hide_own_frames(session)
     patches.follow(*private.CREATE_OP, tracing.note_op)
     patches.replace(*private.CALL_FUNCTION, graphs.watch_calls)
     patches.replace(*private.RUN_SESSION, graphs.watch_sessions)
@@ -56,6 +60,37 @@ def attach(session: Session) -> None:
     patches.precede(*private.CALL_PYTHON, session.enter_thread)  # which may be one of TensorFlow's
     for hook in private.OTHER_SESSION_RUNS:
         patches.precede(*hook, lambda *_: recorder.unwatched("a session's partial runs and callables", True))
+
+
+def _hide_own_frames(session: Session) -> None:
+    """From the stack that TensorFlow keeps for each op, and shows in errors and saves with a model."""
+    own = frozenset(map(str, Path(__file__).parents[1].rglob("*.py")))
+    session.patches.callback(private.reread_files_left_out)
+    session.patches.replace(
+        *private.FILES_LEFT_OUT_OF_STACKS, lambda original: lambda self: original(self) | own
+    )
+    private.reread_files_left_out()
+    session.thread_hooks.append(private.reread_files_left_out)
+
+
+def _clean_run_metadata(session: Session) -> None:
+    @guest
+    def clean(metadata: Any) -> None:
+        if metadata is not None:
+            remove_probes(metadata)
+
+    def cleaned(original: Any) -> Any:
+        def run(
+            self: Any, fetches: Any, feed_dict: Any = None, options: Any = None, run_metadata: Any = None
+        ) -> Any:
+            results = original(self, fetches, feed_dict, options, run_metadata)
+            clean(run_metadata)
+            return results
+
+        return run
+
+    session.patches.replace(*private.PUBLIC_SESSION_RUN, cleaned)
+    session.patches.follow(*private.EXPORT_METADATA, clean)
 
 
 def _watch_eager_ops(session: Session, variables: frames.Variables) -> None:

@@ -16,7 +16,7 @@ from whynan._core import Place, Replays, Sink, Value, define_op, recorder, value
 from whynan._core import tensorflow as native
 from whynan._stacks import Line
 from whynan._tensorflow import private
-from whynan._tensorflow.interpreter import Interpreter
+from whynan._tensorflow.interpreter import Interpreter, is_repeatable
 from whynan._tensorflow.nodes import callee
 from whynan._tensorflow.tracing import Tracing
 
@@ -56,10 +56,8 @@ class Compiled:
             for given, resource in zip(graph.inputs, is_resource, strict=True)
         ]
         ops = list(_all_ops(graph))
-        # A replay must not move an iterator or a random generator of the program's, or call its Python.
-        self.can_replay = is_resource == [code != 0 for code in self.variable_types] and not any(
-            op.type.startswith(("Collective", "EagerPyFunc", "PyFunc")) for op in ops
-        )
+        has_only_variables = is_resource == [code != 0 for code in self.variable_types]
+        self.can_replay = has_only_variables and all(map(is_repeatable, ops))
         self._op_count = len(ops)
         writes = [place.variable for op in ops if (place := tracing.birthplace(op)).variable is not None]
         self._counts_step = any(write.count == native.Count.STEP for write in writes)
@@ -179,6 +177,9 @@ def _all_ops(graph: Any) -> Iterator[Any]:
         for attribute in op.op_def.attr:
             if attribute.type == "func":
                 yield from _all_ops(callee(op, attribute.name).graph)
+            elif attribute.type == "list(func)":
+                for index in range(len(op.get_attr(attribute.name))):
+                    yield from _all_ops(callee(op, attribute.name, index).graph)
 
 
 def _is_halved(before: Value, after: Value) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,6 +19,19 @@ _EFFECTS = {"Assert", "Print", "PrintV2", "NoOp"}
 _PASSES = {"CheckNumerics", "CheckNumericsV2"}
 # Eager ops with the same seeds share one state, so a replay must not use the program's.
 _OWN_SEED = 0x7768796E
+# Stateful ops that touch only what a replay has its own of: variables and random numbers.
+_OWN_STATE = re.compile(
+    r"Variable\w*Op$|^VariableShape$|^VarIsInit|^Resource(Apply|Sparse|Gather|Scatter|Strided)"
+    r"|^Random(?!Dataset|ShuffleQueue)|^Rng|^Stateful|TruncatedNormal|^Multinomial"
+)
+
+
+def is_repeatable(op: Any) -> bool:
+    """A replay must not write a file, move an iterator or a queue, or call the program's Python."""
+    if "PyFunc" in op.type:
+        return False
+    is_known = op.type in _EFFECTS or _is_control_flow(op) or _OWN_STATE.search(op.type)
+    return bool(is_known) or not op.op_def.is_stateful
 
 
 class Interpreter:
