@@ -350,7 +350,8 @@ def test_stop_on_fault():
 
 def test_missing_hook_leaves_the_program_running_and_unchecked():
     Path("onnxruntime.py").write_text(
-        "__version__ = '99'\nclass InferenceSession:\n    def run(self): return 'ran'\n"
+        "__version__ = '99'\nOrtValue = SessionOptions = None\n"
+        "class InferenceSession:\n    def run(self): return 'ran'\n"
     )
     outcome = run(script("import onnxruntime\nprint(onnxruntime.InferenceSession().run())", prelude=""))
     assert (outcome.status, outcome.stdout, outcome.report["verdict"]) == (2, "ran\n", "unchecked")

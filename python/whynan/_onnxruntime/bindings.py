@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import math
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +15,6 @@ import onnxruntime as ort  # type: ignore[import-untyped]
 from whynan._onnxruntime.slots import UnreadableError, on_host
 from whynan._patches import Patches, guest
 
-_BOUND = "_whynan_bound"  # the attribute in which a binding carries it
 # By TensorProto.DataType, which a program may give in place of a NumPy type.
 _DTYPES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2", 11: "f8"}
 
@@ -72,15 +72,18 @@ def _readable(data: Any) -> Any:
     return data.array() if isinstance(data, Memory) else on_host(data)
 
 
+_bound: weakref.WeakKeyDictionary[Any, Bound] = weakref.WeakKeyDictionary()
+
+
 def bound_to(binding: Any) -> Bound:
-    return getattr(binding, _BOUND, None) or Bound(False)
+    return _bound.get(binding._iobinding) or Bound(False)
 
 
 def note_bindings(patches: Patches) -> None:
     """The hooks name their arguments as the runtime does, since a program may pass them by name."""
 
     def create(binding: Any, session: Any) -> None:
-        setattr(binding, _BOUND, Bound(True))
+        _bound[binding._iobinding] = Bound(True)
 
     def bind_cpu_input(binding: Any, name: str, arr_on_cpu: Any) -> None:
         bound_to(binding).inputs[name] = arr_on_cpu

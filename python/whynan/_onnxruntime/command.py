@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort  # type: ignore[import-untyped]
 
-from whynan._onnxruntime.runs import WATCH
+from whynan._onnxruntime.runs import watch_on
 from whynan._onnxruntime.slots import NUMPY_TYPES
 
 _FATAL_ONLY = 4
@@ -22,7 +22,7 @@ class UsageError(Exception):
 def check_model(path: str, assignments: list[str]) -> None:
     session = _load_model(path)
     feeds = _load_feeds(path, session, assignments)
-    if watch := getattr(session, WATCH, None):
+    if watch := watch_on(session):
         watch.look_inside()
     try:
         outputs = session.run(None, feeds)

@@ -8,10 +8,10 @@ import inspect
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import onnxruntime as ort  # type: ignore[import-untyped]
+from onnxruntime import InferenceSession, SessionOptions  # type: ignore[import-untyped]
 
 from whynan import _core
 from whynan._onnxruntime import runs
@@ -22,7 +22,7 @@ from whynan._patches import guest
 from whynan._session import Session
 
 _CREATE = "_create_inference_session"
-_FIELDS = ("_model_path", "_model_bytes", "_sess_options", "_outputs_meta")
+_FIELDS = ("_sess", "_model_path", "_model_bytes", "_sess_options", "_outputs_meta")
 _RUN_PARAMETERS = ["output_names", "input_feed", "run_options"]
 _DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 # A model with probes is loaded from a copy.
@@ -34,23 +34,23 @@ _extras: weakref.WeakKeyDictionary[Any, Extras] = weakref.WeakKeyDictionary()
 def attach(recording: Session) -> None:
     _check_private_parts()
     patches = recording.patches
-    patches.replace(ort.InferenceSession, _CREATE, _creating)
-    patches.replace(ort.SessionOptions, "register_custom_ops_library", _noting_library)
-    patches.precede(ort.SessionOptions, "add_initializer", _note_initializer)
-    patches.precede(ort.SessionOptions, "add_external_initializers", _note_initializers)
+    patches.replace(InferenceSession, _CREATE, _creating)
+    patches.replace(SessionOptions, "register_custom_ops_library", _noting_library)
+    patches.precede(SessionOptions, "add_initializer", _note_initializer)
+    patches.precede(SessionOptions, "add_external_initializers", _note_initializers)
     runs.attach(recording, _watch_for_older)
 
 
 def _check_private_parts() -> None:
-    getattr(ort.InferenceSession, _CREATE)
+    getattr(InferenceSession, _CREATE)
     # Fields exist only on instances, so look for the code that sets them.
-    methods = inspect.getmembers(ort.InferenceSession, inspect.isfunction)
+    methods = inspect.getmembers(InferenceSession, inspect.isfunction)
     names = {name for _, method in methods for name in inspect.unwrap(method).__code__.co_names}
     for field in _FIELDS:
         if field not in names:
             raise AttributeError(f"InferenceSession has no {field}")
     # A wrapper that lacked one of its parameters would break the program.
-    if list(inspect.signature(ort.InferenceSession.run).parameters)[1:] != _RUN_PARAMETERS:
+    if list(inspect.signature(InferenceSession.run).parameters)[1:] != _RUN_PARAMETERS:
         raise TypeError("InferenceSession.run has other parameters")
 
 
@@ -79,31 +79,38 @@ def _creating(original: Any) -> Any:
         model = _model_of(session)
         probes = _probes_for(model, session._sess_options, repr((args, kwargs)).lower()) if model else []
         added = [name for name in probes if model and name not in model.outputs]
-        if model and added:
-            try:
-                with _loading(session, model, _core.more_onnx_outputs(added)):
-                    initialise()
-            except Exception:  # the user's own model then gives the error, if it has one
-                probes = []
-                initialise()
-            else:
-                _hide_outputs(session, len(added))
+        if model and added and _loads_with(added, session, model, initialise):
+            _hide_outputs(session, len(added))
         else:
+            probes = [name for name in probes if name not in added]
             initialise()
         guest(_start_watch)(session, model, probes)
 
     return create
 
 
-def _model_of(session: Any) -> Model | None:
-    options = session._sess_options
-    extras, folder = Extras(), ""
-    if options is not None:
-        extras = _extras.get(options, extras)
-        with contextlib.suppress(RuntimeError):
-            folder = options.get_session_config_entry(_DATA_FOLDER)
+def _loads_with(outputs: list[str], session: Any, model: Model, initialise: Callable[[], None]) -> bool:
     try:
-        return Model(session._model_path or session._model_bytes or b"", folder, extras)
+        with _loading(session, model, _core.more_onnx_outputs(outputs)):
+            initialise()
+    except Exception:  # the user's own model then gives the error, if it has one
+        return False
+    return True
+
+
+def _entry(options: Any, key: str) -> str:
+    with contextlib.suppress(RuntimeError):
+        return str(options.get_session_config_entry(key)) if options is not None else ""
+    return ""
+
+
+def _model_of(session: Any) -> Model | None:
+    options, path = session._sess_options, session._model_path
+    if path and not os.path.isfile(path):
+        return None  # a pipe can be read only once
+    extras = Extras() if options is None else _extras.get(options, Extras())
+    try:
+        return Model(path or session._model_bytes or b"", _entry(options, _DATA_FOLDER), extras)
     except (OSError, ValueError):
         return None
 
@@ -114,7 +121,8 @@ def _probes_for(model: Model, options: Any, providers: str) -> list[str]:
         model.has_float16  # an output is rounded, where the CPU provider would have kept float32
         or model.data_files
         or model.size > _LARGEST_PROBED_MODEL
-        or (options is not None and options.optimized_model_filepath)
+        or (options is not None and (options.optimized_model_filepath or options.enable_profiling))
+        or _entry(options, "ep.context_enable") == "1"  # which saves a compiled model beside the file
         or "graph" in providers  # a CUDA graph, say, has fixed outputs
         or "cache" in providers
     ):
@@ -145,10 +153,10 @@ def _hide_outputs(session: Any, count: int) -> None:
 def _start_watch(session: Any, model: Model | None, probes: list[str]) -> Watch:
     if model:
         model.hold_data_files()
-    inputs = [*ort.InferenceSession.get_inputs(session), *session.get_overridable_initializers()]
+    inputs = [*InferenceSession.get_inputs(session), *session.get_overridable_initializers()]
     name = os.path.basename(os.fsdecode(session._model_path or "the model"))
     watch = Watch(model, name, {input.name: input.type for input in inputs}, probes)
-    setattr(session, runs.WATCH, watch)
+    runs.watches[session._sess] = watch
     return watch
 
 

@@ -57,6 +57,8 @@ class Kernels:
 
     def run(self, program: _core.Program, step: _core.Step, inputs: Sequence[Slot | None]) -> list[Slot]:
         """`inputs` are the step's, and then its captures. Omitted outputs have no slot."""
+        if step.op_type == "Dropout" and len(inputs) > 2:
+            inputs = [*inputs[:2], None]  # in training mode, it would draw from the program's generator
         model = program.one_node_model(step, [slot.type if slot else "" for slot in inputs])
         if model not in self._kernels:
             if len(self._kernels) == _MOST_KERNELS:

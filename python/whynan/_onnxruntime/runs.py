@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from types import GeneratorType
 from typing import Any
 
-import onnxruntime as ort  # type: ignore[import-untyped]
+# By name, since a program may put a wrapper of its own in their place.
+from onnxruntime import InferenceSession, OrtValue  # type: ignore[import-untyped]
 
 from whynan._core import recorder, run_passes
 from whynan._onnxruntime.bindings import bound_to, note_bindings, probing
@@ -15,18 +18,27 @@ from whynan._onnxruntime.watch import Feeds, Watch
 from whynan._patches import guest
 from whynan._session import Session
 
-WATCH = "_whynan_watch"  # the attribute in which a session carries it
 _NODE_FAILED = "Non-zero status code"
+
+# By the native session, which copies share. In an attribute, a watch would be pickled with the session.
+watches: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
+
+
+def watch_on(session: Any) -> Watch | None:
+    try:
+        return watches.get(session._sess)
+    except (AttributeError, TypeError):  # the program has taken it away
+        return None
 
 
 def attach(recording: Session, watch_for_older: Callable[[Any], Watch]) -> None:
     runs = _Runs(recording, watch_for_older)
     patches = recording.patches
-    patches.replace(ort.InferenceSession, "run", runs.fetching)
-    patches.replace(ort.InferenceSession, "run_with_ort_values", runs.fetching_ort_values)
-    patches.replace(ort.InferenceSession, "run_async", runs.calling_back)
-    patches.replace(ort.InferenceSession, "run_with_iobinding", runs.binding)
-    patches.replace(ort.InferenceSession, "run_with_ortvaluevector", runs.filling)
+    patches.replace(InferenceSession, "run", runs.fetching)
+    patches.replace(InferenceSession, "run_with_ort_values", runs.fetching_ort_values)
+    patches.replace(InferenceSession, "run_async", runs.calling_back)
+    patches.replace(InferenceSession, "run_with_iobinding", runs.binding)
+    patches.replace(InferenceSession, "run_with_ortvaluevector", runs.filling)
     note_bindings(patches)
 
 
@@ -36,11 +48,11 @@ class _Runs:
         self._watch_for_older = watch_for_older
 
     def _watch(self, session: Any) -> Watch | None:
-        if isinstance(session, OwnSession):
+        if isinstance(session, OwnSession) or getattr(session, "_sess", None) is None:
             return None
-        if not hasattr(session, WATCH):
+        if watch_on(session) is None:
             guest(self._watch_for_older)(session)
-        watch: Watch | None = getattr(session, WATCH, None)
+        watch = watch_on(session)
         if watch and watch.recording is not self._recording:
             watch.begin(self._recording)
         return watch
@@ -54,11 +66,15 @@ class _Runs:
 
         # A healthy run of a usual model is the hot path: no closure, no argument packing, one native call.
         def run(session: Any, output_names: Any, input_feed: Any, run_options: Any = None) -> Any:
-            watch = getattr(session, WATCH, None)
+            watch = watch_on(session)
             if watch is None or watch.recording is not recording:
                 watch = self._watch(session)
                 if watch is None:
                     return original(session, output_names, input_feed, run_options)
+            if output_names is not None and type(output_names) is not list:
+                if not _are_names(output_names):
+                    return original(session, output_names, input_feed, run_options)
+                output_names = list(output_names)  # a generator can be read only once
             fetches = output_names
             if watch.probes:
                 output_names = _names_of(session, output_names)
@@ -97,7 +113,7 @@ class _Runs:
             user_data: Any,
             run_options: Any = None,
         ) -> Any:
-            if (watch := self._watch(session)) is None:
+            if (watch := self._watch(session)) is None or not _are_names(output_names or ()):
                 return original(session, output_names, input_feed, callback, user_data, run_options)
             names, feeds, lines = _names_of(session, output_names), dict(input_feed), current_lines()
 
@@ -148,17 +164,25 @@ class _Runs:
             if watch := self._watch(session):
                 if watch.probes:
                     recorder.unwatched("indices and divisors in runs by run_with_ortvaluevector", False)
-                given = dict(zip(feed_names, map(ort.OrtValue, feeds), strict=True))
-                self._judge(watch, lambda: given, fetch_names, list(map(ort.OrtValue, fetches)), [])
+                given = dict(zip(feed_names, map(OrtValue, feeds), strict=True))
+                self._judge(watch, lambda: given, fetch_names, list(map(OrtValue, fetches)), [])
 
         return run_with_ortvaluevector
 
 
 def _names_of(session: Any, output_names: Any) -> list[str]:
-    return list(output_names or (output.name for output in ort.InferenceSession.get_outputs(session)))
+    return list(output_names or (output.name for output in InferenceSession.get_outputs(session)))
+
+
+def _are_names(given: Any) -> bool:
+    """The runtime has its own errors for anything else."""
+    return isinstance(given, Collection | GeneratorType | map) and not isinstance(given, str | bytes | dict)
 
 
 def _with_probes(names: list[str], watch: Watch) -> list[str]:
+    if any(name in names for name in watch.hidden):
+        # The runtime has to refuse it. Its message ends at the NUL, and so is the one for the name itself.
+        return [name + "\0" if name in watch.hidden else name for name in names]
     return names + [name for name in watch.probes if name not in names]
 
 

@@ -30,6 +30,7 @@ class Watch:
     ) -> None:
         """`probes` are the sinks that the session has as outputs. With no model, there is no replay."""
         self.probes = list(probes)
+        self.hidden = [name for name in probes if model and name not in model.outputs]
         self.nodes = max(model.nodes, 1) if model else 1
         self._model = model
         self._kernels = Kernels(model) if model else None
