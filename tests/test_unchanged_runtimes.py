@@ -27,9 +27,18 @@ PICK = build("g (float[n] x) => (int64[1] y) { r = Sqrt(x) y = ArgMax(r) }")
 """,
 }
 COMMON = """
-import copy, json, os, pickle, re, warnings
+import contextlib, copy, json, os, pickle, re, sys, traceback, warnings
 import numpy as np
 good, bad = np.float32([[1, 4, 9], [1, -4, 9]])
+def show_frames():
+    print([frame.name for frame in traceback.extract_stack() if "/whynan/" in frame.filename])
+@contextlib.contextmanager
+def stepping():
+    entered = set()
+    sys.settrace(lambda frame, *_: entered.add(frame.f_code))
+    yield
+    sys.settrace(None)
+    print(sorted(code.co_name for code in entered if "/whynan/" in code.co_filename))
 def attempt(call):
     try:
         print(call())
@@ -89,6 +98,22 @@ OBSERVERS = {
             x = jax.device_put(np.ones((4, 4), np.float32), jax.NamedSharding(mesh, jax.P("rows")))
             for function in jnp.exp, jnp.transpose, jnp.zeros_like, step, lambda x: x @ x.T / x.sum(0):
                 print(jax.jit(function)(x).sharding)""",
+        "frames": """
+            @jax.custom_vjp
+            def root(x): return jnp.sqrt(x)
+            root.defvjp(lambda x: (root(x), x), lambda x, g: (show_frames() or g / x,))
+            with stepping():
+                for transform in (lambda f: f), jax.jit:
+                    print(transform(jax.grad(lambda x: jnp.log(root(x)).sum()))(bad))""",
+        "a timeout in a long call": """
+            import signal
+            def count(n): return lax.fori_loop(0, n, lambda _, x: jnp.sin(x @ x), jnp.ones((99, 99)))
+            def give_up(*_): raise TimeoutError("too long")
+            jitted = jax.jit(count)
+            jitted(1).block_until_ready()
+            signal.signal(signal.SIGVTALRM, give_up)
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0.05)
+            attempt(lambda: jitted(2**30).block_until_ready())""",
         "errors": """
             attempt(lambda: jax.jit(step).lower(good).compile()(good[:2]))
             attempt(lambda: jax.grad(jnp.sqrt)(good))
@@ -146,6 +171,16 @@ OBSERVERS = {
         "snapshot of a pipeline": """
             data = tf.data.Dataset.from_tensor_slices([good, good]).map(ratio).map(ratio)
             print(list(data.snapshot("snapshots")), os.listdir("snapshots"))""",
+        "frames": """
+            @tf.custom_gradient
+            def root(x): return tf.sqrt(x), lambda g: show_frames() or g / x
+            def gradient(x):
+                with tf.GradientTape() as tape:
+                    y = ratio(root(x))
+                return tape.gradient(y, x)
+            x = tf.Variable(bad)
+            with stepping():
+                print(gradient(x), tf.function(gradient, autograph=False)(x), x.assign_add(good).numpy())""",
         "types": """
             x = tf.constant(bad)
             for call in tf.split, tf.function(tf.split), tf.function(tf.split, jit_compile=True):

@@ -18,7 +18,7 @@ from whynan._jax.jaxprs import LOSS, WEIGHTS, is_float
 from whynan._jax.ops import op_for
 from whynan._jax.slots import Slot, held_slot, kept
 from whynan._jax.training import Training
-from whynan._patches import guest
+from whynan._patches import as_program, as_whynan, guest
 from whynan._stacks import is_library, outside_frames
 from whynan._values import value_of
 
@@ -83,8 +83,9 @@ class Boundary:
         loss, backward, *rest = forward()
         guest(self._judge_loss)(loss)
 
+        @as_whynan
         def followed(cotangent: Any) -> Any:
-            gradients = backward(cotangent)
+            gradients = as_program(backward)(cotangent)
             guest(self._end)(site, gradients)
             return gradients
 

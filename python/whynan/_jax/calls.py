@@ -11,7 +11,7 @@ import numpy as np
 from whynan._core import Place, recorder, values, xla_calls
 from whynan._jax import programs
 from whynan._jax.context import Context, live_context
-from whynan._jax.internals import Array, core, jax, own_work, thread
+from whynan._jax.internals import Array, core, jax, own_work
 from whynan._jax.jaxprs import dtype_code, is_float, stored
 from whynan._jax.loops import CannotReplay
 from whynan._jax.ops import op_for, place_of
@@ -33,18 +33,9 @@ class Calls:
         self._training = training
         self._lock = threading.RLock()
 
-    def after_call(self, results: Any) -> None:
-        if thread.is_ours:
-            return
-        # A replay needs the caller's lines, and must come before any call that reads these results.
-        leaves = jax.tree_util.tree_leaves(results)
-        try:
-            for leaf in leaves[:1]:
-                getattr(leaf, "block_until_ready", bool)()
-        except jax.errors.JaxRuntimeError:
-            return  # the program meets it when it reads the result
+    def after_call(self, results: list[Any]) -> None:
         if xla_calls.has_suspects():
-            self.finish(leaves)
+            self.finish(results)
             self._session.stop_if_faulty()
 
     def finish(self, results: Sequence[Any] = ()) -> None:

@@ -16,7 +16,7 @@ from types import CodeType
 from typing import Any
 
 from whynan import _core
-from whynan._patches import Patches, guest
+from whynan._patches import Patches, as_program, as_whynan, guest, is_interruption
 
 
 def _private(module: str, names: str) -> Any:
@@ -160,7 +160,9 @@ def define_primitive(name: str, function: Callable[..., Any]) -> Any:
     """One whose result has the type of its first operand."""
     primitive = core.Primitive(name)
     primitive.def_abstract_eval(lambda first, *_: first)
-    _mlir.register_lowering(primitive, quietly()(_mlir.lower_fun(function, multiple_results=False)))
+    _mlir.register_lowering(
+        primitive, as_whynan(quietly()(_mlir.lower_fun(function, multiple_results=False)))
+    )
     return primitive
 
 
@@ -202,8 +204,8 @@ def _check_on_first(devices: int, program: Any, *operands: Any) -> Any:
 check_p = core.Primitive(_TARGET)
 check_p.multiple_results = True
 check_p.def_abstract_eval(lambda *_, program: [])
-_pe.dce_rules[check_p] = lambda _, eqn: ([True] * len(eqn.invars), eqn)
-_mlir.register_lowering(check_p, quietly()(_lower_check))
+_pe.dce_rules[check_p] = as_whynan(lambda _, eqn: ([True] * len(eqn.invars), eqn))
+_mlir.register_lowering(check_p, as_whynan(quietly()(_lower_check)))
 jax.ffi.register_ffi_target(_TARGET, _core.xla_calls.handler, platform="cpu")
 # Or JAX's error messages would take a hook's frame for the user's line.
 _sources.register_exclusion(os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -229,6 +231,8 @@ def on_lowering(patches: Patches, instrument: Callable[[Any], Any], unmarked: Ca
                     donated = tuple(a and b for a, b in zip(donated, needed, strict=True))
                 return original(instrument(closed), *others, donated, **options)
             except Exception as error:
+                if is_interruption(error):
+                    raise
                 problem = type(error).__name__
             lowered = original(closed, *args, **options)  # which raises if the error was the program's own
             _core.recorder.unwatched(f"a JAX function that could not be probed ({problem})", True)
@@ -277,7 +281,7 @@ def keep_stages_plain(patches: Patches, unmarked: Callable[[Any], Any]) -> None:
     patches.replace(stages.Traced, "lower", lower_both)
     patches.replace(stages.Lowered, "compile", compile_both)
     jaxpr = vars(stages.Traced)["jaxpr"]  # which make_jaxpr returns
-    stages.Traced.jaxpr = property(lambda traced: unmarked(jaxpr.fget(traced)))
+    stages.Traced.jaxpr = property(as_whynan(lambda traced: unmarked(jaxpr.fget(traced))))
     patches.callback(setattr, stages.Traced, "jaxpr", jaxpr)
 
 
@@ -293,24 +297,44 @@ def _require_arguments(function: Any, *names: str) -> None:
         raise TypeError(f"{function.__name__} takes no {missing.pop()}")
 
 
-def on_call(patches: Patches, is_fine: Callable[[], bool], hook: Callable[[Any], None]) -> None:
-    """`hook` gets the results of each compiled call, unless `is_fine`."""
+def _wait_for(results: Any) -> list[Any] | None:
+    """Their leaves, or None if the call has failed. The program meets that error when it reads a result."""
+    try:
+        leaves: list[Any] = jax.tree_util.tree_leaves(results)
+        for leaf in leaves[:1]:
+            # As the program, so that its timeouts can end the wait.
+            as_program(getattr(leaf, "block_until_ready", bool))()
+    except Exception as error:
+        if is_interruption(error):
+            raise
+        return None
+    return leaves
+
+
+def on_call(patches: Patches, is_fine: Callable[[], bool], hook: Callable[[list[Any]], None]) -> None:
+    """`hook` gets the results of each compiled call once they are ready, unless `is_fine`."""
     state = _api._post_hook_state
 
-    def after_fast_call(function: Any, args: Any, kwargs: Any, results: Any) -> None:
-        if not is_fine():
-            hook(results)
+    def after_call(function: Any, args: Any, kwargs: Any, results: Any) -> None:
+        # A replay needs the caller's lines, and must come before any call that reads these results.
+        if not (is_fine() or thread.is_ours) and (leaves := _wait_for(results)) is not None:
+            hook(leaves)
 
+    after_fast_call = as_whynan(after_call)
+
+    @as_whynan
     def after_checked_call(function: Any, args: Any, kwargs: Any, results: Any) -> None:
-        after_fast_call(function, args, kwargs, results)
-        check_for_nans(function, args, kwargs, results)
+        after_call(function, args, kwargs, results)
+        as_program(check_for_nans)(function, args, kwargs, results)
 
     class SharedState:
         """JAX has room for one hook, and jax_debug_nans takes it and gives it back."""
 
+        @as_whynan
         def set_global(self, theirs: Any) -> None:
             state.set_global(after_checked_call if theirs else after_fast_call)
 
+        @as_whynan
         def set_local(self, theirs: Any) -> None:
             state.set_local(after_checked_call if theirs else after_fast_call)
 
@@ -322,7 +346,7 @@ def on_call(patches: Patches, is_fine: Callable[[], bool], hook: Callable[[Any],
     def slow_call(original: Any) -> Any:
         def call(*args: Any) -> Any:
             results = original(*args)
-            after_fast_call(None, None, None, results)
+            after_call(None, None, None, results)
             return results
 
         return call
@@ -357,9 +381,10 @@ def mark_derivatives(patches: Patches, entered: Collection[str]) -> None:
     """JAX computes part of a derivative in the forward pass, and only the name stack can tell which."""
 
     def marked(scope: str, rule: Any) -> Any:
+        @as_whynan
         def run(*args: Any, **params: Any) -> Any:
             with _sources.extend_name_stack(scope):
-                return rule(*args, **params)
+                return as_program(rule)(*args, **params)
 
         return rule and run
 
@@ -388,13 +413,21 @@ def _own_lines() -> Iterator[None]:
 def keep_own_lines(patches: Patches) -> None:
     """While JAX transforms an op, all that it traces takes that op's line, and keeps it in the caches."""
 
-    @contextlib.contextmanager
-    def both(reset: Any) -> Iterator[None]:
-        with _own_lines(), reset:
-            yield
+    class Both:
+        def __init__(self, reset: Any) -> None:
+            self._reset, self._entered = reset, contextlib.ExitStack()
+
+        @as_whynan
+        def __enter__(self) -> None:
+            self._entered.enter_context(_own_lines())
+            self._entered.enter_context(self._reset)
+
+        @as_whynan
+        def __exit__(self, *_: object) -> None:
+            self._entered.close()
 
     def reset_name_stack(original: Any) -> Any:
-        return lambda: both(original()) if sys._getframe(1).f_code.co_name == "trace_to_jaxpr" else original()
+        return lambda: Both(original()) if sys._getframe(1).f_code.co_name == "trace_to_jaxpr" else original()
 
     def lines_for(rule: Any) -> contextlib.AbstractContextManager[None]:
         """A rule of JAX's own is best known by the line that it is the derivative of."""
@@ -408,9 +441,10 @@ def keep_own_lines(patches: Patches) -> None:
 
         return trace
 
+    @as_whynan
     def run_backward_rule(*args: Any, **params: Any) -> Any:
         with lines_for(params.get("bwd")):
-            return transpose(*args, **params)
+            return as_program(transpose)(*args, **params)
 
     patches.replace(_sources, "reset_name_stack", reset_name_stack)
     patches.replace(_pe, "trace_to_jaxpr_dynamic", trace_rule)
@@ -424,11 +458,13 @@ def on_read(patches: Patches, hook: Callable[[Any], None]) -> None:
     original = vars(Array)["_value"]
     holds_origins = _core.values.holds_origins
     safe_hook = guest(hook)
+    get_value = as_program(original.fget)
 
+    @as_whynan
     def read(array: Any) -> Any:
         if holds_origins():
             safe_hook(array)
-        return original.fget(array)
+        return get_value(array)
 
     Array._value = property(read)
     patches.callback(setattr, Array, "_value", original)

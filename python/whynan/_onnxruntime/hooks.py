@@ -18,7 +18,7 @@ from whynan._onnxruntime import runs
 from whynan._onnxruntime.kernels import OwnSession
 from whynan._onnxruntime.model import Extras, Model
 from whynan._onnxruntime.watch import Watch
-from whynan._patches import guest
+from whynan._patches import guest, is_interruption
 from whynan._session import Session
 
 _CREATE = "_create_inference_session"
@@ -93,7 +93,9 @@ def _loads_with(outputs: list[str], session: Any, model: Model, initialise: Call
     try:
         with _loading(session, model, _core.more_onnx_outputs(outputs)):
             initialise()
-    except Exception:  # the user's own model then gives the error, if it has one
+    except Exception as error:  # the user's own model then gives the error, if it has one
+        if is_interruption(error):
+            raise
         return False
     return True
 

@@ -15,7 +15,7 @@ from whynan._onnxruntime.bindings import bound_to, note_bindings, probing
 from whynan._onnxruntime.kernels import OwnSession
 from whynan._onnxruntime.tracer import current_lines
 from whynan._onnxruntime.watch import Feeds, Watch
-from whynan._patches import guest
+from whynan._patches import as_program, as_whynan, guest
 from whynan._session import Session
 
 _NODE_FAILED = "Non-zero status code"
@@ -117,12 +117,13 @@ class _Runs:
                 return original(session, output_names, input_feed, callback, user_data, run_options)
             names, feeds, lines = _names_of(session, output_names), dict(input_feed), current_lines()
 
+            @as_whynan
             def finished(outputs: Any, data: Any, error: str) -> Any:
                 if not error:
                     guest(watch.judge)(
                         lambda: feeds, names, outputs[: len(names)], outputs[len(names) :], lines
                     )
-                return callback(outputs[: len(names)], data, error)
+                return as_program(callback)(outputs[: len(names)], data, error)
 
             self._recording.stop_if_faulty()  # not in the runtime's thread, which an exception would kill
             fetches = _with_probes(names, watch)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
@@ -13,7 +12,7 @@ import tensorflow as tf
 from whynan import _core
 from whynan._core import Place, Sink, define_op, recorder, values
 from whynan._core import tensorflow as native
-from whynan._patches import guest
+from whynan._patches import as_program, as_whynan, guest
 from whynan._stacks import outside_frames
 from whynan._tensorflow import frames, private
 from whynan._tensorflow.compiled import read_variable, values_of
@@ -31,6 +30,7 @@ _graphs: Graphs | None = None
 def _load_plugin() -> None:
     """It cannot be unloaded, and does nothing outside a recording."""
 
+    @as_whynan
     def describe(nodes: NamedNodes) -> native.Request | None:
         return _graphs.describe(nodes) if _graphs else None
 
@@ -52,7 +52,6 @@ def attach(session: Session) -> None:
     _watch_gradients(session, tracing)
     _watch_escapes(session)
     _clean_run_metadata(session)
-    _hide_own_frames(session)
     patches.follow(*private.CREATE_OP, tracing.note_op)
     patches.replace(*private.CALL_FUNCTION, graphs.watch_calls)
     patches.replace(*private.RUN_SESSION, graphs.watch_sessions)
@@ -60,17 +59,6 @@ def attach(session: Session) -> None:
     patches.precede(*private.CALL_PYTHON, session.enter_thread)  # which may be one of TensorFlow's
     for hook in private.OTHER_SESSION_RUNS:
         patches.precede(*hook, lambda *_: recorder.unwatched("a session's partial runs and callables", True))
-
-
-def _hide_own_frames(session: Session) -> None:
-    """From the stack that TensorFlow keeps for each op, and shows in errors and saves with a model."""
-    own = frozenset(map(str, Path(__file__).parents[1].rglob("*.py")))
-    session.patches.callback(private.reread_files_left_out)
-    session.patches.replace(
-        *private.FILES_LEFT_OUT_OF_STACKS, lambda original: lambda self: original(self) | own
-    )
-    private.reread_files_left_out()
-    session.thread_hooks.append(private.reread_files_left_out)
 
 
 def _clean_run_metadata(session: Session) -> None:
@@ -110,9 +98,9 @@ def _watch_eager_ops(session: Session, variables: frames.Variables) -> None:
             place = Place(define_op(wrapper.f_code.co_name, False), native.stack_here())
             values.failed(place, inputs, error.message.rpartition("}} ")[2])
 
-    native.use_eager_callbacks(frames.stack_here, variables.being_written, read_variable)
+    native.use_eager_callbacks(*map(as_whynan, (frames.stack_here, variables.being_written, read_variable)))
     patches = session.patches
-    patches.replace(*private.EXECUTE, lambda _: functools.partial(private.execute_with_callbacks))
+    patches.replace(*private.EXECUTE, lambda _: functools.partial(as_program(private.execute_with_callbacks)))
     # With any callback, a graph's op gives a tuple where it gave a list.
     patches.replace(
         *private.CALLBACKS_IN_GRAPHS,
@@ -169,12 +157,15 @@ def _watch_gradients(session: Session, tracing: Tracing) -> None:
 
         return gradient
 
+    gradient_of_op = as_program(private.gradient_of_op)
+
+    @as_whynan
     def of_taped_op(*arguments: Any) -> Any:
         attributes = arguments[1]
         if tf.executing_eagerly():
-            return native.call_gradient(private.gradient_of_op, attributes, arguments)
+            return native.call_gradient(gradient_of_op, attributes, arguments)
         with tracing.taped_derivative(attributes):
-            return private.gradient_of_op(*arguments)
+            return gradient_of_op(*arguments)
 
     def note_taped(_: str, inputs: Any, attributes: Any, outputs: Any) -> None:
         if outputs and tf.is_symbolic_tensor(outputs[0]):

@@ -44,7 +44,6 @@ RAISE_OP_ERROR: Hook = ops, "raise_from_not_ok_status"
 CALLBACKS_IN_GRAPHS: Hook = callbacks, "should_invoke_op_callbacks"
 OPTIMISE_FOR_EXPORT: Hook = tf_optimizer, "OptimizeGraph"
 CALL_PYTHON: Hook = script_ops.FuncRegistry, "__call__"
-FILES_LEFT_OUT_OF_STACKS: Hook = tf_stack.SentinelFilter, "get_filtered_filenames"
 EXECUTE: Hook = execute, "execute"
 
 LIBRARY: str = _pywrap_tfe.__file__
@@ -61,7 +60,6 @@ read_only_inputs = auto_control_deps_utils.get_read_only_resource_input_indices_
 load_plugin = pywrap_tf_session.TF_LoadPluggableDeviceLibrary
 _name_of_operation = pywrap_tf_session.TF_OperationName
 _source_mappers = tf_stack._source_mapper_stacks
-_source_filters = tf_stack._source_filter_stacks
 _current_context = context.context
 _quick_execute = execute.quick_execute
 _handle_data = handle_data_util.get_resource_handle_data
@@ -84,11 +82,6 @@ def run_op(op_type: str, inputs: list[Any], attributes: tuple[Any, ...], outputs
 def source_map() -> dict[tuple[str, int], tuple[str, int, str]]:
     """From the lines that AutoGraph has generated to the program's own."""
     return _source_mappers[threading.get_ident()][-1].get_effective_source_map()  # type: ignore[no-any-return]
-
-
-def reread_files_left_out() -> None:
-    """For the calling thread."""
-    _source_filters[threading.get_ident()][0].update()
 
 
 def function_in(graph: Any, name: str) -> Any:

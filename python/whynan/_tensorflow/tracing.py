@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-import sys
 import threading
 import weakref
 from collections.abc import Iterator
@@ -89,9 +88,9 @@ class Tracing:
         place.is_taped = private.is_taping() and not is_backward
         forward, caller = self._derivative.forward, self._derivative.caller
         if forward is not None and caller is not None:
-            inside = itertools.takewhile(lambda frame: frame is not caller, _frames_from(sys._getframe()))
+            inside = itertools.takewhile(lambda frame: frame is not caller, frames)
             # A gradient that the program wrote has lines of its own.
-            if all(is_library(f.f_code.co_filename) or f not in frames for f in inside):
+            if all(is_library(f.f_code.co_filename) for f in inside):
                 place.lines = forward.lines or place.lines
                 place.derivative_of, place.forward_node = forward.op_type, forward.node
         if native.is_write(op.type):
@@ -126,27 +125,21 @@ class Tracing:
             waiting += [term for term in op.inputs[_TERMS.get(op.type, slice(0))] if term.shape.rank == 0]
 
     def taped_derivative(self, attributes: Any) -> contextlib.AbstractContextManager[None]:
-        return self._differentiating(self._taped.get(id(attributes)), sys._getframe(1))
+        return self._differentiating(self._taped.get(id(attributes)))
 
     def derivative(self, op: Any) -> contextlib.AbstractContextManager[None]:
-        return self._differentiating(self._forward(op), sys._getframe(1))
+        return self._differentiating(self._forward(op))
 
     def _forward(self, op: Any) -> _Forward:
         place = self.birthplace(op)
         return _Forward(place.lines, place.derivative_of or op.type, place.forward_node or op.name)
 
     @contextlib.contextmanager
-    def _differentiating(self, forward: _Forward | None, caller: FrameType) -> Iterator[None]:
+    def _differentiating(self, forward: _Forward | None) -> Iterator[None]:
         state = self._derivative
         outer = state.forward, state.caller
-        state.forward, state.caller = forward, caller
+        state.forward, state.caller = forward, outside_frames()[0]
         try:
             yield
         finally:
             state.forward, state.caller = outer
-
-
-def _frames_from(frame: FrameType | None) -> Iterator[FrameType]:
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
