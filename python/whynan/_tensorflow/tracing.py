@@ -125,20 +125,20 @@ class Tracing:
             waiting += [term for term in op.inputs[_TERMS.get(op.type, slice(0))] if term.shape.rank == 0]
 
     def taped_derivative(self, attributes: Any) -> contextlib.AbstractContextManager[None]:
-        return self._differentiating(self._taped.get(id(attributes)))
+        return self._differentiating(self._taped.get(id(attributes)), outside_frames()[0])
 
     def derivative(self, op: Any) -> contextlib.AbstractContextManager[None]:
-        return self._differentiating(self._forward(op))
+        return self._differentiating(self._forward(op), outside_frames()[0])
 
     def _forward(self, op: Any) -> _Forward:
         place = self.birthplace(op)
         return _Forward(place.lines, place.derivative_of or op.type, place.forward_node or op.name)
 
     @contextlib.contextmanager
-    def _differentiating(self, forward: _Forward | None) -> Iterator[None]:
+    def _differentiating(self, forward: _Forward | None, caller: FrameType) -> Iterator[None]:
         state = self._derivative
         outer = state.forward, state.caller
-        state.forward, state.caller = forward, outside_frames()[0]
+        state.forward, state.caller = forward, caller
         try:
             yield
         finally:
