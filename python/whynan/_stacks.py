@@ -133,6 +133,8 @@ def define_stack(
 
 
 def _text(line: Line, offset: int = 0) -> str:
+    if line.file == "<string>":  # from Python 3.13, the text of `python -c`, which may hold a secret
+        return ""
     text = linecache.getline(line.file, line.number + offset).strip()
     # The end of a long line is kept too: a `whynan: ignore` would be there.
     half = _LONGEST_LINE // 2

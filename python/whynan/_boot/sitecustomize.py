@@ -56,8 +56,11 @@ class _Start:
         self._load()
         if self._failure:
             note = f"{sys.executable}, which could not load whynan ({self._failure}); install whynan there"
+            folder = self._environment["WHYNAN_TRACE"]
             try:
-                with open(os.path.join(self._environment["WHYNAN_TRACE"], "unwatched.txt"), "a") as notes:
+                mode = 0o666 if os.stat(folder).st_mode & 0o022 else 0o600  # others may have joined the run
+                path = os.path.join(folder, "unwatched.txt")
+                with open(path, "a", opener=lambda name, flags: os.open(name, flags, mode)) as notes:
                     print(note, file=notes)
             except OSError:
                 print(f"whynan: not watched: {note}", file=sys.stderr)
