@@ -120,6 +120,26 @@ def test_torch_input_that_another_thread_overwrites_during_an_op():
     )
 
 
+def test_torch_op_in_place_that_raises_leaves_nothing_behind():
+    path, report = unchanged(
+        "torch",
+        """
+        library = torch.library.Library("odd", "DEF")
+        library.define("refuse_(Tensor(a!)[] xs) -> ()")
+        library.impl("refuse_", lambda xs: {}["key"], "CPU")
+        x = torch.ones(1 << 20) * -1
+        try:
+            torch.ops.odd.refuse_([torch.zeros(1).log() for _ in range(40)])
+        except KeyError as error:
+            print(error)
+        x.sqrt_()  # born
+        (x * torch.ones(1, requires_grad=True)).sum().backward()
+        """,
+        TORCH_MODES,
+    )
+    assert_blamed(report, path, op="sqrt")
+
+
 def test_torch_ops_that_are_removed_and_defined_anew():
     unchanged(
         "torch",

@@ -68,6 +68,8 @@ void before(const WhynanCall* call) noexcept {
       scratch.started.push_back(writes(op) ? Recorder::instance().before_remote(op) : nullptr);
     });
   }
+  // An op that raised may have left its own, with no call of `after` or `failed`.
+  scratch_of_thread().saved = {};
   if (Recorder::instance().has_clean_inputs(*call)) return;
   guarded(
       [&](ThreadScratch& scratch) { scratch.saved = Recorder::instance().before(scratch.capture(*call)); });
