@@ -227,6 +227,11 @@ def test_tensorflow_constants_that_are_stored_short(level):
     assert_blamed(report, path, op="log")
 
 
+def test_tensorflow_function_that_is_only_a_constant_is_healthy():
+    _, report = unchanged("tensorflow", "print(tf.function(lambda: tf.zeros([784, 10]))().shape)")
+    assert report["verdict"] == "healthy"
+
+
 def test_tensorflow_odd_shapes_and_types():
     _, report = unchanged(
         "tensorflow",

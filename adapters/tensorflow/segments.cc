@@ -103,6 +103,8 @@ class Divider {
     for (const Input& input : node.inputs)
       result_.pending[index].insert(result_.pending[input.node].begin(), result_.pending[input.node].end());
     bool is_probed = is_worth_probing(index);
+    // It has been checked here, once and for all, and may be all that the graph has.
+    if (kind == OpType::kConstant && !is_probed) Recorder::instance().count_ops(1);
     if (is_probed && !(node.device.starts_with(request_.host) &&
                        node.device.find("/device:CPU:") != std::string_view::npos)) {
       Recorder::instance().unwatched("TensorFlow ops on a GPU or on another machine", true);
