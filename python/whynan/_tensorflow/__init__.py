@@ -98,7 +98,9 @@ def _watch_eager_ops(session: Session, variables: frames.Variables) -> None:
             place = Place(define_op(wrapper.f_code.co_name, False), native.stack_here())
             values.failed(place, inputs, error.message.rpartition("}} ")[2])
 
-    native.use_eager_callbacks(*map(as_whynan, (frames.stack_here, variables.being_written, read_variable)))
+    native.use_eager_callbacks(
+        as_whynan(frames.stack_here), as_whynan(variables.being_written), as_whynan(read_variable)
+    )
     patches = session.patches
     patches.replace(*private.EXECUTE, lambda _: functools.partial(as_program(private.execute_with_callbacks)))
     # With any callback, a graph's op gives a tuple where it gave a list.
