@@ -54,7 +54,7 @@ def test_torch_op_that_moves_its_input():
         print(result.shape)
         (result[:5] * torch.ones(5, requires_grad=True)).sum().backward()
         """,
-        TORCH_MODES[:3],
+        TORCH_MODES,
     )
     assert_blamed(report, path, op="sqrt")
 
@@ -77,7 +77,7 @@ def test_torch_op_that_frees_or_reshapes_its_input():
                     x = torch.full([4] * 7, value) * 1
                     print(getattr(torch.ops.odd, f"{name}{kind}")(x).isnan().sum())
         """,
-        TORCH_MODES[:3],
+        TORCH_MODES,
     )
     assert "inputs that lost their memory while their op ran" in gaps(report)
 
@@ -154,7 +154,7 @@ def test_torch_ops_that_are_removed_and_defined_anew():
         (x * y).sqrt().sum().backward()
         print(x.grad)
         """,
-        TORCH_MODES[:3],
+        TORCH_MODES,
     )
 
 

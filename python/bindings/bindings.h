@@ -6,9 +6,6 @@
 
 namespace whynan::python {
 
-// A rerun calls Python while it holds the recorder's lock, so nobody may wait for that lock with the GIL.
-using WithoutGil = nanobind::call_guard<nanobind::gil_scoped_release>;
-
 template <class T>
 T* pointer(uintptr_t address) {
   return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)

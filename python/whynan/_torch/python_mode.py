@@ -67,6 +67,9 @@ class PythonCapture:
         plan = schema.plan_for(func._schema.name, func._schema.overload_name)
         if plan.gap:
             recorder.unwatched(plan.gap, False)
+        if plan.op and len(plan.roles) != len(func._schema.arguments):
+            recorder.unwatched("ops that were defined anew with other arguments", False)
+            return as_program(func)(*args, **kwargs)
         if not plan.op or self._thread.paused:
             return as_program(func)(*args, **kwargs)
         arguments = _bind(func, plan, args, kwargs)
@@ -77,11 +80,18 @@ class PythonCapture:
         call = _core.Call(plan.op, stacks.current(), [i for i in inputs if i], *self._nodes())
         if any(role == schema.WRITTEN for _, role, _ in arguments):
             call.before()
+        may_move = func.namespace != "aten" or func._schema.is_mutable
+        places = _places(arguments) if may_move else None
         try:
             result = as_program(func)(*args, **kwargs)
         except RuntimeError as error:
-            call.failed(str(error))
+            if not may_move or places == _places(arguments):
+                call.failed(str(error))
             raise
+        if may_move and places != _places(arguments):
+            recorder.unwatched("inputs that lost their memory while their op ran", False)
+            inputs = [None]
+            call = _core.Call(plan.op, stacks.current(), [], *self._nodes())
         outputs = _outputs(func, arguments, result)[: 1 if plan.only_first_result else None]
         written = [o for value in outputs for o in self._operands(plan, value, None)]
         is_complete = all(inputs) and all(written)
@@ -224,6 +234,14 @@ def _bind(func: Any, plan: schema.Plan, args: Any, kwargs: Any) -> Arguments:
         (entry, schema.SCALAR if role == schema.READ and isinstance(value, int | float) else role, value)
         for entry, role, value in zip(entries, roles, values, strict=True)
     ]
+
+
+def _places(arguments: Arguments) -> list[object]:
+    """Where the inputs lie. An op may resize one, or replace its memory."""
+    inputs = (
+        t for _, role, given in arguments if role in (schema.READ, schema.WRITTEN) for t in _tensors(given)
+    )
+    return [(t.data_ptr(), t.shape, t.untyped_storage().nbytes()) for t in inputs if is_readable(t)]
 
 
 def _tensors(value: Any) -> Iterator[torch.Tensor]:
