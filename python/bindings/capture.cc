@@ -173,6 +173,8 @@ void bind_sites(nb::module_& module) {
         return Recorder::instance().define_stack(std::move(stack));
       },
       NoGil());
+  module.def("neutral_name", neutral_name);
+  module.def("has_op_rule", [](std::string_view name) { return !op_rule(name).names.empty(); });
   module.def(
       "define_op",
       [](const std::string& name, bool elementwise, const std::string& like) {

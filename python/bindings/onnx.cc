@@ -9,7 +9,6 @@
 #include "bindings.h"
 #include "no_gil.h"
 #include "whynan/capture/recorder.h"
-#include "whynan/formats/onnx/neutral_ops.h"
 #include "whynan/formats/onnx/one_node.h"
 #include "whynan/formats/onnx/survey.h"
 
@@ -135,10 +134,6 @@ void bind_onnx(nb::module_& module) {
            });
   module.def("more_onnx_outputs",
              [](const std::vector<std::string>& names) { return as_bytes(onnx::more_outputs(names)); });
-  module.def("neutral_onnx_op", [](std::string_view op_type) {
-    const onnx::NeutralOp op = onnx::neutral_op(op_type);
-    return std::tuple(op.name, op.is_elementwise, op.like);
-  });
   module.def("run_passes", run_passes);
 }
 

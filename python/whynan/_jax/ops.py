@@ -4,60 +4,15 @@ from __future__ import annotations
 
 from functools import cache
 
+from whynan import _core
 from whynan._core import Place, define_op
 from whynan._jax.context import Context
 
-_NAMES = {
-    "add_any": "add",
-    "broadcast_in_dim": "broadcast_to",
-    "concatenate": "cat",
-    "conv_general_dilated": "convolution",
-    "convert_element_type": "cast",
-    "copy": "clone",
-    "custom_linear_solve": "solve",
-    "dot_general": "matmul",
-    "erf_inv": "erfinv",
-    "integer_pow": "pow",
-    "is_finite": "isfinite",
-    "logistic": "sigmoid",
-    "max": "maximum",
-    "min": "minimum",
-    "reduce_max": "amax",
-    "reduce_min": "amin",
-    "reduce_prod": "prod",
-    "reduce_sum": "sum",
-    "reduce_window_max": "max_pool",
-    "reduce_window_sum": "avg_pool",
-    "rem": "remainder",
-    "rev": "reverse",
-    "scatter-add": "scatter_add",
-    "select_n": "where",
-    "subtract": "sub",
-    "top_k": "topk",
-}
-# Ops that the table lacks, or that differ from their namesakes there: JAX's sign gives NaN for NaN.
-_LIKE = {
-    **dict.fromkeys(["dynamic_slice", "dynamic_update_slice", "unstack", "reduce_window_min"], "slice"),
-    **dict.fromkeys(
-        ["scatter-max", "scatter-min", "select_and_scatter_add", "select_and_gather_add"], "slice"
-    ),
-    "approx_top_k": "topk",
-    "lgamma": "digamma",
-    "psum": "add",
-    "reduce_precision": "abs",
-    "scatter-sub": "scatter_add",
-    "select": "slice",
-    "sign": "clone",
-}
-_ELEMENTWISE = {
-    *("atan", "atan2", "asinh", "sin", "cos", "tan", "tanh", "erf", "cbrt", "floor", "ceil", "round"),
-    *("real", "imag", "complex", "conj", "nextafter", "igamma", "igammac", "polygamma", "zeta"),
-}
 TESTS = {"is_finite", "eq", "ne"}
 
 
 def neutral_name(primitive: str) -> str:
-    return _NAMES.get(primitive, primitive)
+    return _core.neutral_name(_core.Runtime.JAX, primitive)
 
 
 @cache
@@ -66,7 +21,7 @@ def op_for(primitive: str, composite: str = "", is_mute: bool = False) -> int:
     name = neutral_name(primitive)
     if is_mute:
         return define_op("compare", True)
-    return define_op(composite or name, primitive in _ELEMENTWISE, _LIKE.get(primitive, name))
+    return define_op(composite or name, False, name)
 
 
 def place_of(primitive: str, context: Context, iteration: tuple[int, ...], passes_on: bool = False) -> Place:

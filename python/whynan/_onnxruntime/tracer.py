@@ -32,8 +32,8 @@ def stack_at(lines: Lines, name: str = "", role: Role = Role.PLAIN) -> int:
 
 
 @cache
-def op_named(name: str, elementwise: bool = False, like: str = "") -> int:
-    return _core.define_op(name, elementwise, like)
+def op_named(name: str, like: str = "") -> int:
+    return _core.define_op(name, False, like)
 
 
 def values_of(slots: Iterable[Slot | None]) -> list[Value]:
@@ -47,7 +47,7 @@ class Tracer:
         self._lines = lines
 
     def loaded(self, name: str, slot: Slot) -> None:
-        place = Place(op_named("load", like="input"), stack_at(self._lines, name, Role.LOADING))
+        place = Place(op_named("load"), stack_at(self._lines, name, Role.LOADING))
         self._observe(place, [], [slot])
 
     def ran(
@@ -58,7 +58,7 @@ class Tracer:
         outputs: list[Slot],
         run: Callable[[Inputs], list[Slot]],
     ) -> None:
-        name, elementwise, like = _core.neutral_onnx_op(step.op_type)
+        name, like = _core.neutral_name(_core.Runtime.ONNX, step.op_type), ""
         if name == "load":  # a Constant that lists its numbers
             outputs[0].is_stored = True
             return self.loaded(step.name, outputs[0])
@@ -71,7 +71,7 @@ class Tracer:
         if _has_swallowed_nan(step, inputs, outputs):
             like = "argmax"  # the result is as arbitrary as an index that NaN has picked
         can_rerun = name not in ("cast", "full") and all(isinstance(slot.data, np.ndarray) for slot in given)
-        place = Place(op_named(name, elementwise, like), stack_at(self._lines, step.name), iteration=at)
+        place = Place(op_named(name, like), stack_at(self._lines, step.name), iteration=at)
         self._observe(place, operands, outputs, _wide_rerun(inputs, run) if can_rerun else None)
 
     def moved(self, step: Step, at: Iteration, op: str, inputs: list[Slot], output: Slot) -> None:

@@ -16,32 +16,6 @@ SCALARS = "l"  # one for each lane
 DTYPE = "d"
 GROUP, PEER, TAG = "g", "p", "t"  # of a collective
 
-_NEUTRAL_NAMES = {
-    "to_copy": "cast",
-    "lift_fresh": "input",
-    "lift_fresh_copy": "input",
-    "set": "input",
-    "local_scalar_dense": "item",
-    "rsub": "sub",
-    "safe_softmax": "softmax",
-    "nll_loss_forward": "nll_loss",
-    "nll_loss2d_forward": "nll_loss",
-    "batch_norm_legit": "batch_norm",
-    "batch_norm_legit_no_training": "batch_norm",
-    "batch_norm_with_update": "batch_norm",
-    "scaled_dot_product_flash_attention_for_cpu": "scaled_dot_product_attention",
-    "scaled_dot_product_flash_attention": "scaled_dot_product_attention",
-    "scaled_dot_product_efficient_attention": "scaled_dot_product_attention",
-    "scaled_dot_product_cudnn_attention": "scaled_dot_product_attention",
-    "cudnn_batch_norm": "batch_norm",
-    "cudnn_ctc_loss": "ctc_loss",
-    "foreach_norm": "linalg_vector_norm",
-    "transformer_encoder_layer_fwd": "transformer_encoder_layer",
-    "weight_norm_interface": "weight_norm",
-    "linalg_cholesky_ex": "linalg_cholesky",
-    "linalg_inv_ex": "linalg_inv",
-    "linalg_solve_ex": "linalg_solve",
-}
 _GPU_ATTENTION = {
     name.format(kernel)
     for name in ("_scaled_dot_product_{}_attention", "_{}_attention_forward")
@@ -77,7 +51,7 @@ class Plan(NamedTuple):
 
 def neutral_name(name: str) -> str:
     name = name.partition("::")[2].strip("_").removeprefix("native_")
-    return _NEUTRAL_NAMES.get(name, name).removeprefix("foreach_")
+    return _core.neutral_name(_core.Runtime.TORCH, name).removeprefix("foreach_")
 
 
 def _role(argument: Any, op: str, has_training_flag: bool, has_lanes: bool) -> str:

@@ -7,7 +7,7 @@
 #include <cmath>
 
 #include "whynan/analysis/phrases.h"
-#include "whynan/lineage/op_table.h"
+#include "whynan/ops/op_rule.h"
 #include "whynan/trace/compiled_call.h"
 
 namespace whynan {
@@ -163,8 +163,8 @@ Cause from_overflow(const Case& found) {
                          number(largest), found.share(), limit, number(std::log(info(birth.dtype).largest))),
             "subtract the maximum first, use logsumexp, softplus or sigmoid, or clamp the input"};
   }
-  if (found.op_is({"cast", "copy"}))
-    return {"cast-overflow", why, "scale or clamp the values before the cast, or keep them in a wider type"};
+  if (const Explanation& own = op_rule(found.site().op).overflow; !own.cause.empty())
+    return fill_in(own, found, why);
   return {"overflow", why, widen};
 }
 
@@ -197,98 +197,50 @@ Cause from_division(const Case& found, const OpTraits& op) {
   return {"division-by-zero", format("{}, which gives {}{}", zero, found.value(), source), fix};
 }
 
-Cause from_singularity(const Case& found) {
+Cause from_logarithm(const Case& found) {
   const std::string& op = found.site().op;
   const std::string x = found.variable();
-  const bool is_nan = std::isnan(found.birth.value);
-  const std::optional<double> value = found.operand(op == "xlogy" ? 1 : 0);
+  const size_t operand = op == "xlogy" ? 1 : 0;
   const auto input_is = [&](std::string_view otherwise) {
+    const std::optional<double> value = found.operand(operand);
     return format("{} is {}{}", found.element("the input"), value ? number(*value) : otherwise,
                   found.share());
   };
-  if (op == "logdet") {
-    return {is_nan ? "log-of-negative" : "log-of-zero",
-            format("the determinant is {}{}", is_nan ? "negative" : "0", found.share()),
-            "add a small multiple of the identity to the matrix, or use slogdet if its sign may vary"};
+  if (found.birth.detail == BirthDetail::kFlag) {
+    return {"log-of-zero", format("{}, where {} is not finite", input_is("0 or negative"), op),
+            "check the sign of the input, and use " + found.at_least(x, found.tiny())};
   }
-  if (found.op_is({"log", "log2", "log10", "log1p", "xlogy"})) {
-    if (found.birth.detail == BirthDetail::kFlag) {
-      return {"log-of-zero", format("{}, where {} is not finite", input_is("0 or negative"), op),
-              "check the sign of the input, and use " + found.at_least(x, found.tiny())};
-    }
-    if (is_nan) {
-      return {"log-of-negative", format("{}, which is outside the domain of {}", input_is("negative"), op),
-              "check the sign and the units of the input; if rounding alone made it negative, clamp it"};
-    }
-    const std::string underflow = underflow_of(found, op == "xlogy" ? 1 : 0);
-    const std::string clamp = "use " + found.at_least(x, op == "log1p" ? format("-1 + {}", found.margin())
-                                                                       : std::string(found.tiny()));
-    const std::string_view in_log_space =
-        found.producer(0) == "linalg_det" ? "slogdet" : "log_softmax, logsigmoid or logsumexp";
-    return {"log-of-zero",
-            format("{}, where {} is infinite{}{}", input_is("0"), op, underflow,
-                   op == "log" ? lost_eps(found, 0) : ""),
-            underflow.empty() ? clamp + ", or leave those entries out"
-                              : format("stay in log space with {}, or {}", in_log_space, clamp)};
+  if (found.is_nan()) {
+    return {"log-of-negative", format("{}, which is outside the domain of {}", input_is("negative"), op),
+            "check the sign and the units of the input; if rounding alone made it negative, clamp it"};
   }
-  if (is_nan && found.op_is({"sqrt", "rsqrt"})) {
-    return {"sqrt-of-negative", format("{}, which has no real square root", input_is("negative")),
-            format("check the sign of the input; if rounding alone made it negative, take {}({})", op,
-                   found.at_least(x, found.tiny()))};
-  }
-  if (is_nan && op == "pow") {
-    return {"pow-of-negative", format("{}, which has no real fractional power", input_is("negative")),
-            "clamp the base at a small positive number, or raise its absolute value and restore the sign"};
-  }
-  if (found.op_is({"acos", "asin", "atanh", "acosh", "erfinv", "logit"})) {
-    const std::string exact =
-        value ? format("{} is {:.9g}{}", found.element("the input"), *value, found.share())
-              : input_is("out of range");
-    return {"argument-out-of-range",
-            format("{}, where {} is {}", exact, op, is_nan ? "not defined" : "infinite"),
-            "clamp the input to just inside the domain, after checking that it is normalised"};
-  }
-  if (const OpTraits traits = op_traits(op); traits.is(op_flag::kDivides))
-    return from_division(found, traits);
-  if (op == "ctc_loss") {
-    return {"impossible-alignment",
-            format("a target is too long for its input{}, so it has probability 0", found.share()),
-            "drop such samples, downsample less, or pass zero_infinity=True"};
-  }
-  if (is_nan && found.op_is({"var", "std", "var_mean", "std_mean"})) {
-    return {"empty-reduction",
-            format("{} needs more elements than it has{}, so it is 0/0", op, found.share()),
-            "skip the case of one element or none, or use correction=0"};
-  }
+  const std::string underflow = underflow_of(found, operand);
+  const std::string clamp = "use " + found.at_least(x, op == "log1p" ? format("-1 + {}", found.margin())
+                                                                     : std::string(found.tiny()));
+  const std::string_view in_log_space =
+      found.producer(0) == "linalg_det" ? "slogdet" : "log_softmax, logsigmoid or logsumexp";
+  return {"log-of-zero",
+          format("{}, where {} is infinite{}{}", input_is("0"), op, underflow,
+                 op == "log" ? lost_eps(found, 0) : ""),
+          underflow.empty() ? clamp + ", or leave those entries out"
+                            : format("stay in log space with {}, or {}", in_log_space, clamp)};
+}
+
+Cause from_singularity(const Case& found) {
+  const std::string& op = found.site().op;
+  const OpRule& rule = op_rule(op);
+  const bool is_nan = std::isnan(found.birth.value);
   const bool has_no_input = !found.birth.operands.empty() &&
                             found.birth.operands[0].health.knows(Health::kCount) &&
                             found.birth.operands[0].health.count == 0;
-  if (is_nan && (has_no_input || found.op_is({"mean", "nll_loss"}))) {
-    return {"empty-reduction",
-            format("{} has no element to work on{}", op,
-                   has_no_input || op == "mean" ? "" : ": every target is ignored or has weight 0"),
+  if (is_nan && has_no_input) {
+    return {"empty-reduction", format("{} has no element to work on", op),
             "skip the empty case, or sum and divide by a count that is at least 1"};
   }
-  if (op == "weight_norm") {
-    return {"zero-over-zero",
-            format("a slice of the weight is all 0{}, and is divided by its norm", found.share()),
-            "initialise every filter or row of a normalised weight with some non-zero value"};
-  }
-  if (is_nan && op == "gather" && found.stack().runtime == Runtime::kJax) {
-    return {"domain-error",
-            format("an index is out of range{}, and JAX gives NaN there in place of an error", found.share()),
-            "check the ids or labels against the size of the axis; replace an ignored label such as -100 "
-            "before the lookup"};
-  }
-  if (op == "cholesky") {
-    return {"domain-error", "the matrix is not positive definite, or too nearly singular for its type",
-            "add a larger multiple of the identity to the matrix, or compute in float64"};
-  }
-  if (found.op_is({"solve", "inv", "triangular_solve"})) {
-    return {is_nan ? "domain-error" : "pole",
-            format("the matrix is singular, so {} gives {}{}", op, found.value(), found.share()),
-            "add a small multiple of the identity to the matrix, or use lstsq or pinv"};
-  }
+  if (const Explanation& own = is_nan ? rule.nan : rule.pole; !own.cause.empty()) return fill_in(own, found);
+  if (rule.traits.is(op_flag::kLogarithm)) return from_logarithm(found);
+  if (rule.traits.is(op_flag::kDivides)) return from_division(found, rule.traits);
+  const std::optional<double> value = found.operand(0);
   const std::string at = value ? format(" at the value {}", number(*value)) : "";
   return {is_nan ? "domain-error" : "pole",
           format("{} gave {}{} from finite inputs{}", op, found.value(), found.share(), at),
@@ -384,6 +336,25 @@ Cause cause_of_birth(const Case& found) {
 }
 
 }  // namespace
+
+Cause fill_in(const Explanation& explanation, const Case& found, std::string_view overflow) {
+  using fmt::arg;
+  const std::string x = found.variable();
+  const std::optional<double> operand = found.operand(0);
+  const bool divides = op_traits(found.site().op).divisor > 0;
+  const auto fill = [&](std::string_view text) {
+    return format(fmt::runtime(text), arg("op", found.site().op), arg("value", found.value()),
+                  arg("share", found.share()), arg("overflow", overflow),
+                  arg("operand", found.element(divides ? "the divisor" : "the input")),
+                  arg("negative", operand ? number(*operand) : "negative"),
+                  arg("exact", operand ? format("{:.9g}", *operand) : "out of range"), arg("x", x),
+                  arg("tiny", found.tiny()), arg("margin", found.margin()),
+                  arg("x_above_tiny", found.at_least(x, found.tiny())),
+                  arg("x_above_margin", found.at_least(x, found.margin())),
+                  arg("x_above_one", found.at_least(x, format("1 + {}", found.margin()))));
+  };
+  return {std::string(explanation.cause), fill(explanation.why), fill(explanation.fix)};
+}
 
 Cause cause_of(const Case& found) {
   if (found.birth.kind == BirthKind::kUnrecorded) return from_unrecorded_op(found);

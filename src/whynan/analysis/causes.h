@@ -1,6 +1,7 @@
 #pragma once
 
 #include "whynan/analysis/case.h"
+#include "whynan/ops/op_rule.h"
 
 namespace whynan {
 
@@ -13,6 +14,8 @@ struct Cause {
 
 Cause cause_of(const Case& found);
 
+// Puts the case's op, values and variable into an op rule's text. `overflow` says how a limit was passed.
+Cause fill_in(const Explanation& explanation, const Case& found, std::string_view overflow = "");
 // Where a library function ran the op, speaks of that function: its inner variables are out of reach.
 void word_for_caller(const Case& found, Cause& cause);
 // For a pole or a domain error inside a built-in derivative.

@@ -4,7 +4,7 @@
 #include <deque>
 #include <memory>
 
-#include "whynan/lineage/op_table.h"
+#include "whynan/ops/op_rule.h"
 #include "whynan/trace/reader.h"
 
 // Pairs the ops of two processes.

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
-#include "whynan/lineage/op_table.h"
 #include "whynan/lineage/origin.h"
+#include "whynan/ops/op_rule.h"
 
 namespace whynan {
 namespace {

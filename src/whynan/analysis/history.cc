@@ -10,7 +10,7 @@
 #include "whynan/analysis/phrases.h"
 #include "whynan/analysis/tensor_table.h"
 #include "whynan/base/error.h"
-#include "whynan/lineage/op_table.h"
+#include "whynan/ops/op_rule.h"
 
 namespace whynan {
 namespace {

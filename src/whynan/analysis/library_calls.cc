@@ -37,30 +37,11 @@ void word_for_loss(const Case& found, Cause& cause) {
   }
 }
 
-// These ops are whole routines, so the general words for a pole would say nothing.
-void word_for_routine(const Case& found, Cause& cause) {
-  if (cause.name != "pole" && cause.name != "domain-error") return;
-  const std::string& op = found.site().op;
-  if (found.op_is({"linalg_inv", "linalg_solve", "linalg_solve_triangular", "triangular_solve",
-                   "linalg_lu_solve", "cholesky_solve", "cholesky_inverse", "linalg_slogdet"})) {
-    cause.explanation = fmt::format("the matrix is singular, or nearly so, and {} gave {}{}", op,
-                                    found.value(), found.share());
-    cause.fix = "add a small multiple of the identity to the matrix, and look for a zero or repeated row";
-  } else if (found.op_is({"layer_norm", "group_norm", "batch_norm", "rms_norm"})) {
-    cause.explanation += ": the variance plus eps is 0 or negative";
-    cause.fix = "pass an eps above 0, such as 1e-5, and check any stored variance";
-  } else if (found.op_is({"lgamma", "digamma"})) {
-    cause.explanation += "; it has poles at 0 and the negative integers";
-    cause.fix = "keep the input above 0, as in " + found.at_least(found.variable(), found.margin());
-  }
-}
-
 }  // namespace
 
 void word_for_caller(const Case& found, Cause& cause) {
   word_for_distribution(found, cause);
   word_for_loss(found, cause);
-  word_for_routine(found, cause);
   if (is_inside(found, "normalize") && cause.name == "zero-over-zero" && found.birth.dtype == DType::kFloat16)
     cause.fix = "pass eps=1e-4 to normalize, or normalise in float32";
 }

@@ -8,7 +8,7 @@
 #include "whynan/analysis/phrases.h"
 #include "whynan/base/source_lines.h"
 #include "whynan/base/words.h"
-#include "whynan/lineage/op_table.h"
+#include "whynan/ops/op_rule.h"
 
 namespace whynan {
 namespace {

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "whynan/lineage/op_table.h"
+#include "whynan/ops/op_rule.h"
 
 namespace whynan {
 namespace {

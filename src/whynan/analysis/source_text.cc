@@ -3,7 +3,7 @@
 #include <sstream>
 
 #include "whynan/base/words.h"
-#include "whynan/lineage/op_table.h"
+#include "whynan/ops/op_rule.h"
 
 namespace whynan {
 namespace {

@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "whynan/analysis/phrases.h"
-#include "whynan/lineage/op_table.h"
+#include "whynan/ops/op_rule.h"
 
 namespace whynan {
 namespace {

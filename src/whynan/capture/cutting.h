@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "whynan/capture/specimen.h"
-#include "whynan/lineage/op_table.h"
+#include "whynan/ops/op_rule.h"
 
 // Cuts an op's inputs down to those that one part of its output needs.
 namespace whynan {

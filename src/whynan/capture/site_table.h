@@ -3,7 +3,7 @@
 #include <map>
 
 #include "whynan/lineage/ledger.h"
-#include "whynan/lineage/op_table.h"
+#include "whynan/ops/op_rule.h"
 
 namespace whynan {
 

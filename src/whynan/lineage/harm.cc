@@ -106,6 +106,8 @@ void Harm::inspect_decision(const OpCall& call) {
   // max(x) gives only a value, which keeps its origin.
   if (call.op.is(kMoves | kCasts) && indices == call.outputs.end()) return;
   if (call.moment.phase == Phase::kBackward) return;
+  // The sign of NaN is 0 in one runtime, and in another NaN, which keeps its origin.
+  if (call.op.is(kElementwise) && call.outputs[0].health.has_nan) return;
   for (const Source& source : call.sources) {
     const Origin& origin = *source.origin;
     const bool ties =

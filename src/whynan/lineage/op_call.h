@@ -4,8 +4,8 @@
 #include <functional>
 #include <span>
 
-#include "whynan/lineage/op_table.h"
 #include "whynan/lineage/taint.h"
+#include "whynan/ops/op_rule.h"
 
 namespace whynan {
 

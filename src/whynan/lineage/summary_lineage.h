@@ -3,7 +3,7 @@
 #include <span>
 
 #include "whynan/lineage/ledger.h"
-#include "whynan/lineage/op_table.h"
+#include "whynan/ops/op_rule.h"
 
 // Lineage for runs of which only each tensor's summary is left. A tensor has one origin for each class of
 // value, so every claim is an inference.

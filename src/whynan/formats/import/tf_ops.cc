@@ -23,47 +23,6 @@ bool is_among(std::string_view name, std::string_view names) {
   return (" " + std::string(names) + " ").find(" " + std::string(name) + " ") != std::string::npos;
 }
 
-// The neutral name, and TensorFlow's names for it.
-constexpr std::array<std::pair<std::string_view, std::string_view>, 33> kSynonyms = {{
-    {"add", "add_n bias_add accumulate_n"},
-    {"div", "real_div xdivy truncate_div"},
-    {"reciprocal", "inv"},
-    {"floor_divide", "floor_div"},
-    {"remainder", "floor_mod mod truncate_mod"},
-    {"matmul", "mat_mul batch_mat_mul fused_mat_mul fused_batch_mat_mul"},
-    {"convolution",
-     "conv conv2d conv3d depthwise_conv2d_native fused_conv2d fused_conv3d fused_depthwise_conv2d_native "
-     "conv2d_with_bias pad_with_conv2d pad_with_fused_conv2d"},
-    {"convolution_backward",
-     "conv2d_backprop_input conv2d_backprop_filter conv3d_backprop_input conv3d_backprop_filter "
-     "conv2d_backprop_filter_with_bias"},
-    {"where", "select"},
-    {"nonzero", "where"},
-    {"full", "fill"},
-    {"cat", "concat"},
-    {"stack", "pack"},
-    {"gather", "gather_nd"},
-    {"clamp", "clip_by_value"},
-    {"amax", "max"},
-    {"amin", "min"},
-    {"argmax", "arg_max"},
-    {"argmin", "arg_min"},
-    {"topk", "top_k"},
-    {"isnan", "is_nan"},
-    {"isinf", "is_inf"},
-    {"isfinite", "is_finite"},
-    {"eq", "equal"},
-    {"ne", "not_equal"},
-    {"lt", "less"},
-    {"le", "less_equal"},
-    {"gt", "greater"},
-    {"ge", "greater_equal"},
-    {"special_xlog1py", "xlog1py"},
-    {"special_ndtri", "ndtri"},
-    {"cross_entropy", "softmax_cross_entropy_with_logits sparse_softmax_cross_entropy_with_logits"},
-    {"linalg_slogdet", "log_matrix_determinant"},
-}};
-
 constexpr std::array<std::pair<TfOp::Kind, std::string_view>, 11> kKinds = {{
     {TfOp::kForwards,
      "identity identity_n stop_gradient prevent_gradient snapshot ensure_shape copy copy_host exit ref_exit "
@@ -121,12 +80,7 @@ TfOp tf_op(std::string_view type) {
   for (const std::string_view prefix : {"_MklNative", "_Mkl"}) {
     if (type.starts_with(prefix)) type.remove_prefix(prefix.size());
   }
-  TfOp op{snake_case(without_affixes(type))};
-  for (const auto& [neutral, names] : kSynonyms) {
-    if (!is_among(op.name, names)) continue;
-    op.name = neutral;
-    break;
-  }
+  TfOp op{neutral_name(Runtime::kTensorFlow, snake_case(without_affixes(type)))};
   op.traits = op_traits(op.name);
   op.kind = kind_of(op.name, op.traits);
   const bool computes =

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "whynan/lineage/op_table.h"
+#include "whynan/ops/op_rule.h"
 
 namespace whynan::tfdbg {
 

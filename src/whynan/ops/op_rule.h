@@ -1,8 +1,18 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
+#include <string>
 #include <string_view>
 
+#include "whynan/trace/records.h"
+
+// All that whynan knows of an op stands in one row, an OpRule. The rows are in this folder, one file a
+// family.
+//
+// An adapter asks `neutral_name` for the name under which its runtime's op is stored and shown. Lineage, the
+// choice of probes and the causes then go by that name's row, and so treat all runtimes alike. An op with no
+// row is still followed, by running it again, and gets a general explanation.
 namespace whynan {
 
 // A namespace of their own, since `using enum` with `|` crashes clang 14.
@@ -35,11 +45,12 @@ enum Flag : uint32_t {
   kExchanges = 1U << 24,   // it sends its inputs to other ranks, and fills its outputs some time later
   kMeasures = 1U << 25,    // a norm: what it divides is about as large as its input
   kNeverMasks = 1U << 26,  // its overflow is a quantity that grew, and no large number that stood for -inf
+  kLogarithm = 1U << 27,
+  kFactorises = 1U << 28,  // it may refuse a matrix that is singular, or not positive definite
 };
 }  // namespace op_flag
 
-// What lineage knows of an op, by its neutral name. An op with no trait is followed all the same, by running
-// it again.
+// The part of a rule that lineage needs for each call.
 struct OpTraits {
   uint32_t flags = 0;
   int divisor = -1;  // for kDivides, the operand whose zero is the pole
@@ -50,6 +61,34 @@ struct OpTraits {
   [[nodiscard]] bool is(uint32_t any_of) const { return (flags & any_of) != 0; }
 };
 
-OpTraits op_traits(std::string_view neutral_name);
+// Why a value was born, and what cures it. `why` and `fix` may use the fields of `fill_in` in
+// blame/causes.cc.
+struct Explanation {
+  std::string_view cause;  // a name in docs/causes.md
+  std::string_view why;
+  std::string_view fix;
+};
+
+// Each list of names is separated by spaces.
+struct OpRule {
+  // The ops that follow this rule. One with `*` in it is a pattern, which counts if no row has the very name.
+  std::string_view names;
+  OpTraits traits;
+  // What each runtime calls the first of them, where that differs. These come before any row's `names`.
+  std::string_view torch;       // with no underscore at either end
+  std::string_view tensorflow;  // in snake case, with no version
+  std::string_view jax;
+  std::string_view onnx;  // as in the model, and only where its snake case is not the name
+  // For each way in which it gives birth. Where one is empty, the traits choose the explanation.
+  Explanation nan;
+  Explanation pole;
+  Explanation overflow;
+  Explanation slope;  // in its derivative
+};
+
+std::string neutral_name(Runtime runtime, std::string_view op);
+// An empty rule if there is none.
+const OpRule& op_rule(std::string_view neutral_name);
+inline OpTraits op_traits(std::string_view neutral_name) { return op_rule(neutral_name).traits; }
 
 }  // namespace whynan

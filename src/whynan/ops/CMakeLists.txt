@@ -1,0 +1,4 @@
+whynan_layer(ops
+  SOURCES arithmetic.cc decisions.cc layers.cc linear_algebra.cc movement.cc op_rule.cc reductions.cc special.cc
+  TESTS op_rule_test.cc
+  USES whynan_trace)
