@@ -1,3 +1,4 @@
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
@@ -9,6 +10,7 @@
 #include "no_gil.h"
 #include "owned_operand.h"
 #include "whynan/analysis/history.h"
+#include "whynan/analysis/policy.h"
 #include "whynan/base/error.h"
 #include "whynan/capture/operand_list.h"
 #include "whynan/capture/settings.h"
@@ -163,10 +165,12 @@ void bind_sites(nb::module_& module) {
   using FrameFields = std::tuple<std::string, int64_t, std::string, std::string, bool>;
   module.def(
       "define_stack",
-      [](const std::vector<FrameFields>& frames, std::string name, Role role, std::string following,
-         Runtime runtime) {
-        Stack stack{
-            .name = std::move(name), .role = role, .following = std::move(following), .runtime = runtime};
+      [](const std::vector<FrameFields>& frames, std::string name, Role role,
+         const std::array<bool, 6>& source, Runtime runtime) {
+        Stack stack{.name = std::move(name),
+                    .role = role,
+                    .runtime = runtime,
+                    .source = std::make_from_tuple<SourceFacts>(source)};
         for (const auto& [file, line, function, source, library] : frames) {
           stack.frames.push_back({file, line, function, source, library});
         }
@@ -174,6 +178,7 @@ void bind_sites(nb::module_& module) {
       },
       NoGil());
   module.def("neutral_name", neutral_name);
+  module.def("policy_rules", Policy::rule_names);
   module.def("has_op_rule", [](std::string_view name) { return !op_rule(name).names.empty(); });
   module.def(
       "define_op",

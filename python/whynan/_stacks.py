@@ -12,11 +12,11 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol
 
 from whynan import _core
+from whynan._source import Position, SourceFacts, facts_of
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _WRAPPERS = tuple(f"{os.sep}src{os.sep}{part}" for part in ("backend/", "ops/", "utils/traceback_utils.py"))
-_LINES_THAT_FOLLOW = 2
 _MOST_FRAMES = 48
 _LONGEST_LINE = 400
 
@@ -118,7 +118,8 @@ def define_stack(
     if len(shown) > _MOST_FRAMES:
         half = _MOST_FRAMES // 2
         shown = (shown[:half] + [line for line in shown[half:] if not is_library(line.file)])[:_MOST_FRAMES]
-    following = [_text(own[0], offset + 1) for offset in range(_LINES_THAT_FOLLOW)] if own else []
+    positions = [Position(line.file, line.number) for line in [*shown[:1], *own]]
+    source = facts_of(positions[0], positions[1:]) if shown else SourceFacts()
     described = [
         (
             printable(line.file if line.file.startswith("<") else os.path.abspath(line.file)),
@@ -129,7 +130,7 @@ def define_stack(
         )
         for line in shown
     ]
-    return _core.define_stack(described, printable(name), role, "\n".join(following), runtime)
+    return _core.define_stack(described, printable(name), role, source, runtime)
 
 
 def _text(line: Line, offset: int = 0) -> str:

@@ -1,6 +1,6 @@
 whynan_layer(analysis
   SOURCES case.cc causes.cc coverage.cc derivative_causes.cc exchanges.cc growth.cc library_calls.cc phrases.cc
-    report.cc severity.cc source_text.cc story.cc verdict.cc heat_map.cc history.cc
+    conduct.cc policy.cc report.cc source_text.cc story.cc verdict.cc heat_map.cc history.cc
     alerts.cc forecast.cc small_gradients.cc
   TESTS exchanges_test.cc growth_test.cc source_text_test.cc verdict_test.cc
     forecast_test.cc small_gradients_test.cc

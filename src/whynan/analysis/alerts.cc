@@ -7,6 +7,7 @@
 #include "whynan/analysis/causes.h"
 #include "whynan/analysis/phrases.h"
 #include "whynan/base/inert.h"
+#include "whynan/base/thresholds.h"
 
 namespace whynan {
 namespace {
@@ -40,7 +41,8 @@ Cause cause_of_alert(const Journal& journal, const Alert& alert) {
                where, change, alert.limit_site == alert.site ? "it" : op_at(journal, alert.limit_site),
                number(type.largest)),
         format("lower the learning rate, warm it up, clip the gradients, or {}",
-               type.largest < 1e6 ? "compute this part in bfloat16" : "normalise the inputs")};
+               type.largest < threshold::kNarrowLimit ? "compute this part in bfloat16"
+                                                      : "normalise the inputs")};
   }
   if (alert.kind == AlertKind::kFallingScale) {
     return {"falling-loss-scale",
@@ -79,6 +81,14 @@ Growth growth_in(const Alert& alert) {
   return Growth{alert.first_step, alert.step, alert.from, alert.to, alert.site};
 }
 
+// Whether a run that has come to this step has gone far past the one that was forecast.
+bool is_overdue(const Alert& alert, int64_t step) {
+  const auto after = [&](int64_t later) {
+    return static_cast<double>(later) - static_cast<double>(alert.step);
+  };
+  return alert.limit_step && after(step) > threshold::kForecastLateness * after(*alert.limit_step);
+}
+
 bool came_true(const Alert& alert, const Finding& finding) {
   if (alert.kind == AlertKind::kFlushedGradients || (finding.severity != Severity::kFault && !finding.growth))
     return false;
@@ -111,6 +121,7 @@ void add_alerts(const Trace& trace, uint64_t since, std::vector<Finding>& findin
   for (const auto& [process, journal] : trace.journals) {
     for (const Alert& alert : journal.alerts) {
       const auto foretold = [&](const Finding& finding) { return came_true(alert, finding); };
+      if (alert.kind == AlertKind::kGrowth && is_overdue(alert, journal.progress.steps)) continue;
       if (alert.sequence >= since && std::none_of(findings.begin(), findings.end(), foretold))
         by_kind[alert.kind].emplace_back(&journal, &alert);
     }
@@ -129,14 +140,9 @@ void add_alerts(const Trace& trace, uint64_t since, std::vector<Finding>& findin
 }
 
 std::optional<Growth> foretold_growth(const Journal& journal, int64_t step) {
-  // Growth may slow down on the way.
-  constexpr double kLatest = 4;
   for (const Alert& alert : journal.alerts) {
     if (alert.kind != AlertKind::kGrowth || !alert.limit_step || step < alert.step) continue;
-    const auto after = [&](int64_t later) {
-      return static_cast<double>(later) - static_cast<double>(alert.step);
-    };
-    if (after(step) <= kLatest * after(*alert.limit_step)) return growth_in(alert);
+    if (!is_overdue(alert, step)) return growth_in(alert);
   }
   return std::nullopt;
 }

@@ -17,6 +17,7 @@ std::optional<double> Case::operand(size_t index) const {
 }
 
 std::string Case::value() const {
+  if (birth.kind == BirthKind::kRefused) return "an error";
   return birth.detail == BirthDetail::kFlag ? "NaN or an infinity" : number(birth.value);
 }
 
@@ -44,17 +45,19 @@ std::string_view Case::margin() const {
   return birth.dtype == DType::kFloat16 ? "1e-3" : birth.dtype == DType::kBFloat16 ? "1e-2" : "1e-6";
 }
 
+bool Case::has_broadcast_operand() const {
+  return std::any_of(birth.operands.begin(), birth.operands.end(), [&](const Evidence& operand) {
+    return operand.health.knows(Health::kCount) && operand.health.count != element_count(birth.shape);
+  });
+}
+
 std::string Case::element(std::string_view otherwise) const {
   const std::string name = variable("");
   if (birth.detail != BirthDetail::kElement) {
     if (name.empty() && otherwise == "element") return "a value";
     return fmt::format("a value of {}", name.empty() ? otherwise : name);
   }
-  // A broadcast operand has indices of its own.
-  const auto is_broadcast = [&](const Evidence& operand) {
-    return operand.health.knows(Health::kCount) && operand.health.count != element_count(birth.shape);
-  };
-  if (std::any_of(birth.operands.begin(), birth.operands.end(), is_broadcast) && !birth.index.empty()) {
+  if (has_broadcast_operand() && !birth.index.empty()) {
     return fmt::format("{}, for element {},", !name.empty() ? name : otherwise, subscript(birth.index));
   }
   if (!name.empty()) return name + subscript(birth.index);
@@ -73,7 +76,8 @@ std::string Case::variable(std::string_view otherwise) const {
 std::string Case::share() const {
   const int64_t elements = element_count(birth.shape);
   if (elements <= 1 || birth.count == 0) return "";
-  return fmt::format(" ({} of {} elements)", grouped(std::min(birth.count, elements)), grouped(elements));
+  return fmt::format(" ({}{} of {} elements)", has_broadcast_operand() ? "in the result, " : "",
+                     grouped(std::min(birth.count, elements)), grouped(elements));
 }
 
 }  // namespace whynan

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "whynan/analysis/severity.h"
+#include "whynan/analysis/policy.h"
 
 namespace whynan {
 
@@ -11,7 +11,7 @@ struct Case {
   const Journal& journal;
   const Birth& birth;
   const Sink& sink;  // the first one that it harmed
-  Circumstance circumstance = Circumstance::kNone;
+  Reason reason = Reason::kNone;
   std::optional<Growth> growth;
 
   [[nodiscard]] const Site& site() const { return journal.site(birth.site); }
@@ -28,6 +28,8 @@ struct Case {
   // A small number, and a distance from 1, that the birth's type does not round to 0.
   [[nodiscard]] std::string_view tiny() const;
   [[nodiscard]] std::string_view margin() const;
+  // Then the birth's index and count are not the operand's.
+  [[nodiscard]] bool has_broadcast_operand() const;
   // "squared[5]", or `otherwise` with the index where the source names no variable.
   [[nodiscard]] std::string element(std::string_view otherwise) const;
   // The variable's name, for use in a fix.

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "whynan/analysis/phrases.h"
+#include "whynan/base/thresholds.h"
 #include "whynan/ops/op_rule.h"
 #include "whynan/trace/compiled_call.h"
 
@@ -81,11 +82,21 @@ Cause from_outside(const Case& found) {
 
 Cause from_masks(const Case& found) {
   const OpTraits op = op_traits(found.site().op);
-  if (op.is(op_flag::kNormalisesRow)) {
+  const Health scores = found.birth.operands.empty() ? Health{} : found.birth.operands[0].health;
+  if (op.is(op_flag::kNormalisesRow) && scores.has_pos_inf) {
+    return {"mask-turned-nan",
+            format("a score is +inf, so {} meets inf - inf{}; the infinity is a deliberate one, from {}",
+                   found.site().op, found.share(), mask_places(found)),
+            "mask with -inf, and apply the mask after any step that can change its sign"};
+  }
+  if (op.is(op_flag::kNormalisesRow | op_flag::kPicksLargest)) {
     const Shape& index = found.birth.index;
     return {"fully-masked-row",
-            format("every score in {} is -inf, so it is normalised by 0/0; the -inf comes from {}",
-                   index.empty() ? "a row" : "the row of element " + subscript(index), mask_places(found)),
+            format("every score in {} is -inf, so {}; the -inf comes from {}",
+                   index.empty() ? "a row" : "the row of element " + subscript(index),
+                   op.is(op_flag::kPicksLargest) ? "the first is picked, though it is masked too"
+                                                 : "it is normalised by 0/0",
+                   mask_places(found)),
             "leave each row one visible entry, or mask with the type's most negative finite number and drop "
             "those rows"};
   }
@@ -138,7 +149,7 @@ Cause from_overflow(const Case& found) {
     why = format("the result would be {}, but on values up to {} a step inside {} passes {}",
                  number(*birth.true_value), number(largest), found.site().op, limit);
   }
-  const bool is_narrow = knows_type && info(birth.dtype).largest < 1e6;
+  const bool is_narrow = knows_type && info(birth.dtype).largest < threshold::kNarrowLimit;
   const std::string widen =
       is_narrow ? "compute this part in float32 or bfloat16" : "scale the inputs down, or compute in float64";
   if (found.sink.kind == SinkKind::kWrongZero) {
@@ -323,6 +334,15 @@ Cause from_unknown_rank(const Case& found) {
           "give whynan explain the folders of all the job's machines, and run every rank under whynan"};
 }
 
+Cause from_refusal(const Case& found) {
+  const Explanation& own = op_rule(found.site().op).nan;
+  if (own.cause.empty()) {
+    return {"domain-error", format("{} refused a matrix whose elements are all finite", found.site().op),
+            "add a small multiple of the identity to the matrix, or compute in float64"};
+  }
+  return fill_in(own, found);
+}
+
 Cause cause_of_birth(const Case& found) {
   const BirthKind kind = found.birth.kind;
   if (kind == BirthKind::kLiteral || kind == BirthKind::kExternal || kind == BirthKind::kUninitialised)
@@ -361,9 +381,10 @@ Cause cause_of(const Case& found) {
   if (found.birth.kind == BirthKind::kUnchecked) return from_unchecked_op(found);
   if (found.birth.kind == BirthKind::kUnrepeated) return from_unrepeated_op(found);
   if (found.birth.kind == BirthKind::kReceived) return from_unknown_rank(found);
+  if (found.birth.kind == BirthKind::kRefused) return from_refusal(found);
   Cause cause = cause_of_birth(found);
   word_for_caller(found, cause);
-  if (found.circumstance == Circumstance::kScaleCollapse) {
+  if (found.reason == Reason::kScaleCollapse) {
     return {"loss-scale-collapse", cause.explanation + "; it recurs however low the loss scale goes",
             cause.fix};
   }
@@ -374,7 +395,11 @@ Cause cause_of(const Case& found) {
   }
   if (found.sink.kind == SinkKind::kErased) {
     return {"hidden-by-nan-to-num",
-            cause.explanation + "; every element is then replaced, so nothing of the data is left",
+            cause.explanation +
+                (found.sink.bad_elements > 0 && found.sink.bad_elements < found.sink.elements
+                     ? format("; {} of {} elements are then replaced, so little of the data is left",
+                              grouped(found.sink.bad_elements), grouped(found.sink.elements))
+                     : "; every element is then replaced, so nothing of the data is left"),
             cause.fix};
   }
   const bool born_in_forward =

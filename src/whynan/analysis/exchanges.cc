@@ -68,7 +68,7 @@ void blame_user_of_mask(Birth& birth, const std::vector<Sink*>& sinks) {
            .inferred = true,
            .masks = {birth.site}};
   for (Sink* sink : sinks) {
-    if (is_harm(sink)) sink->standing = Standing::kComputed;
+    if (is_harm(sink)) sink->intent = Intent::kComputed;
     const auto born = std::find_if(sink->path.begin(), sink->path.end(),
                                    [&](const Hop& hop) { return hop.site == birth.site; });
     if (born != sink->path.end()) sink->path.erase(sink->path.begin(), born + 1);
@@ -76,12 +76,12 @@ void blame_user_of_mask(Birth& birth, const std::vector<Sink*>& sinks) {
 }
 
 // The receiver had to take the value for a computed one.
-Standing standing_at(const Sink& sink, const Sink& sent) {
-  if (sent.standing != Standing::kMarker) return sent.standing;
+Intent intent_at(const Sink& sink, const Sink& sent) {
+  if (sent.intent != Intent::kMarker) return sent.intent;
   const bool is_used = sink.spread || sink.through_derivative ||
                        class_of(sink.value) != class_of(sent.value) || sink.kind == SinkKind::kLoss ||
                        sink.kind == SinkKind::kDecision;
-  return is_used ? Standing::kComputed : Standing::kMarker;
+  return is_used ? Intent::kComputed : Intent::kMarker;
 }
 
 class Joiner {
@@ -119,7 +119,7 @@ class Joiner {
     const auto order = [&](const Send& send) {
       const Birth& birth = send.birth();
       const bool is_passed_on = birth.received || send.party->journal->born_elsewhere.contains(birth.id);
-      return std::tuple(class_of(send.sink().value) != kind, send.sink().standing, birth.step, is_passed_on,
+      return std::tuple(class_of(send.sink().value) != kind, send.sink().intent, birth.step, is_passed_on,
                         birth.sequence, send.party->journal->process.rank);
     };
     return {&*std::min_element(sends.begin(), sends.end(),
@@ -196,7 +196,7 @@ class Joiner {
     std::vector<Sink*> sinks;
     for (const size_t index : party->sinks[birth.id]) {
       Sink& sink = *sinks.emplace_back(&journal.sinks[index]);
-      sink.standing = standing_at(sink, sent);
+      sink.intent = intent_at(sink, sent);
       sink.path.insert(sink.path.begin(), sent.path.begin(), sent.path.end());
       sink.through_derivative |= sent.through_derivative;
       sink.entered_layers |= sent.entered_layers;
@@ -204,7 +204,7 @@ class Joiner {
       sink.inferred |= sent.inferred || sender.is_guess;
     }
     const uint32_t sent_site = birth.site;
-    if (sent.standing == Standing::kMask) blame_user_of_mask(birth, sinks);
+    if (sent.intent == Intent::kMask) blame_user_of_mask(birth, sinks);
     if (birth.site == sent_site) journal.born_elsewhere[birth.id] = birthplace_of(*sender.send);
     *arrival = std::move(birth);
   }

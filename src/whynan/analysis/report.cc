@@ -22,7 +22,7 @@ std::string_view name_of(Severity severity) { return pick(severity, "none", "war
 std::string_view name_of(Phase phase) { return pick(phase, "forward", "backward", "optimizer", "input"); }
 std::string_view name_of(BirthKind kind) {
   return pick(kind, "unknown", "literal", "external", "uninitialised", "overflow", "pole", "domain",
-              "unrecorded", "received", "unchecked", "unrepeated");
+              "unrecorded", "received", "unchecked", "unrepeated", "refused");
 }
 
 }  // namespace whynan

@@ -68,6 +68,7 @@ struct Ignored {
   double value = 0;
   int64_t count = 0;
   std::string reason;
+  std::string rule;  // of the policy
 };
 
 enum class Subject : uint8_t { kRun, kScan, kDiff };

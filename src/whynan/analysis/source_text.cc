@@ -1,7 +1,5 @@
 #include "whynan/analysis/source_text.h"
 
-#include <sstream>
-
 #include "whynan/base/words.h"
 #include "whynan/ops/op_rule.h"
 
@@ -34,34 +32,6 @@ size_t only_place_of(std::string_view text, std::string_view part) {
   return place == text.rfind(part) ? place : std::string_view::npos;
 }
 
-std::string nearby_text(const Stack& stack) {
-  const Frame* frame = stack.user_frame();
-  return (frame != nullptr ? frame->source : "") + "\n" + stack.following;
-}
-
-bool uses_name(std::string_view line, std::string_view name) {
-  for (size_t at = line.find(name); at != std::string_view::npos; at = line.find(name, at + 1)) {
-    if ((at == 0 || !is_name_letter(line[at - 1])) && name_from(line, at) == name) return true;
-  }
-  return false;
-}
-
-// Whether a test on this line picks elements, as in `x[~isnan(x)]`, and does not judge them as a whole.
-bool picks_by_test(std::string_view line) {
-  line = line.substr(0, line.find('#'));
-  if (mentions(line, {"any", "all", "assert", "raise"})) return false;
-  const size_t test = std::min(line.find("isnan("), line.find("isfinite("));
-  if (test == std::string_view::npos) return false;
-  const std::string_view before = line.substr(0, test);
-  const bool is_negated = mentions(before, {"not"}) || before.find('~') != std::string_view::npos;
-  const bool keeps_numbers = is_negated == line.substr(test).starts_with("isnan");
-  if (mentions(before, {"for"})) return keeps_numbers && mentions(before, {"if"});
-  const bool is_index =
-      std::count(before.begin(), before.end(), '[') > std::count(before.begin(), before.end(), ']');
-  const bool is_mask = keeps_numbers && before.find(" = ") != std::string_view::npos;
-  return is_index || is_mask || mentions(before, {"where"});
-}
-
 }  // namespace
 
 std::string operand_name(std::string_view source, std::string_view op) {
@@ -85,38 +55,6 @@ std::string operand_name(std::string_view source, std::string_view op) {
   if (op_traits(op).divisor > 1) return "";
   if (is_function == wants_divisor) return is_function ? "" : std::string(receiver);
   return whole_operand(source, source.find('(', call) + 1, ",)");
-}
-
-bool tests_non_finite(const Stack& stack) {
-  return mentions(nearby_text(stack), {"isnan", "isinf", "isfinite"});
-}
-
-bool skips_non_finite(const Stack& stack) {
-  const std::string text = nearby_text(stack);
-  return text.find("nan_to_num") != std::string::npos ||
-         mentions(text, {"nanmean", "nansum", "nanmax", "nanmin", "nanmedian", "nanstd", "nanvar",
-                         "nanargmax", "nanargmin", "nanpercentile", "nanquantile", "fillna", "dropna"});
-}
-
-bool filters_non_finite(const Stack& stack) {
-  const Frame* frame = stack.user_frame();
-  if (frame == nullptr) return false;
-  if (picks_by_test(frame->source)) return true;
-  // A later line may as well filter another array.
-  const std::string name = whole_operand(frame->source, 0, "=");
-  std::istringstream text(stack.following);
-  for (std::string line; !name.empty() && std::getline(text, line);) {
-    if (uses_name(line, name) && picks_by_test(line)) return true;
-  }
-  return false;
-}
-
-bool handles_non_finite(const Stack& stack) {
-  const Frame* frame = stack.user_frame();
-  if (frame == nullptr) return false;
-  // Only the line itself: the next may as well clean another array.
-  const Stack line{.frames = {*frame}};
-  return skips_non_finite(line) || mentions(frame->source, {"where"});
 }
 
 }  // namespace whynan

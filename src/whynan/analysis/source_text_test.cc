@@ -32,37 +32,5 @@ TEST(SourceText, NamesAnOperandOnlyWhereTheLineMakesItPlain) {
   for (const auto& [source, op, name] : cases) EXPECT_EQ(operand_name(source, op), name) << source;
 }
 
-Stack at(const std::string& source, const std::string& following = "") {
-  return {.frames = {{.source = "isnan(nanmean(x))", .library = true}, {.source = source}},
-          .following = following};
-}
-
-TEST(SourceText, FindsTestsOnAndAfterTheUsersLine) {
-  EXPECT_TRUE(tests_non_finite(at("if math.isnan(loss.item()):")));
-  EXPECT_TRUE(tests_non_finite(at("v = loss.item()", "if not np.isfinite(v):")));
-  EXPECT_FALSE(tests_non_finite(at("v = thisnan.item()")));
-  EXPECT_FALSE(tests_non_finite({}));
-}
-
-TEST(SourceText, TellsAFilterFromACheck) {
-  for (const char* filter : {"m = v[~np.isnan(v)].mean()", "v[np.isnan(v)] = 0", "ok = np.isfinite(v)",
-                             "m = min(x for x in v if not math.isnan(x))", "v = np.where(np.isnan(v), 0, v)"})
-    EXPECT_TRUE(filters_non_finite(at("v = t.numpy()", filter))) << filter;
-  for (const char* check : {"if np.isnan(v).any():", "assert not np.isnan(v[0])", "print(np.isnan(v).sum())",
-                            "bad = [x for x in v if math.isnan(x)]", "ok = np.isfinite(v).all()",
-                            "m = v2[~np.isnan(v2)]", "m = v.mean()  # v[~isnan(v)]"})
-    EXPECT_FALSE(filters_non_finite(at("v = t.numpy()", check))) << check;
-}
-
-TEST(SourceText, OnlyTheLineItselfHandlesAValue) {
-  const Stack later = at("v = a / b", "m = np.nanmean(w)");
-  EXPECT_TRUE(skips_non_finite(later));
-  EXPECT_FALSE(handles_non_finite(later));
-  EXPECT_TRUE(handles_non_finite(at("v = np.nan_to_num(a / b)")));
-  EXPECT_TRUE(handles_non_finite(at("v = np.where(b > 0, a / b, 0)")));
-  EXPECT_FALSE(skips_non_finite(at("m = np.mean(v)")));
-  EXPECT_FALSE(handles_non_finite({}));
-}
-
 }  // namespace
 }  // namespace whynan

@@ -78,6 +78,7 @@ std::string destination(const Journal& journal, const Sink& sink) {
     case kWrongZero:
       return format("0 in {}", called(journal, sink.site));
     case kDecision:
+    case kCompared:
       return journal.site(sink.site).op;
     default:
       return called(journal, sink.site);
@@ -90,14 +91,15 @@ std::string harm_done(const Case& found, const Sink& sink) {
   const std::string noun = is_flag                  ? "a NaN or an infinity"
                            : std::isnan(sink.value) ? "a NaN"
                                                     : "an infinity";
-  switch (found.circumstance) {
-    case Circumstance::kScaleCollapse:
+  if (found.birth.kind == BirthKind::kRefused) return "a factorisation raised an exception";
+  switch (found.reason) {
+    case Reason::kScaleCollapse:
       return "the loss scaler kept skipping updates, beginning";
-    case Circumstance::kSkippedBatch:
+    case Reason::kSkippedBatch:
       return format("the program met {} and went on without it", noun);
-    case Circumstance::kStalled:
+    case Reason::kStalled:
       return format("the program met {} in batch after batch, beginning", noun);
-    case Circumstance::kInfiniteMetric:
+    case Reason::kInfiniteMetric:
       return "a result was infinite";
     default:
       break;
@@ -119,10 +121,15 @@ std::string harm_done(const Case& found, const Sink& sink) {
       return noun + (op_traits(found.journal.site(sink.site).op).is(op_flag::kCasts)
                          ? " was cast to an integer"
                          : " decided an index or a sample");
+    case kCompared:
+      return noun + (found.journal.stack_of(sink.site).source.is_loop_test ? " ended a loop"
+                                                                           : " decided a comparison");
     case kWrongZero:
       return "an overflow became a wrong zero";
     case kErased:
-      return "a wholly non-finite tensor was replaced";
+      return sink.bad_elements > 0 && sink.bad_elements < sink.elements
+                 ? "nearly all of a tensor was replaced"
+                 : "a wholly non-finite tensor was replaced";
     case kSaturated:
       return "an overflow was clamped";
     case kLatent:
@@ -139,7 +146,7 @@ std::string harm_done(const Case& found, const Sink& sink) {
 
 std::vector<Stop> path_of(const Case& found, const Sink& sink) {
   const Journal& journal = found.journal;
-  std::vector<Stop> path{{found.value()}};
+  std::vector<Stop> path{{found.birth.kind == BirthKind::kRefused ? "an error" : found.value()}};
   const Stop end = stop_at(journal.stack_of(sink.site), destination(journal, sink));
   Stop previous = stop_at(found.stack(), "");
   bool was_nan = std::isnan(found.birth.value);

@@ -11,6 +11,7 @@
 #include "whynan/analysis/growth.h"
 #include "whynan/analysis/phrases.h"
 #include "whynan/analysis/story.h"
+#include "whynan/trace/sinks.h"
 
 namespace whynan {
 namespace {
@@ -52,10 +53,11 @@ const Birth* birth_of(const Journal& journal, const Sink& sink) {
   return found == journal.births.end() ? nullptr : &found->second;
 }
 
-std::string why_harmless(const Birth& birth, std::optional<Circumstance> circumstance) {
-  if (circumstance == Circumstance::kPardoned) return "the loss scaler skipped the step";
-  if (circumstance == Circumstance::kHandled) return "the program leaves it out";
-  return birth.kind == BirthKind::kLiteral ? "a deliberate value" : "it did no harm";
+// For a value that reached no sink.
+Judgement unused(const Birth& birth) {
+  if (birth.kind == BirthKind::kLiteral)
+    return {.rule = std::isnan(birth.value) ? "marker" : "mask", .excuse = "a deliberate value"};
+  return {.rule = "unused", .excuse = "it reached no result"};
 }
 
 // An op whose result did harm by itself has no finite slope there either. That is one fault, not two.
@@ -80,17 +82,17 @@ void fold_derivatives(const Journal& journal, std::map<uint32_t, Culprit>& by_si
 // Adds one process's culprits, and the sites that did no harm.
 void try_sinks(const std::string& process, const Journal& journal, const AnalysisOptions& options,
                std::vector<Culprit>& culprits, std::vector<Ignored>& ignored) {
-  const Judge judge(journal, options.live);
+  const Policy policy(journal, options.live);
   std::map<uint32_t, Culprit> by_site;
-  std::map<uint32_t, Circumstance> excuses;
+  std::map<uint32_t, Judgement> excuses;
   // Whatever is born once the weights are ruined follows from that.
   uint64_t ruin = UINT64_MAX;
   for (const Sink& sink : journal.sinks) {
     const Birth* birth = birth_of(journal, sink);
     if (birth == nullptr || sink.sequence < options.since || birth->sequence > ruin) continue;
-    const Judgement judgement = judge.weigh(sink, *birth);
+    const Judgement judgement = policy.judge(sink, *birth);
     if (judgement.severity == Severity::kNone) {
-      excuses[birth->site] = judgement.circumstance;
+      excuses[birth->site] = judgement;
       continue;
     }
     if (sink.kind == SinkKind::kWeight) ruin = std::min(ruin, sink.sequence);
@@ -122,11 +124,11 @@ void try_sinks(const std::string& process, const Journal& journal, const Analysi
         (site.phase == Phase::kBackward && guilty_stacks.contains(site.stack)))
       continue;
     if (!listed.insert(birth.site).second) continue;
-    const auto excuse = excuses.find(birth.site);
-    ignored.push_back(
-        {site.op, site.phase, journal.stack_of(birth.site), birth.value,
-         std::max<int64_t>(counts[birth.site], 1),
-         why_harmless(birth, excuse == excuses.end() ? std::nullopt : std::optional(excuse->second))});
+    const auto excused = excuses.find(birth.site);
+    const Judgement judgement = excused != excuses.end() ? excused->second : unused(birth);
+    ignored.push_back({site.op, site.phase, journal.stack_of(birth.site), birth.value,
+                       std::max<int64_t>(counts[birth.site], 1), std::string(judgement.excuse),
+                       std::string(judgement.rule)});
   }
 }
 
@@ -164,9 +166,9 @@ std::optional<Culprit> sender_of(const Trace& trace, const Culprit& culprit, con
     // A rank's workers share its clock, and no other process need.
     if (journal.process.rank != home.journal->process.rank) continue;
     for (const Sink& sink : journal.sinks) {
-      const bool matches = sink.kind == SinkKind::kHandoff && &journal != home.journal &&
-                           sink.elements == element_count(culprit.birth->shape) && sink.time <= time &&
-                           std::isnan(sink.value) == std::isnan(culprit.birth->value);
+      const bool matches = sink.kind == SinkKind::kHandoff && !is_expected(sink) &&
+                           &journal != home.journal && sink.elements == element_count(culprit.birth->shape) &&
+                           sink.time <= time && std::isnan(sink.value) == std::isnan(culprit.birth->value);
       if (matches && birth_of(journal, sink) != nullptr && (!sender || sink.time < sender->first->time)) {
         sender = Culprit{&process, &journal, birth_of(journal, sink), &sink, &sink};
       }
@@ -181,7 +183,7 @@ Finding finding_for(Trace& trace, const Culprit& culprit, bool is_root) {
   const Home home = home_of(trace, culprit);
   std::optional<Growth> growth = is_root ? growth_before(trace, home) : std::nullopt;
   if (growth) add_growth_site(trace, home, *growth, trace.journals.at(*culprit.process));
-  const Case found{*culprit.journal, *culprit.birth, sink, culprit.judgement.circumstance, growth};
+  const Case found{*culprit.journal, *culprit.birth, sink, culprit.judgement.reason, growth};
   Finding finding = tell(found, *culprit.worst, culprit.judgement.severity);
   finding.rank = home.journal->process.rank;
   finding.reproducer = reproducer_of(trace, *home.process, *home.birth);
@@ -348,12 +350,13 @@ std::vector<Finding> settled_faults(Journal journal, uint64_t settled) {
   const bool trains = journal.progress.trains;
   // No test can come between a loss and the update that it has spoilt.
   for (const Sink& sink : journal.sinks) {
-    if (sink.kind == SinkKind::kWeight) settled = std::max(settled, sink.sequence);
+    if (sink.kind == SinkKind::kWeight && may_be_harm(sink)) settled = std::max(settled, sink.sequence);
   }
   // A later test can only excuse, and nothing excuses harm to the state.
   std::erase_if(journal.sinks, [&](const Sink& sink) {
-    const bool is_final = sink.kind == SinkKind::kTest || sink.kind == SinkKind::kWeight ||
-                          sink.kind == SinkKind::kOptimizerState || sink.kind == SinkKind::kBuffer;
+    const bool is_final = sink.kind == SinkKind::kTest || sink.kind == SinkKind::kFiltered ||
+                          sink.kind == SinkKind::kWeight || sink.kind == SinkKind::kOptimizerState ||
+                          sink.kind == SinkKind::kBuffer;
     return sink.sequence > settled && !is_final && (trains || sink.kind == SinkKind::kLoss);
   });
   Trace trace;

@@ -2,13 +2,14 @@
 
 #include <bit>
 
-#include "whynan/analysis/severity.h"
+#include "whynan/analysis/policy.h"
 #include "whynan/base/error.h"
 #include "whynan/base/file.h"
 #include "whynan/capture/exhibit_shelf.h"
 #include "whynan/capture/forward_memory.h"
 #include "whynan/capture/recorder.h"
 #include "whynan/capture/repro_script.h"
+#include "whynan/trace/sinks.h"
 
 namespace whynan {
 namespace {
@@ -24,7 +25,7 @@ struct GuiltySite {
 
 // Faults first, each in the order of its harm.
 std::vector<GuiltySite> guilty_sites(const Journal& journal, uint64_t since, bool live) {
-  const Judge judge(journal, live);
+  const Policy policy(journal, live);
   std::vector<GuiltySite> sites;
   std::map<uint32_t, size_t> places;
   uint64_t ruin = UINT64_MAX;
@@ -32,7 +33,7 @@ std::vector<GuiltySite> guilty_sites(const Journal& journal, uint64_t since, boo
     const auto found = journal.births.find(sink.birth);
     if (found == journal.births.end() || sink.sequence < since || found->second.sequence > ruin) continue;
     const Birth& birth = found->second;
-    const Severity severity = judge.weigh(sink, birth).severity;
+    const Severity severity = policy.judge(sink, birth).severity;
     // A live warning may yet come to nothing, and a received value is the business of the rank that sent it.
     if (severity < (live ? Severity::kFault : Severity::kWarning)) continue;
     if (sink.kind == SinkKind::kWeight) ruin = std::min(ruin, sink.sequence);
@@ -86,7 +87,7 @@ class Exhibits::State {
 
   // A fault gets its reproducer at once, since the process may not live to the end.
   void note_sink(const Birth& birth, const Sink& sink, JournalKeeper& keeper) {
-    if (sink.kind == SinkKind::kHandoff || sink.kind == SinkKind::kSent) return;
+    if (!may_be_harm(sink)) return;
     if (Exhibit* exhibit = shelf_.suspect(birth)) exhibit->batch = forward_.batch_of(birth.step.value_or(0));
     // Judging takes the whole journal, so a sink that keeps coming is judged ever more rarely. A loss
     // scaler's overflows count as one, wherever they are born.

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "whynan/trace/run_folder.h"
+#include "whynan/trace/sinks.h"
 
 namespace whynan {
 namespace {
@@ -26,10 +27,6 @@ constexpr size_t kLargeJournal = size_t{16} << 20U;
 // A part of the cap, but no more than `most`.
 size_t part_of(int64_t cap, int64_t parts, size_t most) {
   return cap > 0 ? std::min(static_cast<size_t>(cap / parts), most) : most;
-}
-
-bool may_be_finding(const Sink& sink) {
-  return sink.standing == Standing::kComputed && sink.kind != SinkKind::kHandoff;
 }
 
 bool mark_as_new(std::vector<bool>& seen, uint32_t id) {
@@ -153,7 +150,7 @@ bool JournalKeeper::admits(const Birth& birth, const Sink& sink) {
   const int64_t quiet = step - std::exchange(repeats.last_seen, step);
   if (quiet != 0) repeats.streak = quiet == 1 ? repeats.streak + 1 : 1;
   const bool is_news = repeats.count == 0 || (quiet == 1 && repeats.streak == kSuspectStreak);
-  if (is_news && may_be_finding(sink)) {
+  if (is_news && may_be_harm(sink)) {
     writer_.keep_detail_near(birth.sequence);
     writer_.keep_detail_near(sink.sequence);
   }
@@ -170,7 +167,10 @@ bool JournalKeeper::admits(const Birth& birth, const Sink& sink) {
 
 void JournalKeeper::add_sink(const Birth& birth, Sink sink) {
   std::unique_lock lock(mutex_);
-  if (!admits(birth, sink)) return;
+  // One of each is enough to say why a value was excused. A receiver needs every send, though.
+  const bool is_routine =
+      (is_expected(sink) && sink.kind != SinkKind::kSent) || sink.kind == SinkKind::kFiltered;
+  if (is_routine ? !routine_sinks_.emplace(birth.site, sink.kind).second : !admits(birth, sink)) return;
   add_birth(birth);
   define_site(sink.site);
   for (const Hop& hop : sink.path) define_site(hop.site);
@@ -179,10 +179,17 @@ void JournalKeeper::add_sink(const Birth& birth, Sink sink) {
       std::chrono::duration_cast<std::chrono::microseconds>(system_clock::now().time_since_epoch()).count();
   if (const auto scale = std::exchange(withheld_scale_, std::nullopt)) add(*scale);
   add(sink);
+  if (is_routine) return note_change();
   write_out();
   step_matters_ = awaits_pardon_ = true;
   lock.unlock();
   lookout_.see(sink);
+}
+
+void JournalKeeper::note_finite_loss(uint64_t sequence, bool has_optimizer) {
+  const std::lock_guard lock(mutex_);
+  progress_.last_finite_loss = sequence;
+  progress_.has_optimizer = has_optimizer;
 }
 
 void JournalKeeper::add_loss_scale(const LossScale& scale) {

@@ -35,13 +35,17 @@ class JournalKeeper {
   // A repeated birth is only counted, unless it reaches a sink.
   void count_birth(const Birth& birth);
   void add_sink(const Birth& birth, Sink sink);
+  void note_finite_loss(uint64_t sequence, bool has_optimizer);
   void add_loss_scale(const LossScale& scale);
   void add_alert(const Alert& alert);
   void add_reproducer(const Reproducer& reproducer);
   void add_gap(const std::string& what, bool whole);
   void set_steps(int64_t steps, bool trains);
   // Lets sinks that were repeated too often through again, for a new verdict.
-  void forget_repeats() { repeats_.clear(); }
+  void forget_repeats() {
+    repeats_.clear();
+    routine_sinks_.clear();
+  }
 
   // Writes everything that is buffered, with the totals.
   void flush(bool finished = false);
@@ -82,6 +86,7 @@ class JournalKeeper {
   std::set<uint64_t> written_births_;
   std::map<uint32_t, int64_t> birth_counts_;
   std::map<std::pair<uint32_t, SinkKind>, Repeats> repeats_;
+  std::set<std::pair<uint32_t, SinkKind>> routine_sinks_;  // by birth site
   std::chrono::steady_clock::time_point next_flush_;
   int64_t events_ = 0;
   bool step_matters_ = false;

@@ -14,6 +14,7 @@
 #include "whynan/analysis/small_gradients.h"
 #include "whynan/analysis/verdict.h"
 #include "whynan/capture/journal_keeper.h"
+#include "whynan/trace/sinks.h"
 
 namespace whynan {
 namespace {
@@ -81,9 +82,7 @@ struct Lookout::State {
 
   void see(const Sink& sink) {
     sequence_ = std::max(sequence_, sink.sequence);
-    if (sink.standing != Standing::kComputed || sink.kind == SinkKind::kHandoff ||
-        sink.kind == SinkKind::kSent)
-      return;
+    if (!may_be_harm(sink)) return;
     latest_sink_ = std::max(latest_sink_, sink.sequence);
     if (!trains_) tell_faults();
   }
@@ -117,7 +116,7 @@ struct Lookout::State {
     const Journal journal = keeper_.journal();
     for (auto sink = journal.sinks.rbegin(); sink != journal.sinks.rend(); ++sink) {
       const auto birth = journal.births.find(sink->birth);
-      if (birth != journal.births.end() && birth->second.kind == BirthKind::kOverflow)
+      if (birth != journal.births.end() && may_be_harm(*sink) && birth->second.kind == BirthKind::kOverflow)
         return birth->second.site;
     }
     return 0;

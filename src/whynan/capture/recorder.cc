@@ -6,10 +6,10 @@
 #include <bit>
 #include <utility>
 
-#include "whynan/analysis/source_text.h"
 #include "whynan/analysis/verdict.h"
 #include "whynan/base/error.h"
 #include "whynan/capture/content_hash.h"
+#include "whynan/trace/sinks.h"
 
 namespace whynan {
 namespace {
@@ -143,11 +143,15 @@ void Recorder::add_birth(Birth& birth) {
 }
 
 void Recorder::add_sink(const Birth& birth, Sink sink) {
-  ++sinks_;
+  if (may_be_harm(sink)) ++sinks_;
   sink.exchanges = exchanges_;
-  if (rehearsing) sink.kind = SinkKind::kLatent;
+  if (rehearsing && may_be_harm(sink)) sink.kind = SinkKind::kLatent;
   exhibits_.note_sink(birth, sink, keeper());
   keeper().add_sink(birth, std::move(sink));
+}
+
+void Recorder::note_finite_loss(const Moment& now) {
+  keeper().note_finite_loss(now.sequence, steps_.has_optimizer());
 }
 
 void Recorder::enrol(std::span<Operand> operands) {
@@ -381,7 +385,7 @@ std::shared_ptr<HeldTensors> Recorder::judge(SinkKind kind, uint32_t stack, cons
 
 void Recorder::outside_error(uint32_t stack, const std::string& op, BirthKind kind) {
   while_recording([&] {
-    if (handles_non_finite(sites_.stack(stack))) return;
+    if (const SourceFacts source = sites_.stack(stack).source; source.is_dropped && !source.is_used) return;
     const Op& function = sites_.define_op(op, false);
     lineage_.note(
         {now(sites_.site_for(stack, function, Phase::kInput), Phase::kInput), kind, function.traits});

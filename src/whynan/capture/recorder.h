@@ -126,6 +126,7 @@ class Recorder final : private Ledger {
   [[nodiscard]] SiteHints hints(uint32_t site) const override { return sites_.hints(site); }
   void add_birth(Birth& birth) override;
   void add_sink(const Birth& birth, Sink sink) override;
+  void note_finite_loss(const Moment& now) override;
 
   // Runs `work` under the lock, if a recording is going on.
   template <class Work>

@@ -112,6 +112,7 @@ void mark_unchecked(const Operand& output, const Moment& now) {
   storage.arrival = now;
   storage.taint.reset();
   storage.decided_by.reset();
+  storage.compared.reset();
   storage.receipts.clear();
   storage.late.reset();
   storage.outlook = {.replayed = storage.outlook.replayed};

@@ -11,6 +11,7 @@ class StepCounter {
   // A forward op after an update by hand is of the next step, though no graph shows that yet.
   [[nodiscard]] int64_t forward_step() const { return step_ + (updating_ ? 1 : 0); }
   [[nodiscard]] bool trains() const { return trains_; }
+  [[nodiscard]] bool has_optimizer() const { return has_optimizer_; }
 
   // What looked like an update by hand was that optimizer's work, which it counts itself.
   void expect_optimizer() {

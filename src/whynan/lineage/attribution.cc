@@ -30,7 +30,7 @@ class Attribution {
   }
 
   Labels run(bool roughly) {
-    if (roughly || sources_.empty() || is_plain()) return by_class();
+    if (roughly || sources_.empty() || is_plain()) return with_other_masks(by_class());
     if (result_.is_remote()) return with_proven_births(call_.witnesses.empty() ? by_rivals() : by_witness());
     classes_ = classes_of(result_.view, shape());
     const Picks picks = pick();
@@ -119,6 +119,23 @@ class Attribution {
     for (const ValueClass kind : kBadClasses) {
       if (holds(result_.health, kind) && !labels.by_class[kind])
         labels.by_class[kind] = origin_for(likeliest(kind), kind, std::nullopt);
+    }
+    return labels;
+  }
+
+  // Masks that meet share one origin, which names them all for a row that they leave empty.
+  [[nodiscard]] Labels with_other_masks(Labels labels) const {
+    constexpr size_t kMaxOtherMasks = 3;
+    OriginPtr& mask = labels.by_class[kNegInf];
+    if (!mask || !mask->is_deliberate_infinity()) return labels;
+    for (const Source& source : sources_) {
+      const uint32_t site = source.origin->birth->record.site;
+      if (!source.origin->is_deliberate_infinity() || site == mask->birth->record.site ||
+          mask->other_masks.size() >= kMaxOtherMasks || std::ranges::count(mask->other_masks, site) > 0)
+        continue;
+      auto joined = std::make_shared<Origin>(*mask);
+      joined->other_masks.push_back(site);
+      mask = std::move(joined);
     }
     return labels;
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "whynan/base/thresholds.h"
 #include "whynan/lineage/estimates.h"
 #include "whynan/lineage/operand_values.h"
 #include "whynan/lineage/true_values.h"
@@ -48,7 +49,7 @@ BirthKind kind_by_size(const Birth& birth) {
     largest = std::max(largest, operand.health.largest);
     if (is_inexact(operand.dtype)) limit = std::min(limit, info(operand.dtype).largest);
   }
-  const bool squares_overflow = largest * 16 > std::sqrt(limit);
+  const bool squares_overflow = largest * threshold::kMarginBelowRoot > std::sqrt(limit);
   const bool fits_float64 = birth.true_value && std::isfinite(*birth.true_value);
   const bool undecided = !birth.true_value || info(birth.dtype).part == DType::kFloat64;
   if (fits_float64 && std::abs(*birth.true_value) > limit) return BirthKind::kOverflow;
@@ -58,11 +59,13 @@ BirthKind kind_by_size(const Birth& birth) {
 
 std::vector<uint32_t> mask_sites(const OpCall& call) {
   std::vector<uint32_t> sites;
+  const auto add = [&](uint32_t site) {
+    if (std::find(sites.begin(), sites.end(), site) == sites.end()) sites.push_back(site);
+  };
   for (const Source& source : call.sources) {
-    const uint32_t site = source.origin->birth->record.site;
-    if (is_blameless(call.op, *source.origin) && std::find(sites.begin(), sites.end(), site) == sites.end()) {
-      sites.push_back(site);
-    }
+    if (!is_blameless(call.op, *source.origin)) continue;
+    add(source.origin->birth->record.site);
+    std::for_each(source.origin->other_masks.begin(), source.origin->other_masks.end(), add);
   }
   return sites;
 }

@@ -2,16 +2,18 @@
 
 #include <set>
 
+#include "whynan/lineage/intent.h"
+
 namespace whynan {
 namespace {
 
 constexpr size_t kMostSends = 4;
 constexpr size_t kMostReceipts = 1024;
 
-Standing standing_of(const Origin& origin) {
-  if (origin.birth->silenced) return Standing::kSilenced;
-  if (origin.is_deliberate_infinity()) return Standing::kMask;
-  return origin.is_marker() && !origin.birth->loaded ? Standing::kMarker : Standing::kComputed;
+// The receiver judges the value by its own use, for which these two count as computed.
+Intent intent_for_receiver(const Origin& origin) {
+  const Intent intent = intent_of(origin);
+  return intent == Intent::kLoadedNan || intent == Intent::kComputedMask ? Intent::kComputed : intent;
 }
 
 void expect(const Operand& output, Receipt receipt) {
@@ -38,14 +40,14 @@ void expect(const Operand& output, Receipt receipt) {
 
 void note_exchange(OpCall& call, Ledger& ledger) {
   std::stable_sort(call.sources.begin(), call.sources.end(), [](const Source& a, const Source& b) {
-    const Standing first = standing_of(*a.origin);
-    const Standing second = standing_of(*b.origin);
+    const Intent first = intent_for_receiver(*a.origin);
+    const Intent second = intent_for_receiver(*b.origin);
     return first != second ? first < second : blamed_before(*a.origin, *b.origin);
   });
   Receipt receipt{*call.exchange, call.moment};
   std::set<std::pair<const LiveBirth*, ValueClass>> sent;
   for (const auto& [operand, origin] : call.sources) {
-    const Standing standing = standing_of(*origin);
+    const Intent intent = intent_for_receiver(*origin);
     const bool is_first_of_class =
         std::none_of(sent.begin(), sent.end(),
                      [kind = origin->value_class](const auto& one) { return one.second == kind; });
@@ -55,9 +57,9 @@ void note_exchange(OpCall& call, Ledger& ledger) {
                                                     {.kind = SinkKind::kSent,
                                                      .elements = call.inputs[operand].elements(),
                                                      .sent = *call.exchange,
-                                                     .standing = standing}));
+                                                     .intent = intent}));
     // A marker of ours must not hide another rank's fault.
-    if (is_first_of_class && (standing == Standing::kComputed || standing == Standing::kMask))
+    if (is_first_of_class && (intent == Intent::kComputed || intent == Intent::kMask))
       receipt.own[origin->value_class] = pass_through(origin, call.moment, origin->value_class, false);
   }
   for (const Operand& output : call.outputs) expect(output, receipt);

@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <utility>
 
+#include "whynan/base/thresholds.h"
+#include "whynan/lineage/birth.h"
 #include "whynan/lineage/estimates.h"
+#include "whynan/lineage/intent.h"
 #include "whynan/lineage/operand_values.h"
 #include "whynan/lineage/true_values.h"
 
@@ -11,11 +14,6 @@ namespace whynan {
 namespace {
 
 using namespace op_flag;
-
-// How many ops may lie between a test for NaN and the exception that it raises.
-constexpr uint64_t kOpsFromTestToCrash = 16;
-
-uint32_t bit_of(SinkKind kind) { return 1U << static_cast<uint32_t>(kind); }
 
 bool is_index(const Operand& operand) {
   const DTypeKind kind = info(operand.view.dtype).kind;
@@ -56,49 +54,101 @@ OriginPtr blame_carrier(const Origin& mask, const Operand& loss, const Moment& n
                            moment);
 }
 
-}  // namespace
-
-bool Harm::may_be_kept(const Origin& origin) {
-  if (origin.is_deliberate_infinity()) return true;
-  // log(0), or a large negative number in a narrow type: a mask in all but spelling.
-  if (origin.value_class == kNegInf && origin.birth->record.value < 0 && origin.phase != Phase::kOptimizer &&
-      !origin.through_derivative && !origin.spread) {
-    return true;
-  }
-  return origin.is_marker() && !(origin.birth->loaded && origin.value_class == kNan);
+// 0 where a device has not counted them.
+int64_t count_non_finite(const Operand& tensor) {
+  const Health health = summary_of(tensor);
+  return health.knows(Health::kNonFiniteCounts) ? health.nan + health.pos_inf + health.neg_inf : 0;
 }
 
+// The position of a row of the last axis that is wholly -inf.
+std::optional<size_t> empty_row_of(const Operand& scores) {
+  const Health health = summary_of(scores);
+  const int64_t length = scores.view.shape.back();
+  if (!health.knows(Health::kNonFiniteCounts) || health.neg_inf < length) return std::nullopt;
+  if (health.neg_inf == scores.elements()) return 0;
+  if (scores.is_remote()) return std::nullopt;
+  const std::vector<ValueClass> classes = classes_of(scores.view, scores.view.shape);
+  for (auto row = classes.begin(); row != classes.end(); row += length) {
+    if (std::count(row, row + length, kNegInf) == length) return row - classes.begin();
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
 void Harm::report(const Origin& origin, const Moment& now, Sink sink) {
-  LiveBirth& birth = *origin.birth;
-  const uint32_t bit = bit_of(sink.kind);
-  if (birth.silenced) return;
-  if (sink.kind == SinkKind::kWeight && origin.value_class == kNan) weights_are_ruined_ = true;
-  // An escape is judged by what escapes, so an infinite one does not speak for a later NaN.
-  if ((birth.reported_sinks & bit) != 0) return;
-  if (sink.kind != SinkKind::kEscape || origin.value_class == kNan) birth.reported_sinks |= bit;
-  ledger_.add_sink(birth.record, sink_for(origin, now, std::move(sink)));
+  sink.intent = intent_of(origin);
+  if (sink.kind == SinkKind::kWeight && origin.value_class == kNan && !is_expected(sink))
+    weights_are_ruined_ = true;
+  enter_sink(ledger_, origin, now, std::move(sink));
 }
 
 void Harm::inspect_arrival(const Operand& tensor, OriginPtr origin, const Moment& now, Sink sink) {
   sink.elements = tensor.elements();
   sink.differentiable = tensor.differentiable;
-  switch (sink.kind) {
-    case SinkKind::kLoss:
-      if (origin->is_deliberate_infinity()) {
-        if (tensor.elements() > 1) return;  // not a loss, but a tensor whose gradient is given
-        origin = blame_carrier(*origin, tensor, now, ledger_);
-      }
-      break;
-    case SinkKind::kEscape:
-      if (!is_computed(*origin)) return;
-      break;
-    case SinkKind::kHandoff:
-      if (origin->is_deliberate_infinity()) return;
-      break;
-    default:
-      if (may_be_kept(*origin)) return;
-  }
+  // With more elements it is no loss, but a tensor whose gradient is given.
+  if (sink.kind == SinkKind::kLoss && origin->is_deliberate_infinity() && tensor.elements() == 1)
+    origin = blame_carrier(*origin, tensor, now, ledger_);
+  if (sink.kind == SinkKind::kEscape && !is_expected(intent_of(*origin), sink.kind))
+    sink.bad_elements = count_non_finite(tensor);
   report(*origin, now, std::move(sink));
+}
+
+std::shared_ptr<const Comparison> Harm::follow_comparison(const OpCall& call) {
+  const auto has_outcome = [](const Operand& input) {
+    return input.storage != nullptr && !input.unread && input.storage->compared;
+  };
+  const auto outcome = std::find_if(call.inputs.begin(), call.inputs.end(), has_outcome);
+  if (outcome == call.inputs.end()) {
+    if (!call.op.is(kCompares) || call.moment.phase != Phase::kForward || is_test(call)) return nullptr;
+    for (const Source& source : call.sources) {
+      if (source.origin->value_class != kNan || !is_computed(*source.origin)) continue;
+      const Operand& input = call.inputs[source.operand];
+      return std::make_shared<Comparison>(
+          Comparison{source.origin, call.moment.site, input.elements(), count_non_finite(input)});
+    }
+    return nullptr;
+  }
+  const std::shared_ptr<const Comparison> comparison = outcome->storage->compared;
+  if (call.op.is(kEscapes)) inspect_outcome(*outcome, call.moment);
+  // Where it meets other numbers it picks among them, unless they are labels to compare it with.
+  const bool picks = !call.op.is(kCompares) && std::ranges::any_of(call.inputs, [&](const Operand& input) {
+    return input.storage != nullptr && input.has_values() && !has_outcome(input) &&
+           (input.elements() > 1 || input.storage->taint);
+  });
+  if (!picks) return call.moment.phase == Phase::kForward ? comparison : nullptr;
+  report(*comparison->origin, call.moment, {.kind = SinkKind::kFiltered, .elements = comparison->elements});
+  return nullptr;
+}
+
+void Harm::inspect_outcome(const Operand& tensor, const Moment& now) {
+  const Comparison* comparison = tensor.storage->compared.get();
+  if (comparison == nullptr) return;
+  Moment moment = now;
+  moment.site = comparison->site;
+  report(*comparison->origin, moment,
+         {.kind = SinkKind::kCompared, .elements = comparison->elements, .bad_elements = comparison->nans});
+}
+
+// Each -inf may be meant, but together they leave nothing to choose.
+void Harm::inspect_empty_row(const OpCall& call) {
+  const Operand& scores = call.inputs[0];
+  const auto is_mask = [](const Source& source) { return source.origin->value_class == kNegInf; };
+  if (call.sources.empty() || !std::ranges::all_of(call.sources, is_mask) || scores.view.shape.empty() ||
+      scores.view.shape.back() < 2 ||
+      call.outputs[0].elements() * scores.view.shape.back() != scores.elements())
+    return;
+  const std::optional<size_t> row = empty_row_of(scores);
+  if (!row) return;
+  Birth birth = describe_birth(scores.view, summary_of(scores), kNegInf, *row);
+  birth.kind = BirthKind::kDomain;
+  for (const Source& source : call.sources) {
+    birth.masks.push_back(source.origin->birth->record.site);
+    birth.masks.insert(birth.masks.end(), source.origin->other_masks.begin(),
+                       source.origin->other_masks.end());
+  }
+  report(*ledger_.give_birth({std::move(birth)}, call.moment), call.moment,
+         {.kind = SinkKind::kDecision, .elements = scores.elements()});
 }
 
 void Harm::inspect_decision(const OpCall& call) {
@@ -152,8 +202,10 @@ void Harm::inspect_erasure(const OpCall& call) {
     if (input.elements() < 2 || input.lost || !is_computed(*source.origin)) continue;
     // A select erases on purpose only what the program has asked for with isnan.
     if (!call.op.is(kReplaces) && !source.origin->birth->tested) continue;
-    if (const Health health = summary_of(input); health.knows(Health::kSignCounts) && health.finite() == 0) {
-      report(*source.origin, call.moment, {.kind = SinkKind::kErased, .elements = input.elements()});
+    // Filling a few gaps is routine, and not worth a record each time.
+    if (const int64_t erased = count_non_finite(input); 2 * erased > input.elements()) {
+      report(*source.origin, call.moment,
+             {.kind = SinkKind::kErased, .elements = input.elements(), .bad_elements = erased});
     }
   }
 }
@@ -164,7 +216,7 @@ void Harm::inspect_overflow(const OpCall& call, const Source& source) {
   if (call.op.is(kClamps | kReplaces)) {
     // A bound at the type's limit stands in for the value that did not fit; a smaller one is meant.
     if (source.origin->value_class == kPosInf && !result.health.has_pos_inf &&
-        result.health.largest > type.largest / 2) {
+        result.health.largest > type.largest * threshold::kSaturatingBound) {
       report(*source.origin, call.moment, {.kind = SinkKind::kSaturated, .elements = result.elements()});
     }
     return;
@@ -205,6 +257,7 @@ void Harm::inspect(const OpCall& call) {
   }
   if (call.outputs.empty()) return;
   if (call.op.is(kDecides | kCasts)) inspect_decision(call);
+  if (call.op.is(kPicksLargest)) inspect_empty_row(call);
   if (is_test(call) || (call.op.is(kCompares) && ledger_.hints(call.moment.site).validates))
     inspect_test(call);
   if (weights_are_ruined_ || !is_inexact(call.outputs[0].view.dtype)) return;
@@ -225,8 +278,19 @@ void Harm::inspect_failure(const OpCall& call) {
   }
 }
 
+void Harm::note_refusal(const OpCall& call) {
+  const Operand& input = call.inputs[0];
+  Moment moment = call.moment;
+  // An op that only raises the error is given the codes that the factorisation wrote.
+  if (!input.has_values() && input.storage != nullptr) moment.site = input.storage->producer;
+  last_tested_ = ledger_.give_birth(
+      {.record = {.kind = BirthKind::kRefused, .value = value_of(kNan), .detail = BirthDetail::kFlag}},
+      moment);
+  last_test_ = moment;
+}
+
 void Harm::inspect_crash(const Moment& now) {
-  if (!last_tested_ || now.sequence - last_test_.sequence > kOpsFromTestToCrash) return;
+  if (!last_tested_ || now.sequence - last_test_.sequence > threshold::kOpsFromTestToCrash) return;
   Moment moment = now;
   moment.site = last_test_.site;
   report(*last_tested_, moment, {.kind = SinkKind::kCrash});

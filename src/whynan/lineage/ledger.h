@@ -25,6 +25,7 @@ class Ledger {
   // Gives the birth its id.
   virtual void add_birth(Birth& birth) = 0;
   virtual void add_sink(const Birth& birth, Sink sink) = 0;
+  virtual void note_finite_loss(const Moment& /*now*/) {}
 
   // Enters a birth at `moment`, and returns the origin of its values.
   OriginPtr give_birth(LiveBirth birth, const Moment& moment) {

@@ -6,6 +6,7 @@
 #include "whynan/lineage/attribution.h"
 #include "whynan/lineage/estimates.h"
 #include "whynan/lineage/exchange.h"
+#include "whynan/lineage/intent.h"
 #include "whynan/lineage/true_values.h"
 
 namespace whynan {
@@ -97,6 +98,7 @@ Storage Lineage::snapshot(const Operand& input, const Moment& now) {
   Storage& storage = *input.storage;
   harm_.inspect_indices(input, now);
   Storage copy{.id = storage.id, .producer = storage.producer, .largest = storage.largest, .scanned = true};
+  copy.compared = storage.compared;
   if (!input.has_values()) return copy;
   arrivals_.scan(input, now);
   std::vector<Source> sources;
@@ -181,7 +183,7 @@ void Lineage::store(const OpCall& call, const Operand& output, const Labels& lab
   const bool updates_weight = storage.weight && call.moment.phase == Phase::kOptimizer &&
                               !ledger_.hints(call.moment.site).in_optimizer;
   const auto look_at = [&](const OriginPtr& origin) {
-    if (!origin || Harm::may_be_kept(*origin)) return;
+    if (!origin || is_expected(intent_of(*origin), SinkKind::kBuffer)) return;
     suspicion_ = true;
     if (updates_weight) harm_.inspect_arrival(output, origin, call.moment, {.kind = SinkKind::kWeight});
   };
@@ -250,7 +252,12 @@ void Lineage::after(OpCall& call, SavedInputs* saved) {
     confirm_elementwise(call);
     is_finite ? harm_.inspect(call) : follow(call);
   }
-  for (const Operand& output : call.outputs) note_write(call, output);
+  const std::shared_ptr<const Comparison> comparison = harm_.follow_comparison(call);
+  for (const Operand& output : call.outputs) {
+    note_write(call, output);
+    if (comparison || (output.storage->compared && output.covers_storage()))
+      output.storage->compared = comparison;
+  }
 }
 
 void Lineage::failed(OpCall& call, std::string_view message) {
@@ -261,6 +268,7 @@ void Lineage::failed(OpCall& call, std::string_view message) {
     return;
   mark_unread(call);
   find_sources(call, true);
+  if (call.sources.empty() && call.op.is(kFactorises) && !call.inputs.empty()) harm_.note_refusal(call);
   harm_.inspect_failure(call);
 }
 
@@ -270,6 +278,7 @@ void Lineage::judge(SinkKind kind, const Moment& now, std::span<Operand> tensors
   for (size_t index = 0; index < tensors.size(); ++index) {
     const Operand& tensor = tensors[index];
     harm_.inspect_indices(tensor, now);
+    if (kind == SinkKind::kEscape) harm_.inspect_outcome(tensor, now);
     if (!tensor.has_values()) continue;
     const BirthKind arrival = tensor.storage->arrival_kind;
     const bool is_due = kind != SinkKind::kEscape || !tensor.storage->receipts.empty() ||
@@ -277,6 +286,7 @@ void Lineage::judge(SinkKind kind, const Moment& now, std::span<Operand> tensors
     if ((!tensor.storage->scanned || tensor.is_remote()) && is_due) arrivals_.scan(tensor, now);
     arrivals_.collect(tensor, index, now, sources);
   }
+  if (kind == SinkKind::kLoss && sources.empty()) ledger_.note_finite_loss(now);
   std::unordered_map<const LiveBirth*, std::pair<int64_t, size_t>> hits;  // how many tensors, and the last
   for (const Source& source : sources) {
     auto& [count, last] = hits[source.origin->birth.get()];

@@ -20,6 +20,14 @@ struct Receipt {
   bool hides_origins = false;    // the storage's taint still describes what this part held before
 };
 
+// A comparison that a computed NaN has made false. Its outcome is followed until it is used.
+struct Comparison {
+  OriginPtr origin;
+  uint32_t site = 0;
+  int64_t elements = 0;
+  int64_t nans = 0;
+};
+
 // What lineage remembers of one block of memory, which any number of views may share.
 struct Storage {
   ValueId id;
@@ -33,9 +41,10 @@ struct Storage {
   std::unique_ptr<Taint> taint;
   OriginPtr decided_by;  // for indices: the NaN that picked them, which does harm once they are used
   uint32_t decided_at = 0;
+  std::shared_ptr<const Comparison> compared;  // for truth values, and what is made of them alone
   std::vector<Receipt> receipts;
 
-  [[nodiscard]] bool has_origins() const { return taint || decided_by; }
+  [[nodiscard]] bool has_origins() const { return taint || decided_by || compared; }
 };
 
 // Where a device found the first element of each class, in row-major order.

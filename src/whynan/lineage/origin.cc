@@ -49,6 +49,7 @@ OriginPtr pass_through(const OriginPtr& from, const Moment& moment, ValueClass r
   }
   auto next =
       std::make_shared<Origin>(Origin{from->birth, from->path, result, moment.phase, derivative, spread});
+  next->other_masks = from->other_masks;
   if (adds_hop) next->path.push_back({moment.site, value_of(result), std::move(operands)});
   if (from->rival) next->rival = pass_through(from->rival, moment, result, mixes);
   return next;

@@ -39,6 +39,8 @@ struct Moment {
   Phase phase = Phase::kForward;
 };
 
+inline uint32_t bit_of(SinkKind kind) { return 1U << static_cast<uint32_t>(kind); }
+
 // A birth while any of its values is alive.
 struct LiveBirth {
   Birth record;
@@ -51,6 +53,7 @@ struct LiveBirth {
   bool tested = false;
   bool entered_layers = false;  // in the forward pass
   uint32_t reported_sinks = 0;  // a bit for each SinkKind
+  uint32_t expected_sinks = 0;  // the same, for those where it belongs
   double scaled_size = 0;       // for a norm that overflowed, the largest of the values in it
 };
 
@@ -64,6 +67,7 @@ struct Origin {
   bool spread = false;
   // On a device: another birth that gave values of this class to the same tensor. Which are whose is unknown.
   std::shared_ptr<const Origin> rival;
+  std::vector<uint32_t> other_masks;  // for a mask: the sites of those that were added to it
 
   [[nodiscard]] BirthKind kind() const { return birth->record.kind; }
   [[nodiscard]] bool is_deliberate_infinity() const {

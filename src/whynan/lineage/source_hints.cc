@@ -33,11 +33,9 @@ bool is_density(const Frame& frame) {
 }  // namespace
 
 SiteHints hints_from(const Stack& stack) {
-  const std::string_view line = stack.frames.empty() ? "" : std::string_view(stack.frames.front().source);
-  const std::string_view code = line.substr(0, line.find('#'));
   return {.silenced = std::any_of(stack.frames.begin(), stack.frames.end(), is_silenced),
-          .names_infinity = mentions(code, {"inf", "infinity", "ninf"}),
-          .names_nan = mentions(code, {"nan"}),
+          .names_infinity = stack.source.writes_infinity,
+          .names_nan = stack.source.writes_nan,
           .loads_weights = stack.role == Role::kLoading,
           .validates = !stack.frames.empty() && is_validator(stack.frames.front()),
           .in_optimizer = stack.role == Role::kOptimizer,

@@ -19,12 +19,5 @@ TEST(SourceHints, TheIgnoreMarkCoversWhatItsLineCalls) {
   EXPECT_TRUE(hints_from({.frames = {{.source = "y.log()"}, {.source = "f(y)  # whynan: ignore"}}}).silenced);
 }
 
-TEST(SourceHints, AnInfinityIsAWholeWordOfTheCode) {
-  EXPECT_TRUE(of_line("torch.tensor([0, NEG_INF])").names_infinity);
-  EXPECT_TRUE(of_line("torch.tensor(-np.inf)").names_infinity);
-  EXPECT_FALSE(of_line("torch.tensor(info['inflow'])").names_infinity);
-  EXPECT_FALSE(of_line("torch.tensor(row)  # may hold inf").names_infinity);
-}
-
 }  // namespace
 }  // namespace whynan

@@ -2,10 +2,11 @@
 
 #include <algorithm>
 
+#include "whynan/base/thresholds.h"
 #include "whynan/health/scan.h"
 #include "whynan/lineage/birth.h"
 #include "whynan/lineage/elements.h"
-#include "whynan/lineage/harm.h"
+#include "whynan/lineage/intent.h"
 
 namespace whynan {
 namespace {
@@ -29,7 +30,8 @@ std::optional<bool> holds_zero(const SummarisedValue* value) {
 bool readily_makes(const SummarisedOp& op, const SummarisedValue& output, ValueClass kind) {
   if (op.traits.is(kDivides) && op.traits.divisor > 0) return holds_zero(divisor_of(op)).value_or(true);
   if (op.traits.is(kSingular)) return kind != kNan || !op.traits.is(kExponential);
-  const bool is_narrow = output.dtype != DType::kUnknown && info(output.dtype).largest < 1e6;
+  const bool is_narrow =
+      output.dtype != DType::kUnknown && info(output.dtype).largest < threshold::kNarrowLimit;
   return kind != kNan && !op.traits.is(kMoves) && (is_narrow || op.traits.is(kCasts));
 }
 
@@ -212,27 +214,24 @@ void SummaryLineage::judge(SinkKind kind, const Moment& now, const SummarisedVal
                            const std::string& name) {
   const bool is_all_bad = value.health.count > 0 && value.health.neg_inf == value.health.count;
   for (const OriginPtr& origin : value.origins) {
-    if (!origin) continue;
-    LiveBirth& birth = *origin->birth;
-    const bool is_placed =
-        origin->is_deliberate_infinity() || (origin->is_marker() && origin->kind() == BirthKind::kLiteral);
-    const bool is_state = kind == SinkKind::kWeight || kind == SinkKind::kBuffer;
-    const bool is_harmless = kind == SinkKind::kDecision ? origin->value_class != kNan
-                             : kind == SinkKind::kCrash  ? false
-                             : is_state                  ? is_placed || (origin->value_class == kNegInf &&
-                                                        Harm::may_be_kept(*origin) && !is_all_bad)
-                                        : origin->is_deliberate_infinity() || origin->is_marker();
-    // This is how a loss scaler finds its scale.
-    const bool is_skipped = kind == SinkKind::kEscape && birth.tested && origin->through_derivative &&
-                            origin->kind() == BirthKind::kOverflow;
-    const uint32_t bit = 1U << static_cast<uint32_t>(kind);
-    if (is_harmless || is_skipped || birth.silenced || (birth.reported_sinks & bit) != 0) continue;
-    if (origin->value_class == kNan) birth.reported_sinks |= bit;
-    weights_are_ruined_ = weights_are_ruined_ || (kind == SinkKind::kWeight && origin->value_class == kNan);
-    Sink sink = sink_for(*origin, now, {.kind = kind, .elements = value.health.count, .name = name});
+    if (!origin || (kind == SinkKind::kDecision && origin->value_class != kNan)) continue;
+    // A dump has no record of a loss scaler, but this is how one finds its scale.
+    if (kind == SinkKind::kEscape && origin->birth->tested && origin->through_derivative &&
+        origin->kind() == BirthKind::kOverflow)
+      continue;
+    Sink sink{.kind = kind, .elements = value.health.count, .name = name, .intent = intent_of(*origin)};
+    // A dump shows a value only where it is written, so one from outside may be what an unseen op computed.
+    const bool is_doubtful = sink.intent == Intent::kMarker
+                                 ? origin->kind() != BirthKind::kLiteral
+                                 : sink.intent == Intent::kComputedMask && is_all_bad;
+    if (kind == SinkKind::kCrash ? !origin->birth->silenced : kind != SinkKind::kEscape && is_doubtful)
+      sink.intent = Intent::kComputed;
+    if (kind == SinkKind::kWeight && origin->value_class == kNan && !is_expected(sink))
+      weights_are_ruined_ = true;
     // A flag may stand for a log-probability of -inf, so that decision is only doubtful.
-    if (kind == SinkKind::kDecision && value.flagged) sink.value = value_of(kNegInf);
-    ledger_.add_sink(birth.record, std::move(sink));
+    Origin arrived = *origin;
+    if (kind == SinkKind::kDecision && value.flagged) arrived.value_class = kNegInf;
+    enter_sink(ledger_, arrived, now, std::move(sink));
   }
 }
 

@@ -43,10 +43,8 @@ Rules decisions() {
       {.names = "quantize_per_* quantize_tensor* fake_quantize_*_affine fake_quantize_*_cachemask*",
        .traits = {kDecides}},
 
-      {.names = "argmax hardmax linear_classifier svm_classifier non_max_suppression",
-       .traits = {kDecides},
-       .tensorflow = "arg_max",
-       .onnx = "ArgMax"},
+      {.names = "hardmax linear_classifier svm_classifier non_max_suppression", .traits = {kDecides}},
+      {.names = "argmax", .traits = {kDecides | kPicksLargest}, .tensorflow = "arg_max", .onnx = "ArgMax"},
       {.names = "argmin", .traits = {kDecides}, .tensorflow = "arg_min", .onnx = "ArgMin"},
       {.names = "topk approx_top_k max min kthvalue median",
        .traits = {kMoves | kDecides},

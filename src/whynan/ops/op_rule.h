@@ -46,7 +46,8 @@ enum Flag : uint32_t {
   kMeasures = 1U << 25,    // a norm: what it divides is about as large as its input
   kNeverMasks = 1U << 26,  // its overflow is a quantity that grew, and no large number that stood for -inf
   kLogarithm = 1U << 27,
-  kFactorises = 1U << 28,  // it may refuse a matrix that is singular, or not positive definite
+  kPicksLargest = 1U << 28,
+  kFactorises = 1U << 29,  // it may refuse a matrix that is singular, or not positive definite
 };
 }  // namespace op_flag
 

@@ -73,7 +73,8 @@ Json of_ignored(const Ignored& source) {
           {"stack", list(source.stack.frames, of_frame)},
           {"value", strict(source.value)},
           {"count", source.count},
-          {"reason", source.reason}};
+          {"reason", source.reason},
+          {"rule", source.rule}};
 }
 
 Json of_gap(const Gap& gap) { return {{"what", gap.what}, {"count", gap.count}}; }

@@ -141,7 +141,12 @@ class Page {
     if (!report_.cut_short.empty()) parts.push_back("the run was cut short: " + report_.cut_short);
     if (report_.is_running) parts.emplace_back("the run is still going");
     parts.push_back("trace " + report_.trace + thinned());
-    add_headline(kGreen, "healthy", format("{}", fmt::join(parts, "; ")));
+    if (report_.program_status.value_or(0) == 0)
+      return add_headline(kGreen, "healthy", format("{}", fmt::join(parts, "; ")));
+    // Under a traceback, "healthy" would be taken to speak of the whole program.
+    add_headline(
+        kYellow, "no numerical fault",
+        format("the program failed with status {}; {}", *report_.program_status, fmt::join(parts, "; ")));
   }
 
   void add_findings() {
@@ -198,9 +203,9 @@ class Page {
   }
 
   void add_ignored(const Ignored& source) {
-    row("ignored", format("{}{} from {}, {}: {}", place_if_known(source.stack), number(source.value),
+    row("ignored", format("{}{} from {}, {}: {} [{}]", place_if_known(source.stack), number(source.value),
                           what_ran(source.op, source.phase, source.stack), counted(source.count, "time"),
-                          source.reason));
+                          source.reason, source.rule));
   }
 
   const Report& report_;

@@ -9,6 +9,7 @@
 #include "whynan/trace/journal.h"
 #include "whynan/trace/presence.h"
 #include "whynan/trace/run_folder.h"
+#include "whynan/trace/sinks.h"
 
 namespace whynan {
 namespace {
@@ -86,7 +87,9 @@ class Reaper {
       for (auto* entry : ended_) {
         Holding& holding = entry->second;
         if (event_bytes_ <= room) return;
-        if (holding.segments.empty() || (spares_harm && !journal_of(entry->first).sinks.empty())) continue;
+        if (holding.segments.empty() ||
+            (spares_harm && std::ranges::any_of(journal_of(entry->first).sinks, may_be_harm)))
+          continue;
         while (event_bytes_ > room && !holding.segments.empty()) remove_first_segment(holding);
       }
     }

@@ -79,7 +79,7 @@ template <class T>
 bool is_default(const T& value) {
   if constexpr (std::is_same_v<T, double>) {
     return std::bit_cast<uint64_t>(value) == 0;
-  } else if constexpr (Integer<T>) {
+  } else if constexpr (Integer<T> || std::is_same_v<T, SourceFacts>) {
     return value == T{};
   } else if constexpr (std::is_same_v<T, std::string> || std::is_same_v<T, Shape>) {
     return value.empty();

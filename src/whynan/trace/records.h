@@ -45,13 +45,27 @@ struct Frame {
 // What a runtime was doing, as far as its call stack shows.
 enum class Role : uint8_t { kPlain = 0, kEngine = 1, kOptimizer = 2, kLoading = 3 };
 
+// What the syntax tree says of a stack's statements.
+struct SourceFacts {
+  // The innermost statement has such a literal, or a name that is bound to one.
+  bool writes_infinity = false;
+  bool writes_nan = false;
+  // What the program goes on to do with the value of its own innermost statement.
+  bool is_dropped = false;  // it leaves the non-finite elements out, or replaces them
+  bool is_tested = false;
+  bool is_used = false;       // with those elements still in it
+  bool is_loop_test = false;  // the statement is the condition of a loop
+  bool operator==(const SourceFacts&) const = default;
+};
+
 struct Stack {
   uint32_t id = 0;
   std::vector<Frame> frames;  // innermost first
   std::string name;           // module path or graph node
   Role role = Role::kPlain;
-  std::string following;  // the lines after the user's innermost one, which may handle its NaN
+  std::string following;  // the lines after the user's innermost one; only release 0.1.0 wrote them
   Runtime runtime = Runtime::kTorch;
+  SourceFacts source;
 
   [[nodiscard]] bool names_node() const {
     return runtime == Runtime::kTensorFlow || runtime == Runtime::kOnnx;
@@ -113,6 +127,7 @@ enum class BirthKind : uint8_t {
   kReceived = 8,     // the site is the collective that brought it
   kUnchecked = 9,    // in an op that the level or a filter left out; the site is where it was first seen
   kUnrepeated = 10,  // the site last wrote it, and a replay did not give it again
+  kRefused = 11,     // no value: the op raised an error at a singular matrix
 };
 
 // Names one collective or message alike on every rank that takes part, with no clock.
@@ -176,12 +191,21 @@ enum class SinkKind : uint8_t {
   kException = 12,  // raised by an op, and perhaps caught
   kHandoff = 13,    // to another process, where it is a value from outside
   kCrash = 14,
-  kLatent = 15,  // in a rehearsal alone: the real run computed in a wider type
-  kSent = 16,    // to other ranks, whose births name the same exchange
+  kLatent = 15,    // in a rehearsal alone: the real run computed in a wider type
+  kSent = 16,      // to other ranks, whose births name the same exchange
+  kCompared = 17,  // the outcome of comparing it left the runtime
+  kFiltered = 18,  // the outcome of comparing it picked elements
 };
 
-// What the receiver of a value cannot tell from the value.
-enum class Standing : uint8_t { kComputed = 0, kMarker = 1, kMask = 2, kSilenced = 3 };
+// Whether the program meant a value; see lineage/intent.h.
+enum class Intent : uint8_t {
+  kComputed = 0,
+  kMarker = 1,  // placed, as NaN is for "missing", and not yet computed with
+  kMask = 2,    // an infinity that the program wrote
+  kSilenced = 3,
+  kComputedMask = 4,  // -inf from log(0), or from a large negative number in a narrow type
+  kLoadedNan = 5,     // a marker, but from a weight file
+};
 
 // Once a site has harmed one kind of sink this often, most further such sinks are left out.
 inline constexpr int64_t kMostRepeatedSinks = 128;
@@ -208,7 +232,8 @@ struct Sink {
   bool inferred = false;        // the harm was estimated, or another birth shared the value's tensor
   int64_t exchanges = 0;        // that the process had begun, which orders harm between ranks
   std::optional<Exchange> sent;
-  Standing standing = Standing::kComputed;
+  Intent intent = Intent::kComputed;
+  int64_t bad_elements = 0;  // of `elements`; 0 if they were not counted
 };
 
 // Written when a loss scaler is first met, and for each step that it skips.
@@ -262,6 +287,8 @@ struct Progress {
   std::vector<BirthCount> births;
   bool terminated = false;     // SIGTERM ended it, after this was written
   int64_t thinned_events = 0;  // old ones, dropped to keep the trace within its cap
+  bool has_optimizer = false;
+  uint64_t last_finite_loss = 0;  // its sequence number, if it came after a birth
 };
 
 // The position in this list, plus kFirstRecordField, is the stored field number: add at the end.

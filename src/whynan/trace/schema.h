@@ -39,7 +39,9 @@ WHYNAN_MEMBERS(Run, &T::command, &T::exit_status, &T::signal);
 WHYNAN_MEMBERS(Process, &T::pid, &T::rank, &T::level, &T::forked, &T::ranks);
 WHYNAN_MEMBERS(Exchange, &T::channel, &T::turn);
 WHYNAN_MEMBERS(Frame, &T::file, &T::line, &T::function, &T::source, &T::library);
-WHYNAN_MEMBERS(Stack, &T::id, &T::frames, &T::name, &T::role, &T::following, &T::runtime);
+WHYNAN_MEMBERS(SourceFacts, &T::writes_infinity, &T::writes_nan, &T::is_dropped, &T::is_tested, &T::is_used,
+               &T::is_loop_test);
+WHYNAN_MEMBERS(Stack, &T::id, &T::frames, &T::name, &T::role, &T::following, &T::runtime, &T::source);
 WHYNAN_MEMBERS(Site, &T::id, &T::stack, &T::op, &T::phase, &T::inner_op);
 WHYNAN_MEMBERS(ValueId, &T::storage, &T::version);
 WHYNAN_MEMBERS(Histogram, &T::buckets, &T::counts, &T::min, &T::max, &T::sum, &T::squares, &T::left_out);
@@ -53,12 +55,12 @@ WHYNAN_MEMBERS(Hop, &T::site, &T::value, &T::operands);
 WHYNAN_MEMBERS(Sink, &T::birth, &T::sequence, &T::site, &T::step, &T::kind, &T::value, &T::path, &T::elements,
                &T::name, &T::tensors_hit, &T::tensors, &T::through_derivative, &T::spread, &T::tested,
                &T::differentiable, &T::true_value, &T::time, &T::entered_layers, &T::inferred, &T::exchanges,
-               &T::sent, &T::standing);
+               &T::sent, &T::intent, &T::bad_elements);
 WHYNAN_MEMBERS(LossScale, &T::step, &T::scale, &T::skipped);
 WHYNAN_MEMBERS(Gap, &T::what, &T::count, &T::whole);
 WHYNAN_MEMBERS(BirthCount, &T::site, &T::count);
 WHYNAN_MEMBERS(Progress, &T::ops, &T::steps, &T::trains, &T::finished, &T::lost_events, &T::gaps, &T::births,
-               &T::terminated, &T::thinned_events);
+               &T::terminated, &T::thinned_events, &T::has_optimizer, &T::last_finite_loss);
 WHYNAN_MEMBERS(Alert, &T::kind, &T::sequence, &T::site, &T::step, &T::first_step, &T::from, &T::to, &T::dtype,
                &T::limit_site, &T::limit_step);
 WHYNAN_MEMBERS(Reproducer, &T::birth, &T::folder);

@@ -5,6 +5,7 @@
 #include "whynan/health/scan.h"
 #include "whynan/lineage/source_hints.h"
 #include "whynan/tensor/walk.h"
+#include "whynan/trace/sinks.h"
 
 namespace whynan::tfdbg {
 namespace {
@@ -145,7 +146,8 @@ void DumpJournal::find_losses() {
       const Birth& harmful = journal_.births.at(harm.birth);
       const bool is_its_derivative =
           journal_.site(harmful.site).stack == journal_.site(birth.site).stack && harmful.step == birth.step;
-      if (!harm.through_derivative || (harmful.id != birth.id && !is_its_derivative)) continue;
+      if (!may_be_harm(harm) || !harm.through_derivative || (harmful.id != birth.id && !is_its_derivative))
+        continue;
       // The gradients may have run first.
       loss.sequence = birth.sequence =
           std::min(birth.sequence, harmful.sequence - (harmful.id != birth.id ? 1 : 0));

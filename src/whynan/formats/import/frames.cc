@@ -54,7 +54,6 @@ FrameList Frames::find(const std::vector<std::string_view>& ids) {
 
 Stack Frames::stack(const FrameList& frames) const {
   Stack stack;
-  bool met_user = false;
   for (auto index = frames.rbegin(); index != frames.rend(); ++index) {
     const StackFrame& stored = reader_->stack_frames[*index];
     if (stored.file_index < 0 || stored.file_index >= std::ssize(reader_->source_files)) continue;
@@ -66,9 +65,6 @@ Stack Frames::stack(const FrameList& frames) const {
         frame.library && holds(frame.file, "-packages/tensorflow/") && !is_gradient_function(frame);
     if (is_plumbing || (frame.library && stack.frames.size() >= kMostLibraryFrames)) continue;
     frame.source = line_of(file, stored.line);
-    if (!frame.library && !std::exchange(met_user, true)) {
-      stack.following = line_of(file, stored.line + 1) + "\n" + line_of(file, stored.line + 2);
-    }
     stack.frames.push_back(std::move(frame));
   }
   return stack;

@@ -8,6 +8,7 @@
 #include "whynan/formats/import/dataflow.h"
 #include "whynan/formats/import/import.h"
 #include "whynan/formats/tensorflow/graph_def.h"
+#include "whynan/trace/sinks.h"
 
 namespace whynan::tfdbg {
 namespace {
@@ -96,7 +97,7 @@ class V1Import {
   }
 
   void end_run() { flow_.end_run(); }
-  [[nodiscard]] size_t sink_count() const { return records_.sinks.size(); }
+  [[nodiscard]] size_t sink_count() const { return std::ranges::count_if(records_.sinks, may_be_harm); }
 
   // The trace as it would be if the dump ended here.
   Trace snapshot() {
