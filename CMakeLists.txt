@@ -28,8 +28,8 @@ include(cmake/Sanitizers.cmake)
 include(cmake/Layers.cmake)
 
 # In the order of their includes: a folder uses only those before it.
-set(WHYNAN_LAYERS base tensor health graph trace ops lineage formats debug_ops analysis capture report inspect
-  scan tables cli)
+set(WHYNAN_LAYERS base tensor health graph trace ops lineage training formats debug_ops blame analysis record
+  replay report inspect scan tables cli)
 foreach(layer ${WHYNAN_LAYERS})
   add_subdirectory(src/whynan/${layer})
 endforeach()

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "fuzz/input.h"
-#include "whynan/analysis/report.h"
+#include "whynan/blame/report.h"
 
 // What the commands do with their input, with the output thrown away. A refusal ends only its own command.
 namespace whynan::fuzz {

@@ -115,10 +115,10 @@ class Mutator {
   }
 
   void change_bytes(std::string& bytes) {
-    constexpr size_t kMostGrowth = 64;
+    constexpr size_t kMaxGrowth = 64;
     if (!bytes.empty() && one_in(3)) return plant_number(bytes);
     const size_t size = bytes.size();
-    bytes.resize(size + kMostGrowth);
+    bytes.resize(size + kMaxGrowth);
     bytes.resize(LLVMFuzzerMutate(reinterpret_cast<uint8_t*>(bytes.data()), size, bytes.size()));
   }
 

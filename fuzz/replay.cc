@@ -9,11 +9,11 @@
 
 namespace {
 
-constexpr unsigned kMostSeconds = 30;
+constexpr unsigned kMaxSeconds = 30;
 
 void replay(const std::filesystem::path& file) {
   fmt::print(stderr, "{}\n", file.string());
-  alarm(kMostSeconds);
+  alarm(kMaxSeconds);
   const whynan::fuzz::Target target = whynan::fuzz::target_named(file.parent_path().filename().string());
   target(whynan::fuzz::split_input(whynan::MappedFile(file).bytes()));
 }

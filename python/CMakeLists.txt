@@ -11,7 +11,7 @@ nanobind_add_module(_core NOSTRIP NB_DOMAIN whynan NB_SUPPRESS_WARNINGS
   bindings/tensorflow.cc bindings/tensorflow_eager.cc bindings/values.cc bindings/xla.cc ../adapters/xla/calls.cc
   ../adapters/xla/gradient_steps.cc bindings/proxies.cc)
 target_compile_definitions(_core PRIVATE WHYNAN_VERSION="${PROJECT_VERSION}")
-target_link_libraries(_core PRIVATE whynan_capture whynan_debug_ops whynan_debug_server whynan_graph
+target_link_libraries(_core PRIVATE whynan_replay whynan_debug_ops whynan_debug_server whynan_graph
   whynan_inspect whynan_models whynan_report whynan_tables whynan_tensorflow)
 set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)  # where the CUDA module is
 # RPATH, since RUNPATH would hide the interpreter's own folders, and so the newer C++ runtime of a conda environment.

@@ -119,8 +119,19 @@ def labels_for_a_device():
     return [case for case in cases if "torch.compile" not in case.values[0].read_text()]
 
 
+def depends_on_clamp(path):
+    """Whether this program's fault is gone: in newer torch, clamp passes no gradient at its bounds."""
+    if path.name != "torch_surface_normals.py":
+        return False
+    import torch
+
+    one = torch.ones((), requires_grad=True)
+    one.clamp(-1, 1).backward()
+    return one.grad == 0
+
+
 def assert_as_labelled(report, path, label):
-    if label["healthy"]:
+    if label["healthy"] or depends_on_clamp(path):
         assert report["verdict"] in ["healthy", *["warning"] * label.get("warning_allowed", False)], report
         return
     assert report["verdict"] in ["fault", *["warning"] * label.get("warning_enough", False)], report

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 from harness import assert_as_labelled, labels, script, watch
-from test_programs import depends_on_clamp
 
 SAMPLE = 3
 
@@ -44,5 +43,5 @@ def test_the_sanitized_code_is_what_runs():
 def test_programs(framework, mode, path, label):
     report = watch(path, mode, framework=framework)
     # The other modes have exceptions to the labels, which their own tests know.
-    if mode == "native" and not depends_on_clamp(path):
+    if mode == "native":
         assert_as_labelled(report, path, label)

@@ -34,7 +34,7 @@ stage_build() {
   cmake -S . -B "$build" -G Ninja -DCMAKE_BUILD_TYPE=Release -DWHYNAN_TESTS=ON \
     -DCMAKE_CUDA_COMPILER="$(command -v "${CUDACXX:-nvcc}")" -DCMAKE_CXX_COMPILER_LAUNCHER="$launcher" \
     -DPython_EXECUTABLE="$(python3 -c 'import sys; print(sys.executable)')" || return
-  cmake --build "$build" -j "$jobs" --target whynan_package health_test debug_ops_test capture_test -- -k 0 |
+  cmake --build "$build" -j "$jobs" --target whynan_package health_test debug_ops_test record_test -- -k 0 |
     grep --line-buffered -vE '^\[[0-9]+/[0-9]+\] '
   [ "${PIPESTATUS[0]}" = 0 ] || return
   # A copy of the package, since python/ holds the parts that were built for .venv.
@@ -45,7 +45,7 @@ stage_build() {
 }
 
 stage_kernels() {
-  ctest --test-dir "$build" -j 3 --output-on-failure --no-tests=error -R '^(health|debug_ops|capture)$'
+  ctest --test-dir "$build" -j 3 --output-on-failure --no-tests=error -R '^(health|debug_ops|record)$'
 }
 
 stage_sanitizer() {
@@ -61,7 +61,7 @@ stage_sanitizer() {
 stage_pytest() {
   # The machine's own plugins may not suit the packed pytest.
   COLUMNS=160 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 python3 -m pytest -p xdist.plugin -p no:cacheprovider \
-    -n $((jobs < 16 ? jobs : 16)) -q --tb=short -rfEs --basetemp "$build/pytest" tests/test_gpu.py
+    -n $((jobs < 16 ? jobs : 16)) -q --tb=short -rfEs --basetemp "$build/pytest" tests/runtimes/test_gpu.py
 }
 
 stage_bench() { python3 bench/gpu.py; }

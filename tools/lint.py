@@ -37,10 +37,10 @@ def includes_are_in_order() -> bool:
     listed = re.search(r"set\(WHYNAN_LAYERS([^)]*)\)", (ROOT / "CMakeLists.txt").read_text())
     assert listed
     layers = listed[1].split()
-    apart = {"formats", "analysis"}
+    apart = [{"formats", "blame"}, {"formats", "analysis"}]
     problems = []
     for index, layer in enumerate(layers):
-        allowed = {other for other in layers[: index + 1] if other == layer or {layer, other} != apart}
+        allowed = {other for other in layers[: index + 1] if {layer, other} not in apart}
         for path in cpp_files():
             if path.is_relative_to(ROOT / "src" / "whynan" / layer):
                 used = set(re.findall(r'#include "whynan/(\w+)/', path.read_text()))

@@ -25,4 +25,4 @@ export CXX="env -u LD_PRELOAD CCC_OVERRIDE_OPTIONS=O0 $clang -fsanitize=address,
 export ASAN_OPTIONS=detect_leaks=0:alloc_dealloc_mismatch=0:new_delete_type_mismatch=0:malloc_context_size=8
 export UBSAN_OPTIONS=print_stacktrace=1 PYTHONMALLOC=malloc
 LD_PRELOAD=$("$clang" -print-file-name="libclang_rt.asan-$(uname -m).so") \
-  .venv/bin/python -m pytest tests/under_sanitizers.py tests/test_no_crash.py "$@"
+  .venv/bin/python -m pytest tests/under_sanitizers.py tests/host/test_no_crash.py "$@"

@@ -4,4 +4,4 @@ add_library(whynan_tensorflow OBJECT c_api.cc exposure.cc kernel.cc liveness.cc 
   recompute.cc segments.cc site.cc)
 target_include_directories(whynan_tensorflow INTERFACE ${PROJECT_SOURCE_DIR}/adapters)
 target_include_directories(whynan_tensorflow SYSTEM PRIVATE ${PROTOZERO_INCLUDE_DIR})
-target_link_libraries(whynan_tensorflow PUBLIC whynan_capture whynan_conversions whynan_models ${CMAKE_DL_LIBS})
+target_link_libraries(whynan_tensorflow PUBLIC whynan_record whynan_conversions whynan_models ${CMAKE_DL_LIBS})

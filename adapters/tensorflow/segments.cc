@@ -10,7 +10,7 @@ using graph::Input;
 using graph::Node;
 
 // At the level `full` a probe holds every tensor of its ops.
-constexpr size_t kMostHeldSteps = 8;
+constexpr size_t kMaxHeldSteps = 8;
 
 bool is_finite_constant(const Node& node) try {
   tf::Tensor tensor;
@@ -129,7 +129,7 @@ class Divider {
     Segment segment{.is_in_loop = liveness_[index].loop_depth > 0};
     if (!is_first) {
       Segment& open = result_.all[last->second];
-      open.is_closed = open.is_closed || (is_full_ && open.steps.size() == kMostHeldSteps);
+      open.is_closed = open.is_closed || (is_full_ && open.steps.size() == kMaxHeldSteps);
       if (!open.is_closed) return last->second;
       segment.follows.insert(last->second);
     }

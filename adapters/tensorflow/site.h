@@ -1,6 +1,6 @@
 #pragma once
 
-#include "whynan/capture/values.h"
+#include "whynan/record/values.h"
 
 namespace whynan::tf_adapter {
 

@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "whynan/capture/c_api.h"
+#include "whynan/record/c_api.h"
 
 namespace whynan::torch_adapter {
 

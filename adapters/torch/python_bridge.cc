@@ -154,13 +154,13 @@ OpPlan ask_plan(const std::string& name, const std::string& overload) {
 uint32_t current_stack() {
 #ifdef WHYNAN_READS_FRAMES
   // Recursion can make stacks without end; past this many, new ones are told apart by their top alone.
-  constexpr size_t kMostStacks = 50'000;
+  constexpr size_t kMaxStacks = 50'000;
   constexpr int kWholeDepth = 200;
   constexpr int kTopDepth = 6;
   thread_local FlatMap<uint32_t> known;
   uint64_t key = fingerprint(kWholeDepth);
   if (const uint32_t* id = known.find(key)) return *id;
-  if (known.size() >= kMostStacks) {
+  if (known.size() >= kMaxStacks) {
     key = fingerprint(kTopDepth);
     if (const uint32_t* id = known.find(key)) return *id;
   }

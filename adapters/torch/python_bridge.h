@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-#include "whynan/capture/sentinel_api.h"
+#include "whynan/record/sentinel/sentinel_api.h"
 
 // What the adapter asks of Python: the meaning of an op and of a call stack, each once.
 namespace whynan::torch_adapter {

@@ -11,7 +11,7 @@ namespace whynan::torch_adapter {
 namespace {
 
 // A schema does not always say what its op writes. That is so only of small state, which is therefore copied.
-constexpr size_t kMostBytesCopiedAnyway = size_t{1} << 20U;
+constexpr size_t kMaxBytesCopiedAnyway = size_t{1} << 20U;
 
 at::Tensor bytes_from(const char* data, size_t bytes) {
   at::Tensor tensor = at::empty({static_cast<int64_t>(bytes)}, at::kByte);
@@ -89,7 +89,7 @@ class Replay {
     TORCH_CHECK(slot.held && slot.held.nbytes() >= slot.bytes, "a tensor is gone");
     if (slot.host_backup) return bytes_from(tape_.backups_.data() + *slot.host_backup, slot.bytes).storage();
     if (slot.device_backup) return slot.device_backup;
-    if (!slot.is_written() && slot.bytes > kMostBytesCopiedAnyway) return slot.held;
+    if (!slot.is_written() && slot.bytes > kMaxBytesCopiedAnyway) return slot.held;
     c10::Storage copy = flat_tensor(slot.held, at::kByte).clone().storage();
     // What it held is lost. It was finite, and was probably much like what it holds now.
     if (slot.is_written() && c10::isFloatingType(slot.written_type))

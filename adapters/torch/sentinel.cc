@@ -107,7 +107,7 @@ bool end_tape(TapePtr tape, Tensors gradients) {
     raise_alarm(std::move(tape), written);
     return false;
   }
-  if (tape->has_lost_memory()) stand_down("a program that frees the memory under its tensors");
+  if (tape->has_lost_memory()) disable("a program that frees the memory under its tensors");
   if (!tape->is_empty()) {
     rules().rested();
     const std::lock_guard lock(shared->mutex);
@@ -128,7 +128,7 @@ void stop_hiding() {
 bool are_readable(Tensors tensors) {
   bool readable = true;
   for (const at::Tensor& tensor : tensors) {
-    if (tensor.key_set().has(c10::DispatchKey::Python)) stand_down("a tensor subclass, such as DTensor");
+    if (tensor.key_set().has(c10::DispatchKey::Python)) disable("a tensor subclass, such as DTensor");
     readable = readable && !is_wrapped(tensor);
   }
   return readable;
@@ -171,14 +171,14 @@ bool is_bad_scalar(const at::Tensor& tensor) {
   return !are_sound(kWhynanAnyNonFinite, tensor);
 }
 
-// We are a guest: what goes wrong with the tape only ends it.
+// A failure of the tape only ends the tape, and never reaches the program.
 template <class Work>
-void or_stand_down(const Work& work) {
+void or_disable(const Work& work) {
   try {
     work();
   } catch (const std::exception&) {
     const TapePtr torn = take_tape();
-    stand_down("this program, whose ops could not be taped");
+    disable("this program, whose ops could not be taped");
   }
 }
 
@@ -199,7 +199,7 @@ void start(bool on) {
   rest();
 }
 
-void stand_down(const char* why) {
+void disable(const char* why) {
   if (!is_on.exchange(false)) return;
   std::fprintf(stderr, "whynan: --level sentinel cannot replay %s, so every op is watched\n", why);
   wake();
@@ -213,7 +213,7 @@ void wake() {
 void rest() {
   if (!is_on || shared->is_taping) return;
   shared->watched_ops = 0;
-  if (rules().may_rest(0)) start_tape();
+  if (rules().may_skip_checks(0)) start_tape();
 }
 
 void settle() { end_tape(take_tape(), {}); }
@@ -288,7 +288,7 @@ bool after_update(Tensors weights, Tensors state) {
 // It is never repeated. What it sends must have its origins by now, and what it brings is read as it is.
 void before_collective(const Arguments& arguments) {
   if (!shared->is_taping) return;
-  or_stand_down([&] {
+  or_disable([&] {
     look(kWhynanNewInState, inputs_of(arguments, is_read_or_written));
     const std::lock_guard lock(shared->mutex);
     if (shared->tape)
@@ -299,7 +299,7 @@ void before_collective(const Arguments& arguments) {
 Call::Call(const c10::OperatorHandle& op, const Arguments& arguments, ThreadState& thread)
     : op_(op), arguments_(arguments) {
   if (is_on && shared->is_taping) {
-    or_stand_down([&] {
+    or_disable([&] {
       if (start_taping()) taped_.emplace(thread, arguments.is_differentiable_write());
     });
   }
@@ -325,7 +325,7 @@ bool Call::start_taping() {
 
 void Call::finish(Results results) {
   if (watched_) watched_->finish(results);
-  if (is_on) or_stand_down([&] { watched_ ? finish_watching(results) : finish_taping(results); });
+  if (is_on) or_disable([&] { watched_ ? finish_watching(results) : finish_taping(results); });
 }
 
 void Call::finish_taping(Results results) {
@@ -370,14 +370,15 @@ void Call::finish_watching(Results results) {
   const bool starts_pass = watched_->is_differentiable() && shared->follows_backward.exchange(false);
   if (!(starts_pass || ops % kOpsBetweenTries == 0) || running_node() != 0) return;
   if (starts_pass) shared->watched_ops = 0;
-  if ((!starts_pass && ops < kLeastOpsOutsidePasses) || !rules().may_rest(starts_pass ? 0 : ops)) return;
+  if ((!starts_pass && ops < kLeastOpsOutsidePasses) || !rules().may_skip_checks(starts_pass ? 0 : ops))
+    return;
   start_tape();
   if (const std::lock_guard lock(shared->mutex); shared->tape) shared->tape->note_leaves(arguments_);
 }
 
 void Call::fail(const c10::Error& error) {
   if (!watched_) {
-    or_stand_down([&] { look(kWhynanAnyNonFinite, inputs_of(arguments_, is_read_or_written)); });
+    or_disable([&] { look(kWhynanAnyNonFinite, inputs_of(arguments_, is_read_or_written)); });
     if (shared->is_taping) return;
     watched_.emplace(op_, arguments_, taped_->close(current_stack(), running_node()));
   }

@@ -13,7 +13,7 @@ inline std::atomic<bool> is_on = false;
 
 void start(bool on);
 // From now on every op is watched, as at the level `ops`.
-void stand_down(const char* why);
+void disable(const char* why);
 // Replays the tape, whatever the sinks hold.
 void wake();
 

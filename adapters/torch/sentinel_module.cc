@@ -35,8 +35,8 @@ std::vector<at::Tensor> tensors_in(PyObject* object) {
   const auto state = PythonTorchFunctionTLS::get_disabled_state();
   PythonTorchFunctionTLS::set_disabled_state(at::impl::TorchFunctionDisabledState::ALL_DISABLED);
   std::vector<at::Tensor> tensors;
-  constexpr int kMostDepth = 3;
-  gather(object, tensors, kMostDepth);
+  constexpr int kMaxDepth = 3;
+  gather(object, tensors, kMaxDepth);
   PythonTorchFunctionTLS::set_disabled_state(state);
   return tensors;
 }
@@ -83,8 +83,8 @@ PyObject* start_sentinel(Given given) {
   return without_gil([on = given[1] == Py_True] { return sentinel::start(on), true; });
 }
 
-PyObject* stand_down(Given given) {
-  return without_gil([why = PyUnicode_AsUTF8(given[0])] { return sentinel::stand_down(why), true; });
+PyObject* disable(Given given) {
+  return without_gil([why = PyUnicode_AsUTF8(given[0])] { return sentinel::disable(why), true; });
 }
 
 PyObject* after_update(Given given) {
@@ -97,7 +97,7 @@ PyObject* after_update(Given given) {
 
 PyMethodDef* sentinel_methods() {
   static std::array methods{method<start_sentinel>("start_sentinel"),
-                            method<stand_down>("stand_down"),
+                            method<disable>("disable"),
                             method<with_nothing<sentinel::wake>>("wake"),
                             method<with_nothing<sentinel::rest>>("rest"),
                             method<with_nothing<sentinel::settle>>("settle"),

@@ -2,7 +2,7 @@
 
 #include <ATen/core/Tensor.h>
 
-#include "whynan/capture/sentinel_api.h"
+#include "whynan/record/sentinel/sentinel_api.h"
 
 namespace whynan::torch_adapter {
 

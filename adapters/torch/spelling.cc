@@ -117,7 +117,7 @@ class Speller {
 
 }  // namespace
 
-const char* spell_call(void* context) try {
+const char* call_as_python(void* context) try {
   const auto& [op, arguments] = *static_cast<const RerunContext*>(context);
   if (!op.schema().name().starts_with("aten::")) return nullptr;  // it would need the user's library
   thread_local std::string spelling;

@@ -4,7 +4,7 @@
 
 namespace whynan::torch_adapter {
 
-// WhynanCall::spell, for a RerunContext; whynan/capture/exhibit.h gives the form.
-const char* spell_call(void* context);
+// WhynanCall::spell, for a RerunContext; whynan/record/repro/repro_case.h gives the form.
+const char* call_as_python(void* context);
 
 }  // namespace whynan::torch_adapter

@@ -12,7 +12,7 @@ namespace {
 
 // A tensor that is written in place is saved first if it is small, or if the tape has read it and has room.
 constexpr size_t kSmallBytes = size_t{16} << 10U;
-constexpr size_t kMostBackupBytes = size_t{32} << 20U;
+constexpr size_t kMaxBackupBytes = size_t{32} << 20U;
 
 // A backward pass needs its forward pass, so a tape with a graph may grow further.
 struct Limits {
@@ -113,7 +113,7 @@ size_t Tape::save(const void* data, size_t bytes) {
 
 void Tape::back_up(Slot& slot) {
   if (!slot.held || slot.held.nbytes() < slot.bytes || slot.is_written() || slot.has_backup()) return;
-  if ((slot.bytes > kSmallBytes && !slot.was_read) || totals_.backup_bytes + slot.bytes > kMostBackupBytes)
+  if ((slot.bytes > kSmallBytes && !slot.was_read) || totals_.backup_bytes + slot.bytes > kMaxBackupBytes)
     return;
   totals_.backup_bytes += slot.bytes;
   if (slot.held.device().is_cpu()) {

@@ -5,7 +5,7 @@
 
 #include <mutex>
 
-#include "whynan/capture/c_api.h"
+#include "whynan/record/c_api.h"
 
 // Torch's tensors as whynan's operands.
 namespace whynan::torch_adapter {

@@ -90,7 +90,7 @@ void WatchedCall::finish(Results results) {
   gather_outputs(results);
   RerunContext context{op_, arguments_};
   call_.context = &context;
-  call_.spell = is_complete_ ? spell_call : nullptr;
+  call_.to_python = is_complete_ ? call_as_python : nullptr;
   call_.rerun = is_complete_ && arguments_.plan.can_rerun ? rerun_in_float64 : nullptr;
   holds_origins_ = api->after(&call_);
   if (!holds_origins_) return;

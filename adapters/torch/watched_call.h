@@ -6,7 +6,7 @@
 
 #include "arguments.h"
 #include "input_memory.h"
-#include "whynan/capture/c_api.h"
+#include "whynan/record/c_api.h"
 
 namespace whynan::torch_adapter {
 

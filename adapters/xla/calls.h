@@ -4,7 +4,7 @@
 
 #include "ffi.h"
 #include "gradient_steps.h"
-#include "whynan/capture/values.h"
+#include "whynan/record/values.h"
 
 namespace whynan::xla {
 

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <utility>
 
-#include "whynan/capture/values.h"
+#include "whynan/record/values.h"
 
 namespace whynan::xla {
 namespace {

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "whynan/capture/value_table.h"
+#include "whynan/record/value_table.h"
 
 namespace whynan::xla {
 

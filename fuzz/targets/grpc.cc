@@ -2,7 +2,7 @@
 
 #include "fuzz/commands.h"
 #include "fuzz/targets.h"
-#include "whynan/analysis/verdict.h"
+#include "whynan/blame/verdict.h"
 #include "whynan/debug_ops/server/stream.h"
 
 namespace whynan::fuzz {

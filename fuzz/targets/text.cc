@@ -4,13 +4,13 @@
 
 #include "fuzz/commands.h"
 #include "fuzz/targets.h"
-#include "whynan/capture/settings.h"
 #include "whynan/debug_ops/op_spec.h"
 #include "whynan/debug_ops/server/gates.h"
 #include "whynan/formats/tensorflow/graph_def.h"
 #include "whynan/formats/tf_graph/tf_graph.h"
 #include "whynan/health/scan.h"
 #include "whynan/inspect/slice.h"
+#include "whynan/record/settings.h"
 
 namespace whynan::fuzz {
 namespace {

@@ -9,11 +9,11 @@
 #include "bindings.h"
 #include "no_gil.h"
 #include "owned_operand.h"
-#include "whynan/analysis/history.h"
-#include "whynan/analysis/policy.h"
+#include "whynan/analysis/history/history.h"
 #include "whynan/base/error.h"
-#include "whynan/capture/operand_list.h"
-#include "whynan/capture/settings.h"
+#include "whynan/blame/policy.h"
+#include "whynan/record/operand_list.h"
+#include "whynan/record/settings.h"
 #include "whynan/report/html.h"
 #include "whynan/report/json.h"
 #include "whynan/report/terminal.h"
@@ -30,7 +30,7 @@ struct OwnedCall {
   nb::object inputs;
   nb::object outputs = nb::list();
   nb::object rerun = nb::none();
-  nb::object spell = nb::none();
+  nb::object to_python = nb::none();
   std::string spelling;
   std::exception_ptr raised;  // by `spell`: a Ctrl-C, which belongs to the program
 
@@ -44,17 +44,17 @@ struct OwnedCall {
     raw.output_count = raw_outputs.size();
     raw.context = this;
     raw.rerun = rerun.is_none() ? nullptr : call_rerun;
-    raw.spell = spell.is_none() ? nullptr : call_spell;
+    raw.to_python = to_python.is_none() ? nullptr : call_to_python;
     const ReleasedGil release;
     to(&raw);
     if (raised) std::rethrow_exception(std::exchange(raised, nullptr));
   }
 
-  static const char* call_spell(void* context) {
+  static const char* call_to_python(void* context) {
     const nb::gil_scoped_acquire acquire;
     auto& call = *static_cast<OwnedCall*>(context);
     try {
-      call.spelling = nb::cast<std::string>(call.spell());
+      call.spelling = nb::cast<std::string>(call.to_python());
     } catch (const nb::python_error&) {
       call.raised = std::current_exception();
     }
@@ -132,13 +132,13 @@ void bind_operands(nb::module_& module) {
       .def("before", [](OwnedCall& call) { call.send(whynan_api()->before); })
       .def(
           "after",
-          [](OwnedCall& call, nb::list outputs, nb::object rerun, nb::object spell) {
+          [](OwnedCall& call, nb::list outputs, nb::object rerun, nb::object to_python) {
             call.outputs = std::move(outputs);
             call.rerun = std::move(rerun);
-            call.spell = std::move(spell);
+            call.to_python = std::move(to_python);
             call.send(whynan_api()->after);
           },
-          nb::arg("outputs"), nb::arg("rerun").none(), nb::arg("spell").none() = nb::none())
+          nb::arg("outputs"), nb::arg("rerun").none(), nb::arg("to_python").none() = nb::none())
       .def("exchange",
            [](OwnedCall& call, nb::list outputs, const std::string& group, int64_t rank, int64_t peer,
               int64_t tag) {

@@ -8,8 +8,8 @@
 
 #include "bindings.h"
 #include "no_gil.h"
-#include "whynan/analysis/verdict.h"
-#include "whynan/base/inert.h"
+#include "whynan/base/escape_controls.h"
+#include "whynan/blame/verdict.h"
 #include "whynan/debug_ops/grpc_sink.h"
 #include "whynan/debug_ops/server/stream.h"
 #include "whynan/report/json.h"
@@ -68,7 +68,7 @@ class PythonCall final : public GrpcCall {
 Observer observer_for(const nb::callable& tell, bool colour) {
   const auto on_notice = [tell](const std::string& line) {
     const nb::gil_scoped_acquire locked;
-    tell(bytes_of("whynan: " + inert(line) + "\n"), nb::none());
+    tell(bytes_of("whynan: " + escape_controls(line) + "\n"), nb::none());
   };
   const auto on_harm = [tell, colour, news = std::make_shared<News>()](Trace& trace) {
     for (const Report& report : news->in(analyse(trace))) {
@@ -104,7 +104,7 @@ void bind_server(nb::module_& module) {
   nb::class_<Breakpoint>(module, "Breakpoint")
       .def_ro("number", &Breakpoint::number)
       .def_ro("client", &Breakpoint::client)
-      .def_prop_ro("key", [](const Breakpoint& self) { return bytes_of(inert(self.key)); })
+      .def_prop_ro("key", [](const Breakpoint& self) { return bytes_of(escape_controls(self.key)); })
       .def_ro("tensor", &Breakpoint::tensor);
   nb::class_<Server>(module, "Server")
       .def("__init__",
@@ -129,7 +129,7 @@ void bind_server(nb::module_& module) {
            [](const Server& self) {
              nb::dict states;
              for (const auto& [key, state] : unlocked([&] { return self.gates.states(); }))
-               states[bytes_of(inert(key))] = state;
+               states[bytes_of(escape_controls(key))] = state;
              return states;
            })
       .def(

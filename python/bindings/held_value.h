@@ -2,7 +2,7 @@
 
 #include <nanobind/nanobind.h>
 
-#include "whynan/capture/values.h"
+#include "whynan/record/values.h"
 
 namespace whynan::python {
 

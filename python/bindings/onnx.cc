@@ -8,9 +8,9 @@
 
 #include "bindings.h"
 #include "no_gil.h"
-#include "whynan/capture/recorder.h"
 #include "whynan/formats/onnx/one_node.h"
 #include "whynan/formats/onnx/survey.h"
+#include "whynan/record/recorder.h"
 
 namespace whynan::python {
 namespace nb = nanobind;

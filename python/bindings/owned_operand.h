@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "bindings.h"
-#include "whynan/capture/c_api.h"
+#include "whynan/record/c_api.h"
 #include "whynan/tensor/tensor_view.h"
 
 namespace whynan::python {

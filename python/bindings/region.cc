@@ -1,4 +1,4 @@
-#include "whynan/capture/region.h"
+#include "whynan/replay/region.h"
 
 #include <nanobind/stl/vector.h>
 

@@ -2,7 +2,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
-#include "whynan/base/inert.h"
+#include "whynan/base/escape_controls.h"
 #include "whynan/report/terminal.h"
 #include "whynan/tables/export_tables.h"
 
@@ -52,7 +52,7 @@ nb::tuple export_tables(const std::vector<fs::path>& paths, const fs::path& out,
         });
     return nb::make_tuple(0, copy_of(messages.summary), copy_of(messages.warnings));
   } catch (const std::runtime_error& error) {
-    return nb::make_tuple(2, nb::bytes(""), copy_of("whynan: " + inert(error.what()) + "\n"));
+    return nb::make_tuple(2, nb::bytes(""), copy_of("whynan: " + escape_controls(error.what()) + "\n"));
   }
 }
 

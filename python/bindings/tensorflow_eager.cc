@@ -139,7 +139,7 @@ void observe_op(std::string_view name, nb::handle inputs, nb::handle attributes,
 
 // Runs `work`, and keeps all but Ctrl-C from the program.
 template <class Work>
-void as_guest(Work work) {
+void never_throw(Work work) {
   if (thread.pauses > 0 || !Recorder::instance().is_recording()) return;
   ++thread.pauses;
   const std::unique_ptr<int, void (*)(int*)> resume(&thread.pauses, [](int* pauses) { --*pauses; });
@@ -159,7 +159,7 @@ void as_guest(Work work) {
 nb::handle op_callback(nb::handle type, nb::handle inputs, nb::handle attributes, nb::handle outputs,
                        nb::handle, nb::handle graph) {
   if (!graph.is_none()) return outputs;  // for the next callback
-  as_guest([&] {
+  never_throw([&] {
     const char* name = PyBytes_Check(type.ptr()) ? PyBytes_AsString(type.ptr()) : nb::cast<const char*>(type);
     observe_op(name, inputs, attributes, outputs);
   });
@@ -199,7 +199,7 @@ void bind_tensorflow_eager(nb::module_& module) {
   });
   module.def("op_callback", op_callback, "op_type"_a, "inputs"_a, "attrs"_a.none(), "outputs"_a.none(),
              "op_name"_a.none() = nb::none(), "graph"_a.none() = nb::none());
-  module.def("introduce", [](nb::handle tensor) { as_guest([&] { introduce(tensor); }); });
+  module.def("introduce", [](nb::handle tensor) { never_throw([&] { introduce(tensor); }); });
   module.def("value_of", value_of, "tensor"_a.none());
   module.def("stack_here", [] { return stack_here().id; });
   module.def("call_gradient", call_gradient, "gradient"_a, "attributes"_a.none(), "arguments"_a);

@@ -4,7 +4,7 @@
 #include "bindings.h"
 #include "held_value.h"
 #include "no_gil.h"
-#include "whynan/capture/replays.h"
+#include "whynan/replay/replays.h"
 
 namespace whynan::python {
 namespace nb = nanobind;

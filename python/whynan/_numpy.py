@@ -11,7 +11,7 @@ import warnings
 from typing import Any
 
 from whynan._core import Birth, recorder
-from whynan._patches import Patches, as_program, as_whynan, guest
+from whynan._patches import Patches, as_program, as_whynan, never_throw
 from whynan._stacks import Stacks
 
 _KINDS = {"invalid value": Birth.DOMAIN, "divide by zero": Birth.POLE, "overflow": Birth.OVERFLOW}
@@ -35,7 +35,7 @@ _warn = as_program(warnings.warn)
 State = dict[str, Any]  # an action for each of _ERRORS, and the handler as "call"
 
 
-@guest
+@never_throw
 def _record(message: str) -> None:
     problem, _, function = message.partition(" encountered in ")
     function = function.removeprefix("scalar ")

@@ -3,7 +3,7 @@
 Code that the program calls without knowing it is wrapped in `as_whynan`: it is then hidden from debuggers,
 and the program's signal handlers wait until it returns. Where it calls the program's or a framework's code
 for the program, it wraps that in `as_program`, which also takes our frames off the stack and out of
-tracebacks. `Patches` and `guest` do both for you. python/bindings/proxies.cc has the mechanism.
+tracebacks. `Patches` and `never_throw` do both for you. python/bindings/proxies.cc has the mechanism.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import Any
 from whynan import _core
 from whynan._core import as_program, as_whynan, recorder
 
-__all__ = ["Patches", "as_program", "as_whynan", "guest", "is_interruption"]
+__all__ = ["Patches", "as_program", "as_whynan", "is_interruption", "never_throw"]
 
 
 class Patches(contextlib.ExitStack):
@@ -45,7 +45,7 @@ class Patches(contextlib.ExitStack):
 
     def precede(self, owner: Any, name: str, hook: Callable[..., None]) -> None:
         """Calls `hook` with the arguments of each call of `owner.name`, before it."""
-        safe_hook = guest(hook)
+        safe_hook = never_throw(hook)
 
         def make(original: Any) -> Any:
             def preceded(*args: Any, **kwargs: Any) -> Any:
@@ -58,7 +58,7 @@ class Patches(contextlib.ExitStack):
 
     def follow(self, owner: Any, name: str, hook: Callable[[Any], None]) -> None:
         """Calls `hook` with the result of each call of `owner.name`."""
-        safe_hook = guest(hook)
+        safe_hook = never_throw(hook)
 
         def make(original: Any) -> Any:
             def followed(*args: Any, **kwargs: Any) -> Any:
@@ -99,7 +99,7 @@ def is_interruption(error: BaseException) -> bool:
     return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] != "RAISE_VARARGS"
 
 
-def guest(hook: Callable[..., object]) -> Callable[..., None]:
+def never_throw(hook: Callable[..., object]) -> Callable[..., None]:
     """A failure in `hook` is reported as a blind spot, and never reaches the program."""
 
     def guarded(*args: Any, **kwargs: Any) -> None:

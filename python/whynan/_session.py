@@ -13,7 +13,7 @@ from pathlib import Path
 from whynan import _core, _numpy, _signals
 from whynan._core import recorder
 from whynan._imports import hide_finder, when_imported
-from whynan._patches import Patches, as_whynan, guest, is_interruption
+from whynan._patches import Patches, as_whynan, is_interruption, never_throw
 from whynan._stacks import is_library, outside_frames
 
 # Each framework's module, its name, and the package here that attaches to it.
@@ -81,7 +81,7 @@ class Session:
             raise StoppedOnFault(1)
 
     def on_import(self, module: str, attach: Callable[[], None]) -> None:
-        when_imported(module, guest(lambda: attach() if current is self else None))
+        when_imported(module, never_throw(lambda: attach() if current is self else None))
 
     def _attach_numpy(self) -> None:
         _numpy.attach(self.patches)

@@ -17,7 +17,7 @@ from whynan._source import Position, SourceFacts, facts_of
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _WRAPPERS = tuple(f"{os.sep}src{os.sep}{part}" for part in ("backend/", "ops/", "utils/traceback_utils.py"))
-_MOST_FRAMES = 48
+_MAX_FRAMES = 48
 _LONGEST_LINE = 400
 
 
@@ -115,9 +115,9 @@ def define_stack(
     """`lines` are innermost first. Each call defines a new stack."""
     shown = [line for line in lines if not line.file.startswith(_PACKAGE)]
     own = [line for line in shown if not is_library(line.file)]
-    if len(shown) > _MOST_FRAMES:
-        half = _MOST_FRAMES // 2
-        shown = (shown[:half] + [line for line in shown[half:] if not is_library(line.file)])[:_MOST_FRAMES]
+    if len(shown) > _MAX_FRAMES:
+        half = _MAX_FRAMES // 2
+        shown = (shown[:half] + [line for line in shown[half:] if not is_library(line.file)])[:_MAX_FRAMES]
     positions = [Position(line.file, line.number) for line in [*shown[:1], *own]]
     source = facts_of(positions[0], positions[1:]) if shown else SourceFacts()
     described = [

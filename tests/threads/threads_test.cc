@@ -7,10 +7,10 @@
 #include <cmath>
 #include <thread>
 
-#include "whynan/analysis/diff.h"
-#include "whynan/analysis/verdict.h"
+#include "whynan/analysis/diff/diff.h"
 #include "whynan/base/file.h"
-#include "whynan/capture/values.h"
+#include "whynan/blame/verdict.h"
+#include "whynan/record/values.h"
 #include "whynan/scan/compare.h"
 #include "whynan/scan/scan.h"
 

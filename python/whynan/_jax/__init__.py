@@ -11,7 +11,7 @@ from whynan._jax.calls import Calls
 from whynan._jax.marks import unmarked
 from whynan._jax.replay import ENTERED
 from whynan._jax.training import Training
-from whynan._patches import guest
+from whynan._patches import never_throw
 
 if TYPE_CHECKING:
     from whynan._session import Session
@@ -33,8 +33,8 @@ def attach(session: Session) -> None:
     internals.keep_stages_plain(patches, unmarked)
     internals.hide_quiet_events(patches)
     session.on_import(internals.SERIALIZER, lambda: internals.note_loaded_executables(session.patches))
-    internals.on_call(patches, xla_calls.ended_well, guest(calls.after_call))
+    internals.on_call(patches, xla_calls.ended_well, never_throw(calls.after_call))
     internals.on_gradient(patches, boundary.around_gradient)
     internals.on_read(patches, boundary.escape)
     internals.on_arrival(patches, boundary.arrive)
-    session.settle_hooks += guest(calls.finish), guest(training.finish)
+    session.settle_hooks += never_throw(calls.finish), never_throw(training.finish)

@@ -18,7 +18,7 @@ from whynan._jax.jaxprs import LOSS, WEIGHTS, is_float
 from whynan._jax.ops import op_for
 from whynan._jax.slots import Slot, held_slot, kept
 from whynan._jax.training import Training
-from whynan._patches import as_program, as_whynan, guest
+from whynan._patches import as_program, as_whynan, never_throw
 from whynan._stacks import is_library, outside_frames
 from whynan._values import value_of
 
@@ -75,18 +75,18 @@ class Boundary:
         leaves = [leaf for leaf in jax.tree_util.tree_leaves(weights) if isinstance(leaf, jax.Array)]
         site = self._site(leaves)
         if internals.is_staging():
-            guest(_mark)(WEIGHTS, site, leaves)
+            never_throw(_mark)(WEIGHTS, site, leaves)
             results = forward()
-            guest(_mark)(LOSS, site, results[0])
+            never_throw(_mark)(LOSS, site, results[0])
             return results
-        guest(self._begin)(site, leaves)
+        never_throw(self._begin)(site, leaves)
         loss, backward, *rest = forward()
-        guest(self._judge_loss)(loss)
+        never_throw(self._judge_loss)(loss)
 
         @as_whynan
         def followed(cotangent: Any) -> Any:
             gradients = as_program(backward)(cotangent)
-            guest(self._end)(site, gradients)
+            never_throw(self._end)(site, gradients)
             return gradients
 
         return loss, followed, *rest

@@ -38,7 +38,7 @@ _SELF_TESTING = tuple(
 )
 _REDUCTIONS = os.path.join(FOLDER, "_src", "numpy", "reductions.py")
 _OPTIMIZERS = "/optax/", "/optimizers/", "/example_libraries/optimizers.py"
-_MOST_CALL_SITES = 256
+_MAX_CALL_SITES = 256
 
 
 class Context:
@@ -109,7 +109,7 @@ def live_context(known: dict[object, Context]) -> Context:
     source = current_source()
     lines = _lines_of(source) if source.traceback else tuple(map(line_of, outside_frames()))
     key = lines, scopes_of(source)
-    if len(known) >= _MOST_CALL_SITES:
+    if len(known) >= _MAX_CALL_SITES:
         known.clear()
     return known.get(key) or known.setdefault(key, Context(*key))
 

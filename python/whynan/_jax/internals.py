@@ -16,7 +16,7 @@ from types import CodeType
 from typing import Any
 
 from whynan import _core
-from whynan._patches import Patches, as_program, as_whynan, guest, is_interruption
+from whynan._patches import Patches, as_program, as_whynan, is_interruption, never_throw
 
 
 def _private(module: str, names: str) -> Any:
@@ -457,7 +457,7 @@ def on_read(patches: Patches, hook: Callable[[Any], None]) -> None:
     """`hook` gets each array whose values are about to be read, while any value has an origin."""
     original = vars(Array)["_value"]
     holds_origins = _core.values.holds_origins
-    safe_hook = guest(hook)
+    safe_hook = never_throw(hook)
     get_value = as_program(original.fget)
 
     @as_whynan
@@ -474,7 +474,7 @@ def on_read(patches: Patches, hook: Callable[[Any], None]) -> None:
 
 def on_arrival(patches: Patches, hook: Callable[[Any, Any], None]) -> None:
     """`hook` gets the data that the program turns into arrays, and those arrays."""
-    safe_hook = guest(hook)
+    safe_hook = never_throw(hook)
 
     def make(original: Any) -> Any:
         def convert(*args: Any, **options: Any) -> Any:

@@ -27,7 +27,7 @@ _OPS_BEFORE_COMPILING = 2000
 # After so many, an iteration that is non-finite in the same way as an earlier one takes that one's origins.
 _OPS_BEFORE_SKIPPING = 20000
 # Rounding may keep a replay from ever meeting a tolerance that the compiled loop met.
-_MOST_ITERATIONS = 1 << 18
+_MAX_ITERATIONS = 1 << 18
 
 
 class CannotReplay(Exception):
@@ -141,7 +141,7 @@ def while_loop(replay: Replay, eqn: Any, operands: list[Slot], context: Context,
     first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     test, body = _body(replay, params["cond_jaxpr"]), _body(replay, params["body_jaxpr"])
     carry = operands[second:]
-    for index in range(_MOST_ITERATIONS):
+    for index in range(_MAX_ITERATIONS):
         goes_on = test.run(replay, operands[:first] + carry, context, (*at, index))[0].array
         if not goes_on.any():
             return carry

@@ -18,7 +18,7 @@ from whynan._jax.slots import Slot
 _steps = xla_calls.steps
 # A smaller factor of the loss is a weight of the model's, and no loss scale.
 _LEAST_FIRST_SCALE = 128
-_MOST_HALVINGS = 32
+_MAX_HALVINGS = 32
 
 
 @dataclass
@@ -157,7 +157,7 @@ class Training:
         if step.scale:
             return step.scale >= _LEAST_FIRST_SCALE or self._has_scaler
         # An eager product is not replayed while it is finite, so there the scale is never seen.
-        return step.overflowed_half and not step.losses and self._skips < _MOST_HALVINGS
+        return step.overflowed_half and not step.losses and self._skips < _MAX_HALVINGS
 
     def _close(self, is_skipped: bool, is_applied: bool) -> bool:
         """Judges the step, and says whether it counts as one."""

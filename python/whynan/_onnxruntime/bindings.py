@@ -13,7 +13,7 @@ import numpy as np
 import onnxruntime as ort  # type: ignore[import-untyped]
 
 from whynan._onnxruntime.slots import UnreadableError, on_host
-from whynan._patches import Patches, guest
+from whynan._patches import Patches, never_throw
 
 # By TensorProto.DataType, which a program may give in place of a NumPy type.
 _DTYPES = {1: "f4", 2: "u1", 3: "i1", 4: "u2", 5: "i2", 6: "i4", 7: "i8", 9: "?", 10: "f2", 11: "f8"}
@@ -124,7 +124,7 @@ def note_bindings(patches: Patches) -> None:
 
             return bind
 
-        safe_hook = guest(hook)
+        safe_hook = never_throw(hook)
         return make
 
     patches.replace(ort.IOBinding, "__init__", following(create))

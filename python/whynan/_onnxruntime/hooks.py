@@ -18,7 +18,7 @@ from whynan._onnxruntime import runs
 from whynan._onnxruntime.kernels import OwnSession
 from whynan._onnxruntime.model import Extras, Model
 from whynan._onnxruntime.watch import Watch
-from whynan._patches import guest, is_interruption
+from whynan._patches import is_interruption, never_throw
 from whynan._session import Session
 
 _CREATE = "_create_inference_session"
@@ -84,7 +84,7 @@ def _creating(original: Any) -> Any:
         else:
             probes = [name for name in probes if name not in added]
             initialise()
-        guest(_start_watch)(session, model, probes)
+        never_throw(_start_watch)(session, model, probes)
 
     return create
 

@@ -18,7 +18,7 @@ Iteration = tuple[int, ...]
 Inputs = Sequence[Slot | None]  # None for an omitted one
 
 # Other rounding or other random numbers may keep a loop going that ended in the real run.
-_MOST_SECONDS_IN_LOOPS = 60
+_MAX_SECONDS_IN_LOOPS = 60
 
 
 class Observer(Protocol):
@@ -39,7 +39,7 @@ class Interpreter:
         self._program = model.program()
         self._kernels = kernels
         self._observer = observer
-        self._deadline = time.monotonic() + _MOST_SECONDS_IN_LOOPS
+        self._deadline = time.monotonic() + _MAX_SECONDS_IN_LOOPS
         self.scopes: list[dict[str, Slot]] = []  # after a failure, they hold what was live then
         self.node = ""  # the one that is running
 

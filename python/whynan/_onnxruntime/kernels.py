@@ -14,7 +14,7 @@ from whynan._onnxruntime.model import Model
 from whynan._onnxruntime.slots import NUMPY_TYPES, Slot
 
 _FATAL_ONLY = 4
-_MOST_KERNELS = 2048
+_MAX_KERNELS = 2048
 
 
 class OwnSession(ort.InferenceSession):  # type: ignore[misc]
@@ -61,7 +61,7 @@ class Kernels:
             inputs = [*inputs[:2], None]  # in training mode, it would draw from the program's generator
         model = program.one_node_model(step, [slot.type if slot else "" for slot in inputs])
         if model not in self._kernels:
-            if len(self._kernels) == _MOST_KERNELS:
+            if len(self._kernels) == _MAX_KERNELS:
                 self._kernels.clear()
             try:
                 self._kernels[model] = Kernel(model, self._model.extras.libraries)

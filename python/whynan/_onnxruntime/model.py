@@ -12,7 +12,7 @@ from typing import Any
 from whynan import _core
 
 _LARGEST_COPY = 4 << 20
-_MOST_OPEN_FILES = 8
+_MAX_OPEN_FILES = 8
 
 
 class HeldFile:
@@ -83,7 +83,7 @@ class Model:
             path = os.path.join(self._folder, name)
             if os.path.isfile(path):  # or else the SessionOptions supply it
                 self.size += os.path.getsize(path)
-                if len(self._data) < _MOST_OPEN_FILES:
+                if len(self._data) < _MAX_OPEN_FILES:
                     self._data[name] = HeldFile(path)
 
     def content(self) -> bytes | mmap.mmap:

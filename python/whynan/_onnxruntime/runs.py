@@ -15,7 +15,7 @@ from whynan._onnxruntime.bindings import bound_to, note_bindings, probing
 from whynan._onnxruntime.kernels import OwnSession
 from whynan._onnxruntime.tracer import current_lines
 from whynan._onnxruntime.watch import Feeds, Watch
-from whynan._patches import as_program, as_whynan, guest
+from whynan._patches import as_program, as_whynan, never_throw
 from whynan._session import Session
 
 _NODE_FAILED = "Non-zero status code"
@@ -51,14 +51,14 @@ class _Runs:
         if isinstance(session, OwnSession) or getattr(session, "_sess", None) is None:
             return None
         if watch_on(session) is None:
-            guest(self._watch_for_older)(session)
+            never_throw(self._watch_for_older)(session)
         watch = watch_on(session)
         if watch and watch.recording is not self._recording:
             watch.begin(self._recording)
         return watch
 
     def _judge(self, watch: Watch, feeds: Feeds, names: Sequence[str], outputs: Any, probed: Any) -> None:
-        guest(watch.judge)(feeds, names, outputs, probed)
+        never_throw(watch.judge)(feeds, names, outputs, probed)
         self._recording.stop_if_faulty()
 
     def fetching(self, original: Any) -> Any:
@@ -83,7 +83,7 @@ class _Runs:
                 outputs = original(session, fetches, input_feed, run_options)
             except Exception as error:
                 if _NODE_FAILED in str(error):
-                    guest(watch.failed)(_given(input_feed), _names_of(session, output_names))
+                    never_throw(watch.failed)(_given(input_feed), _names_of(session, output_names))
                 raise
             if watch.is_plain and run_passes(outputs, watch.nodes):
                 return outputs[: len(output_names)] if watch.probes else outputs
@@ -120,7 +120,7 @@ class _Runs:
             @as_whynan
             def finished(outputs: Any, data: Any, error: str) -> Any:
                 if not error:
-                    guest(watch.judge)(
+                    never_throw(watch.judge)(
                         lambda: feeds, names, outputs[: len(names)], outputs[len(names) :], lines
                     )
                 return as_program(callback)(outputs[: len(names)], data, error)

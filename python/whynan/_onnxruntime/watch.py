@@ -21,7 +21,7 @@ Feeds = Callable[[], Mapping[str, Any]]  # they are gathered only for a replay
 
 # Above this, a replay costs too much for the small chance of harm inside a fused kernel.
 _LARGEST_SMALL_MODEL = 4 << 20
-_MOST_REPLAYED_FAILURES = 4
+_MAX_REPLAYED_FAILURES = 4
 
 
 class Watch:
@@ -95,7 +95,7 @@ class Watch:
     def failed(self, feeds: Feeds, names: Sequence[str]) -> None:
         """A node has refused its input, which may be an index that was cast from NaN."""
         self._failures += 1
-        if self._model and self._failures <= _MOST_REPLAYED_FAILURES:
+        if self._model and self._failures <= _MAX_REPLAYED_FAILURES:
             lines = current_lines()
             with np.errstate(all="ignore"):
                 self._replay(self._read(feeds, lines), names, Tracer(lines))

@@ -12,7 +12,7 @@ import tensorflow as tf
 from whynan import _core
 from whynan._core import Place, Sink, define_op, recorder, values
 from whynan._core import tensorflow as native
-from whynan._patches import as_program, as_whynan, guest
+from whynan._patches import as_program, as_whynan, never_throw
 from whynan._stacks import outside_frames
 from whynan._tensorflow import frames, private
 from whynan._tensorflow.compiled import read_variable, values_of
@@ -35,7 +35,7 @@ def _load_plugin() -> None:
         return _graphs.describe(nodes) if _graphs else None
 
     native.load_api(private.LIBRARY)
-    native.register_probe(describe, guest(lambda *call: _graphs.replay(*call) if _graphs else None))
+    native.register_probe(describe, never_throw(lambda *call: _graphs.replay(*call) if _graphs else None))
     if not private.has_other_plugins():
         private.load_plugin(_core.__file__)
 
@@ -62,7 +62,7 @@ def attach(session: Session) -> None:
 
 
 def _clean_run_metadata(session: Session) -> None:
-    @guest
+    @never_throw
     def clean(metadata: Any) -> None:
         if metadata is not None:
             remove_probes(metadata)
@@ -125,7 +125,7 @@ def _backward_pass() -> Iterator[bool]:
 
 
 def _watch_gradients(session: Session, tracing: Tracing) -> None:
-    @guest
+    @never_throw
     def note_losses(targets: Any) -> None:
         for target in tf.nest.flatten(targets):
             if tf.is_symbolic_tensor(target):
@@ -183,7 +183,7 @@ def _watch_gradients(session: Session, tracing: Tracing) -> None:
 
 
 def _watch_escapes(session: Session) -> None:
-    @guest
+    @never_throw
     def judge(tensor: Any) -> None:
         if native.count_pauses(0) == 0 and frames.is_asked_by_program():
             values.judge(Sink.ESCAPE, native.stack_here(), "numpy", values_of([tensor]))

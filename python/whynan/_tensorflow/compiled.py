@@ -21,7 +21,7 @@ from whynan._tensorflow.nodes import callee
 from whynan._tensorflow.tracing import Tracing
 
 _CALL = define_op("call", False)
-_MOST_OPS_TO_SPOT_CHECK = 500
+_MAX_OPS_TO_SPOT_CHECK = 500
 _SECONDS_FOR_SPOT_CHECKS = 0.25
 
 
@@ -66,7 +66,7 @@ class Compiled:
         # Where the replay is sure to compute what the call did, it may also look for harm that stays inside.
         self._takes_spot_checks = (
             self.can_replay
-            and len(ops) <= _MOST_OPS_TO_SPOT_CHECK
+            and len(ops) <= _MAX_OPS_TO_SPOT_CHECK
             and not (self._draws or writes)
             and not any(output.dtype == tf.float16 for op in ops for output in op.outputs)
         )

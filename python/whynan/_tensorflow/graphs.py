@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from whynan._core import Sink, Value, recorder, values
 from whynan._core import tensorflow as native
-from whynan._patches import guest
+from whynan._patches import never_throw
 from whynan._stacks import Line, outside_frames
 from whynan._tensorflow import private
 from whynan._tensorflow.compiled import Compiled
@@ -96,7 +96,7 @@ class Graphs:
 
         return call_flat
 
-    @guest
+    @never_throw
     def _before_unprobed_call(self, function: Any, arguments: Sequence[Any], before: dict[int, Any]) -> None:
         graph = function.graph
         if graph not in self._watched and (private.must_compile(function) or not private.runs_plugin()):
@@ -104,7 +104,7 @@ class Graphs:
         if isinstance(compiled := self._watched.get(graph), Compiled):
             before.update(compiled.read_variables(arguments))
 
-    @guest
+    @never_throw
     def _after_unprobed_call(
         self, graph: Any, arguments: Sequence[Any], before: dict[int, Any], results: Sequence[Any]
     ) -> None:
@@ -135,14 +135,14 @@ class Graphs:
 
         return run_session
 
-    @guest
+    @never_throw
     def _before_session(self, feeds: dict[Any, Any]) -> None:
         recorder.update_over()
         for fed in _array_values(feeds.values()):
             if not fed.is_finite():
                 values.introduce(native.stack_here(), fed)
 
-    @guest
+    @never_throw
     def _after_session(self, session: Any, run: _Run, results: Sequence[Any]) -> None:
         if run.is_described:
             self._probed_sessions.setdefault(session, []).extend(run.compiled)

@@ -55,7 +55,7 @@ def _watch_compiler(session: Session, capture: Capture, sinks: Sinks) -> None:
 
         Compiler(capture, sinks.after_step).install(session.patches)
         compiling = torch._dynamo.convert_frame, "trace_frame"
-        session.patches.precede(*compiling, lambda *_, **__: sinks.stand_down("torch.compile"))
+        session.patches.precede(*compiling, lambda *_, **__: sinks.disable("torch.compile"))
     except Exception as error:
         what = f"torch.compile, which whynan cannot hook ({type(error).__name__}: {error!s:.200})"
         # Every optimizer imports Dynamo, so this counts only once something is compiled.

@@ -15,10 +15,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from whynan import _core
 from whynan._core import recorder
-from whynan._patches import as_program, as_whynan, guest
+from whynan._patches import as_program, as_whynan, never_throw
 from whynan._torch import schema
 from whynan._torch.capture import device_of, is_readable, operand_of, stacks
-from whynan._torch.spelling import spell
+from whynan._torch.spelling import to_python
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
@@ -74,7 +74,7 @@ class PythonCapture:
             return as_program(func)(*args, **kwargs)
         arguments = _bind(func, plan, args, kwargs)
         if schema.GROUP in plan.roles:
-            guest(self._announce_collective)(plan, arguments)
+            never_throw(self._announce_collective)(plan, arguments)
             return as_program(func)(*args, **kwargs)
         inputs = [operand for _, role, given in arguments for operand in self._operands(plan, given, role)]
         call = _core.Call(plan.op, stacks.current(), [i for i in inputs if i], *self._nodes())
@@ -98,7 +98,7 @@ class PythonCapture:
         call.after(
             [output for output in written if output],
             partial(_rerun, func, arguments) if is_complete and plan.can_rerun else None,
-            partial(spell, func, arguments) if is_complete else None,
+            partial(to_python, func, arguments) if is_complete else None,
         )
         return result
 
@@ -206,7 +206,7 @@ def _keys_to_take_apart(func: Any, tensors: list[torch.Tensor]) -> torch._C.Disp
     return None if has_own else _CUDA
 
 
-@guest
+@never_throw
 def _count_unreadable(tensor: torch.Tensor) -> None:
     if tensor.is_meta:
         recorder.unwatched("meta tensors", False)

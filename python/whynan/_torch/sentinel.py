@@ -10,7 +10,7 @@ import torch
 from torch import optim
 
 from whynan._core import Sink, recorder
-from whynan._patches import guest
+from whynan._patches import never_throw
 from whynan._torch.capture import Capture
 from whynan._torch.sinks import Sinks
 
@@ -36,16 +36,14 @@ class SentinelSinks(Sinks):
 
     def install(self) -> None:
         patches = self._session.patches
-        self._session.settle_hooks.append(guest(self._settle))
+        self._session.settle_hooks.append(never_throw(self._settle))
         super().install()
-        patches.precede(
-            torch.cuda.CUDAGraph, "capture_begin", lambda *_, **__: self.stand_down("CUDA graphs")
-        )
+        patches.precede(torch.cuda.CUDAGraph, "capture_begin", lambda *_, **__: self.disable("CUDA graphs"))
         self._adapter.start_sentinel(torch.Tensor, True)
         patches.callback(self._adapter.start_sentinel, torch.Tensor, False)
 
-    def stand_down(self, why: str) -> None:
-        self._adapter.stand_down(why)
+    def disable(self, why: str) -> None:
+        self._adapter.disable(why)
 
     def _may_be_bad(self, tensor: torch.Tensor) -> bool:
         return not self._adapter.check(tensor) or super()._may_be_bad(tensor)
@@ -60,9 +58,9 @@ class SentinelSinks(Sinks):
             self._session.stop_if_faulty()
 
     def _watched_backward(self, original: Any) -> Any:
-        before = guest(self._before_backward)
+        before = never_throw(self._before_backward)
 
-        @guest
+        @never_throw
         def after(gradients: Any, retains_graph: bool, creates_graph: bool) -> None:
             if torch._C._current_graph_task_id() == -1:
                 # Without an optimizer, nothing else would end the tape before the update.

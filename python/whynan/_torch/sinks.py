@@ -12,7 +12,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from whynan._core import Held, Sink, recorder
-from whynan._patches import as_program, as_whynan, guest
+from whynan._patches import as_program, as_whynan, never_throw
 from whynan._torch.capture import Capture, device_of, frames, is_readable, operand_of, plain_parts, stacks
 
 if TYPE_CHECKING:
@@ -39,17 +39,17 @@ class Sinks:
         patches.precede(
             torch.optim.Optimizer, "add_param_group", lambda *_, **__: recorder.expect_optimizer()
         )
-        patches.callback(register_optimizer_step_pre_hook(guest(self._before_step)).remove)
-        patches.callback(register_optimizer_step_post_hook(guest(self.after_step)).remove)
+        patches.callback(register_optimizer_step_pre_hook(never_throw(self._before_step)).remove)
+        patches.callback(register_optimizer_step_post_hook(never_throw(self.after_step)).remove)
         patches.precede(torch.amp.GradScaler, "scale", self._note_scaler)
         patches.replace(torch.amp.GradScaler, "step", self._scaled_step)
         for method, op in {"tolist": "tolist", "numpy": "numpy", "__reduce_ex__": "save"}.items():
             patches.precede(torch.Tensor, method, lambda tensor, *_, op=op, **__: self._escape(op, tensor))
         patches.replace(torch.Tensor, "__repr__", self._unwatched_repr)
         self._watch_handoffs()
-        self._session.settle_hooks.append(guest(self._judge_modules))
+        self._session.settle_hooks.append(never_throw(self._judge_modules))
 
-    def stand_down(self, why: str) -> None:
+    def disable(self, why: str) -> None:
         """From now on every op has to be watched, as it is here anyway."""
 
     def _may_be_bad(self, tensor: torch.Tensor) -> bool:
@@ -79,7 +79,7 @@ class Sinks:
             self._session.stop_if_faulty()
 
     def _unwatched_repr(self, original: Any) -> Any:
-        escape = guest(self._escape)
+        escape = never_throw(self._escape)
 
         # Formatting tests the values for NaN, which would pass for the program's own test.
         def text(tensor: torch.Tensor, **options: Any) -> Any:
@@ -92,7 +92,7 @@ class Sinks:
     def _watch_handoffs(self) -> None:
         reduce: Callable[[torch.Tensor], Any] = torch.multiprocessing.reductions.reduce_tensor
 
-        @guest
+        @never_throw
         def judge(tensor: torch.Tensor) -> None:
             if self._may_be_bad(tensor):
                 self._judge(Sink.HANDOFF, "send", [("", tensor)])
@@ -109,7 +109,7 @@ class Sinks:
         self._session.patches.callback(ForkingPickler.register, torch.Tensor, reduce)
 
     def _watched_backward(self, original: Any) -> Any:
-        before = guest(self._before_backward)
+        before = never_throw(self._before_backward)
 
         def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:
             before(roots)
@@ -175,7 +175,7 @@ class Sinks:
             recorder.scaler_found(recorder.step(), scaler._init_scale)
 
     def _scaled_step(self, original: Any) -> Any:
-        @guest
+        @never_throw
         def note_skip(scaler: Any, optimizer: torch.optim.Optimizer, step: int, updates: int) -> None:
             tensors = scaler._scale, *scaler._found_inf_per_device(optimizer).values()
             recorder.scaler_stepped(
@@ -187,12 +187,12 @@ class Sinks:
                 self._count_step(optimizer)
             self._session.stop_if_faulty()
 
-        judge_gradients = guest(self._judge_gradients)
+        judge_gradients = never_throw(self._judge_gradients)
 
         def step(scaler: Any, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
             if not scaler.is_enabled() or torch.compiler.is_dynamo_compiling():
                 return original(scaler, optimizer, *args, **kwargs)
-            guest(self._note_scaler)(scaler)  # if `scale` was compiled
+            never_throw(self._note_scaler)(scaler)  # if `scale` was compiled
             judge_gradients(optimizer)
             before = recorder.step(), self._updates
             result = original(scaler, optimizer, *args, **kwargs)

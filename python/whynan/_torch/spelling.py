@@ -10,7 +10,7 @@ import torch
 from whynan._torch import schema
 
 
-def spell(func: Any, arguments: list[tuple[Any, str, Any]]) -> str:
+def to_python(func: Any, arguments: list[tuple[Any, str, Any]]) -> str:
     """A line with the names of the tensors, and then the call. Empty if there is no spelling."""
     names: list[str] = []
 

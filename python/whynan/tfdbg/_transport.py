@@ -18,7 +18,7 @@ except ImportError as error:
     raise ImportError("gRPC needs the grpcio package: pip install 'whynan[grpc]'") from error
 
 _SERVICE = "tensorflow.EventListener"
-_MOST_CALLS = 128
+_MAX_CALLS = 128
 _LARGEST_MESSAGE = 64 << 20
 _SERVER_OPTIONS = {
     "grpc.max_receive_message_length": _LARGEST_MESSAGE,
@@ -128,12 +128,12 @@ class Listener:
             "SendTracebacks": unary(functools.partial(_send_code, server.add_traceback)),
             "SendSourceFiles": unary(functools.partial(_send_code, server.add_source_files)),
         }
-        self._threads = ThreadPoolExecutor(_MOST_CALLS, "whynan-serve")
+        self._threads = ThreadPoolExecutor(_MAX_CALLS, "whynan-serve")
         self._grpc = grpc.server(
             self._threads,
             [grpc.method_handlers_generic_handler(_SERVICE, methods)],
             options=list(_SERVER_OPTIONS.items()),
-            maximum_concurrent_rpcs=_MOST_CALLS,
+            maximum_concurrent_rpcs=_MAX_CALLS,
         )
         host = f"[{host}]" if ":" in host and not host.startswith("[") else host
         try:

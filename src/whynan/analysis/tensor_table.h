@@ -1,6 +1,6 @@
 #pragma once
 
-#include "whynan/analysis/report.h"
+#include "whynan/blame/report.h"
 
 namespace whynan {
 

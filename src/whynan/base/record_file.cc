@@ -18,10 +18,10 @@ void RecordFile::stop(std::string_view reason, bool torn) {
 }
 
 std::optional<std::string_view> RecordFile::next_payload() {
-  constexpr size_t kMostResident = size_t{32} << 20U;
+  constexpr size_t kMaxResident = size_t{32} << 20U;
   if (damage_) return std::nullopt;
   const std::optional<std::string_view> payload = frames_.next();
-  if (frames_.offset() - released_ > kMostResident) file_->release_before(released_ = frames_.offset());
+  if (frames_.offset() - released_ > kMaxResident) file_->release_before(released_ = frames_.offset());
   if (frames_.damage() == FrameReader::Damage::kTorn) stop("the last record is torn", true);
   if (frames_.damage() == FrameReader::Damage::kBadChecksum) stop("bad checksum");
   return payload;

@@ -12,10 +12,10 @@ namespace whynan {
 // The lines of a source file as it is now, if those that a trace recorded are still there; else none.
 inline std::vector<std::string> unchanged_source(const std::string& path,
                                                  const std::map<int64_t, std::string>& recorded) {
-  constexpr uintmax_t kMostBytes = 8 << 20;
+  constexpr uintmax_t kMaxBytes = 8 << 20;
   std::error_code error;
   // A trace may come from anyone, so it cannot ask for a file without showing that it knows a line of it.
-  if (recorded.empty() || !path.ends_with(".py") || std::filesystem::file_size(path, error) > kMostBytes)
+  if (recorded.empty() || !path.ends_with(".py") || std::filesystem::file_size(path, error) > kMaxBytes)
     return {};
   std::vector<std::string> lines;
   std::ifstream file(path);

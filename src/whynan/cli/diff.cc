@@ -4,7 +4,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "whynan/analysis/diff.h"
+#include "whynan/analysis/diff/diff.h"
 #include "whynan/base/error.h"
 #include "whynan/cli/commands.h"
 #include "whynan/formats/import/import.h"

@@ -1,7 +1,7 @@
 #include <CLI/CLI.hpp>
 
-#include "whynan/analysis/precision.h"
-#include "whynan/analysis/verdict.h"
+#include "whynan/analysis/precision/precision.h"
+#include "whynan/blame/verdict.h"
 #include "whynan/cli/commands.h"
 #include "whynan/formats/import/import.h"
 #include "whynan/trace/run_folder.h"

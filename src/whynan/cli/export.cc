@@ -4,9 +4,9 @@
 
 #include <CLI/CLI.hpp>
 
-#include "whynan/analysis/phrases.h"
 #include "whynan/base/error.h"
-#include "whynan/base/inert.h"
+#include "whynan/base/escape_controls.h"
+#include "whynan/blame/phrases.h"
 #include "whynan/cli/child.h"
 #include "whynan/cli/commands.h"
 #include "whynan/formats/import/import.h"
@@ -39,11 +39,11 @@ int export_trace(const ExportOptions& options) {
   Trace trace = open_trace(options.paths[0]);
   const int64_t ops =
       (options.format == "tfdbg2" ? export_tfdbg2 : export_tensorboard)(trace, output.draft());
-  for (const Gap& gap : trace.damage) fmt::print(stderr, "whynan: left out: {}\n", inert(gap.what));
+  for (const Gap& gap : trace.damage) fmt::print(stderr, "whynan: left out: {}\n", escape_controls(gap.what));
   if (ops == 0) throw Error(fmt::format("{}: holds no ops to export", trace.folder.string()));
   output.publish();
   fmt::print("whynan: exported {}; see them with: tensorboard --logdir {}\n", counted(ops, "op"),
-             inert(for_shell(options.out)));
+             escape_controls(for_shell(options.out)));
   return 0;
 }
 

@@ -6,7 +6,7 @@
 #include <iostream>
 
 #include "whynan/base/error.h"
-#include "whynan/base/inert.h"
+#include "whynan/base/escape_controls.h"
 #include "whynan/cli/commands.h"
 #include "whynan/inspect/interpreter.h"
 #include "whynan/report/terminal.h"
@@ -58,16 +58,16 @@ class Inspector {
     if (std::fflush(stdout) != 0)
       throw WriteError(fmt::format("the output cannot be written: {}", std::strerror(errno)));
     print_notes();
-    if (outcome == Outcome::kFailed) fmt::print(stderr, "whynan: {}\n", inert(problem));
+    if (outcome == Outcome::kFailed) fmt::print(stderr, "whynan: {}\n", escape_controls(problem));
     return outcome;
   }
 
   // Each is printed once, as it is met.
   void print_notes() {
-    constexpr size_t kMostAtOnce = 10;
+    constexpr size_t kMaxAtOnce = 10;
     const std::vector<std::string>& notes = recording_->notes();
-    const size_t end = std::min(notes.size(), noted_ + kMostAtOnce);
-    for (; noted_ < end; ++noted_) fmt::print(stderr, "whynan: note: {}\n", inert(notes[noted_]));
+    const size_t end = std::min(notes.size(), noted_ + kMaxAtOnce);
+    for (; noted_ < end; ++noted_) fmt::print(stderr, "whynan: note: {}\n", escape_controls(notes[noted_]));
     if (end < notes.size()) fmt::print(stderr, "whynan: note: and {} more\n", notes.size() - end);
     noted_ = notes.size();
   }

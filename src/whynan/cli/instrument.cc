@@ -4,8 +4,8 @@
 
 #include <CLI/CLI.hpp>
 
-#include "whynan/analysis/phrases.h"
-#include "whynan/base/inert.h"
+#include "whynan/base/escape_controls.h"
+#include "whynan/blame/phrases.h"
 #include "whynan/cli/commands.h"
 #include "whynan/cli/python_schema.h"
 #include "whynan/debug_ops/op_spec.h"
@@ -100,7 +100,7 @@ int instrument(const InstrumentOptions& options) {
   });
   model.save();
   for (const std::string& warning : selection.warnings())
-    fmt::print(stderr, "whynan: warning: {}\n", inert(warning));
+    fmt::print(stderr, "whynan: warning: {}\n", escape_controls(warning));
   const auto is_gated = [](const std::string& spec) {
     return tfdbg::parse_op_spec(spec).text().find("gated_grpc=true") != std::string::npos;
   };
@@ -109,7 +109,7 @@ int instrument(const InstrumentOptions& options) {
                "whynan: warning: a gated op in a file stays off for grpc://, since only a session's own "
                "watches ask the server\n");
   if (watched == 0) fmt::print(stderr, "whynan: warning: no tensor was selected\n");
-  fmt::print("whynan: {} watches {}{}\n", inert(options.out), counted(watched, "tensor"),
+  fmt::print("whynan: {} watches {}{}\n", escape_controls(options.out), counted(watched, "tensor"),
              model.is_onnx() ? fmt::format("; the outputs that end in {} count elements, -inf, +inf and NaN",
                                            onnx::kHealthSuffix)
              : options.urls.empty() && options.watches.empty() ? fmt::format(", and dumps to {}", kDefaultUrl)

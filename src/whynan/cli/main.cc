@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstdio>
 
-#include "whynan/base/inert.h"
+#include "whynan/base/escape_controls.h"
 #include "whynan/cli/commands.h"
 
 namespace whynan::cli {
@@ -13,7 +13,7 @@ int dispatch(std::vector<std::string> words) {
   app.set_version_flag("--version", "whynan " WHYNAN_VERSION);
   app.require_subcommand(1);
   app.failure_message([](const CLI::App*, const CLI::Error& error) {
-    return "whynan: " + inert(error.what()) + "; add --help for the usage\n";
+    return "whynan: " + escape_controls(error.what()) + "; add --help for the usage\n";
   });
   app.footer(
       "Exit status: 0 healthy or a warning, 1 a fault, 2 unchecked or a usage error.\n\n"
@@ -49,7 +49,7 @@ int main(int count, char** words) {
   try {
     return whynan::cli::dispatch({words + 1, words + count});
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "whynan: %s\n", whynan::inert(error.what()).c_str());
+    std::fprintf(stderr, "whynan: %s\n", whynan::escape_controls(error.what()).c_str());
     return whynan::cli::kUsageStatus;
   }
 }

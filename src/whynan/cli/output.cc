@@ -6,7 +6,7 @@
 #include <CLI/CLI.hpp>
 
 #include "whynan/base/error.h"
-#include "whynan/base/inert.h"
+#include "whynan/base/escape_controls.h"
 #include "whynan/report/json.h"
 #include "whynan/report/terminal.h"
 
@@ -67,12 +67,12 @@ int Delivery::deliver(const Report& report, std::FILE* stream) const {
       std::fwrite(text.data(), 1, text.size(), stream) == text.size() && std::fflush(stream) == 0;
   // A report that goes to a file or a pipe must not take the errors out of sight.
   if (!is_stderr(stream)) {
-    for (const std::string& error : report.errors) fmt::print(stderr, "whynan: {}\n", inert(error));
+    for (const std::string& error : report.errors) fmt::print(stderr, "whynan: {}\n", escape_controls(error));
   }
   try {
     if (json_) json_->write(to_json(report));
   } catch (const Error& error) {
-    fmt::print(stderr, "whynan: {}\n", inert(error.what()));
+    fmt::print(stderr, "whynan: {}\n", escape_controls(error.what()));
     delivered = false;
   }
   if (!report.errors.empty()) return kUsageStatus;

@@ -3,8 +3,8 @@
 #include <cstdio>
 #include <string>
 
-#include "whynan/analysis/report.h"
 #include "whynan/base/output.h"
+#include "whynan/blame/report.h"
 
 namespace CLI {
 class App;

@@ -2,11 +2,11 @@
 
 #include <CLI/CLI.hpp>
 
-#include "whynan/analysis/history.h"
-#include "whynan/analysis/precision.h"
-#include "whynan/analysis/verdict.h"
+#include "whynan/analysis/history/history.h"
+#include "whynan/analysis/precision/precision.h"
 #include "whynan/base/error.h"
-#include "whynan/base/inert.h"
+#include "whynan/base/escape_controls.h"
+#include "whynan/blame/verdict.h"
 #include "whynan/cli/commands.h"
 #include "whynan/cli/diff.h"
 #include "whynan/formats/import/import.h"
@@ -58,9 +58,9 @@ int write_page(const Options& options) {
        .inputs = {options.paths.begin(), options.paths.end()}});
   const Report report = report_on(options);
   page.write(to_html(report));
-  for (const std::string& error : report.errors) fmt::print(stderr, "whynan: {}\n", inert(error));
-  fmt::print(stderr, "whynan: wrote {}; the verdict is {}{}\n", inert(options.out), name_of(report.verdict),
-             report.is_running ? " so far: the run is still going" : "");
+  for (const std::string& error : report.errors) fmt::print(stderr, "whynan: {}\n", escape_controls(error));
+  fmt::print(stderr, "whynan: wrote {}; the verdict is {}{}\n", escape_controls(options.out),
+             name_of(report.verdict), report.is_running ? " so far: the run is still going" : "");
   return report.errors.empty() ? 0 : kUsageStatus;
 }
 

@@ -6,10 +6,10 @@
 
 #include <cstdlib>
 
-#include "whynan/analysis/verdict.h"
 #include "whynan/base/error.h"
 #include "whynan/base/file.h"
 #include "whynan/base/paths.h"
+#include "whynan/blame/verdict.h"
 #include "whynan/cli/child.h"
 #include "whynan/trace/command_line.h"
 #include "whynan/trace/run_folder.h"

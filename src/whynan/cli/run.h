@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "whynan/capture/settings.h"
 #include "whynan/cli/output.h"
+#include "whynan/record/settings.h"
 
 namespace whynan::cli {
 

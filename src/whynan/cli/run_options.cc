@@ -3,7 +3,7 @@
 #include <CLI/CLI.hpp>
 
 #include "whynan/base/error.h"
-#include "whynan/base/inert.h"
+#include "whynan/base/escape_controls.h"
 #include "whynan/cli/commands.h"
 #include "whynan/cli/run.h"
 #include "whynan/report/terminal.h"
@@ -17,7 +17,7 @@ CLI::Option* add_setting(CLI::App& command, RunOptions& options, const std::stri
     try {
       check_choice(key, text);
     } catch (const Error& cause) {
-      throw CLI::ValidationError("--" + key, inert(cause.what()));
+      throw CLI::ValidationError("--" + key, escape_controls(cause.what()));
     }
     options.choices[key] = text;
   };

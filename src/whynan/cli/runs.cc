@@ -2,10 +2,10 @@
 
 #include <CLI/CLI.hpp>
 
-#include "whynan/analysis/phrases.h"
-#include "whynan/analysis/verdict.h"
 #include "whynan/base/error.h"
-#include "whynan/base/inert.h"
+#include "whynan/base/escape_controls.h"
+#include "whynan/blame/phrases.h"
+#include "whynan/blame/verdict.h"
 #include "whynan/cli/commands.h"
 #include "whynan/report/terminal.h"
 #include "whynan/trace/allowance.h"
@@ -32,7 +32,11 @@ std::string time_text(std::filesystem::file_time_type time) {
 using RunRow = std::array<std::string, 7>;
 
 RunRow row_of(const StoredRun& run) {
-  RunRow row{inert(run.folder.filename().string()), time_text(run.last_write), "unreadable", "", "",
+  RunRow row{escape_controls(run.folder.filename().string()),
+             time_text(run.last_write),
+             "unreadable",
+             "",
+             "",
              size_text(bytes_under(run.folder))};
   try {
     Trace trace = read_abridged(run.parts);
@@ -42,9 +46,9 @@ RunRow row_of(const StoredRun& run) {
     row[2] = report.is_running ? "running" : report.cut_short.empty() ? "finished" : "cut short";
     row[3] = name_of(report.verdict);
     row[4] = grouped(report.steps);
-    if (trace.run) row[6] = inert(command_text(trace.run->command));
+    if (trace.run) row[6] = escape_controls(command_text(trace.run->command));
   } catch (const Error& error) {
-    row[6] = inert(error.what());
+    row[6] = escape_controls(error.what());
   }
   return row;
 }
@@ -76,10 +80,10 @@ int clean_runs(std::vector<StoredRun> runs, int keep) {
       ++removed;
       std::error_code error;
       fmt::print(
-          "removed {}{}\n", inert(run.folder.string()),
+          "removed {}{}\n", escape_controls(run.folder.string()),
           std::filesystem::exists(run.folder, error) ? ", but for files that whynan did not write" : "");
     } catch (const Error& error) {
-      fmt::print(stderr, "whynan: {}\n", inert(error.what()));
+      fmt::print(stderr, "whynan: {}\n", escape_controls(error.what()));
     }
     freed += bytes - std::min(bytes, bytes_under(run.folder));
   }
@@ -93,7 +97,7 @@ int run_runs(const RunsCommand& command) {
   const bool is_unused = command.folder == kRunsFolder && !std::filesystem::exists(command.folder, error);
   std::vector<StoredRun> runs = is_unused ? std::vector<StoredRun>() : stored_runs(command.folder);
   if (runs.empty()) {
-    fmt::print("whynan: no runs in {}{}\n", inert(command.folder),
+    fmt::print("whynan: no runs in {}{}\n", escape_controls(command.folder),
                holds_trace(command.folder) ? ": it is one run, so name the folder above it" : "");
     return 0;
   }

@@ -4,8 +4,8 @@
 
 #include <CLI/CLI.hpp>
 
-#include "whynan/analysis/phrases.h"
-#include "whynan/base/inert.h"
+#include "whynan/base/escape_controls.h"
+#include "whynan/blame/phrases.h"
 #include "whynan/cli/commands.h"
 #include "whynan/cli/python_schema.h"
 #include "whynan/formats/onnx/onnx.h"
@@ -38,10 +38,10 @@ int strip(const StripOptions& options) {
   int64_t pruned = 0;
   for (const graph::Change& change : changes) {
     pruned += change.to.empty() ? 1 : 0;
-    fmt::print("{}: {} → {}\n", inert(change.node), inert(change.from),
+    fmt::print("{}: {} → {}\n", escape_controls(change.node), escape_controls(change.from),
                change.to.empty() ? "removed" : change.to);
   }
-  fmt::print("whynan: {}: {} stripped, {} pruned, {} removed\n", inert(options.out),
+  fmt::print("whynan: {}: {} stripped, {} pruned, {} removed\n", escape_controls(options.out),
              counted(std::ssize(changes) - pruned, "check"), counted(pruned, "node"),
              counted(removed, "debug node"));
   return 0;

@@ -11,7 +11,7 @@ namespace {
 class V2Modes : public testing::OnEachBackend {
  protected:
   std::string spelled(const TensorView& input, Mode mode, DType output_dtype) {
-    std::string vector(VectorRecipe::kMostSlots * sizeof(double), '?');
+    std::string vector(VectorRecipe::kMaxSlots * sizeof(double), '?');
     void* output = upload(vector.data(), vector.size());
     const VectorRecipe recipe = v2_recipe(mode, 7, tf::data_type_of(input.dtype), input.shape,
                                           element_count(input.shape), output_dtype);

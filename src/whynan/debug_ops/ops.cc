@@ -174,7 +174,7 @@ size_t enqueue_numeric_summary_v2(const TensorView& input, Mode mode, int64_t te
   expect_v2_options(mode, tensor_id, output_dtype);
   const VectorRecipe recipe =
       v2_recipe(mode, tensor_id, real_type_of(input), input.shape, element_count(input.shape), output_dtype);
-  device::spell_later(input, recipe, output, stream);
+  device::to_python_later(input, recipe, output, stream);
   return recipe.size;
 }
 

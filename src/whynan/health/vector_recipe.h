@@ -7,7 +7,7 @@ namespace whynan {
 
 // How to spell a tensor's counts as a vector of floats, so that a GPU can do it with no help from the host.
 struct VectorRecipe {
-  static constexpr int kMostSlots = 11;
+  static constexpr int kMaxSlots = 11;
 
   enum Slot : uint8_t {
     kConstant,
@@ -53,8 +53,8 @@ struct VectorRecipe {
     // clang-format on
   }
 
-  double constants[kMostSlots] = {};
-  Slot slots[kMostSlots] = {};
+  double constants[kMaxSlots] = {};
+  Slot slots[kMaxSlots] = {};
   uint8_t size = 0;
   bool is_float64 = false;  // or else float32
 };

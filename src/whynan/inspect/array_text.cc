@@ -6,18 +6,18 @@
 #include <cmath>
 #include <cstring>
 
-#include "whynan/analysis/phrases.h"
+#include "whynan/blame/phrases.h"
 #include "whynan/lineage/elements.h"
 
 namespace whynan::inspect {
 namespace {
 
-constexpr int64_t kMostElements = 1000;
+constexpr int64_t kMaxElements = 1000;
 constexpr int64_t kEdgeItems = 3;
 constexpr size_t kLineWidth = 100;
 constexpr size_t kWidestCell = 24;
 constexpr size_t kLongestString = 200;
-constexpr int kMostBadListed = 8;
+constexpr int kMaxBadListed = 8;
 
 template <class T>
 T load(const char* element) {
@@ -65,7 +65,7 @@ class ArrayPrinter {
       : page_(page),
         slice_(slice),
         whole_(whole),
-        abridges_(!whole && element_count(slice.shape) > kMostElements) {}
+        abridges_(!whole && element_count(slice.shape) > kMaxElements) {}
 
   void print() {
     // A first, silent round finds the width of the cells.
@@ -118,7 +118,7 @@ class ArrayPrinter {
     for (int64_t index = 0; index < extent; ++index) {
       if (index > 0) separate(axis);
       // Even the edges of a tensor of high rank are too many.
-      const bool is_full = abridges_ && shown_ >= kMostElements;
+      const bool is_full = abridges_ && shown_ >= kMaxElements;
       if (is_full || (abridges_ && index == kEdgeItems && extent > 2 * kEdgeItems)) {
         add("...");
         index = is_full ? extent : extent - kEdgeItems - 1;
@@ -152,11 +152,11 @@ std::string bad_elements_text(const Slice& slice) {
   walk(slice.view(), slice.shape, [&](size_t position, int64_t offset) {
     if (std::isfinite(load_at(slice.view(), offset))) return true;
     if (listed++ > 0) text += ", ";
-    text += listed > kMostBadListed
+    text += listed > kMaxBadListed
                 ? "..."
                 : fmt::format("{} {}", subscript(slice.index_in_whole(index_of(position, slice.shape))),
                               number_text(slice.dtype, slice.data + offset));
-    return listed <= kMostBadListed;
+    return listed <= kMaxBadListed;
   });
   return text;
 }

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "whynan/analysis/phrases.h"
+#include "whynan/blame/phrases.h"
 #include "whynan/formats/tensorflow/graph_def.h"
 #include "whynan/inspect/commands.h"
 

@@ -6,19 +6,20 @@
 #include <cstring>
 
 #include "whynan/base/error.h"
-#include "whynan/base/inert.h"
+#include "whynan/base/escape_controls.h"
 #include "whynan/report/terminal.h"
 
 namespace whynan::inspect {
 namespace {
 
-constexpr size_t kMostRowsHeld = 10'000;
+constexpr size_t kMaxRowsHeld = 10'000;
 constexpr size_t kWidestColumn = 72;  // a longer cell pushes its own row aside, and no other
 
 }  // namespace
 
 Page& Page::add(std::string_view text, bool alarming) {
-  line_ += alarming && colour_ ? fmt::format("\x1b[1;31m{}\x1b[0m", inert(text)) : inert(text);
+  line_ +=
+      alarming && colour_ ? fmt::format("\x1b[1;31m{}\x1b[0m", escape_controls(text)) : escape_controls(text);
   return *this;
 }
 
@@ -32,7 +33,7 @@ void Page::end_line() {
 
 void Table::add(std::vector<std::string> cells, bool alarming) {
   rows_.push_back({std::move(cells), alarming});
-  if (rows_.size() == kMostRowsHeld) flush();
+  if (rows_.size() == kMaxRowsHeld) flush();
 }
 
 void Table::flush() {

@@ -6,7 +6,7 @@
 
 namespace whynan::inspect {
 
-// Where commands print. All text is made inert on the way.
+// Where commands print. Control characters are escaped on the way.
 class Page {
  public:
   Page(std::FILE* stream, bool colour) : stream_(stream), colour_(colour) {}

@@ -2,8 +2,8 @@
 
 #include <fmt/core.h>
 
-#include "whynan/analysis/phrases.h"
 #include "whynan/base/source_lines.h"
+#include "whynan/blame/phrases.h"
 #include "whynan/formats/tfdbg/v1_dump.h"
 #include "whynan/formats/tfdbg/v2_reader.h"
 #include "whynan/trace/run_folder.h"

@@ -5,8 +5,8 @@
 
 #include <charconv>
 
-#include "whynan/analysis/phrases.h"
 #include "whynan/base/error.h"
+#include "whynan/blame/phrases.h"
 
 namespace whynan::inspect {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <set>
 
-#include "whynan/analysis/phrases.h"
 #include "whynan/base/error.h"
+#include "whynan/blame/phrases.h"
 #include "whynan/inspect/commands.h"
 
 namespace whynan::inspect {

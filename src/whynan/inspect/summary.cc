@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "whynan/analysis/phrases.h"
+#include "whynan/blame/phrases.h"
 #include "whynan/formats/import/dump_journal.h"
 
 namespace whynan::inspect {

@@ -1,7 +1,7 @@
 #include <fmt/core.h>
 
-#include "whynan/analysis/phrases.h"
 #include "whynan/base/error.h"
+#include "whynan/blame/phrases.h"
 #include "whynan/formats/tensorflow/graph_def.h"
 #include "whynan/health/scan.h"
 #include "whynan/inspect/array_text.h"

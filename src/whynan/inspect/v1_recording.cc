@@ -1,6 +1,6 @@
 #include <fmt/core.h>
 
-#include "whynan/analysis/phrases.h"
+#include "whynan/blame/phrases.h"
 #include "whynan/formats/tensorflow/graph_def.h"
 #include "whynan/formats/tfdbg/v1_dump.h"
 #include "whynan/inspect/v1_order.h"

@@ -1,6 +1,6 @@
 #include "whynan/inspect/v1_summary.h"
 
-#include "whynan/analysis/phrases.h"
+#include "whynan/blame/phrases.h"
 
 namespace whynan::inspect {
 

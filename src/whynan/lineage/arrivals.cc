@@ -9,7 +9,7 @@
 namespace whynan {
 namespace {
 
-constexpr size_t kMostErrors = 64;
+constexpr size_t kMaxErrors = 64;
 
 // An x86 processor sets the sign of each NaN that it makes, while a parsed or written NaN has none.
 bool could_have_made(const OpTraits& op, double nan) {
@@ -29,7 +29,7 @@ bool is_written_out(ValueClass kind, const Health& health, const SiteHints& hint
 }  // namespace
 
 void Arrivals::note(const OutsideError& error) {
-  if (errors_.size() == kMostErrors) errors_.pop_front();
+  if (errors_.size() == kMaxErrors) errors_.pop_front();
   errors_.push_back(error);
 }
 
@@ -61,7 +61,7 @@ OriginPtr Arrivals::receive(const Receipt& receipt, const Operand& operand, Valu
 }
 
 void Arrivals::replace_hidden_origins(const Operand& operand) {
-  if (operand.is_remote() || !operand.view.strides.empty()) return;
+  if (operand.is_on_device() || !operand.view.strides.empty()) return;
   const int size = info(operand.view.dtype).size;
   for (Receipt& receipt : operand.storage->receipts) {
     const int64_t begin = std::max(receipt.begin, operand.offset);
@@ -138,7 +138,7 @@ OriginPtr Arrivals::adopt_scalar(const OpCall& call, double value) {
 }
 
 void Arrivals::scan(const Operand& operand, const Moment& now) {
-  if (operand.is_remote() && !operand.health.knows(Health::kFlags)) return;
+  if (operand.is_on_device() && !operand.health.knows(Health::kFlags)) return;
   if (!operand.storage->taint) {
     const Health health = check_of(operand);
     for (const ValueClass kind : kBadClasses) {
@@ -146,7 +146,7 @@ void Arrivals::scan(const Operand& operand, const Moment& now) {
     }
   } else {
     replace_hidden_origins(operand);
-    for (const ValueClass kind : operand.storage->taint->contents(operand).strangers)
+    for (const ValueClass kind : operand.storage->taint->contents(operand).unattributed)
       adopt(operand, kind, now);
   }
   if (operand.covers_storage()) operand.storage->scanned = true;
@@ -156,8 +156,8 @@ void Arrivals::collect(const Operand& operand, size_t index, const Moment& now,
                        std::vector<Source>& sources) {
   if (!operand.storage->taint) return;
   Taint::Contents contents = operand.storage->taint->contents(operand);
-  if (!contents.strangers.empty()) {
-    for (const ValueClass kind : contents.strangers) adopt(operand, kind, now);
+  if (!contents.unattributed.empty()) {
+    for (const ValueClass kind : contents.unattributed) adopt(operand, kind, now);
     contents = operand.storage->taint->contents(operand);
   }
   for (OriginPtr& origin : contents.origins) sources.push_back({index, std::move(origin)});

@@ -16,8 +16,8 @@ using namespace op_flag;
 using Picks = std::vector<uint8_t>;
 
 // Leaves room in a palette for each source to give all three classes.
-constexpr size_t kMostSources = Labels::kMostOrigins / 3 - 1;
-constexpr size_t kMostReruns = 6;
+constexpr size_t kMaxSources = Labels::kMaxOrigins / 3 - 1;
+constexpr size_t kMaxReruns = 6;
 
 class Attribution {
  public:
@@ -31,7 +31,8 @@ class Attribution {
 
   Labels run(bool roughly) {
     if (roughly || sources_.empty() || is_plain()) return with_other_masks(by_class());
-    if (result_.is_remote()) return with_proven_births(call_.witnesses.empty() ? by_rivals() : by_witness());
+    if (result_.is_on_device())
+      return with_proven_births(call_.witnesses.empty() ? by_alternatives() : by_witness());
     classes_ = classes_of(result_.view, shape());
     const Picks picks = pick();
     return picks.empty() ? by_class() : by_element(picks);
@@ -48,7 +49,8 @@ class Attribution {
       return true;
     if (call_.op.is(kMoves) || from == kNan) return from == kind;
     // With no rerun to tell, a mask is taken to be added to what the op mixes, and so to keep its sign.
-    if (result_.is_remote() && blameless(source) && !call_.op.is(kElementwise) && from != kind) return false;
+    if (result_.is_on_device() && blameless(source) && !call_.op.is(kElementwise) && from != kind)
+      return false;
     return !blameless(source) || (kind != kNan && !call_.op.is(kLoss));
   }
 
@@ -81,12 +83,12 @@ class Attribution {
   }
 
   static uint8_t pick_of(size_t source) {
-    return static_cast<uint8_t>(std::min(source, kMostSources - 1) + 1);
+    return static_cast<uint8_t>(std::min(source, kMaxSources - 1) + 1);
   }
 
   [[nodiscard]] OriginPtr after_filtering(const Source& source) const {
     const Operand& input = call_.inputs[source.operand];
-    if (!source.origin->rival || !call_.op.is(kMoves) || !input.is_remote()) return source.origin;
+    if (!source.origin->alternative || !call_.op.is(kMoves) || !input.is_on_device()) return source.origin;
     const int64_t left = count_of(result_.health, source.origin->value_class);
     const bool has_dropped = left > 0 && left < count_of(summary_of(input), source.origin->value_class);
     return has_dropped
@@ -143,7 +145,7 @@ class Attribution {
   Labels by_element(const Picks& picks) {
     Labels labels;
     labels.slots.resize(picks.size());
-    std::array<std::array<uint8_t, 3>, kMostSources + 1> slots{};
+    std::array<std::array<uint8_t, 3>, kMaxSources + 1> slots{};
     bool mixed = false;
     for (size_t position = 0; position < picks.size(); ++position) {
       const ValueClass kind = classes_[position];
@@ -163,7 +165,7 @@ class Attribution {
   // Each witness speaks for all the elements with its pattern.
   Labels by_witness() {
     Labels labels;
-    std::array<std::array<bool, 3>, kMostSources + 1> is_known{};
+    std::array<std::array<bool, 3>, kMaxSources + 1> is_known{};
     for (const Witness& witness : call_.witnesses) {
       const ValueClass kind = class_of(witness.result);
       if (kind == kFinite) continue;
@@ -196,9 +198,9 @@ class Attribution {
   }
 
   // With no element to go by, each class may come from any source that has it.
-  Labels by_rivals() {
+  Labels by_alternatives() {
     Labels labels = by_class();
-    for (size_t index = 0; index < std::min(sources_.size(), kMostSources); ++index) {
+    for (size_t index = 0; index < std::min(sources_.size(), kMaxSources); ++index) {
       const Origin& from = *sources_[index].origin;
       OriginPtr& kept = labels.by_class[from.value_class];
       if (kept && kept->birth != from.birth && can_give(sources_[index], from.value_class))
@@ -309,7 +311,7 @@ class Attribution {
     for (size_t index = 0; index < sources_.size() && untried == 0; ++index) {
       const LiveBirth* birth = sources_[index].origin->birth.get();
       if (blameless(sources_[index]) || std::find(tried.begin(), tried.end(), birth) != tried.end()) continue;
-      const std::vector<double> reached = tried.size() < kMostReruns ? keeping(birth) : std::vector<double>{};
+      const std::vector<double> reached = tried.size() < kMaxReruns ? keeping(birth) : std::vector<double>{};
       if (reached.empty()) untried = pick_of(index);
       tried.push_back(birth);
       for (size_t position = 0; position < reached.size(); ++position) {

@@ -99,7 +99,7 @@ Birth describe_birth(const TensorView& tensor, const Health& health, ValueClass 
 LiveBirth examine_birth(const OpCall& call, size_t output, ValueClass kind, size_t position) {
   const Operand& result = call.outputs[output];
   Birth birth = describe_birth(result.view, result.health, kind, position);
-  for (size_t input = 0; input < std::min(call.inputs.size(), kMostEvidence); ++input) {
+  for (size_t input = 0; input < std::min(call.inputs.size(), kMaxEvidence); ++input) {
     birth.operands.push_back(evidence_of(call, input, result.view.shape, position));
     const bool is_unseen =
         call.op.is(kElementwise) && !call.inputs[input].unread && !birth.operands.back().value;
@@ -109,7 +109,7 @@ LiveBirth examine_birth(const OpCall& call, size_t output, ValueClass kind, size
   if (output == 0 && !call.op.is(kHasPoles | kNormalisesRow)) {
     const std::vector<double> wide = true_output(call, output);
     if (!wide.empty()) birth.true_value = wide[position];
-    if (result.is_remote()) birth.true_value = true_value_at(call, result.view.shape, position);
+    if (result.is_on_device()) birth.true_value = true_value_at(call, result.view.shape, position);
   }
   birth.inferred = birth.inferred || !(call.op.is(kElementwise | kNormalisesRow) || birth.true_value);
 

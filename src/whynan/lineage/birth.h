@@ -5,7 +5,7 @@
 namespace whynan {
 
 // The operands that a birth records.
-inline constexpr size_t kMostEvidence = 6;
+inline constexpr size_t kMaxEvidence = 6;
 
 // The tensor, the index and the count of a birth; not yet its kind.
 Birth describe_birth(const TensorView& tensor, const Health& health, ValueClass kind, size_t position);

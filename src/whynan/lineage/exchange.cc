@@ -7,8 +7,8 @@
 namespace whynan {
 namespace {
 
-constexpr size_t kMostSends = 4;
-constexpr size_t kMostReceipts = 1024;
+constexpr size_t kMaxSends = 4;
+constexpr size_t kMaxReceipts = 1024;
 
 // The receiver judges the value by its own use, for which these two count as computed.
 Intent intent_for_receiver(const Origin& origin) {
@@ -27,7 +27,7 @@ void expect(const Operand& output, Receipt receipt) {
   receipt.end = output.offset + output.elements() * info(output.view.dtype).size;
   std::erase_if(storage.receipts,
                 [&](const Receipt& old) { return old.begin < receipt.end && receipt.begin < old.end; });
-  if (storage.receipts.size() == kMostReceipts) storage.receipts.erase(storage.receipts.begin());
+  if (storage.receipts.size() == kMaxReceipts) storage.receipts.erase(storage.receipts.begin());
   if (output.covers_storage()) storage.taint.reset();
   if (storage.taint) storage.taint->note_finite_write();
   receipt.hides_origins = storage.taint != nullptr;
@@ -51,7 +51,7 @@ void note_exchange(OpCall& call, Ledger& ledger) {
     const bool is_first_of_class =
         std::none_of(sent.begin(), sent.end(),
                      [kind = origin->value_class](const auto& one) { return one.second == kind; });
-    if (!is_first_of_class && sent.size() >= kMostSends) continue;
+    if (!is_first_of_class && sent.size() >= kMaxSends) continue;
     if (!sent.emplace(origin->birth.get(), origin->value_class).second) continue;
     ledger.add_sink(origin->birth->record, sink_for(*origin, call.moment,
                                                     {.kind = SinkKind::kSent,

@@ -90,13 +90,13 @@ void Lineage::settle_traits(OpCall& call) {
 
 bool Lineage::scans_on_arrival(const OpTraits& op, const Operand& output) {
   // A larger tensor from outside may be a mapped data set, so only the parts that ops read are scanned.
-  constexpr int64_t kMostBytes = int64_t{256} << 20U;
-  return op.is(kIntroduces) && is_inexact(output.view.dtype) && output.storage_bytes <= kMostBytes;
+  constexpr int64_t kMaxBytes = int64_t{256} << 20U;
+  return op.is(kIntroduces) && is_inexact(output.view.dtype) && output.storage_bytes <= kMaxBytes;
 }
 
 Storage Lineage::snapshot(const Operand& input, const Moment& now) {
   Storage& storage = *input.storage;
-  harm_.inspect_indices(input, now);
+  sinks_.inspect_indices(input, now);
   Storage copy{.id = storage.id, .producer = storage.producer, .largest = storage.largest, .scanned = true};
   copy.compared = storage.compared;
   if (!input.has_values()) return copy;
@@ -114,13 +114,13 @@ void Lineage::find_sources(OpCall& call, bool in_place) {
   for (size_t index = 0; index < call.inputs.size(); ++index) {
     const Operand& input = call.inputs[index];
     if (input.storage == nullptr || input.unread) continue;
-    if (input.storage->decided_by) harm_.inspect_indices(input, call.moment);
+    if (input.storage->decided_by) sinks_.inspect_indices(input, call.moment);
     if (!input.has_values()) continue;
     // Any other unscanned value shows in the output, and look_again finds it then.
     const bool is_due = in_place || call.op.is(kDecides | kCasts) || input.covers_storage() ||
                         !input.storage->receipts.empty() ||
                         input.storage->arrival_kind == BirthKind::kUnchecked;
-    if (input.is_remote() || (!input.storage->scanned && is_due)) {
+    if (input.is_on_device() || (!input.storage->scanned && is_due)) {
       arrivals_.scan(input, call.moment);
     }
     if (input.storage->taint) arrivals_.collect(input, index, call.moment, call.sources);
@@ -139,7 +139,7 @@ void Lineage::look_again(OpCall& call) {
     if (!is_tensor_with_values(input)) continue;
     const Taint* taint = input.storage->taint.get();
     // Where a device did not read it, the view may hold whatever its storage does.
-    if (taint != nullptr && input.is_remote() && !input.health.knows(Health::kFlags) &&
+    if (taint != nullptr && input.is_on_device() && !input.health.knows(Health::kFlags) &&
         !taint->describes(input)) {
       for (const ValueClass kind : kBadClasses) {
         if (taint->origin_of(kind)) call.sources.push_back({index, taint->origin_of(kind)});
@@ -185,7 +185,7 @@ void Lineage::store(const OpCall& call, const Operand& output, const Labels& lab
   const auto look_at = [&](const OriginPtr& origin) {
     if (!origin || is_expected(intent_of(*origin), SinkKind::kBuffer)) return;
     suspicion_ = true;
-    if (updates_weight) harm_.inspect_arrival(output, origin, call.moment, {.kind = SinkKind::kWeight});
+    if (updates_weight) sinks_.inspect_arrival(output, origin, call.moment, {.kind = SinkKind::kWeight});
   };
   std::for_each(labels.by_class.begin(), labels.by_class.end(), look_at);
   std::for_each(labels.palette.begin(), labels.palette.end(), look_at);
@@ -198,15 +198,15 @@ void Lineage::follow(OpCall& call) {
   std::vector<Labels> labels(call.outputs.size());
   std::vector<std::unordered_map<int64_t, double>> true_values(call.outputs.size());
   std::vector<double> true_sizes(call.outputs.size());
-  const bool roughly = harm_.weights_are_ruined();
+  const bool roughly = sinks_.weights_are_ruined();
   for (size_t index = 0; index < call.outputs.size(); ++index) {
     if (!call.outputs[index].health.has_non_finite()) continue;
     labels[index] = attribute(call, index, ledger_, roughly);
     if (roughly) continue;
     true_values[index] = true_values_of(call, index, labels[index]);
-    if (call.outputs[index].is_remote()) true_sizes[index] = estimate_true_size(call, call.outputs[index]);
+    if (call.outputs[index].is_on_device()) true_sizes[index] = estimate_true_size(call, call.outputs[index]);
   }
-  harm_.inspect(call);
+  sinks_.inspect(call);
   for (size_t index = 0; index < call.outputs.size(); ++index) {
     const Operand& output = call.outputs[index];
     if (!output.health.has_non_finite()) continue;
@@ -224,11 +224,11 @@ SavedInputs Lineage::before(OpCall& call) {
   find_sources(call, true);
   SavedInputs saved{std::move(call.sources)};
   for (const Operand& input : call.inputs) {
-    if (input.written && input.is_remote() && input.storage->taint) input.storage->taint->give_up(input);
+    if (input.written && input.is_on_device() && input.storage->taint) input.storage->taint->give_up(input);
   }
-  if (saved.sources.empty() || harm_.weights_are_ruined()) return saved;
+  if (saved.sources.empty() || sinks_.weights_are_ruined()) return saved;
   for (size_t index = 0; index < call.inputs.size(); ++index) {
-    if (is_overwritten(call, call.inputs[index]) && !call.inputs[index].is_remote())
+    if (is_overwritten(call, call.inputs[index]) && !call.inputs[index].is_on_device())
       saved.copies.push_back(copy_of(call.inputs[index], index));
   }
   return saved;
@@ -250,9 +250,9 @@ void Lineage::after(OpCall& call, SavedInputs* saved) {
   }
   if (!is_finite || !call.sources.empty()) {
     confirm_elementwise(call);
-    is_finite ? harm_.inspect(call) : follow(call);
+    is_finite ? sinks_.inspect(call) : follow(call);
   }
-  const std::shared_ptr<const Comparison> comparison = harm_.follow_comparison(call);
+  const std::shared_ptr<const Comparison> comparison = sinks_.follow_comparison(call);
   for (const Operand& output : call.outputs) {
     note_write(call, output);
     if (comparison || (output.storage->compared && output.covers_storage()))
@@ -268,8 +268,8 @@ void Lineage::failed(OpCall& call, std::string_view message) {
     return;
   mark_unread(call);
   find_sources(call, true);
-  if (call.sources.empty() && call.op.is(kFactorises) && !call.inputs.empty()) harm_.note_refusal(call);
-  harm_.inspect_failure(call);
+  if (call.sources.empty() && call.op.is(kFactorises) && !call.inputs.empty()) sinks_.note_refusal(call);
+  sinks_.inspect_failure(call);
 }
 
 void Lineage::judge(SinkKind kind, const Moment& now, std::span<Operand> tensors,
@@ -277,13 +277,13 @@ void Lineage::judge(SinkKind kind, const Moment& now, std::span<Operand> tensors
   std::vector<Source> sources;
   for (size_t index = 0; index < tensors.size(); ++index) {
     const Operand& tensor = tensors[index];
-    harm_.inspect_indices(tensor, now);
-    if (kind == SinkKind::kEscape) harm_.inspect_outcome(tensor, now);
+    sinks_.inspect_indices(tensor, now);
+    if (kind == SinkKind::kEscape) sinks_.inspect_outcome(tensor, now);
     if (!tensor.has_values()) continue;
     const BirthKind arrival = tensor.storage->arrival_kind;
     const bool is_due = kind != SinkKind::kEscape || !tensor.storage->receipts.empty() ||
                         arrival == BirthKind::kUnchecked || arrival == BirthKind::kUnrepeated;
-    if ((!tensor.storage->scanned || tensor.is_remote()) && is_due) arrivals_.scan(tensor, now);
+    if ((!tensor.storage->scanned || tensor.is_on_device()) && is_due) arrivals_.scan(tensor, now);
     arrivals_.collect(tensor, index, now, sources);
   }
   if (kind == SinkKind::kLoss && sources.empty()) ledger_.note_finite_loss(now);
@@ -296,11 +296,11 @@ void Lineage::judge(SinkKind kind, const Moment& now, std::span<Operand> tensors
   std::stable_sort(sources.begin(), sources.end(),
                    [](const Source& a, const Source& b) { return blamed_before(*a.origin, *b.origin); });
   for (const Source& source : sources) {
-    harm_.inspect_arrival(tensors[source.operand], source.origin, now,
-                          {.kind = kind,
-                           .name = names.empty() ? "" : names[source.operand],
-                           .tensors_hit = hits[source.origin->birth.get()].first,
-                           .tensors = static_cast<int64_t>(tensors.size())});
+    sinks_.inspect_arrival(tensors[source.operand], source.origin, now,
+                           {.kind = kind,
+                            .name = names.empty() ? "" : names[source.operand],
+                            .tensors_hit = hits[source.origin->birth.get()].first,
+                            .tensors = static_cast<int64_t>(tensors.size())});
   }
 }
 

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "whynan/lineage/arrivals.h"
-#include "whynan/lineage/harm.h"
+#include "whynan/lineage/sink_finder.h"
 
 namespace whynan {
 
@@ -12,7 +12,7 @@ namespace whynan {
 // is not thread-safe.
 class Lineage {
  public:
-  explicit Lineage(Ledger& ledger) : ledger_(ledger), arrivals_(ledger), harm_(ledger) {}
+  explicit Lineage(Ledger& ledger) : ledger_(ledger), arrivals_(ledger), sinks_(ledger) {}
 
   // Whether an op's outputs need no check before `after`.
   static bool skips_check(const OpTraits& op) {
@@ -38,16 +38,16 @@ class Lineage {
   void judge(SinkKind kind, const Moment& now, std::span<Operand> tensors,
              std::span<const std::string> names);
   // The program dies of an exception.
-  void crashed(const Moment& now) { harm_.inspect_crash(now); }
+  void crashed(const Moment& now) { sinks_.inspect_crash(now); }
   void note(const OutsideError& error) { arrivals_.note(error); }
 
   // Whether a value that no weight or buffer may hold was stored since the buffers were last judged.
   // These two alone may be asked from any thread.
-  [[nodiscard]] bool suspects_state() const { return suspicion_ && !harm_.weights_are_ruined(); }
-  [[nodiscard]] bool weights_are_ruined() const { return harm_.weights_are_ruined(); }
+  [[nodiscard]] bool suspects_state() const { return suspicion_ && !sinks_.weights_are_ruined(); }
+  [[nodiscard]] bool weights_are_ruined() const { return sinks_.weights_are_ruined(); }
   void note_buffers_judged() { suspicion_ = false; }
   // Starts afresh for a new verdict.
-  void forget() { harm_.forget(); }
+  void forget() { sinks_.forget(); }
   // For a new recording, whose values no earlier error can be known to have made.
   void forget_outside_errors() { arrivals_.forget_errors(); }
 
@@ -61,7 +61,7 @@ class Lineage {
 
   Ledger& ledger_;
   Arrivals arrivals_;
-  Harm harm_;
+  SinkFinder sinks_;
   std::atomic<bool> suspicion_ = false;
 };
 

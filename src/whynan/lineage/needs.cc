@@ -5,7 +5,7 @@ namespace {
 
 using namespace op_flag;
 
-// Whether Harm has something to say of a non-finite input even where the output is finite.
+// Whether SinkFinder has something to say of a non-finite input even where the output is finite.
 bool may_absorb(const OpCall& call) {
   const bool gives_floats = !call.outputs.empty() && is_inexact(call.outputs[0].view.dtype);
   return call.op.is(kDecides | kEscapes | kTests | kCompares | kReplaces | kSelects | kClamps | kDivides) ||

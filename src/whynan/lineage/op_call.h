@@ -62,11 +62,11 @@ struct Operand {
   bool written = false;                  // an input that the op writes in place
   bool unread = false;                   // an input that the op does not read
   bool lost = false;                     // an input whose values are gone by the time the op has run
-  Health health;                         // of an output, and of a remote input as far as it was read
-  const Landmarks* landmarks = nullptr;  // of a remote operand that was examined
+  Health health;                         // of an output, and of an input on a device as far as it was read
+  const Landmarks* landmarks = nullptr;  // of an operand on a device that was examined
 
   // Its elements were on a device, and cannot be read.
-  [[nodiscard]] bool is_remote() const { return view.device != Device::kCpu; }
+  [[nodiscard]] bool is_on_device() const { return view.device != Device::kCpu; }
   [[nodiscard]] int64_t elements() const { return element_count(view.shape); }
   [[nodiscard]] bool has_values() const { return !unread && is_inexact(view.dtype); }
   [[nodiscard]] bool covers_storage() const;

@@ -7,11 +7,11 @@
 namespace whynan {
 
 Health check_of(const Operand& operand) {
-  return operand.is_remote() ? summary_of(operand) : check(operand.view, {.threads = 1});
+  return operand.is_on_device() ? summary_of(operand) : check(operand.view, {.threads = 1});
 }
 
 Health summary_of(const Operand& operand) {
-  if (!operand.is_remote()) return summarize(operand.view, {.threads = 1});
+  if (!operand.is_on_device()) return summarize(operand.view, {.threads = 1});
   const Taint* taint = operand.storage->taint.get();
   if (operand.health.knows(Health::kFlags) || taint == nullptr || !taint->describes(operand))
     return operand.health;
@@ -19,13 +19,13 @@ Health summary_of(const Operand& operand) {
 }
 
 std::optional<size_t> first_of(const Operand& operand, ValueClass kind) {
-  if (!operand.is_remote()) return first_of(operand.view, kind);
+  if (!operand.is_on_device()) return first_of(operand.view, kind);
   if (operand.landmarks == nullptr || !holds(operand.health, kind)) return std::nullopt;
   return operand.landmarks->first[kind];
 }
 
 double first_value_of(const Operand& operand, ValueClass kind, size_t position) {
-  if (!operand.is_remote()) return value_at(operand.view, operand.view.shape, position);
+  if (!operand.is_on_device()) return value_at(operand.view, operand.view.shape, position);
   return kind == kNan ? operand.landmarks->first_nan : value_of(kind);
 }
 
@@ -33,7 +33,7 @@ std::optional<double> input_at(const OpCall& call, size_t input, ShapeView shape
   const Operand& operand = call.inputs[input];
   // The shape of an input that is not read may be any.
   if (operand.lost || (operand.unread && !broadcasts_to(operand.view.shape, shape))) return std::nullopt;
-  if (!operand.is_remote()) return value_at(operand.view, shape, position);
+  if (!operand.is_on_device()) return value_at(operand.view, shape, position);
   const auto witness = std::find_if(call.witnesses.begin(), call.witnesses.end(),
                                     [&](const Witness& one) { return one.position == position; });
   if (witness != call.witnesses.end() && witness->inputs[input]) return witness->inputs[input];

@@ -2,10 +2,10 @@
 
 #include "whynan/lineage/op_call.h"
 
-// What can be told of an operand's values: from the elements, or for a remote one from what its device kept.
+// What can be told of an operand's values: from the elements, or on a device from what its scan kept.
 namespace whynan {
 
-// Of a remote operand, these may know less than their names promise, or nothing.
+// Of an operand on a device, these may know less than their names promise, or nothing.
 Health check_of(const Operand& operand);
 Health summary_of(const Operand& operand);
 

@@ -7,17 +7,17 @@ namespace {
 
 // A path keeps its first hops, and after those only the ones that change the value or the phase.
 constexpr size_t kPlainHops = 4;
-constexpr size_t kMostHops = 12;
+constexpr size_t kMaxHops = 12;
 
-auto innocence(const Origin& origin) {
+auto blame_rank(const Origin& origin) {
   return std::tuple(origin.is_deliberate_infinity(), origin.is_marker(),
                     origin.kind() == BirthKind::kUninitialised, origin.birth->silenced,
                     origin.birth->routine);
 }
 
-OriginPtr with_rival(Origin origin, Origin rival) {
-  rival.rival = nullptr;
-  origin.rival = std::make_shared<Origin>(std::move(rival));
+OriginPtr with_alternative(Origin origin, Origin alternative) {
+  alternative.alternative = nullptr;
+  origin.alternative = std::make_shared<Origin>(std::move(alternative));
   return std::make_shared<Origin>(std::move(origin));
 }
 
@@ -40,7 +40,7 @@ OriginPtr first_origin(LiveBirth birth, Phase phase) {
 OriginPtr pass_through(const OriginPtr& from, const Moment& moment, ValueClass result, bool mixes,
                        std::vector<double> operands) {
   const bool changes = result != from->value_class || moment.phase != from->phase;
-  const bool adds_hop = from->path.size() < (changes ? kMostHops : kPlainHops);
+  const bool adds_hop = from->path.size() < (changes ? kMaxHops : kPlainHops);
   const bool derivative = from->through_derivative || moment.phase == Phase::kBackward;
   const bool spread = from->spread || mixes;
   if (!adds_hop && result == from->value_class && derivative == from->through_derivative &&
@@ -51,19 +51,19 @@ OriginPtr pass_through(const OriginPtr& from, const Moment& moment, ValueClass r
       std::make_shared<Origin>(Origin{from->birth, from->path, result, moment.phase, derivative, spread});
   next->other_masks = from->other_masks;
   if (adds_hop) next->path.push_back({moment.site, value_of(result), std::move(operands)});
-  if (from->rival) next->rival = pass_through(from->rival, moment, result, mixes);
+  if (from->alternative) next->alternative = pass_through(from->alternative, moment, result, mixes);
   return next;
 }
 
 OriginPtr either(const OriginPtr& first, const OriginPtr& second) {
   if (!first || !second) return first ? first : second;
-  const bool swaps = innocence(*second) < innocence(*first);
+  const bool swaps = blame_rank(*second) < blame_rank(*first);
   const OriginPtr& kept = swaps ? second : first;
   const OriginPtr& other = swaps ? first : second;
   const bool is_news = other->birth->record.site != kept->birth->record.site &&
                        !other->is_deliberate_infinity() &&
-                       (!kept->rival || innocence(*other) < innocence(*kept->rival));
-  return is_news ? with_rival(*kept, *other) : kept;
+                       (!kept->alternative || blame_rank(*other) < blame_rank(*kept->alternative));
+  return is_news ? with_alternative(*kept, *other) : kept;
 }
 
 OriginPtr survivor(const OriginPtr& origin, double share) {
@@ -71,10 +71,11 @@ OriginPtr survivor(const OriginPtr& origin, double share) {
     const Birth& birth = one.birth->record;
     const double born = static_cast<double>(std::max<int64_t>(birth.count, 1)) /
                         static_cast<double>(element_count(birth.shape));
-    return std::pair(innocence(one), std::abs(std::log(share / born)));
+    return std::pair(blame_rank(one), std::abs(std::log(share / born)));
   };
-  return origin->rival && misfit(*origin->rival) < misfit(*origin) ? with_rival(*origin->rival, *origin)
-                                                                   : origin;
+  return origin->alternative && misfit(*origin->alternative) < misfit(*origin)
+             ? with_alternative(*origin->alternative, *origin)
+             : origin;
 }
 
 Sink sink_for(const Origin& origin, const Moment& now, Sink sink) {
@@ -89,7 +90,7 @@ Sink sink_for(const Origin& origin, const Moment& now, Sink sink) {
   sink.spread = origin.spread;
   sink.tested = birth.tested;
   sink.entered_layers = birth.entered_layers;
-  sink.inferred = sink.inferred || origin.rival;
+  sink.inferred = sink.inferred || origin.alternative;
   return sink;
 }
 

@@ -66,7 +66,7 @@ struct Origin {
   bool through_derivative = false;
   bool spread = false;
   // On a device: another birth that gave values of this class to the same tensor. Which are whose is unknown.
-  std::shared_ptr<const Origin> rival;
+  std::shared_ptr<const Origin> alternative;
   std::vector<uint32_t> other_masks;  // for a mask: the sites of those that were added to it
 
   [[nodiscard]] BirthKind kind() const { return birth->record.kind; }
@@ -89,12 +89,12 @@ OriginPtr first_origin(LiveBirth birth, Phase phase);
 OriginPtr pass_through(const OriginPtr& from, const Moment& moment, ValueClass result, bool mixes,
                        std::vector<double> operands = {});
 
-// One origin for values of one class that cannot be told apart, with the other as its rival. A computed value
-// comes before a placed one, a new birth before a routine one, and otherwise `first` before `second`.
+// One origin for values of one class that cannot be told apart, with the other as its alternative. A computed
+// value comes before a placed one, a new birth before a routine one, and otherwise `first` before `second`.
 OriginPtr either(const OriginPtr& first, const OriginPtr& second);
 
 // After an op has dropped some such values, and left this share of the tensor's elements: of an origin
-// and a rival that are as likely, the one that was born with about that share.
+// and an alternative that are as likely, the one that was born with about that share.
 OriginPtr survivor(const OriginPtr& origin, double share);
 
 // Completes `sink` with all that the origin knows.

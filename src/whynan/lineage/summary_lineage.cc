@@ -82,7 +82,7 @@ Birth describe(const SummarisedOp& op, const SummarisedValue& output, ValueClass
     birth.count = count_of(output.health, kind);
   }
   birth.inferred = true;
-  for (const Inflow& input : op.inputs.first(std::min(op.inputs.size(), kMostEvidence))) {
+  for (const Inflow& input : op.inputs.first(std::min(op.inputs.size(), kMaxEvidence))) {
     Evidence& evidence =
         birth.operands.emplace_back(Evidence{.dtype = output.dtype, .producer = input.producer});
     if (input.value == nullptr) continue;

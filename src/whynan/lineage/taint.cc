@@ -21,7 +21,7 @@ const OriginPtr& Labels::at(size_t element, ValueClass kind) const {
 
 uint8_t Labels::slot_for(const OriginPtr& origin) {
   auto found = std::find(palette.rbegin(), palette.rend(), origin);
-  if (found == palette.rend() && palette.size() == kMostOrigins) {
+  if (found == palette.rend() && palette.size() == kMaxOrigins) {
     // A loop has filled the palette: an earlier birth at the same site stands for this one.
     found = std::find_if(palette.rbegin(), palette.rend(), [&](const OriginPtr& other) {
       return other->birth->record.site == origin->birth->record.site &&
@@ -38,7 +38,7 @@ void Taint::write(const Operand& written, const Labels& labels) {
   const bool covers = written.covers_storage();
   if (covers) labels_ = {};
   whole_ = covers && labels.slots.empty();
-  if (written.is_remote()) {
+  if (written.is_on_device()) {
     const bool is_first = std::none_of(kBadClasses.begin(), kBadClasses.end(),
                                        [&](ValueClass kind) { return origin_of(kind) != nullptr; });
     if (covers || (is_first && written.storage->scanned)) counts_.emplace();
@@ -105,16 +105,16 @@ Taint::Contents Taint::contents(const Operand& view) const {
     const auto add_once = [](auto& list, const auto& item) {
       if (std::find(list.rbegin(), list.rend(), item) == list.rend()) list.push_back(item);
     };
-    origin ? add_once(contents.origins, origin) : add_once(contents.strangers, kind);
+    origin ? add_once(contents.origins, origin) : add_once(contents.unattributed, kind);
   };
-  if (describes(view) && !(view.is_remote() && view.health.knows(Health::kFlags))) {
+  if (describes(view) && !(view.is_on_device() && view.health.knows(Health::kFlags))) {
     for (const ValueClass kind : kBadClasses) {
       if (labels_.by_class[kind]) add(labels_.by_class[kind], kind);
     }
     return contents;
   }
   const Health found = check_of(view);
-  if (labels_.slots.empty() || !found.has_non_finite() || view.is_remote()) {
+  if (labels_.slots.empty() || !found.has_non_finite() || view.is_on_device()) {
     for (const ValueClass kind : kBadClasses) {
       if (holds(found, kind)) add(labels_.by_class[kind], kind);
     }

@@ -11,7 +11,7 @@ struct Operand;
 // The origins of a set of elements. The data itself says which elements are non-finite, so one origin for
 // each class is usually enough; `slots` is filled only where two origins share a class.
 struct Labels {
-  static constexpr size_t kMostOrigins = 255;
+  static constexpr size_t kMaxOrigins = 255;
 
   std::array<OriginPtr, 3> by_class;
   std::vector<OriginPtr> palette;
@@ -30,7 +30,7 @@ class Taint {
   void note_finite_write() { whole_ = false; }
   // Gives `origin` to every element of its class that has none.
   void adopt(const OriginPtr& origin) { labels_.by_class[origin->value_class] = origin; }
-  // For a remote part that is about to be written. Forgets an origin whose last elements are in it.
+  // On a device, for a part that is about to be written. Forgets an origin whose last elements are in it.
   void give_up(const Operand& part);
 
   // Whether `view` is just what the last write filled.
@@ -40,19 +40,19 @@ class Taint {
 
   struct Contents {
     std::vector<OriginPtr> origins;
-    std::vector<ValueClass> strangers;  // classes that are present with no origin
+    std::vector<ValueClass> unattributed;  // classes that are present with no origin
   };
   [[nodiscard]] Contents contents(const Operand& view) const;
 
   // By byte offset in the storage: what an overflowed infinity would have been in float64.
   std::unordered_map<int64_t, double> true_values;
-  // For a remote storage: about that, or 0; and the health of the last write.
+  // On a device: about that, or 0; and the health of the last write.
   double true_size = 0;
   Health health;
 
  private:
   Labels labels_;  // slots are in storage order
-  // Of a remote storage: how many elements of each class it holds, where every write of them was seen.
+  // Of a storage on a device: how many elements of each class it holds, where every write of them was seen.
   std::optional<std::array<int64_t, 3>> counts_;
   int element_size_ = 0;
   bool whole_ = false;  // by_class holds exactly the classes that are in the storage

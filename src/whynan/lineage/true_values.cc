@@ -6,11 +6,11 @@ namespace whynan {
 namespace {
 
 // These bound the memory that an explanation may take from the program.
-constexpr int64_t kMostRerunElements = int64_t{1} << 25U;
-constexpr int64_t kMostTrueValues = int64_t{1} << 18U;
+constexpr int64_t kMaxRerunElements = int64_t{1} << 25U;
+constexpr int64_t kMaxTrueValues = int64_t{1} << 18U;
 
 bool has_formula(const OpCall& call) {
-  return call.op.formula != nullptr && call.op.is(op_flag::kElementwise) && !call.outputs[0].is_remote() &&
+  return call.op.formula != nullptr && call.op.is(op_flag::kElementwise) && !call.outputs[0].is_on_device() &&
          call.inputs.size() <= 2 &&
          std::none_of(call.inputs.begin(), call.inputs.end(), std::mem_fn(&Operand::unread));
 }
@@ -35,7 +35,7 @@ bool can_rerun(const OpCall& call, size_t output) {
     if ((input.lost && !input.unread) || info(input.view.dtype).kind == DTypeKind::kComplex) return false;
     elements += input.elements();
   }
-  return (call.rerun || has_formula(call)) && elements <= kMostRerunElements &&
+  return (call.rerun || has_formula(call)) && elements <= kMaxRerunElements &&
          info(call.outputs[output].view.dtype).kind != DTypeKind::kComplex;
 }
 
@@ -92,7 +92,7 @@ std::unordered_map<int64_t, double> true_values_of(const OpCall& call, size_t ou
   const Operand& result = call.outputs[output];
   if (!wanted(labels.by_class[kPosInf]) && std::none_of(labels.palette.begin(), labels.palette.end(), wanted))
     return {};
-  if (result.health.pos_inf > kMostTrueValues) return {};
+  if (result.health.pos_inf > kMaxTrueValues) return {};
   const std::vector<double> wide = true_output(call, output);
   std::unordered_map<int64_t, double> true_values;
   if (wide.empty()) return true_values;

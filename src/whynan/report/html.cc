@@ -4,8 +4,8 @@
 #include <charconv>
 #include <numeric>
 
-#include "whynan/analysis/history.h"
-#include "whynan/analysis/precision.h"
+#include "whynan/analysis/history/history.h"
+#include "whynan/analysis/precision/precision.h"
 #include "whynan/analysis/tensor_table.h"
 #include "whynan/base/source_lines.h"
 #include "whynan/report/json_values.h"
@@ -20,12 +20,12 @@ using json::or_null;
 using json::strict;
 
 // With the bounds of History, these keep the page of any run under 5 MB.
-constexpr size_t kMostFindings = 30;
-constexpr size_t kMostFrames = 40;
-constexpr size_t kMostIgnored = 200;
-constexpr size_t kMostFits = 500;
-constexpr size_t kMostTableBytes = 1'800'000;
-constexpr size_t kMostLabelBytes = 200;
+constexpr size_t kMaxFindings = 30;
+constexpr size_t kMaxFrames = 40;
+constexpr size_t kMaxIgnored = 200;
+constexpr size_t kMaxFits = 500;
+constexpr size_t kMaxTableBytes = 1'800'000;
+constexpr size_t kMaxLabelBytes = 200;
 
 constexpr int64_t kContextLines = 3;
 constexpr int kValueBins = 40;
@@ -41,7 +41,7 @@ std::string text_of(const Json& data) {
 }
 
 std::string label(const std::string& text) {
-  return text.size() <= kMostLabelBytes ? text : text.substr(0, kMostLabelBytes) + "…";
+  return text.size() <= kMaxLabelBytes ? text : text.substr(0, kMaxLabelBytes) + "…";
 }
 
 // Six digits are all that the page shows.
@@ -242,7 +242,7 @@ std::string table_text(const Report& report) {
     std::stable_sort(order.begin(), order.end(), [&](size_t a, size_t b) { return merit(a) > merit(b); });
   }
   for (const size_t at : order) {
-    if (history != nullptr && writer.bytes() > kMostTableBytes) break;
+    if (history != nullptr && writer.bytes() > kMaxTableBytes) break;
     writer.add(at, rows[at], history != nullptr ? &history->sites[at] : nullptr);
   }
   return writer.text();
@@ -283,17 +283,17 @@ void keep_first(std::vector<T>& items, size_t most) {
 }
 
 Report abridged(Report report) {
-  keep_first(report.findings, kMostFindings);
-  for (Finding& finding : report.findings) keep_first(finding.stack.frames, kMostFrames);
-  keep_first(report.ignored, kMostIgnored);
+  keep_first(report.findings, kMaxFindings);
+  for (Finding& finding : report.findings) keep_first(finding.stack.frames, kMaxFrames);
+  keep_first(report.ignored, kMaxIgnored);
   for (Ignored& source : report.ignored) {
     if (const Frame* own = source.stack.user_frame()) source.stack.frames = std::vector{*own};
   }
   if (report.precision) {
     auto advice = std::make_shared<PrecisionAdvice>(*report.precision);
-    keep_first(advice->fits, kMostFits);
-    keep_first(advice->keep, kMostFits);
-    keep_first(advice->keep_backward, kMostFits);
+    keep_first(advice->fits, kMaxFits);
+    keep_first(advice->keep, kMaxFits);
+    keep_first(advice->keep_backward, kMaxFits);
     report.precision = std::move(advice);
   }
   report.tensors.reset();

@@ -5,7 +5,7 @@
 
 #include <random>
 
-#include "whynan/analysis/history.h"
+#include "whynan/analysis/history/history.h"
 #include "whynan/analysis/tensor_table.h"
 
 namespace whynan {
@@ -83,7 +83,7 @@ TEST(Html, TenThousandStepsOfAHugeModelKeepTheirSpikeInUnderFiveMegabytes) {
     emit(2 * kSpiking + 2, 7777, 3e7);
   });
   const History& history = *report.history;
-  ASSERT_EQ(history.bands.size(), History::kMostBands);
+  ASSERT_EQ(history.bands.size(), History::kMaxBands);
   const size_t band = kSpiking / history.bands[0].count;
   EXPECT_EQ(largest_at(history.whole, band, 1, 7777), 3e7);
   EXPECT_EQ(largest_at(history.whole, band, 0, 7777), 2);

@@ -1,4 +1,4 @@
-#include "whynan/analysis/precision.h"
+#include "whynan/analysis/precision/precision.h"
 #include "whynan/analysis/tensor_table.h"
 #include "whynan/report/json_values.h"
 

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "whynan/analysis/report.h"
+#include "whynan/blame/report.h"
 
 // What the JSON report and the HTML page's data are made of.
 namespace whynan::json {

@@ -4,7 +4,7 @@
 #include <set>
 #include <tuple>
 
-#include "whynan/analysis/report.h"
+#include "whynan/blame/report.h"
 
 namespace whynan {
 

@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "whynan/analysis/phrases.h"
-#include "whynan/base/inert.h"
+#include "whynan/base/escape_controls.h"
+#include "whynan/blame/phrases.h"
 #include "whynan/report/terminal_tables.h"
 
 namespace whynan {
@@ -100,8 +100,8 @@ class Page {
       for (const Finding& finding : others) add_also(finding);
       return;
     }
-    constexpr size_t kMostNamed = 4;
-    const auto named = others.first(std::min(others.size(), kMostNamed));
+    constexpr size_t kMaxNamed = 4;
+    const auto named = others.first(std::min(others.size(), kMaxNamed));
     for (const Finding& finding : named)
       row("also", finding.harm + (finding.severity == Severity::kFault ? "" : " (warning)"));
     if (const int64_t rest = std::ssize(others) - std::ssize(named); rest > 0)
@@ -109,7 +109,7 @@ class Page {
   }
 
   void add_headline(std::string_view style, std::string_view verdict, std::string_view text) {
-    text_ += format("whynan: {}  {}\n", styled(style, verdict), inert(text));
+    text_ += format("whynan: {}  {}\n", styled(style, verdict), escape_controls(text));
   }
   void add_headline(const Finding& finding) {
     const bool is_fault = finding.severity == Severity::kFault;
@@ -123,7 +123,7 @@ class Page {
   void styled_row(std::string_view label, const std::string& text) {
     text_ += format("  {} {}\n", styled(kDim, format("{:<8}", label)), text);
   }
-  void row(std::string_view label, std::string_view text) { styled_row(label, inert(text)); }
+  void row(std::string_view label, std::string_view text) { styled_row(label, escape_controls(text)); }
 
   [[nodiscard]] std::string on_ranks(const Finding& finding) const {
     if (!report_.has_ranks) return "";
@@ -178,8 +178,8 @@ class Page {
     } else if (frame == nullptr) {
       row(label, ran);
     } else {
-      styled_row(label, format("{}  {}    {}", inert(place(finding.stack)), styled(kBold, frame->source),
-                               inert(ran)));
+      styled_row(label, format("{}  {}    {}", escape_controls(place(finding.stack)),
+                               styled(kBold, frame->source), escape_controls(ran)));
     }
     if (frame != nullptr && frame != finding.stack.frames.data()) {
       const Frame& inner = finding.stack.frames.front();

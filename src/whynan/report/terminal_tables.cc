@@ -8,8 +8,8 @@
 #include <cmath>
 #include <functional>
 
-#include "whynan/analysis/phrases.h"
-#include "whynan/base/inert.h"
+#include "whynan/base/escape_controls.h"
+#include "whynan/blame/phrases.h"
 #include "whynan/report/terminal.h"
 
 namespace whynan::terminal {
@@ -18,7 +18,7 @@ namespace {
 constexpr int64_t kPillCells = 12;
 // Of the fits that lose nothing, only the tightest are listed.
 constexpr size_t kFewestFits = 5;
-constexpr size_t kMostFlushedFits = 20;
+constexpr size_t kMaxFlushedFits = 20;
 
 struct PillClass {
   char mark;
@@ -80,7 +80,7 @@ class Grid {
   }
 
   void add(std::string_view text, std::string_view style = "") {
-    std::string shown = inert(text);
+    std::string shown = escape_controls(text);
     const auto width =
         std::count_if(shown.begin(), shown.end(), [](char byte) { return (byte & 0xC0) != 0x80; });
     const bool is_plain = !colour_ || style.empty() || text.empty();
@@ -155,7 +155,7 @@ void add_errors(const std::optional<Difference>& difference, Grid& grid) {
 }  // namespace
 
 std::string styled(std::string_view style, std::string_view text, bool colour) {
-  return colour ? fmt::format("\x1b[{}m{}\x1b[0m", style, inert(text)) : inert(text);
+  return colour ? fmt::format("\x1b[{}m{}\x1b[0m", style, escape_controls(text)) : escape_controls(text);
 }
 
 std::string tensor_lines(const TensorTable& table, Subject subject, bool colour) {
@@ -208,7 +208,7 @@ std::string precision_lines(const PrecisionAdvice& advice, bool colour) {
   }
   std::stable_sort(flushing.begin(), flushing.end(),
                    [&](const Fit* a, const Fit* b) { return flushed_share(a) > flushed_share(b); });
-  flushing.resize(std::min(flushing.size(), kMostFlushedFits));
+  flushing.resize(std::min(flushing.size(), kMaxFlushedFits));
   listed.insert(listed.end(), flushing.begin(), flushing.end());
 
   const DTypeInfo& type = info(advice.target);
@@ -240,9 +240,9 @@ std::string precision_lines(const PrecisionAdvice& advice, bool colour) {
             styled(kDim, fmt::format("and {} more (--json)", grouped(static_cast<int64_t>(rest))), colour) +
             "\n";
   if (!advice.keep.empty()) text += "keep in float32:\n";
-  for (const std::string& name : advice.keep) text += "  " + inert(name) + "\n";
+  for (const std::string& name : advice.keep) text += "  " + escape_controls(name) + "\n";
   if (!advice.keep_backward.empty()) text += "keep in float32 for the gradients, or scale the loss down:\n";
-  for (const std::string& name : advice.keep_backward) text += "  " + inert(name) + "\n";
+  for (const std::string& name : advice.keep_backward) text += "  " + escape_controls(name) + "\n";
   return text + "\n";
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "whynan/analysis/precision.h"
+#include "whynan/analysis/precision/precision.h"
 #include "whynan/analysis/tensor_table.h"
 
 namespace whynan::terminal {
@@ -11,7 +11,7 @@ inline constexpr std::string_view kGreen = "32";
 inline constexpr std::string_view kBold = "1";
 inline constexpr std::string_view kDim = "2";
 
-// Inert text, in one of those styles if there is colour.
+// Text with its control characters escaped, in one of those styles if there is colour.
 std::string styled(std::string_view style, std::string_view text, bool colour);
 
 // Each ends with an empty line, unless it is empty.

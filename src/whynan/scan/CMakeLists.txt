@@ -1,3 +1,3 @@
 whynan_layer(scan
   SOURCES compare.cc distance.cc judge.cc ledger.cc scan.cc values.cc
-  USES whynan_analysis whynan_weights)
+  USES whynan_blame whynan_weights)

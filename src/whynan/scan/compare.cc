@@ -9,9 +9,9 @@
 #include <unordered_set>
 #include <utility>
 
-#include "whynan/analysis/phrases.h"
 #include "whynan/base/error.h"
 #include "whynan/base/file.h"
+#include "whynan/blame/phrases.h"
 #include "whynan/scan/distance.h"
 #include "whynan/scan/ledger.h"
 
@@ -43,7 +43,7 @@ using Pair = std::pair<const StoredTensor*, const StoredTensor*>;
 // The prefix, such as "module.", without which most keys of `longer` are keys of `shorter`. It is empty if
 // they share a key as they are.
 std::string find_prefix(const Side& longer, const Side& shorter) {
-  constexpr int kMostLevels = 4;
+  constexpr int kMaxLevels = 4;
   std::unordered_set<std::string_view> keys;
   for (const StoredTensor& tensor : shorter.tensors) keys.insert(tensor.key);
   std::map<std::string_view, size_t> votes;
@@ -51,7 +51,7 @@ std::string find_prefix(const Side& longer, const Side& shorter) {
     const std::string_view key = tensor.key;
     if (keys.contains(key)) return "";
     size_t cut = 0;
-    for (int level = 0; level < kMostLevels && (cut = key.find_first_of("./", cut) + 1) != 0; ++level) {
+    for (int level = 0; level < kMaxLevels && (cut = key.find_first_of("./", cut) + 1) != 0; ++level) {
       if (keys.contains(key.substr(cut))) ++votes[key.substr(0, cut)];
     }
   }

@@ -2,7 +2,7 @@
 
 #include <filesystem>
 
-#include "whynan/analysis/report.h"
+#include "whynan/blame/report.h"
 
 namespace whynan {
 

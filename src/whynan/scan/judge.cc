@@ -5,8 +5,8 @@
 #include <cmath>
 #include <map>
 
-#include "whynan/analysis/phrases.h"
 #include "whynan/base/words.h"
+#include "whynan/blame/phrases.h"
 
 namespace whynan::scan {
 namespace {

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "whynan/analysis/phrases.h"
 #include "whynan/base/error.h"
+#include "whynan/blame/phrases.h"
 
 namespace whynan::scan {
 namespace {

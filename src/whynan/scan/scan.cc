@@ -8,9 +8,9 @@
 #include <numeric>
 #include <set>
 
-#include "whynan/analysis/phrases.h"
-#include "whynan/analysis/precision.h"
+#include "whynan/analysis/precision/precision.h"
 #include "whynan/base/error.h"
+#include "whynan/blame/phrases.h"
 #include "whynan/health/cpu/thread_pool.h"
 #include "whynan/health/scan.h"
 #include "whynan/scan/judge.h"
@@ -26,7 +26,7 @@ using weights::StoredTensor;
 constexpr int64_t kFlushedOneIn = 10;
 
 constexpr size_t kBatchTensors = 4096;
-constexpr int kMostThreads = 8;  // each may hold a piece of inflated data
+constexpr int kMaxThreads = 8;  // each may hold a piece of inflated data
 constexpr int kTensorsPerThread = 4;
 
 // What a cast to a float type does, rounding to the nearest and ties to even.
@@ -160,7 +160,7 @@ class Scanner {
   // A thread for each tensor also spreads the mapping, inflating and checksums. A tensor so large that it
   // would keep the other threads waiting is split among them instead.
   std::vector<Reading> read_all(std::span<const StoredTensor> batch) {
-    const int threads = std::min(cpu::usable_cores(), kMostThreads);
+    const int threads = std::min(cpu::usable_cores(), kMaxThreads);
     const int64_t fair_bytes = bytes_of(batch) / threads / kTensorsPerThread;
     std::vector<Reading> readings(batch.size());
     std::vector<size_t> small;

@@ -4,7 +4,7 @@
 #include <functional>
 #include <span>
 
-#include "whynan/analysis/report.h"
+#include "whynan/blame/report.h"
 
 namespace whynan {
 

@@ -6,10 +6,10 @@
 #include <set>
 #include <unordered_set>
 
-#include "whynan/analysis/phrases.h"
-#include "whynan/analysis/verdict.h"
-#include "whynan/base/inert.h"
+#include "whynan/base/escape_controls.h"
 #include "whynan/base/output.h"
+#include "whynan/blame/phrases.h"
+#include "whynan/blame/verdict.h"
 #include "whynan/formats/import/import.h"
 #include "whynan/report/terminal.h"
 #include "whynan/tables/table_file.h"
@@ -172,9 +172,10 @@ ExportMessages export_tables(const std::vector<fs::path>& paths, const fs::path&
   const int64_t events = job.write_events();
   job.write_findings(report.findings);
   ExportMessages messages{fmt::format("whynan: exported {} and {} to {}\n", counted(events, "op"),
-                                      counted(std::ssize(report.findings), "finding"), inert(out.string()))};
+                                      counted(std::ssize(report.findings), "finding"),
+                                      escape_controls(out.string()))};
   for (const Gap& gap : job.write_gaps(report))
-    messages.warnings += fmt::format("whynan: left out: {}\n", inert(gap_text(gap)));
+    messages.warnings += fmt::format("whynan: left out: {}\n", escape_controls(gap_text(gap)));
   output.publish();
   return messages;
 }

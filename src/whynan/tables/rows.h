@@ -1,6 +1,6 @@
 #pragma once
 
-#include "whynan/analysis/report.h"
+#include "whynan/blame/report.h"
 #include "whynan/tables/column.h"
 
 // The columns of each table. docs/parquet.md lists them: add new ones, and never change the old.

@@ -121,20 +121,20 @@ void expect(const pbf_reader& in, pbf_wire_type type) {
 
 // So that steps and counts can be added and subtracted.
 void expect_sound(int64_t number) {
-  constexpr int64_t kMost = int64_t{1} << 61U;
-  if (number < -kMost || number > kMost) throw Error("a step or a count is impossibly large");
+  constexpr int64_t kMax = int64_t{1} << 61U;
+  if (number < -kMax || number > kMax) throw Error("a step or a count is impossibly large");
 }
 
 // Its users index by its buckets, and add its counts up.
 void expect_sound(const Histogram& histogram) {
-  constexpr int64_t kMostValues = int64_t{1} << 40U;
+  constexpr int64_t kMaxValues = int64_t{1} << 40U;
   bool is_sound = histogram.buckets.size() == histogram.counts.size() && histogram.left_out >= 0 &&
-                  histogram.left_out <= kMostValues;
+                  histogram.left_out <= kMaxValues;
   for (size_t index = 0; is_sound && index < histogram.buckets.size(); ++index) {
     const int64_t bucket = histogram.buckets[index];
     const int64_t count = histogram.counts[index];
     is_sound = bucket > (index == 0 ? -1 : histogram.buckets[index - 1]) &&
-               bucket < std::ssize(bucket_limits()) && count >= 0 && count <= kMostValues;
+               bucket < std::ssize(bucket_limits()) && count >= 0 && count <= kMaxValues;
   }
   if (!is_sound) throw Error("a histogram has impossible buckets");
 }
@@ -202,8 +202,8 @@ std::optional<uint32_t> stack_ahead(pbf_reader in) {
 // bytes, so each length is one byte that is filled in afterwards.
 class ShortMessage {
  public:
-  static constexpr size_t kMostOperands = 6;
-  static constexpr size_t kMostRank = 6;
+  static constexpr size_t kMaxOperands = 6;
+  static constexpr size_t kMaxRank = 6;
 
   void add(uint32_t field, uint64_t value) {
     tag(field, pbf_wire_type::varint);
@@ -245,11 +245,11 @@ class ShortMessage {
 };
 
 bool append_short_event(std::string& block, const EventView& event) {
-  if (event.inputs.size() + event.outputs.size() > ShortMessage::kMostOperands) return false;
+  if (event.inputs.size() + event.outputs.size() > ShortMessage::kMaxOperands) return false;
   for (const OutputView& output : event.outputs) {
     const bool only_checked = (output.health->known & ~Health::kChecked) == 0;
     if (!only_checked || output.hash || output.histogram != nullptr ||
-        output.shape.size() > ShortMessage::kMostRank)
+        output.shape.size() > ShortMessage::kMaxRank)
       return false;
   }
   constexpr uint32_t kEventIndex = 4;

@@ -208,7 +208,7 @@ enum class Intent : uint8_t {
 };
 
 // Once a site has harmed one kind of sink this often, most further such sinks are left out.
-inline constexpr int64_t kMostRepeatedSinks = 128;
+inline constexpr int64_t kMaxRepeatedSinks = 128;
 
 struct Sink {
   uint64_t birth = 0;

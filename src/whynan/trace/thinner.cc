@@ -13,13 +13,13 @@ namespace whynan {
 namespace {
 
 // These bound the memory of the index, and the time that one rewrite holds up the program.
-constexpr size_t kMostStretches = 8192;
+constexpr size_t kMaxStretches = 8192;
 constexpr size_t kLeastStretchBytes = 1024;
-constexpr size_t kMostStretchBytes = size_t{16} << 20U;
-constexpr size_t kMostSegmentBytes = size_t{4} << 20U;
-constexpr size_t kMostNeighbours = 2;
-constexpr size_t kMostKeptFindings = 256;
-constexpr uint32_t kMostFollowedSites = 1 << 22;
+constexpr size_t kMaxStretchBytes = size_t{16} << 20U;
+constexpr size_t kMaxSegmentBytes = size_t{4} << 20U;
+constexpr size_t kMaxNeighbours = 2;
+constexpr size_t kMaxKeptFindings = 256;
+constexpr uint32_t kMaxFollowedSites = 1 << 22;
 constexpr double kPeakDecay = 0.9;  // in each step
 
 }  // namespace
@@ -34,7 +34,7 @@ size_t Thinner::Segment::wanted_bytes() const {
 }
 
 size_t Thinner::segment_bytes() const {
-  return std::clamp(share() / 32, 4 * kLeastStretchBytes, kMostSegmentBytes);
+  return std::clamp(share() / 32, 4 * kLeastStretchBytes, kMaxSegmentBytes);
 }
 
 size_t Thinner::closed_bytes() const {
@@ -73,7 +73,7 @@ void Thinner::add_event(uint64_t sequence, int64_t step) {
 }
 
 void Thinner::add_magnitude(uint32_t site, double largest) {
-  if (site >= kMostFollowedSites) return;
+  if (site >= kMaxFollowedSites) return;
   if (site >= peaks_.size()) peaks_.resize(site + 1);
   Peak& peak = peaks_[site];
   if (std::exchange(peak.period, period_) != period_) peak.magnitude *= kPeakDecay;
@@ -90,7 +90,7 @@ void Thinner::add_bytes(size_t bytes) {
 void Thinner::keep_detail_near(uint64_t sequence) {
   const auto place = std::lower_bound(findings_.begin(), findings_.end(), sequence);
   if (place == findings_.end() || *place != sequence) findings_.insert(place, sequence);
-  if (findings_.size() <= kMostKeptFindings) return;
+  if (findings_.size() <= kMaxKeptFindings) return;
   // Of the two that are nearest each other, the earlier can stand for both.
   size_t nearest = 1;
   for (size_t at = 2; at < findings_.size(); ++at) {
@@ -104,8 +104,8 @@ void Thinner::survey() {
   allowance_ = claim_allowance(folder_, process_, cap_, thinned_);
   surveyed_ = Clock::now();
   survey_time_ = surveyed_ - start;
-  shortest_stretch_ = std::max(share() / kMostStretches, kLeastStretchBytes);
-  longest_stretch_ = std::min(share() / 16, kMostStretchBytes);
+  shortest_stretch_ = std::max(share() / kMaxStretches, kLeastStretchBytes);
+  longest_stretch_ = std::min(share() / 16, kMaxStretchBytes);
 }
 
 std::error_code Thinner::thin(Occasion occasion) {
@@ -135,9 +135,8 @@ std::error_code Thinner::thin(Occasion occasion) {
       bytes = joined;
       return true;
     };
-    while (first > 0 && index - first < kMostNeighbours && joins(segments_[first - 1])) --first;
-    while (last + 2 < segments_.size() && last - index < kMostNeighbours && joins(segments_[last + 1]))
-      ++last;
+    while (first > 0 && index - first < kMaxNeighbours && joins(segments_[first - 1])) --first;
+    while (last + 2 < segments_.size() && last - index < kMaxNeighbours && joins(segments_[last + 1])) ++last;
     if (const std::error_code error = merge(first, last)) return error;
   }
   return {};

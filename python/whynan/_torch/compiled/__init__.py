@@ -13,7 +13,7 @@ from torch._dynamo.output_graph import OutputGraph
 
 from whynan._core import recorder
 from whynan._imports import when_imported
-from whynan._patches import Patches, guest
+from whynan._patches import Patches, never_throw
 from whynan._stacks import outside_frames
 from whynan._torch.capture import Capture, frames, stacks
 from whynan._torch.compiled.graphs import Graph
@@ -28,7 +28,7 @@ Backend = Callable[..., Callable[..., Any]]
 class Compiler:
     def __init__(self, capture: Capture, after_step: Callable[[torch.optim.Optimizer], None]) -> None:
         self._capture = capture
-        self._after_step = guest(after_step)
+        self._after_step = never_throw(after_step)
 
     def install(self, patches: Patches) -> None:
         hide_from_dynamo()
@@ -37,7 +37,7 @@ class Compiler:
         patches.replace(convert_frame, "trace_frame", self._unwatched)
         patches.replace(OutputGraph, "_call_user_compiler", self._compile_graph)
         patches.precede(DDPOptimizer, "compile_fn", self._watch_buckets)
-        when_imported("torch._inductor.output_code", guest(lambda: _count_strangers(patches)))
+        when_imported("torch._inductor.output_code", never_throw(lambda: _count_foreign_code(patches)))
 
     def _unwatched(self, original: Any) -> Any:
         def trace_frame(*args: Any, **kwargs: Any) -> Any:
@@ -53,7 +53,7 @@ class Compiler:
             # What is exported or saved must be torch's own.
             if getattr(output, "export", False) or getattr(output, "package", None) is not None:
                 return backend(module, *args, **kwargs)
-            guest(_meet_modules)(output, module)
+            never_throw(_meet_modules)(output, module)
             optimizers = take_traced_steps()
             if not _splits_for_ddp(getattr(output, "compiler_fn", None)):
                 backend = functools.partial(self._compile, backend)
@@ -83,7 +83,7 @@ class Compiler:
             recorder.unwatched(f"a graph of torch.compile's ({type(error).__name__}: {error!s:.200})", True)
         compiled = backend(module, *args, **kwargs)
         if compiled is module or getattr(compiled, "__self__", None) is module:
-            guest(_watch_in_place)(module)
+            never_throw(_watch_in_place)(module)
             return compiled
         return compiled if graph is None else Region(self._capture, graph, compiled).run
 
@@ -112,7 +112,7 @@ def _meet_modules(output: Any, graph: Any) -> None:
             frames.meet(module, callers)
 
 
-def _count_strangers(patches: Patches) -> None:
+def _count_foreign_code(patches: Patches) -> None:
     from torch._inductor.output_code import CompiledFxGraph
 
     def count(*_: Any) -> None:

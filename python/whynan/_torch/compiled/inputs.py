@@ -12,7 +12,7 @@ from whynan._torch.capture import Capture, device_of, is_readable
 from whynan._torch.compiled.graphs import version_of
 
 # For each call, of the inputs that it overwrites. More would slow down a compiled optimizer or a cache.
-_MOST_BYTES_COPIED = 16 << 20
+_MAX_BYTES_COPIED = 16 << 20
 
 
 def can_stand_in_for(value: object) -> bool:
@@ -41,7 +41,7 @@ class Inputs:
         tensors = [
             (index, value) for index in indices if isinstance(value := self.values[index], torch.Tensor)
         ]
-        copies, room = self._copies, _MOST_BYTES_COPIED
+        copies, room = self._copies, _MAX_BYTES_COPIED
         for index, tensor in sorted(tensors, key=lambda item: (item[0] not in written, item[1].nbytes)):
             if (room := room - tensor.nbytes) < 0:
                 break

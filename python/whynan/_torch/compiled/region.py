@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from whynan import _core
 from whynan._core import recorder
-from whynan._patches import as_program, as_whynan, guest
+from whynan._patches import as_program, as_whynan, never_throw
 from whynan._torch.capture import Capture, is_readable, operand_of, plain_parts, stacks
 from whynan._torch.compiled import replay
 from whynan._torch.compiled.graphs import Graph
@@ -22,7 +22,7 @@ from whynan._torch.compiled.inputs import Inputs
 from whynan._torch.compiled.replay import Outcome, Tangent
 
 # Inductor has random numbers of its own, so a replay may need a few draws to meet the same fault.
-_MOST_DRAWS = 4
+_MAX_DRAWS = 4
 
 
 class _Thread(threading.local):
@@ -79,16 +79,16 @@ class Region:
             return self._compiled(*args)
         calls: list[_Call] = []
         given = [*self._graph.held, *args]
-        guest(self._begin)(given, calls)
+        never_throw(self._begin)(given, calls)
         try:
             with compiled_code(self._capture):
                 results = self._compiled(*args)
         except RuntimeError:
             for call in calls:
-                guest(self._fail)(call)
+                never_throw(self._fail)(call)
             raise
         for call in calls:
-            guest(self._end)(call, given, tree_leaves(results))
+            never_throw(self._end)(call, given, tree_leaves(results))
         return results
 
     def _begin(self, args: Sequence[Any], calls: list[_Call]) -> None:
@@ -175,7 +175,7 @@ class Region:
                 del node._whynan_call
             tangents = list(args[0] if isinstance(args[0], list) else args)  # the original empties its list
             gradients = original(node, *args)
-            guest(self._end_backward)(call, tangents, gradients)
+            never_throw(self._end_backward)(call, tangents, gradients)
             return gradients
 
         function.backward, function._backward_impl = staticmethod(backward), staticmethod(run_kernels)
@@ -215,7 +215,7 @@ class Region:
         outcome = Outcome([], [])
         if self._may_replay(call, results, again):
             with replay.keeping_state(self._capture, call.inputs.generator):
-                for _ in range(_MOST_DRAWS if self._draws else 1):
+                for _ in range(_MAX_DRAWS if self._draws else 1):
                     outcome = replay.apart(self._graph, call.stack, again)
                     if not outcome.twins or side.explains(record, *self._line_up(outcome, results, parts)):
                         break

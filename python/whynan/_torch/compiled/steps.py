@@ -10,7 +10,7 @@ from torch._dynamo.comptime import comptime
 from torch._dynamo.eval_frame import skip_code
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from whynan._patches import Patches, as_whynan, guest
+from whynan._patches import Patches, as_whynan, never_throw
 from whynan._torch.sinks import STEP_WRAPPER
 
 Optimizers = list[weakref.ref[torch.optim.Optimizer]]
@@ -40,7 +40,7 @@ def _after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 
 def _while_tracing(context: Any) -> None:
-    guest(_note)(context)
+    never_throw(_note)(context)
 
 
 def _note(context: Any) -> None:

@@ -22,8 +22,8 @@ std::optional<std::string> ChunkAssembler::add(const Chunk& chunk) {
   const auto entry =
       open_.try_emplace(fmt::format("{},{},{}", name, chunk.key.device, chunk.time), Open{chunk.count}).first;
   Open& open = entry->second;
-  if (open_.size() > kMostOpen)
-    throw Error(fmt::format("a stream may have at most {} unfinished graphs and tensors", kMostOpen));
+  if (open_.size() > kMaxOpen)
+    throw Error(fmt::format("a stream may have at most {} unfinished graphs and tensors", kMaxOpen));
   if (open.count != chunk.count || open.chunks.contains(chunk.index))
     throw Error(
         fmt::format("chunk {} of {} does not fit the earlier ones of {}", chunk.index, chunk.count, name));

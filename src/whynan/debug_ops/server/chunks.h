@@ -10,7 +10,7 @@ namespace whynan::tfdbg {
 // Puts the graphs and tensors of one stream together again. Their chunks may come in any order.
 class ChunkAssembler {
  public:
-  static constexpr size_t kMostOpen = 256;
+  static constexpr size_t kMaxOpen = 256;
 
   explicit ChunkAssembler(Budget& memory) : memory_(memory) {}
   ~ChunkAssembler() { memory_.give_back(held_); }

@@ -9,7 +9,7 @@ namespace whynan::tfdbg {
 namespace {
 
 constexpr uint64_t kBlock = 4096;  // the least that a file or a folder takes
-constexpr size_t kMostUnread = 100'000;
+constexpr size_t kMaxUnread = 100'000;
 
 }  // namespace
 
@@ -90,7 +90,7 @@ void Client::add_tensor(const WatchKey& key, const tf::Tensor& tensor, int64_t t
     unread_.push_back({key, time, dump_tensor(folder_, key, tensor, time)});
     folders_.insert(scope);
   });
-  if (unread_.size() >= kMostUnread) catch_up(false);
+  if (unread_.size() >= kMaxUnread) catch_up(false);
 }
 
 void Client::catch_up(bool ends_run) {

@@ -12,8 +12,8 @@ using wire::bytes;
 using wire::Reader;
 using wire::varint;
 
-constexpr uint64_t kMostKept = uint64_t{256} << 20U;
-constexpr size_t kMostTracebacks = 256;
+constexpr uint64_t kMaxKept = uint64_t{256} << 20U;
+constexpr size_t kMaxTracebacks = 256;
 constexpr size_t kLongestText = 4096;
 constexpr size_t kRecordFraming = 16;
 
@@ -81,7 +81,7 @@ void CodeInbox::add_sources(const std::string& host, std::string_view message) {
   });
 }
 
-bool CodeInbox::is_full() const { return received_ > kMostKept || tracebacks_.size() > kMostTracebacks; }
+bool CodeInbox::is_full() const { return received_ > kMaxKept || tracebacks_.size() > kMaxTracebacks; }
 
 Code CodeInbox::with_sources(const std::string& host, Traceback traceback) {
   Code code{std::move(traceback)};

@@ -11,7 +11,7 @@
 namespace whynan::tfdbg {
 namespace {
 
-constexpr size_t kMostClientsKept = 256;
+constexpr size_t kMaxClientsKept = 256;
 constexpr uint64_t kRoomForClient = 8192;  // its folder, and the list of its losses
 
 size_t signature_of(const CoreMetadata& run) {
@@ -76,7 +76,7 @@ std::shared_ptr<Client> Server::join(const std::string& host, const CoreMetadata
   if (is_new) {
     if (!disk_.take(kRoomForClient))
       throw Error(fmt::format("the server has reached its limit of {} bytes on disk", disk_.limit()));
-    if (known_.size() == kMostClientsKept) known_.pop_back();
+    if (known_.size() == kMaxClientsKept) known_.pop_back();
     const int64_t number = clients_++;
     sender = known_.insert(
         known_.end(),

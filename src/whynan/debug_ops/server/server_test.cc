@@ -66,7 +66,7 @@ TEST_F(ServerTest, OpenChunksAreLimitedAndFreedWithTheirStream) {
     EXPECT_THAT([&] { greedy.receive(events_of("c", 2'000'000)[0]); },
                 ThrowsMessage<Error>(HasSubstr("10000000 bytes")));
   }
-  for (size_t hash = 0; hash < ChunkAssembler::kMostOpen; ++hash)
+  for (size_t hash = 0; hash < ChunkAssembler::kMaxOpen; ++hash)
     stream_.receive(graph_chunk(std::to_string(hash) + ",cpu,1|0|2|"));
   EXPECT_THAT([&] { stream_.receive(graph_chunk("more,cpu,1|0|2|")); },
               ThrowsMessage<Error>(HasSubstr("at most 256")));

@@ -15,7 +15,7 @@ namespace {
 namespace fs = std::filesystem;
 using tfdbg::Mode;
 
-constexpr int64_t kMostLines = 1'000'000;
+constexpr int64_t kMaxLines = 1'000'000;
 
 // The file as it is now, if its recorded lines are still there; else just those lines.
 std::vector<std::string> lines_of(const std::string& path, const std::map<int64_t, std::string>& recorded) {
@@ -89,7 +89,7 @@ class Export {
 
   void note_lines(const Stack& stack) {
     for (const Frame& frame : stack.frames) {
-      if (!frame.source.empty() && frame.line >= 1 && frame.line <= kMostLines)
+      if (!frame.source.empty() && frame.line >= 1 && frame.line <= kMaxLines)
         recorded_lines_[frame.file][frame.line] = frame.source;
     }
   }

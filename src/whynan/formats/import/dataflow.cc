@@ -12,11 +12,11 @@
 namespace whynan::tfdbg {
 namespace {
 
-constexpr size_t kMostSlots = 1 << 16;
+constexpr size_t kMaxSlots = 1 << 16;
 // One mention of a high slot takes memory for all below it.
 constexpr size_t kUsualSlots = 8;
-constexpr size_t kMostSkippedSlots = 1 << 20;
-constexpr size_t kMostNodesToForwardOp = 64;
+constexpr size_t kMaxSkippedSlots = 1 << 20;
+constexpr size_t kMaxNodesToForwardOp = 64;
 
 bool is(const Node& node, TfOp::Kind kind) { return node.op != nullptr && node.op->kind == kind; }
 bool passes_on(const Node& node) {
@@ -80,13 +80,13 @@ bool was_used(Edge output, bool in_forward_pass) {
 }  // namespace
 
 Node::Slot& Node::output(size_t slot) {
-  if (slot >= kMostSlots)
+  if (slot >= kMaxSlots)
     throw Error(fmt::format("{} has the absurd output slot {}", name, static_cast<int64_t>(slot)));
   if (slot < outputs.size()) return outputs[slot];
   const size_t skipped = slot - std::min(slot, outputs.size() + kUsualSlots);
-  if (skipped > kMostSkippedSlots - *skipped_slots)
+  if (skipped > kMaxSkippedSlots - *skipped_slots)
     throw Error(
-        fmt::format("the nodes are past the limit of {} outputs that nothing names", kMostSkippedSlots));
+        fmt::format("the nodes are past the limit of {} outputs that nothing names", kMaxSkippedSlots));
   *skipped_slots += skipped;
   outputs.resize(slot + 1);
   return outputs[slot];
@@ -116,7 +116,7 @@ Node* Dataflow::forward_op_of(Node& gradient, const std::string& op) {
     return node.op != nullptr && node.op->name == op && !node.is_gradient;
   };
   std::vector<Edge> nearest = gradient.inputs;
-  for (size_t index = 0; index < std::min(nearest.size(), kMostNodesToForwardOp); ++index) {
+  for (size_t index = 0; index < std::min(nearest.size(), kMaxNodesToForwardOp); ++index) {
     Node& source = *nearest[index].node;
     if (source.is_gradient) {
       nearest.insert(nearest.end(), source.inputs.begin(), source.inputs.end());

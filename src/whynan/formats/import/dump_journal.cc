@@ -10,9 +10,9 @@
 namespace whynan::tfdbg {
 namespace {
 
-constexpr int64_t kMostBytesKept = 2048;
-constexpr int64_t kMostRepeats = 128;
-constexpr size_t kMostDeadEnds = 256;
+constexpr int64_t kMaxBytesKept = 2048;
+constexpr int64_t kMaxRepeats = 128;
+constexpr size_t kMaxDeadEnds = 256;
 
 }  // namespace
 
@@ -43,7 +43,7 @@ void Observation::store_in(SummarisedValue& value) const {
   value.flagged = reading.flagged;
   value.unsummarised = elements && reading.health.known == Health::kChecked ? elements->data : nullptr;
   value.elements.clear();
-  if (elements && element_count(elements->shape) <= kMostBytesKept / info(elements->dtype).size) {
+  if (elements && element_count(elements->shape) <= kMaxBytesKept / info(elements->dtype).size) {
     std::string scratch;
     value.elements = tf::dense_bytes(*elements, scratch);
   }
@@ -123,7 +123,7 @@ void DumpJournal::add_birth(Birth& birth) {
 }
 
 void DumpJournal::add_sink(const Birth& birth, Sink sink) {
-  if (++sink_counts_[{birth.site, sink.kind}] > kMostRepeats) return;
+  if (++sink_counts_[{birth.site, sink.kind}] > kMaxRepeats) return;
   journal_.add(birth);
   journal_.add(std::move(sink));
 }
@@ -132,7 +132,7 @@ void DumpJournal::add_dead_end(const Moment& made, const SummarisedValue& value)
   for (const OriginPtr& origin : value.origins) {
     if (!origin || origin->is_deliberate_infinity() || origin->through_derivative || origin->birth->silenced)
       continue;
-    if (dead_ends_.size() == kMostDeadEnds) dead_ends_.pop_front();
+    if (dead_ends_.size() == kMaxDeadEnds) dead_ends_.pop_front();
     dead_ends_.emplace_back(
         origin->birth->record,
         sink_for(*origin, made, {.kind = SinkKind::kLoss, .elements = value.health.count}));

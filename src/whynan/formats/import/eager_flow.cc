@@ -9,7 +9,7 @@
 namespace whynan::tfdbg {
 namespace {
 
-constexpr size_t kMostBadTensors = 1 << 13;
+constexpr size_t kMaxBadTensors = 1 << 13;
 
 template <class T>
 void prefetch(const T& object) {
@@ -235,7 +235,7 @@ void EagerFlow::record(const BriefExecution& execution, const TfOp& op, const In
     bad_[last_bad_id_ = id] = std::move(tensor);
     may_be_bad_.set(mark_of(id));
   }
-  if (bad_.size() > kMostBadTensors) forget_old_tensors();
+  if (bad_.size() > kMaxBadTensors) forget_old_tensors();
 }
 
 void EagerFlow::retire(const Tensor& tensor) {
@@ -248,7 +248,7 @@ void EagerFlow::forget_old_tensors() {
   std::vector<std::pair<uint64_t, int64_t>> by_age;
   for (const auto& [id, tensor] : bad_) by_age.emplace_back(tensor.last_use, id);
   std::sort(by_age.begin(), by_age.end());
-  by_age.resize(bad_.size() > kMostBadTensors ? bad_.size() / 2 : bad_.size());
+  by_age.resize(bad_.size() > kMaxBadTensors ? bad_.size() / 2 : bad_.size());
   for (const auto& [last_use, id] : by_age) retire(bad_.extract(id).mapped());
   may_be_bad_.reset();
   for (const auto& [id, tensor] : bad_) may_be_bad_.set(mark_of(id));

@@ -8,7 +8,7 @@
 namespace whynan::tfdbg {
 namespace {
 
-constexpr size_t kMostLibraryFrames = 32;
+constexpr size_t kMaxLibraryFrames = 32;
 constexpr size_t kLongestLine = 400;
 
 bool holds(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
@@ -63,7 +63,7 @@ Stack Frames::stack(const FrameList& frames) const {
     // The frames that record the op, or only pass it on, tell nobody anything.
     const bool is_plumbing =
         frame.library && holds(frame.file, "-packages/tensorflow/") && !is_gradient_function(frame);
-    if (is_plumbing || (frame.library && stack.frames.size() >= kMostLibraryFrames)) continue;
+    if (is_plumbing || (frame.library && stack.frames.size() >= kMaxLibraryFrames)) continue;
     frame.source = line_of(file, stored.line);
     stack.frames.push_back(std::move(frame));
   }

@@ -16,7 +16,7 @@ namespace fs = std::filesystem;
 using Format = ModelFile::Format;
 
 // No protobuf library reads more.
-constexpr size_t kMostMessageBytes = (size_t{1} << 31U) - 1;
+constexpr size_t kMaxMessageBytes = (size_t{1} << 31U) - 1;
 
 bool is_text(const fs::path& file) {
   return is_one_of(lowered(file.extension()), {".pbtxt", ".txt", ".txtpb", ".textproto", ".prototxt"});
@@ -104,7 +104,7 @@ void ModelFile::write_message(const fs::path& file, bool as_text) const {
      : format_ == Format::kSavedModel ? tf::write_saved_model
                                       : tf::write_graph_def)(mapped_->bytes(), graph_, pieces);
   });
-  if (pieces.size() > kMostMessageBytes) {
+  if (pieces.size() > kMaxMessageBytes) {
     throw Error(fmt::format("{}: the result would pass protobuf's limit of 2 GB; select fewer tensors{}",
                             file_.string(), is_onnx() ? ", or save the weights as external data" : ""));
   }

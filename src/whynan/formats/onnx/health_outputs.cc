@@ -18,10 +18,10 @@ constexpr int64_t kCounts = 4;
 constexpr int64_t kOpsetWithIsInf = 10;
 constexpr int64_t kOpsetWithAxesInput = 13;
 constexpr size_t kUsualAddedBytes = 1024;
-constexpr size_t kMostHealthOutputs = size_t{1} << 22U;
+constexpr size_t kMaxHealthOutputs = size_t{1} << 22U;
 // Each call of a function has outputs of its own, so nested calls multiply them and lengthen their names.
-constexpr size_t kMostLiftedBytes = size_t{64} << 20U;
-constexpr size_t kMostOpenBodies = 256;
+constexpr size_t kMaxLiftedBytes = size_t{64} << 20U;
+constexpr size_t kMaxOpenBodies = 256;
 
 // Of the health vectors that one body holds: each one's name, less kHealthSuffix.
 using Labels = std::vector<std::string>;
@@ -46,7 +46,7 @@ class HealthOutputs {
     Body& body = graph_.bodies[index];
     if (std::find(open_.begin(), open_.end(), index) != open_.end())
       throw Error(fmt::format("the function {} calls itself", body.name));
-    if (open_.size() == kMostOpenBodies) throw Error("functions call each other too deeply");
+    if (open_.size() == kMaxOpenBodies) throw Error("functions call each other too deeply");
     if (body.opset < kOpsetWithIsInf && body.role == Body::kMain)
       throw Error(
           fmt::format("its opset is {}, and the health outputs need {}; onnx.version_converter raises it",
@@ -68,8 +68,8 @@ class HealthOutputs {
         labels.emplace_back(node.outputs[slot].name);
       }
       if (!node.runs.empty()) lift(body, node, labels);
-      if (labels.size() > kMostHealthOutputs)
-        throw Error(fmt::format("it would get more than {} outputs; select fewer", kMostHealthOutputs));
+      if (labels.size() > kMaxHealthOutputs)
+        throw Error(fmt::format("it would get more than {} outputs; select fewer", kMaxHealthOutputs));
     }
     open_.pop_back();
     return labels;
@@ -124,10 +124,10 @@ class HealthOutputs {
     if (node.outputs.empty()) throw Error(fmt::format("a node with the op {} has no outputs", node.op));
     std::string outer = fmt::format("{}/{}", node.outputs[0].name, label);
     lifted_bytes_ += copies * (sizeof(std::string) + outer.size());
-    if (lifted_bytes_ > kMostLiftedBytes) {
+    if (lifted_bytes_ > kMaxLiftedBytes) {
       throw Error(fmt::format(
           "the outputs of its functions and subgraphs would need over {} MiB of names; select fewer",
-          kMostLiftedBytes >> 20U));
+          kMaxLiftedBytes >> 20U));
     }
     return outer;
   }

@@ -16,8 +16,8 @@ using graph::Node;
 using wire::payload_of;
 using Attributes = std::map<std::string_view, std::string_view>;
 
-constexpr size_t kMostSteps = 1 << 22;  // with each call of a function counted
-constexpr int kMostProgramDepth = 256;
+constexpr size_t kMaxSteps = 1 << 22;  // with each call of a function counted
+constexpr int kMaxProgramDepth = 256;
 constexpr uint32_t kRawData = 9;
 constexpr uint32_t kReferredName = 21;
 constexpr uint32_t kFunctionDefaults = 11;
@@ -49,9 +49,9 @@ void find_last_uses(Plan& plan) {
 
 // Each call gets a plan of its own. This counts their steps, and so refuses too many before they take memory.
 void count_steps(const graph::Graph& graph, const Body& body, int depth, size_t& steps) {
-  if (depth > kMostProgramDepth) throw Error("functions call each other too deeply");
+  if (depth > kMaxProgramDepth) throw Error("functions call each other too deeply");
   steps += 1 + body.nodes.size();
-  if (steps > kMostSteps) throw Error("functions call each other too often");
+  if (steps > kMaxSteps) throw Error("functions call each other too often");
   for (const Node& node : body.nodes) {
     for (const int32_t inner : node.runs) count_steps(graph, graph.bodies[inner], depth + 1, steps);
   }

@@ -13,7 +13,7 @@ using graph::Node;
 using wire::bytes;
 using wire::payload_of;
 
-constexpr size_t kMostDepth = 64;
+constexpr size_t kMaxDepth = 64;
 
 int64_t standard_opset(std::string_view owner, uint32_t field) {
   int64_t version = 0;
@@ -54,8 +54,8 @@ class ModelReader {
 
  private:
   void read_body(size_t index) {
-    if (scopes_.size() == kMostDepth)
-      throw Error(fmt::format("subgraphs are nested more than {} deep", kMostDepth));
+    if (scopes_.size() == kMaxDepth)
+      throw Error(fmt::format("subgraphs are nested more than {} deep", kMaxDepth));
     Body body = std::move(graph_.bodies[index]);  // the list grows meanwhile
     const BodyFields fields = fields_of(body);
     size_t count = 0;

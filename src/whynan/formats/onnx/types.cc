@@ -17,9 +17,9 @@ constexpr int32_t kUInt8 = 2;
 constexpr int32_t kInt32 = 6;
 constexpr int32_t kString = 8;
 constexpr int32_t kBool = 9;
-constexpr size_t kMostCallDepth = 256;
+constexpr size_t kMaxCallDepth = 256;
 // A function is typed again for each list of argument types, and those may double at each level of calls.
-constexpr size_t kMostRetyped = 1 << 22;
+constexpr size_t kMaxRetyped = 1 << 22;
 
 Type type_of(int64_t code) {
   using enum DType;
@@ -114,9 +114,9 @@ class Inference {
     Call call(index, {});
     for (const Type& type : arguments) call.second.emplace_back(type.code, type.kind);
     if (const auto known = calls_.find(call); known != calls_.end()) return known->second;
-    if (scopes_.size() == kMostCallDepth) throw Error("functions call each other too deeply");
+    if (scopes_.size() == kMaxCallDepth) throw Error("functions call each other too deeply");
     if (is_typed_[index]) retyped_ += 1 + arguments.size() + body.nodes.size() + body.results.size();
-    if (retyped_ > kMostRetyped) throw Error("functions call each other too often");
+    if (retyped_ > kMaxRetyped) throw Error("functions call each other too often");
     scopes_.push_back({{}, body.role == Body::kFunction});
     scopes_.back().types.reserve(body.nodes.size());
     declare(body, arguments);

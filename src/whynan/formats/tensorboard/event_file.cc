@@ -22,9 +22,9 @@ EventWriter::EventWriter(const std::filesystem::path& folder) {
 }
 
 void EventWriter::add(const tf::Event& event) {
-  constexpr size_t kMostBuffered = size_t{1} << 20U;
+  constexpr size_t kMaxBuffered = size_t{1} << 20U;
   append_frame(buffer_, tf::encode(event));
-  if (buffer_.size() > kMostBuffered) flush();
+  if (buffer_.size() > kMaxBuffered) flush();
 }
 
 void EventWriter::flush() {

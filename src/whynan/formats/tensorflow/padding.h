@@ -6,13 +6,13 @@
 // A short list of values repeats its last, so a few bytes could ask for any amount of memory. Internal.
 namespace whynan::tf {
 
-inline constexpr int64_t kMostPaddedBytes = int64_t{256} << 20U;
+inline constexpr int64_t kMaxPaddedBytes = int64_t{256} << 20U;
 
 // The tensors of one message are all held at once, so they share the limit.
 class SharedPadding {
  public:
   explicit SharedPadding(std::string_view message)
-      : left_(kMostPaddedBytes + std::ssize(message) * kMostGrowth) {}
+      : left_(kMaxPaddedBytes + std::ssize(message) * kMaxGrowth) {}
 
   void count(const Tensor& decoded) {
     left_ -= std::ssize(decoded.owned);
@@ -23,7 +23,7 @@ class SharedPadding {
 
  private:
   // With no padding: an empty string is two bytes in a message.
-  static constexpr int64_t kMostGrowth = sizeof(std::string) / 2;
+  static constexpr int64_t kMaxGrowth = sizeof(std::string) / 2;
 
   int64_t left_;
 };

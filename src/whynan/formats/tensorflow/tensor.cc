@@ -30,14 +30,14 @@ constexpr std::array kDTypes = {
 constexpr DataType kUInt16 = 17;
 constexpr DataType kReference = 100;
 
-constexpr size_t kMostRank = 254;  // TensorFlow's own limit
-constexpr int64_t kMostElements = int64_t{1} << 48U;
-constexpr size_t kMostReusedBytes = 4096;
+constexpr size_t kMaxRank = 254;  // TensorFlow's own limit
+constexpr int64_t kMaxElements = int64_t{1} << 48U;
+constexpr size_t kMaxReusedBytes = 4096;
 
 void decode_shape(std::string_view proto, Shape& shape) {
   wire::read(proto, [&](uint32_t label, wire::Reader& in) {
     if (label != bytes(2)) return;
-    if (shape.size() == kMostRank) throw Error(fmt::format("a tensor has more than {} axes", kMostRank));
+    if (shape.size() == kMaxRank) throw Error(fmt::format("a tensor has more than {} axes", kMaxRank));
     int64_t& extent = shape.emplace_back();
     wire::read(wire::view(in), [&](uint32_t inner, wire::Reader& axis) {
       if (inner == varint(1)) extent = axis.get_int64();
@@ -49,7 +49,7 @@ int64_t checked_count(const Shape& shape) {
   int64_t bound = 1;
   for (const int64_t extent : shape) {
     if (extent < 0 || __builtin_mul_overflow(bound, std::max<int64_t>(extent, 1), &bound) ||
-        bound > kMostElements) {
+        bound > kMaxElements) {
       throw Error(fmt::format("a tensor has the absurd shape [{}]", fmt::join(shape, ", ")));
     }
   }
@@ -83,14 +83,14 @@ void append_listed(wire::Reader& in, size_t size, std::string& values) {
 }
 
 void check_padding(int64_t size) {
-  if (size > kMostPaddedBytes) throw Error("a tensor repeats its last value to more than 256 MB");
+  if (size > kMaxPaddedBytes) throw Error("a tensor repeats its last value to more than 256 MB");
 }
 
 void complete_strings(Tensor& tensor, int64_t count) {
   std::vector<std::string>& strings = tensor.strings;
   if (std::ssize(strings) > count) wrong_length(tensor, strings.size(), "strings");
   if (strings.empty() || std::ssize(strings) == count) return;
-  check_padding(std::min(count, kMostPaddedBytes) *
+  check_padding(std::min(count, kMaxPaddedBytes) *
                 static_cast<int64_t>(sizeof(std::string) + strings.back().size()));
   strings.resize(count, std::string(strings.back()));
 }
@@ -192,8 +192,8 @@ void decode(std::string_view proto, Tensor& tensor) {
   tensor.strides.clear();
   tensor.owned.clear();
   tensor.strings.clear();
-  if (tensor.owned.capacity() > kMostReusedBytes) tensor.owned.shrink_to_fit();
-  if (tensor.strings.capacity() * sizeof(std::string) > kMostReusedBytes) tensor.strings.shrink_to_fit();
+  if (tensor.owned.capacity() > kMaxReusedBytes) tensor.owned.shrink_to_fit();
+  if (tensor.strings.capacity() * sizeof(std::string) > kMaxReusedBytes) tensor.strings.shrink_to_fit();
   std::string_view content;
   bool has_lists = false;
   wire::read(proto, [&](uint32_t label, wire::Reader& in) {

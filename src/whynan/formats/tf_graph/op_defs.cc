@@ -17,13 +17,13 @@ using wire::number_of;
 using wire::payload_of;
 
 // A few bytes could otherwise ask for any amount of memory.
-constexpr int64_t kMostOutputs = 1 << 16;
+constexpr int64_t kMaxOutputs = 1 << 16;
 constexpr int64_t kUsualOutputs = 8;
-constexpr int64_t kMostUnusualOutputs = 1 << 20;  // of all nodes together
+constexpr int64_t kMaxUnusualOutputs = 1 << 20;  // of all nodes together
 
 void check_room(const Node& node, int64_t count) {
-  if (count < 0 || count > kMostOutputs - std::ssize(node.outputs))
-    throw Error(fmt::format("the outputs of {} are past the limit of {}", node.name, kMostOutputs));
+  if (count < 0 || count > kMaxOutputs - std::ssize(node.outputs))
+    throw Error(fmt::format("the outputs of {} are past the limit of {}", node.name, kMaxOutputs));
 }
 
 Type tf_type_of(int64_t number, bool is_reference) {
@@ -176,9 +176,9 @@ bool learn_ops(graph::Graph& graph, std::span<const std::string_view> op_lists) 
       const auto op = ops.find(node.op);
       node.is_known = op != ops.end() && add_outputs(graph, body, node, op->second);
       unusual_outputs += std::max<int64_t>(std::ssize(node.outputs) - kUsualOutputs, 0);
-      if (unusual_outputs > kMostUnusualOutputs) {
+      if (unusual_outputs > kMaxUnusualOutputs) {
         throw Error(fmt::format("the graph is past the limit of {} outputs beyond the first {} of each node",
-                                kMostUnusualOutputs, kUsualOutputs));
+                                kMaxUnusualOutputs, kUsualOutputs));
       }
       if (!node.is_known) node.outputs.clear();
       node.is_stateful = !node.is_known || op->second.is_stateful;

@@ -85,9 +85,9 @@ class Wiring {
   // A collection may hold messages of any type, so every text in it counts that is a node's or a tensor's
   // name.
   void mark_named_in(std::string_view message, bool is_in_context, int depth = 0) const try {
-    constexpr int kMostDepth = 64;
+    constexpr int kMaxDepth = 64;
     wire::for_each_field(message, [&](const wire::Field& field) {
-      if (!field.payload.empty() && !mark_fetched(field.payload, is_in_context) && depth < kMostDepth)
+      if (!field.payload.empty() && !mark_fetched(field.payload, is_in_context) && depth < kMaxDepth)
         mark_named_in(field.payload, is_in_context, depth + 1);
     });
   } catch (const Error&) {  // it was plain text

@@ -95,8 +95,8 @@ bool read_execution(std::string_view event, Execution& record, std::string_view&
     if (label == bytes(8)) location = view(in);
     if (is_integers(label, 9)) wire::read_integers(in, record.output_device_ids);
     if (label != bytes(7)) return;
-    constexpr size_t kMostOutputs = size_t{1} << 20U;
-    if (tensors == kMostOutputs) throw Error("an execution has more than a million outputs");
+    constexpr size_t kMaxOutputs = size_t{1} << 20U;
+    if (tensors == kMaxOutputs) throw Error("an execution has more than a million outputs");
     if (tensors == record.tensors.size()) record.tensors.emplace_back();
     tf::decode(view(in), record.tensors[tensors]);
     padding.count(record.tensors[tensors++]);

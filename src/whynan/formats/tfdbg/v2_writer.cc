@@ -15,7 +15,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr size_t kMostBuffered = size_t{1} << 20U;
+constexpr size_t kMaxBuffered = size_t{1} << 20U;
 
 struct SharedWriters {
   std::mutex mutex;
@@ -78,14 +78,14 @@ void V2Writer::add(EncodedRecord record) {
     if (std::ssize(rings_[file]) == circular_buffer_size_) rings_[file].pop_front();
     return rings_[file].push_back(std::move(record.bytes.append(record.borrowed_end)));
   }
-  if (record.borrowed_end.size() > kMostBuffered) {
+  if (record.borrowed_end.size() > kMaxBuffered) {
     write_buffers();
     const auto [before, after] = frame_ends(record.bytes, record.borrowed_end);
     return append_or_throw(prefix_ + std::string(kSuffixes[file]),
                            {before, record.bytes, record.borrowed_end, after});
   }
   append_frame(buffers_[file], record.bytes.append(record.borrowed_end));
-  if (buffers_[file].size() > kMostBuffered) write_buffers();
+  if (buffers_[file].size() > kMaxBuffered) write_buffers();
 }
 
 void V2Writer::flush() {

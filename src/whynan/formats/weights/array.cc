@@ -12,7 +12,7 @@ namespace whynan::weights {
 namespace {
 
 // Leaves room to multiply by an element's size in bits.
-constexpr int64_t kMostElements = int64_t{1} << 54U;
+constexpr int64_t kMaxElements = int64_t{1} << 54U;
 
 template <class Word, class Swap>
 void swap_words(std::string& bytes, Swap swap) {
@@ -25,7 +25,7 @@ void swap_words(std::string& bytes, Swap swap) {
 }
 
 void check_rank(size_t rank) {
-  if (rank > kMostRank) throw Error(fmt::format("its shape is past the limit of {} axes", kMostRank));
+  if (rank > kMaxRank) throw Error(fmt::format("its shape is past the limit of {} axes", kMaxRank));
 }
 
 class PieceCutter {
@@ -93,7 +93,7 @@ int64_t checked_count(const Shape& shape) {
   int64_t bound = 1;
   for (const int64_t extent : shape) {
     if (extent < 0 || __builtin_mul_overflow(bound, std::max<int64_t>(extent, 1), &bound) ||
-        bound > kMostElements) {
+        bound > kMaxElements) {
       throw Error(fmt::format("its shape [{}] {}", fmt::join(shape, ", "),
                               extent < 0 ? "is negative or overflows" : "overflows"));
     }

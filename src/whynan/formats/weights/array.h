@@ -5,7 +5,7 @@
 
 namespace whynan::weights {
 
-inline constexpr size_t kMostRank = 64;
+inline constexpr size_t kMaxRank = 64;
 
 // Elements in a blob.
 struct Array {

@@ -12,9 +12,9 @@
 namespace whynan::weights {
 namespace {
 
-constexpr uint64_t kMostHeldBytes = uint64_t{64} << 20U;
-constexpr uint64_t kMostSpilledBytes = uint64_t{16} << 30U;
-constexpr uint64_t kMostInflaterInput = uint64_t{1} << 30U;  // ISA-L counts in 32 bits
+constexpr uint64_t kMaxHeldBytes = uint64_t{64} << 20U;
+constexpr uint64_t kMaxSpilledBytes = uint64_t{16} << 30U;
+constexpr uint64_t kMaxInflaterInput = uint64_t{1} << 30U;  // ISA-L counts in 32 bits
 
 uint8_t* as_input(std::string_view bytes) {
   return reinterpret_cast<uint8_t*>(const_cast<char*>(bytes.data()));
@@ -81,7 +81,7 @@ std::string_view BlobReader::inflate(uint64_t count) {
   state.next_out = as_input(buffer_);
   state.avail_out = static_cast<uint32_t>(count);
   while (state.avail_out > 0) {
-    const auto offered = static_cast<uint32_t>(std::min(rest_.size(), kMostInflaterInput));
+    const auto offered = static_cast<uint32_t>(std::min(rest_.size(), kMaxInflaterInput));
     const uint32_t wanted = state.avail_out;
     state.next_in = as_input(rest_);
     state.avail_in = offered;
@@ -94,10 +94,10 @@ std::string_view BlobReader::inflate(uint64_t count) {
 }
 
 std::string_view BlobReader::take_any_amount(uint64_t count) {
-  if (!inflater_ || count <= kMostHeldBytes) return take(count);
-  if (count > kMostSpilledBytes) {
+  if (!inflater_ || count <= kMaxHeldBytes) return take(count);
+  if (count > kMaxSpilledBytes) {
     throw Error(fmt::format("it must be inflated whole, and is past the limit of {} GiB for that",
-                            kMostSpilledBytes >> 30U));
+                            kMaxSpilledBytes >> 30U));
   }
   const TemporaryFile file;
   for (uint64_t done = 0; done < count; done += kCopiedPieceBytes)

@@ -7,7 +7,7 @@
 namespace whynan::weights {
 namespace {
 
-constexpr int kMostArrayDepth = 16;
+constexpr int kMaxArrayDepth = 16;
 constexpr uint32_t kUInt32Value = 4;
 constexpr uint32_t kStringValue = 8;
 constexpr uint32_t kArrayValue = 9;
@@ -77,8 +77,8 @@ void skip_values(Cursor& in, uint32_t type, uint64_t count, int depth) {
   constexpr std::array<uint64_t, 13> kSizes = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
   if (type >= kSizes.size())
     throw Error(fmt::format("its metadata has a value of the unknown type {}", type));
-  if (depth > kMostArrayDepth)
-    throw Error(fmt::format("its metadata is nested past the limit of {} levels", kMostArrayDepth));
+  if (depth > kMaxArrayDepth)
+    throw Error(fmt::format("its metadata is nested past the limit of {} levels", kMaxArrayDepth));
   if (type == kStringValue) {
     while (count-- > 0) take_string(in);
   } else if (type == kArrayValue) {
@@ -111,7 +111,7 @@ uint32_t read_metadata(Cursor& in, uint64_t count) {
 TensorInfo read_entry(Cursor& in) {
   TensorInfo entry{take_string(in)};
   const auto rank = in.number<uint32_t>();
-  if (rank > kMostRank) throw Error(about(entry.key, fmt::format("its shape has {} axes", rank)));
+  if (rank > kMaxRank) throw Error(about(entry.key, fmt::format("its shape has {} axes", rank)));
   entry.shape.resize(rank);
   for (size_t axis = rank; axis-- > 0;) entry.shape[axis] = in.number<int64_t>();  // innermost first
   entry.type = in.number<uint32_t>();
@@ -185,7 +185,7 @@ void list_gguf(Listing& out) {
   if (version != 2 && version != 3)
     throw Error(fmt::format("GGUF version {}; only 2 and 3 are read", version));
   const auto count = in.number<uint64_t>();
-  if (count > kMostTensors) throw_too_many();
+  if (count > kMaxTensors) throw_too_many();
   const uint32_t alignment = read_metadata(in, in.number<uint64_t>());
   std::vector<TensorInfo> entries;
   while (entries.size() < count) entries.push_back(read_entry(in));

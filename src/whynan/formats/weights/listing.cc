@@ -31,7 +31,7 @@ StoredTensor& Listing::add(std::string_view key, Array array) {
 
 StoredTensor& Listing::add(StoredTensor tensor) {
   key_bytes_ += tensor.key.size();
-  if (tensors_.size() == kMostTensors || key_bytes_ > kMostKeyBytes) throw_too_many();
+  if (tensors_.size() == kMaxTensors || key_bytes_ > kMaxKeyBytes) throw_too_many();
   if (tensor.file.empty()) tensor.file = path();
   if (tensor.type.empty()) tensor.type = info(tensor.dtype).name;
   tensor.is_named = !tensor.key.empty();
@@ -98,15 +98,15 @@ void Listing::Notes::append_to(std::vector<std::string>& lines, const fs::path& 
 }
 
 void throw_too_many() {
-  throw Error(fmt::format("the file is past the limit of {} tensors, or {} MiB of keys", kMostTensors,
-                          kMostKeyBytes >> 20U));
+  throw Error(fmt::format("the file is past the limit of {} tensors, or {} MiB of keys", kMaxTensors,
+                          kMaxKeyBytes >> 20U));
 }
 
 std::string excerpt(std::string_view text) {
-  constexpr size_t kMost = 200;
-  std::string shown(text.substr(0, kMost));
+  constexpr size_t kMax = 200;
+  std::string shown(text.substr(0, kMax));
   std::ranges::replace(shown, '\0', '?');  // which would end an Error's message
-  return text.size() > kMost ? shown + "..." : shown;
+  return text.size() > kMax ? shown + "..." : shown;
 }
 
 std::string about(std::string_view key, std::string_view cause) {

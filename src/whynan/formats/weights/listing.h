@@ -63,8 +63,8 @@ class Listing {
   std::map<std::filesystem::path, std::optional<Blob>> data_files_;
 };
 
-inline constexpr size_t kMostTensors = 500'000;
-inline constexpr size_t kMostKeyBytes = size_t{64} << 20U;  // of all in a file together
+inline constexpr size_t kMaxTensors = 500'000;
+inline constexpr size_t kMaxKeyBytes = size_t{64} << 20U;  // of all in a file together
 [[noreturn]] void throw_too_many();
 
 // Text from a file, short enough for a message.

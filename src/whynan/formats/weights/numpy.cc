@@ -7,7 +7,7 @@
 namespace whynan::weights {
 namespace {
 
-constexpr uint32_t kMostNpyHeaderBytes = 1U << 20U;
+constexpr uint32_t kMaxNpyHeaderBytes = 1U << 20U;
 
 std::string_view without(std::string_view text, std::string_view leading) {
   return text.substr(std::min(text.find_first_not_of(leading), text.size()));
@@ -44,8 +44,8 @@ void add_npy(std::string_view key, const Blob& blob, Listing& out) {
   if (version < 1 || version > 3) throw Error(fmt::format("unknown .npy version {}", version));
   const uint32_t size =
       version == 1 ? Cursor(reader.take(2)).number<uint16_t>() : Cursor(reader.take(4)).number<uint32_t>();
-  if (size > kMostNpyHeaderBytes)
-    throw Error(fmt::format("its header of {} bytes is past the limit of {}", size, kMostNpyHeaderBytes));
+  if (size > kMaxNpyHeaderBytes)
+    throw Error(fmt::format("its header of {} bytes is past the limit of {}", size, kMaxNpyHeaderBytes));
   const std::string_view header = reader.take(size);
 
   const std::string_view descr = value_of(header, "descr");

@@ -17,7 +17,7 @@ using wire::for_each;
 using wire::number_of;
 using wire::payload_of;
 
-constexpr int kMostGraphDepth = 64;
+constexpr int kMaxGraphDepth = 64;
 constexpr uint32_t kModelOpsets = 8;
 
 // Fields of TensorProto.
@@ -113,8 +113,8 @@ class ModelLister {
   explicit ModelLister(Listing& out) : out_(out) {}
 
   void list_graph(std::string_view graph, int depth) {
-    if (depth > kMostGraphDepth)
-      throw Error(fmt::format("its subgraphs are nested past the limit of {}", kMostGraphDepth));
+    if (depth > kMaxGraphDepth)
+      throw Error(fmt::format("its subgraphs are nested past the limit of {}", kMaxGraphDepth));
     for_each(graph, onnx::kGraphInitializers,
              [&](std::string_view tensor) { add(payload_of(tensor, kName), tensor, false); });
     for_each(graph, onnx::kGraphSparseInitializers, [&](std::string_view sparse) {

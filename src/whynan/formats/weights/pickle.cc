@@ -10,8 +10,8 @@
 namespace whynan::weights::pickle {
 namespace {
 
-constexpr size_t kMostValues = 16'000'000;
-constexpr size_t kMostObjects = 4'000'000;
+constexpr size_t kMaxValues = 16'000'000;
+constexpr size_t kMaxObjects = 4'000'000;
 
 [[noreturn]] void fail(std::string_view cause) { throw Error(fmt::format("its pickle {}", cause)); }
 
@@ -222,7 +222,7 @@ class Machine {
   }
 
   void count_value() {
-    if (++values_ > kMostValues) fail(fmt::format("is past the limit of {} values", kMostValues));
+    if (++values_ > kMaxValues) fail(fmt::format("is past the limit of {} values", kMaxValues));
   }
   bool push(Value value) {
     count_value();
@@ -248,8 +248,8 @@ class Machine {
   }
 
   Value make(Object object) {
-    if (pickle_.objects.size() == kMostObjects)
-      fail(fmt::format("is past the limit of {} objects", kMostObjects));
+    if (pickle_.objects.size() == kMaxObjects)
+      fail(fmt::format("is past the limit of {} objects", kMaxObjects));
     Value value{Value::kObject};
     value.pointer = &pickle_.objects.emplace_back(std::move(object));
     return value;
@@ -277,7 +277,7 @@ class Machine {
 
   bool remember(size_t slot) {
     // Picklers count their slots up from 0, so the memo never outgrows the pickle.
-    if (slot >= std::min(size_, kMostValues)) fail("has a memo index out of range");
+    if (slot >= std::min(size_, kMaxValues)) fail("has a memo index out of range");
     for (; slot >= memo_.size(); memo_.emplace_back()) count_value();
     memo_[slot] = top();
     return true;

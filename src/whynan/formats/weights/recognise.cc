@@ -73,8 +73,8 @@ bool is_old_torch_file(std::string_view bytes) {
 
 // As an old training_args.bin is. A tensor's pickle names the class of its storage.
 bool is_old_torch_file_without_tensors(std::string_view bytes) {
-  constexpr size_t kMostBytes = size_t{1} << 20U;
-  return is_old_torch_file(bytes) && bytes.size() < kMostBytes && bytes.ends_with('.') &&
+  constexpr size_t kMaxBytes = size_t{1} << 20U;
+  return is_old_torch_file(bytes) && bytes.size() < kMaxBytes && bytes.ends_with('.') &&
          bytes.find("Storage") == std::string_view::npos && bytes.find("numpy") == std::string_view::npos;
 }
 

@@ -8,15 +8,15 @@
 namespace whynan::weights {
 namespace {
 
-constexpr uint64_t kMostHeaderBytes = 100'000'000;  // the limit of the safetensors library
-constexpr size_t kMostJsonDepth = 32;
+constexpr uint64_t kMaxHeaderBytes = 100'000'000;  // the limit of the safetensors library
+constexpr size_t kMaxJsonDepth = 32;
 
 // Follows a JSON object without building it, so that memory does not grow with what is of no interest.
 class JsonWalker : public nlohmann::json_sax<nlohmann::json> {
  public:
   void walk(std::string_view text) {
-    if (text.size() > kMostHeaderBytes)
-      throw Error(fmt::format("its JSON is past the limit of {} bytes", kMostHeaderBytes));
+    if (text.size() > kMaxHeaderBytes)
+      throw Error(fmt::format("its JSON is past the limit of {} bytes", kMaxHeaderBytes));
     nlohmann::json::sax_parse(text, static_cast<json_sax*>(this));
   }
 
@@ -33,8 +33,8 @@ class JsonWalker : public nlohmann::json_sax<nlohmann::json> {
     return true;
   }
   bool enter() {
-    if (path_.size() == kMostJsonDepth)
-      throw Error(fmt::format("its JSON is nested past the limit of {} levels", kMostJsonDepth));
+    if (path_.size() == kMaxJsonDepth)
+      throw Error(fmt::format("its JSON is nested past the limit of {} levels", kMaxJsonDepth));
     path_.emplace_back();
     return true;
   }
@@ -85,7 +85,7 @@ class HeaderWalker : public JsonWalker {
   void on_key() override {
     if (path_.size() == 2 && is_in_tensor() && path_[1] == "shape") entries.back().has_shape = true;
     if (path_.size() != 1 || path_[0] == "__metadata__") return;
-    if (entries.size() == kMostTensors) throw_too_many();
+    if (entries.size() == kMaxTensors) throw_too_many();
     entries.push_back({path_[0]});
   }
   void on_text(std::string& text) override {
@@ -98,7 +98,7 @@ class HeaderWalker : public JsonWalker {
       throw Error(
           about(path_[0], fmt::format("its {} is negative, overflows or is no list of integers", path_[1])));
     Shape& list = path_[1] == "shape" ? entries.back().shape : entries.back().offsets;
-    if (list.size() <= kMostRank) list.push_back(static_cast<int64_t>(*count));
+    if (list.size() <= kMaxRank) list.push_back(static_cast<int64_t>(*count));
   }
 };
 
@@ -109,7 +109,7 @@ class IndexWalker : public JsonWalker {
  private:
   void on_text(std::string& text) override {
     if (path_.size() != 2 || path_[0] != "weight_map") return;
-    if (++count_ > kMostTensors) throw_too_many();
+    if (++count_ > kMaxTensors) throw_too_many();
     keys_by_shard[text].push_back(path_[1]);
   }
 
@@ -177,8 +177,8 @@ void list_safetensors(Listing& out) {
   const auto header_size = in.number<uint64_t>();
   if (!in.rest().empty() && !in.rest().starts_with('{'))
     throw Error("not a safetensors file: no JSON header follows its first 8 bytes");
-  if (header_size > kMostHeaderBytes)
-    throw Error(fmt::format("its header of {} bytes is past the limit of {}", header_size, kMostHeaderBytes));
+  if (header_size > kMaxHeaderBytes)
+    throw Error(fmt::format("its header of {} bytes is past the limit of {}", header_size, kMaxHeaderBytes));
   HeaderWalker header;
   header.walk(in.take(header_size));
   const Blob data = out.blob_of(in.rest());

@@ -74,7 +74,7 @@ Table read_table(std::string_view file) {
     Cursor handle(value);
     for_each_row(take_block(file, handle, least_offset), [&](const std::string& key, std::string_view entry) {
       key_bytes += key.size();
-      if (table.size() > kMostTensors || key_bytes > kMostKeyBytes) throw_too_many();
+      if (table.size() > kMaxTensors || key_bytes > kMaxKeyBytes) throw_too_many();
       table.emplace(key, entry);
     });
   });
@@ -115,7 +115,7 @@ Slice slice_of(std::string_view key, std::string_view proto) {
   wire::for_each(proto, 1, [&](std::string_view extent) {
     const int64_t start = wire::number_of(extent, 1).value_or(0);
     const int64_t length = wire::number_of(extent, 2).value_or(-1);
-    if (rank == kMostRank) throw Error("a slice has too many axes");
+    if (rank == kMaxRank) throw Error("a slice has too many axes");
     if (rank++ == 0) slice.first_row = start;
     extents += ordered_code(start) + ordered_code(length);
     slice.label += rank == 1 ? "" : ",";
@@ -238,8 +238,8 @@ void add_constant(const std::string& key, std::string_view tensor, Listing& out)
                   field == 4 || listed[0] >= element_count(shape) ? shape : listed});
     return;
   }
-  constexpr size_t kMostVarintBytes = 3;  // of a 16-bit float
-  if (wire::payload_of(tensor, 13).size() > kMostVarintBytes)
+  constexpr size_t kMaxVarintBytes = 3;  // of a 16-bit float
+  if (wire::payload_of(tensor, 13).size() > kMaxVarintBytes)
     out.skip(key, "a list of 16-bit floats is not read");
 }
 

@@ -12,15 +12,15 @@ namespace {
 using pickle::Object;
 using pickle::Value;
 
-constexpr uint64_t kMostInflatedPickleBytes = uint64_t{256} << 20U;
-constexpr int kMostDepth = 1000;
-constexpr size_t kMostKeyPartBytes = 1024;
+constexpr uint64_t kMaxInflatedPickleBytes = uint64_t{256} << 20U;
+constexpr int kMaxDepth = 1000;
+constexpr size_t kMaxKeyPartBytes = 1024;
 // A container under several keys is listed under each, up to this many: a few bytes could ask for 2^100.
-constexpr int kMostVisits = 8;
+constexpr int kMaxVisits = 8;
 // Views may repeat a storage's bytes, as tied and expanded weights do, but not without end.
-constexpr double kMostRereads = 256;
+constexpr double kMaxRereads = 256;
 constexpr double kFreeRereadBytes = 1U << 30U;
-constexpr int64_t kMostExpandedBytes = int64_t{16} << 20U;
+constexpr int64_t kMaxExpandedBytes = int64_t{16} << 20U;
 
 // From `torch.FloatStorage` or `torch.float8_e5m2`.
 struct StorageType {
@@ -66,8 +66,8 @@ int64_t integer_of(Value value, std::string_view what) {
 
 Shape integers_of(Value list, std::string_view what) {
   if (list.callee().name() == "Size") list = list.arguments()[0];
-  if (list.object() == nullptr || list.items().size() > kMostRank)
-    throw Error(fmt::format("its {} is no tuple of up to {} integers", what, kMostRank));
+  if (list.object() == nullptr || list.items().size() > kMaxRank)
+    throw Error(fmt::format("its {} is no tuple of up to {} integers", what, kMaxRank));
   Shape numbers;
   for (const Value item : list.items()) numbers.push_back(integer_of(item, what));
   return numbers;
@@ -101,7 +101,7 @@ class TensorFinder {
       if (!entry.name.starts_with(folder)) continue;
       members_[std::string_view(entry.name).substr(folder.size())] = &entry.blob;
       budget_ +=
-          static_cast<double>(entry.blob.size) + kMostRereads * static_cast<double>(entry.blob.stored_size());
+          static_cast<double>(entry.blob.size) + kMaxRereads * static_cast<double>(entry.blob.stored_size());
     }
     if (const Blob* order = member("byteorder"))
       is_big_endian_ = order->size == 3 && BlobReader(*order).take(3) == "big";
@@ -111,9 +111,9 @@ class TensorFinder {
   void find_in(const std::string& name, std::string_view key) {
     const Blob* found = member(name + ".pkl");
     if (found == nullptr) return;
-    if (found->deflated_size && found->size > kMostInflatedPickleBytes)
+    if (found->deflated_size && found->size > kMaxInflatedPickleBytes)
       throw Error(
-          fmt::format("its pickle inflates past the limit of {} MiB", kMostInflatedPickleBytes >> 20U));
+          fmt::format("its pickle inflates past the limit of {} MiB", kMaxInflatedPickleBytes >> 20U));
     BlobReader reader(*found);
     const pickle::Pickle pickle = pickle::read(reader.take(found->size));
     storages_ = name + "/";
@@ -137,12 +137,12 @@ class TensorFinder {
   void visit(Value value, int depth) {
     Object* object = value.object();
     if (object == nullptr || object->kind == Object::kGlobal || object->is_being_visited) return;
-    if (depth > kMostDepth)
-      throw Error(fmt::format("its pickle is nested past the limit of {} levels", kMostDepth));
+    if (depth > kMaxDepth)
+      throw Error(fmt::format("its pickle is nested past the limit of {} levels", kMaxDepth));
     object->is_being_visited = true;
     if (object->kind == Object::kPersistent) {
       out_.naming(key_, [&] { add_view(value, {}, {}); });
-    } else if (!visit_tensor(value.callee(), value.arguments(), depth) && object->visits < kMostVisits) {
+    } else if (!visit_tensor(value.callee(), value.arguments(), depth) && object->visits < kMaxVisits) {
       ++object->visits;
       if (!visit_numpy(value)) visit_parts(*object, depth + 1);
     }
@@ -154,7 +154,7 @@ class TensorFinder {
     const size_t before = key_.size();
     // Without these, a whole module's keys are those of its state_dict.
     if (part != "_modules" && part != "_parameters" && part != "_buffers")
-      key_.append(before == 0 ? "" : ".").append(part.substr(0, kMostKeyPartBytes));
+      key_.append(before == 0 ? "" : ".").append(part.substr(0, kMaxKeyPartBytes));
     visit(value, depth);
     key_.resize(before);
   }
@@ -187,7 +187,7 @@ class TensorFinder {
   bool visit_tensor(Value callee, Value arguments, int depth) {
     const std::string_view name = callee.name();
     if (!callee.module().starts_with("torch") || !name.starts_with("_rebuild_")) return false;
-    if (++rebuilds_ > 8 * kMostTensors) throw_too_many();
+    if (++rebuilds_ > 8 * kMaxTensors) throw_too_many();
     if (name.starts_with("_rebuild_tensor") || name == "_rebuild_qtensor") {
       out_.naming(key_,
                   [&] { add_view(arguments[0], arguments, name.ends_with("_v3") ? arguments[6] : Value()); });
@@ -245,7 +245,7 @@ class TensorFinder {
     array.strides = integers_of(layout[3], "stride");
     if (array.strides.size() != array.shape.size()) throw Error("its shape and its strides differ in length");
     for (int64_t& stride : array.strides) stride = in_bytes(stride, array.dtype);
-    if (checked_count(array.shape) * info(array.dtype).size <= kMostExpandedBytes) return;
+    if (checked_count(array.shape) * info(array.dtype).size <= kMaxExpandedBytes) return;
     for (size_t axis = 0; axis < array.shape.size(); ++axis) {
       if (array.strides[axis] == 0) array.shape[axis] = 1;
     }
@@ -259,7 +259,7 @@ class TensorFinder {
     StoredTensor& tensor = out_.add(key_, std::move(array));
     budget_ -= cost;
     if (budget_ < 0)
-      throw Error(fmt::format("views repeat the file's data past the limit of {} times", kMostRereads));
+      throw Error(fmt::format("views repeat the file's data past the limit of {} times", kMaxRereads));
     return tensor;
   }
 

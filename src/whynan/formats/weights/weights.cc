@@ -248,10 +248,9 @@ class Opener {
     std::unordered_set<std::string_view> held;
     for (const StoredTensor& tensor : std::span(checkpoint.tensors).subspan(tensors_before)) {
       // A sparse or wrapped tensor is listed as its parts, a few levels under its key.
-      constexpr int kMostLevels = 4;
+      constexpr int kMaxLevels = 4;
       std::string_view key = tensor.key;
-      for (int level = 0; level <= kMostLevels; ++level, key = key.substr(0, key.rfind('.')))
-        held.insert(key);
+      for (int level = 0; level <= kMaxLevels; ++level, key = key.substr(0, key.rfind('.'))) held.insert(key);
     }
     for (const std::string& key : keys) {
       if (!held.contains(key))

@@ -9,7 +9,7 @@ namespace whynan::weights {
 namespace {
 
 // Deflate cannot do better, so a member that claims more is lying.
-constexpr uint64_t kMostInflation = 1032;
+constexpr uint64_t kMaxInflation = 1032;
 
 // libzip does not tell where a member's data lies, which mapping it needs. So it reads through this, which
 // notes where it last did.
@@ -91,9 +91,9 @@ Blob blob_of(const zip_stat_t& status, zip_t* archive, const WatchedBytes& file,
   if (status.comp_method == ZIP_CM_STORE) return blob;
   if (status.comp_method != ZIP_CM_DEFLATE)
     throw Error(fmt::format("it is compressed by method {}, and only deflate is read", status.comp_method));
-  if (status.size / kMostInflation > status.comp_size) {
+  if (status.size / kMaxInflation > status.comp_size) {
     throw Error(fmt::format("it claims to inflate from {} to {} bytes, past the limit of {} times",
-                            status.comp_size, status.size, kMostInflation));
+                            status.comp_size, status.size, kMaxInflation));
   }
   blob.deflated_size = std::exchange(blob.size, status.size);
   return blob;
@@ -105,7 +105,7 @@ ZipEntries read_zip(Listing& file) {
   WatchedBytes watched{file.bytes()};
   const Archive archive = open_archive(watched);
   const auto count = static_cast<uint64_t>(zip_get_num_entries(archive.get(), 0));
-  if (count > kMostTensors) throw_too_many();
+  if (count > kMaxTensors) throw_too_many();
   ZipEntries entries;
   for (uint64_t index = 0; index < count; ++index) {
     zip_stat_t status;

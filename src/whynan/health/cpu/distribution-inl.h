@@ -22,7 +22,7 @@ HWY_INLINE auto buckets_of(Reals reals, hn::Vec<Reals> values, const BucketGrid&
   const auto negative = hn::VecFromMask(integers, hn::RebindMask(integers, hn::Lt(values, hn::Zero(reals))));
   const auto clamped =
       hn::Min(hn::Max(hn::Abs(values), hn::Set(reals, std::bit_cast<double>(BucketGrid::kLeast + 1))),
-              hn::Set(reals, std::bit_cast<double>(BucketGrid::kMost)));
+              hn::Set(reals, std::bit_cast<double>(BucketGrid::kMax)));
   // A bucket holds its lower end, so a negative value that is on a limit has not passed it.
   const auto offset =
       hn::Add(hn::Sub(hn::BitCast(integers, clamped), hn::Set(integers, BucketGrid::kLeast)), negative);

@@ -106,10 +106,10 @@ struct TypeKernels {
 struct BucketGrid {
   static constexpr int kLowBits = 48;
   static constexpr int64_t kLeast = std::bit_cast<int64_t>(0x1p-40);
-  static constexpr int64_t kMost = std::bit_cast<int64_t>(0x1p67) - 1;
+  static constexpr int64_t kMax = std::bit_cast<int64_t>(0x1p67) - 1;
   static constexpr int64_t kFirstPositive = 776;  // the bucket of 0
 
-  std::array<int64_t, ((kMost - kLeast) >> kLowBits) + 1> cells;
+  std::array<int64_t, ((kMax - kLeast) >> kLowBits) + 1> cells;
 };
 
 struct BucketSums {

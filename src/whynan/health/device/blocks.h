@@ -74,7 +74,7 @@ WHYNAN_SHARED void keep_witnesses(const Job& job, const Probe& probe, uint64_t* 
     const uint64_t entry = patterns[pattern];
     if (entry == 0) continue;
     patterns[pattern] = 0;
-    if (count == kMostWitnesses) continue;
+    if (count == kMaxWitnesses) continue;
     const auto position = static_cast<int64_t>(~entry);
     Witness& witness = probe.result->witnesses[count++];
     witness.position = position;

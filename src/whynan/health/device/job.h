@@ -11,10 +11,10 @@
 // on to examine them all, since nobody can once the result arrives.
 namespace whynan::device {
 
-inline constexpr int kMostSubjects = 12;  // tensors in a probe
-inline constexpr int kMostParts = 32;     // tensors in a launch
-inline constexpr int kMostAxes = 72;
-inline constexpr int kMostBlocks = 4096;
+inline constexpr int kMaxSubjects = 12;  // tensors in a probe
+inline constexpr int kMaxParts = 32;     // tensors in a launch
+inline constexpr int kMaxAxes = 72;
+inline constexpr int kMaxBlocks = 4096;
 inline constexpr int kPackBytes = 16;
 
 enum class Depth : uint8_t { kNone, kCheck, kSummary, kExamination };
@@ -29,7 +29,7 @@ struct Reading {
 // An elementwise op's output and inputs at one index. A probe keeps the first of each pattern of classes.
 inline constexpr int kWitnessed = 4;
 inline constexpr int kPatterns = 1 << 2 * kWitnessed;
-inline constexpr int kMostWitnesses = 16;
+inline constexpr int kMaxWitnesses = 16;
 
 struct Witness {
   int64_t position;
@@ -40,8 +40,8 @@ struct Witness {
 struct alignas(64) Result {
   uint32_t ready = 0;  // set last
   uint32_t witness_count = 0;
-  Reading readings[kMostSubjects];
-  Witness witnesses[kMostWitnesses];
+  Reading readings[kMaxSubjects];
+  Witness witnesses[kMaxWitnesses];
 };
 
 struct Axis {
@@ -89,9 +89,9 @@ struct Job {
   bool summarizes = false;
   void* vector = nullptr;  // device memory for `recipe`, filled from the first part
   VectorRecipe recipe;
-  Probe probes[kMostParts];
-  Part parts[kMostParts];
-  Axis axes[kMostAxes];
+  Probe probes[kMaxParts];
+  Part parts[kMaxParts];
+  Axis axes[kMaxAxes];
 
   [[nodiscard]] WHYNAN_SHARED int blocks(int phase, int parts_counted) const {
     return parts_counted == 0 ? 0 : parts[parts_counted - 1].blocks_end[phase];
@@ -105,13 +105,13 @@ inline constexpr int kExamining = 1;
 // Device memory that one stream's launches use in turn. It starts as zeros, and each launch leaves the
 // counters and the patterns so.
 struct Workspace {
-  uint32_t blocks_done[kMostParts];
-  uint32_t parts_done[kMostParts];
-  uint32_t found[kMostParts];
-  uint32_t wants_examination[kMostParts];
-  uint64_t patterns[kMostParts][kPatterns];  // the complement of the first position, or 0
-  Extremes extremes[kMostBlocks];
-  Tally tallies[kMostBlocks];
+  uint32_t blocks_done[kMaxParts];
+  uint32_t parts_done[kMaxParts];
+  uint32_t found[kMaxParts];
+  uint32_t wants_examination[kMaxParts];
+  uint64_t patterns[kMaxParts][kPatterns];  // the complement of the first position, or 0
+  Extremes extremes[kMaxBlocks];
+  Tally tallies[kMaxBlocks];
 };
 
 }  // namespace whynan::device

@@ -14,7 +14,7 @@ namespace {
 constexpr int64_t kBytesForBlock = 16 << 10;
 constexpr int64_t kValuesForBlock = 4 << 10;
 // Up to here, a rare examination by one block costs less than a second launch for every op.
-constexpr int64_t kMostSmallValues = 32 << 10;
+constexpr int64_t kMaxSmallValues = 32 << 10;
 
 // Fills a job beyond its counts, which change only once a whole probe has fitted.
 class Planner {
@@ -63,7 +63,7 @@ class Planner {
   [[nodiscard]] int blocks_for(int64_t amount, int64_t for_block) const {
     return static_cast<int>(std::clamp<int64_t>(amount / for_block, 1, most_blocks_));
   }
-  [[nodiscard]] bool fits() const { return axis_count_ <= kMostAxes; }
+  [[nodiscard]] bool fits() const { return axis_count_ <= kMaxAxes; }
   [[nodiscard]] int axis_count() const { return axis_count_; }
 
  private:
@@ -82,7 +82,7 @@ class Planner {
   }
 
   void push(Axis axis) {
-    if (axis_count_++ < kMostAxes) job_.axes[axis_count_ - 1] = axis;
+    if (axis_count_++ < kMaxAxes) job_.axes[axis_count_ - 1] = axis;
   }
   [[nodiscard]] Axes since(int first) const {
     return {static_cast<uint8_t>(first), static_cast<uint8_t>(axis_count_ - first)};
@@ -122,13 +122,13 @@ void add_finite_values(Health& health, const Tally& tally, DType dtype, int64_t 
 }  // namespace
 
 size_t add_probe(Job& job, const Request& request, int blocks, Result& result) {
-  const auto room = static_cast<size_t>(std::min(kMostSubjects, kMostParts - job.part_count));
+  const auto room = static_cast<size_t>(std::min(kMaxSubjects, kMaxParts - job.part_count));
   if (room == 0) return 0;
-  Planner planner(job, std::min(blocks, kMostBlocks / kWitnessed));
+  Planner planner(job, std::min(blocks, kMaxBlocks / kWitnessed));
   Probe probe{&result, static_cast<uint8_t>(job.part_count), 0, 0, request.examines};
   int64_t values = 0;
   for (const Subject& subject : request.subjects) values += element_count(subject.view.shape);
-  probe.is_small = request.examines && values <= kMostSmallValues;
+  probe.is_small = request.examines && values <= kMaxSmallValues;
 
   int axis_count = job.axis_count;
   bool summarizes = false;
@@ -144,7 +144,7 @@ size_t add_probe(Job& job, const Request& request, int blocks, Result& result) {
     const int examination_end =
         job.blocks(kExamining, index) +
         (request.examines && !probe.is_small ? planner.blocks_for(part.count, kValuesForBlock) : 0);
-    if (!planner.fits() || std::max(scan_end, examination_end) > kMostBlocks) break;
+    if (!planner.fits() || std::max(scan_end, examination_end) > kMaxBlocks) break;
     part.blocks_end[kScanning] = static_cast<uint16_t>(scan_end);
     part.blocks_end[kExamining] = static_cast<uint16_t>(examination_end);
     ++probe.parts;
@@ -153,7 +153,7 @@ size_t add_probe(Job& job, const Request& request, int blocks, Result& result) {
     axis_count = planner.axis_count();
   }
   // An op's tensors stay together, if a launch of their own would hold more of them.
-  const bool is_whole = probe.parts == std::min<size_t>(request.subjects.size(), kMostSubjects);
+  const bool is_whole = probe.parts == std::min<size_t>(request.subjects.size(), kMaxSubjects);
   if (probe.scanned_parts == 0 || (!is_whole && job.probe_count > 0)) return 0;
 
   probe.witnessed = static_cast<uint8_t>(request.witnessed <= probe.parts ? request.witnessed : 0);

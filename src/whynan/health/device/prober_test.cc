@@ -174,17 +174,17 @@ TEST_P(Probes, KeepsTheOperandsOfEachPatternsFirstElement) {
 TEST_P(Probes, SmallTensorsShareALaunchAndTheRingWraps) {
   Spy spy(backend());
   Prober prober(spy, 40);
-  std::vector<float> values(3 * kMostParts);
+  std::vector<float> values(3 * kMaxParts);
   std::iota(values.begin(), values.end(), 1.0F);
   const std::byte* copy = upload(values);
   for (int round = 0; round < 3; ++round) {
-    for (int index = 0; index < kMostParts; ++index) {
-      const Subject subject{{copy + (round * kMostParts + index) * 4, DType::kFloat32}, Depth::kCheck};
+    for (int index = 0; index < kMaxParts; ++index) {
+      const Subject subject{{copy + (round * kMaxParts + index) * 4, DType::kFloat32}, Depth::kCheck};
       prober.add({}, {{&subject, 1}});
     }
-    for (int index = 0; index < kMostParts; ++index, prober.pop()) {
+    for (int index = 0; index < kMaxParts; ++index, prober.pop()) {
       EXPECT_EQ(health_of(prober.wait()->readings[0], {copy, DType::kFloat32}).largest,
-                values[round * kMostParts + index]);
+                values[round * kMaxParts + index]);
     }
     EXPECT_EQ(spy.launches, round + 1);
   }

@@ -16,7 +16,7 @@ void with_prober(const Stream& stream, Work work) {
   const std::lock_guard lock(mutex);
   if (cuda_backend().is_capturing(stream)) throw Error("whynan cannot scan while a CUDA graph is captured");
   if (prober == nullptr || !prober->failure().empty()) prober = new Prober(cuda_backend(), kRingSize);
-  // Nobody reads what `spell_later` leaves in the ring.
+  // Nobody reads what `to_python_later` leaves in the ring.
   while (!prober->is_empty() && (prober->is_full() ? prober->wait() : prober->peek()) != nullptr)
     prober->pop();
   if (prober->failure().empty()) work(*prober);
@@ -39,7 +39,8 @@ Health scan_now(const TensorView& tensor, Depth depth, void* stream_handle) {
   return health;
 }
 
-void spell_later(const TensorView& tensor, const VectorRecipe& recipe, void* vector, void* stream_handle) {
+void to_python_later(const TensorView& tensor, const VectorRecipe& recipe, void* vector,
+                     void* stream_handle) {
   const Stream stream{tensor.device_index, stream_handle};
   with_prober(stream, [&](Prober& prober) { prober.add(stream, tensor, recipe, vector); });
 }

@@ -9,6 +9,6 @@ namespace whynan::device {
 Health scan_now(const TensorView& tensor, Depth depth, void* stream);
 
 // Does not wait: `vector` is device memory, filled in the order of the stream.
-void spell_later(const TensorView& tensor, const VectorRecipe& recipe, void* vector, void* stream);
+void to_python_later(const TensorView& tensor, const VectorRecipe& recipe, void* vector, void* stream);
 
 }  // namespace whynan::device

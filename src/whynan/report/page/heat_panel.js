@@ -207,7 +207,7 @@ class HeatPanel {
       const y = TOP + (index + 0.5) * rowHeight;
       if (taken.some((other) => Math.abs(other - y) < 11)) return;
       taken.push(y);
-      this.write(inert(text.length > letters ? `…${text.slice(1 - letters)}` : text), -8, y, "right", colour);
+      this.write(escapeControls(text.length > letters ? `…${text.slice(1 - letters)}` : text), -8, y, "right", colour);
     };
     for (const marker of this.map.markers) {
       const index = this.rows.indexOf(marker.row);

@@ -99,7 +99,7 @@ function main() {
     table.search.value = words;
     table.filter().search.focus();
   };
-  document.title = inert(`${headline()} · whynan`);
+  document.title = escapeControls(`${headline()} · whynan`);
   document.body.append(
     el(
       "header.top",

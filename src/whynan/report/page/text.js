@@ -1,7 +1,7 @@
 // Elements and wording. Text only ever enters the page as text nodes.
 
 const CONTROLS = /[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g;
-const inert = (text) =>
+const escapeControls = (text) =>
   String(text).replace(CONTROLS, (letter) => `\\u${letter.charCodeAt(0).toString(16).padStart(4, "0")}`);
 
 // `kind` is "tag.class.class". A child may be text, an element, a list, or an object of attributes.
@@ -13,11 +13,11 @@ function el(kind, ...children) {
   for (const child of children.flat(3)) {
     if (child == null || child === false || child === "") continue;
     if (child instanceof Node) node.append(child);
-    else if (typeof child !== "object") node.append(inert(child));
+    else if (typeof child !== "object") node.append(escapeControls(child));
     else {
       for (const [name, value] of Object.entries(child)) {
         if (typeof value === "function") node.addEventListener(name, value);
-        else node.setAttribute(name, inert(value));
+        else node.setAttribute(name, escapeControls(value));
       }
     }
   }

@@ -1,0 +1,237 @@
+#include "whynan/blame/policy.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "whynan/base/thresholds.h"
+#include "whynan/ops/op_rule.h"
+#include "whynan/trace/sinks.h"
+
+namespace whynan {
+namespace {
+
+using enum SinkKind;
+
+// One arrival of a value at a sink.
+struct Arrival {
+  const Conduct& conduct;
+  const Journal& journal;
+  const Sink& sink;
+  const Birth& birth;
+
+  [[nodiscard]] const Stack& sink_stack() const { return journal.stack_of(sink.site); }
+  [[nodiscard]] const Stack& birth_stack() const { return journal.stack_of(birth.site); }
+  [[nodiscard]] OpTraits traits_of(uint32_t site) const { return op_traits(journal.site(site).op); }
+  [[nodiscard]] bool has_intent(Intent intent) const { return sink.intent == intent && is_expected(sink); }
+  // Where the sink does not count its bad elements, the birth's tensor stands for its own.
+  [[nodiscard]] bool is_partial() const {
+    return sink.bad_elements > 0 ? sink.bad_elements < sink.elements
+                                 : sink.elements > 1 && birth.count < element_count(birth.shape);
+  }
+  [[nodiscard]] bool is_untrained_escape() const {
+    return sink.kind == kEscape && !conduct.trained_on.contains(birth.id);
+  }
+};
+
+bool is_in_skipped_step(const Arrival& it) {
+  return !is_state(it.sink.kind) && it.conduct.is_in_skipped_step(it.sink, it.birth) &&
+         it.conduct.follows_from_overflow(it.sink, it.birth);
+}
+
+bool is_scale_collapse(const Arrival& it) {
+  return (it.sink.kind == kLoss || it.sink.kind == kGradient) && is_in_skipped_step(it) &&
+         it.conduct.collapsing_steps.contains(it.sink.step.value_or(-1));
+}
+
+// Such as a noise schedule. If the entry is ever read, it reaches a sink of its own.
+bool is_pole_in_table(const Arrival& it) {
+  const bool is_set_up = it.birth_stack().name.empty() && it.birth.step.value_or(0) == 0 &&
+                         it.journal.site(it.birth.site).phase == Phase::kForward;
+  return it.sink.kind == kBuffer && it.birth.kind == BirthKind::kPole && std::isinf(it.sink.value) &&
+         !it.sink.spread && it.is_partial() && is_set_up;
+}
+
+// The function made the value itself, with no model, as its way to meet a special case.
+bool is_within_library_function(const Arrival& it) {
+  const std::vector<Frame>& used = it.sink_stack().frames;
+  const std::vector<Frame>& born = it.birth_stack().frames;
+  const auto is_birthplace = [&](const Frame& frame) {
+    return frame.library && frame.file == born[0].file && frame.function == born[0].function;
+  };
+  const auto in_library = std::find_if(used.begin(), used.end(), [](const Frame& f) { return !f.library; });
+  return !born.empty() && std::any_of(used.begin(), in_library, is_birthplace);
+}
+
+// A ratio with nothing below it, or the exponential of a large loss, is infinite by right.
+bool is_infinite_metric(const Arrival& it) {
+  // What leaves an ONNX model is its answer, and no metric.
+  if (it.sink.kind != kEscape || !std::isinf(it.sink.value) || it.sink_stack().runtime == Runtime::kOnnx)
+    return false;
+  if (it.birth.kind == BirthKind::kOverflow)
+    return element_count(it.birth.shape) == 1 && it.traits_of(it.birth.site).is(op_flag::kExponential);
+  const auto underflowed = [&](const Evidence& operand) {
+    return operand.value == 0.0 && it.traits_of(operand.producer).is(op_flag::kUnderflows);
+  };
+  return it.sink.elements > 1 ||
+         std::none_of(it.birth.operands.begin(), it.birth.operands.end(), underflowed);
+}
+
+// The mean of nothing but missing values, or a table of ratios whose gaps the program knows of.
+bool is_undefined_metric(const Arrival& it) {
+  if (!it.is_untrained_escape() || it.sink.differentiable || it.sink.entered_layers) return false;
+  const bool is_empty_mean =
+      !it.birth.operands.empty() && it.journal.site(it.birth.operands[0].producer).op == "nansum";
+  const bool is_known_gap = it.sink.tested && it.is_partial() && !it.sink.spread &&
+                            it.traits_of(it.birth.site).is(op_flag::kDivides);
+  return is_empty_mean || is_known_gap;
+}
+
+// A sampler or a search looks at each trial, drops a bad one, and tries again. It has no weights to spoil.
+bool is_rejected_trial(const Arrival& it) {
+  const Progress& progress = it.journal.progress;
+  if (it.sink.kind != kLoss && it.sink.kind != kTest) return false;
+  return !progress.has_optimizer && !it.conduct.has_harmed_state &&
+         it.conduct.last_test >= it.sink.sequence && progress.last_finite_loss > it.sink.sequence;
+}
+
+// The program looked for the value, or a library complained of it, and no update came of it.
+bool is_noticed(const Arrival& it) {
+  if (it.sink.kind == kTest || it.sink.kind == kException) return true;
+  if (it.sink.kind == kLoss) return it.conduct.turned_down.contains(it.birth.id);
+  const Stack& stack = it.sink_stack();
+  const bool is_like_a_loss = it.sink.elements == 1 && it.sink.differentiable;
+  if (!it.is_untrained_escape() || !(it.sink.tested || is_like_a_loss || stack.source.is_tested))
+    return false;
+  // Only training has batches to skip, but any program may catch a library's complaint about its value.
+  const bool is_complaint = it.sink.tested && !stack.frames.empty() && stack.frames.front().library;
+  return it.journal.progress.trains || is_complaint || (it.conduct.is_live && is_like_a_loss);
+}
+
+struct Rule {
+  std::string_view name;
+  bool (*applies)(const Arrival&);
+  Severity severity;
+  std::string_view excuse;
+  Reason reason = Reason::kNone;
+};
+
+constexpr Severity kHarmless = Severity::kNone;
+constexpr Severity kDoubtful = Severity::kWarning;
+constexpr Severity kHarmful = Severity::kFault;
+using It = const Arrival&;
+
+constexpr auto kRules = std::to_array<Rule>({
+    // What the program meant.
+    {"silenced", [](It it) { return it.has_intent(Intent::kSilenced); }, kHarmless,
+     "its line is marked `whynan: ignore`"},
+    {"mask", [](It it) { return it.has_intent(Intent::kMask); }, kHarmless, "a deliberate value"},
+    {"computed-mask", [](It it) { return it.has_intent(Intent::kComputedMask); }, kHarmless,
+     "a -inf that is kept as it was made, as a mask is"},
+    {"marker", [](It it) { return is_expected(it.sink); }, kHarmless,
+     "a placeholder that nothing has computed with"},
+    {"passed-on", [](It it) { return it.sink.kind == kHandoff || it.sink.kind == kSent; }, kHarmless,
+     "it went to another process, and is judged there"},
+    // For all that this rank knows before the job has ended, it is a marker or a mask.
+    {"sender-unknown",
+     [](It it) {
+       return it.conduct.is_live && it.birth.kind == BirthKind::kReceived && it.sink.kind != kLoss &&
+              !it.sink.through_derivative;
+     },
+     kHarmless, "it came from another rank"},
+
+    // Loss scalers.
+    {"scale-collapse", is_scale_collapse, kHarmful, "", Reason::kScaleCollapse},
+    {"skipped-by-scaler", is_in_skipped_step, kHarmless, "the loss scaler skipped the step"},
+
+    {"unread-table-entry", is_pole_in_table, kHarmless, "an entry of a table that was never read"},
+
+    // Values that vanish in an op.
+    {"library-special-case", [](It it) { return it.sink.kind == kErased && is_within_library_function(it); },
+     kHarmless, "a library function made it and replaced it"},
+    {"gaps-filled",
+     [](It it) {
+       return it.sink.kind == kErased && it.sink.bad_elements > 0 &&
+              static_cast<double>(it.sink.bad_elements) <
+                  threshold::kErasedShare * static_cast<double>(it.sink.elements);
+     },
+     kHarmless, "the program replaces it"},
+    {"hidden",
+     [](It it) { return it.sink.kind == kErased || it.sink.kind == kSaturated || it.sink.kind == kLatent; },
+     kDoubtful},
+    {"tie", [](It it) { return it.sink.kind == kDecision && !std::isnan(it.sink.value); }, kDoubtful},
+
+    // Comparisons, which are false for NaN.
+    {"filtered",
+     [](It it) {
+       return it.sink.kind == kFiltered ||
+              (it.sink.kind == kCompared &&
+               (it.sink.tested || it.conduct.filtered_sites.contains(it.birth.site)));
+     },
+     kHarmless, "a comparison is used to leave it out"},
+    {"ends-loop", [](It it) { return it.sink.kind == kCompared && it.sink_stack().source.is_loop_test; },
+     kDoubtful},
+    {"fails-a-condition",
+     [](It it) { return it.sink.kind == kCompared && it.sink.elements == 1 && !it.sink.entered_layers; },
+     kHarmless, "it only made a condition false"},
+    {"counted-as-false",
+     [](It it) {
+       return it.sink.kind == kCompared &&
+              (it.is_partial() ? !it.sink.entered_layers : it.sink.elements == 1);
+     },
+     kDoubtful},
+
+    // Results.
+    {"dropped",
+     [](It it) {
+       const SourceFacts& source = it.sink_stack().source;
+       return it.sink.kind == kEscape && source.is_dropped && !source.is_used && it.is_partial();
+     },
+     kHarmless, "the program leaves it out"},
+    {"log-probability",
+     [](It it) { return is_infinite_metric(it) && it.sink.elements > 1 && it.sink.value < 0; }, kHarmless,
+     "-inf among results in log space"},
+    {"infinite-metric", is_infinite_metric, kDoubtful, "", Reason::kInfiniteMetric},
+    {"partly-dropped",
+     [](It it) {
+       const SourceFacts& source = it.sink_stack().source;
+       // A single number that the program tests is a batch that it may skip, which later rules judge.
+       const bool is_one_of_many = it.sink.elements == 1 && !(source.is_tested && it.journal.progress.trains);
+       return it.is_untrained_escape() && source.is_dropped && (it.is_partial() || is_one_of_many);
+     },
+     kDoubtful},
+    {"undefined-metric", is_undefined_metric, kDoubtful},
+    {"library-set-up",
+     [](It it) {
+       return it.is_untrained_escape() && it.birth_stack().name.empty() && !it.sink.entered_layers &&
+              !it.sink.differentiable && is_within_library_function(it);
+     },
+     kDoubtful},
+
+    // Values that the program has noticed.
+    {"rejected-trial", is_rejected_trial, kDoubtful, "", Reason::kSkippedBatch},
+    {"stalled", [](It it) { return is_noticed(it) && it.conduct.has_stalled(it.birth); }, kHarmful, "",
+     Reason::kStalled},
+    {"skipped-batch", [](It it) { return is_noticed(it) && it.conduct.went_on(it.birth); }, kDoubtful, "",
+     Reason::kSkippedBatch},
+
+    {"unknown-sink", [](It it) { return it.sink.kind == kUnknown || it.sink.kind > kFiltered; }, kDoubtful},
+});
+
+}  // namespace
+
+Judgement Policy::judge(const Sink& sink, const Birth& birth) const {
+  const Arrival arrival{conduct_, conduct_.journal, sink, birth};
+  for (const Rule& rule : kRules) {
+    if (rule.applies(arrival)) return {rule.severity, rule.reason, rule.name, rule.excuse};
+  }
+  return {Severity::kFault};
+}
+
+std::vector<std::string_view> Policy::rule_names() {
+  std::vector<std::string_view> names;
+  for (const Rule& rule : kRules) names.push_back(rule.name);
+  return names;
+}
+
+}  // namespace whynan

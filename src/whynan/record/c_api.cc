@@ -1,0 +1,171 @@
+#include "whynan/record/c_api.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "whynan/record/lanes.h"
+#include "whynan/record/operand_list.h"
+#include "whynan/record/sentinel/sentinel.h"
+
+namespace whynan {
+namespace {
+
+struct ThreadScratch {
+  OperandList inputs;
+  OperandList outputs;
+  SavedInputs saved;
+  std::vector<std::shared_ptr<PendingDeviceOp>> started;  // the same on a device, for each lane
+
+  CapturedOp capture(const WhynanCall& call) {
+    return {call, inputs.assign({call.inputs, call.input_count}),
+            outputs.assign({call.outputs, call.output_count})};
+  }
+};
+
+// Not inlined, or each use of the result would look the thread's storage up again.
+[[gnu::noinline]] ThreadScratch& scratch_of_thread() {
+  thread_local ThreadScratch scratch;
+  return scratch;
+}
+
+void unwatched(const char* what, bool whole) noexcept {
+  try {
+    Recorder::instance().unwatched(what, whole);
+  } catch (const std::exception&) {  // out of memory: there is no way left to say so
+  }
+}
+
+// A failure of ours costs one op's record, and never the program.
+template <class Work>
+void guarded(Work work) noexcept {
+  try {
+    work(scratch_of_thread());
+  } catch (const std::bad_alloc&) {
+    unwatched("ops that whynan had no memory to follow", true);
+  } catch (const std::exception&) {
+    unwatched("ops that whynan failed to follow; please report this", true);
+  }
+}
+
+// The probes of all the lanes share their launches.
+template <class Work>
+void on_device(const WhynanCall& call, Work work) noexcept {
+  guarded([&](ThreadScratch& scratch) {
+    for_each_lane(call,
+                  [&](const WhynanCall& lane, size_t index) { work(scratch, scratch.capture(lane), index); });
+  });
+  guarded([](ThreadScratch&) { Recorder::instance().launch(); });
+}
+
+bool writes(const CapturedOp& op) {
+  return std::any_of(op.inputs.begin(), op.inputs.end(), [](const Operand& input) { return input.written; });
+}
+
+void before(const WhynanCall* call) noexcept {
+  if (touches_device(*call)) {
+    return on_device(*call, [](ThreadScratch& scratch, const CapturedOp& op, size_t lane) {
+      scratch.started.resize(lane);
+      scratch.started.push_back(writes(op) ? Recorder::instance().before_on_device(op) : nullptr);
+    });
+  }
+  // An op that raised may have left its own, with no call of `after` or `failed`.
+  scratch_of_thread().saved = {};
+  if (Recorder::instance().has_clean_inputs(*call)) return;
+  guarded(
+      [&](ThreadScratch& scratch) { scratch.saved = Recorder::instance().before(scratch.capture(*call)); });
+}
+
+bool after(const WhynanCall* call) noexcept {
+  if (touches_device(*call)) {
+    on_device(*call, [](ThreadScratch& scratch, const CapturedOp& op, size_t lane) {
+      const bool has_started = writes(op) && lane < scratch.started.size();
+      Recorder::instance().after_on_device(op, has_started ? std::move(scratch.started[lane]) : nullptr);
+    });
+    return true;  // nobody knows yet
+  }
+  bool holds_origins = true;
+  guarded([&](ThreadScratch& scratch) {
+    const CapturedOp op = scratch.capture(*call);
+    std::optional<SavedInputs> saved;
+    if (writes(op)) saved = std::exchange(scratch.saved, {});
+    holds_origins = Recorder::instance().after(op, saved ? &*saved : nullptr);
+  });
+  return holds_origins;
+}
+
+void exchange(const WhynanCall* given, const WhynanPeers* peers) noexcept {
+  WhynanCall call = *given;
+  const std::string& op = static_cast<const Op*>(call.op)->name;
+  if (op == "broadcast_from_rank") (peers->rank == peers->peer ? call.output_count : call.input_count) = 0;
+  guarded([&](ThreadScratch& scratch) {
+    Recorder& recorder = Recorder::instance();
+    const Exchange exchange = recorder.begin_exchange(op, *peers);
+    CapturedOp captured = scratch.capture(call);
+    captured.exchange = &exchange;
+    if (touches_device(call)) {
+      recorder.after_on_device(captured, nullptr);
+      recorder.launch();
+    } else {
+      recorder.after(captured, nullptr);
+    }
+  });
+}
+
+// From large blocks, for the reason that SiteTable gives. An adapter calls it under a lock of its own.
+void* new_storage() noexcept {
+  constexpr size_t kBlock = 2048;
+  static std::span<TrackedStorage> rest;
+  if (rest.empty()) {
+    auto* block = new (std::nothrow) TrackedStorage[kBlock];
+    if (block == nullptr) return nullptr;
+    rest = {block, kBlock};
+  }
+  return std::exchange(rest, rest.subspan(1)).data();
+}
+
+void failed(const WhynanCall* call, const char* message) noexcept {
+  if (touches_device(*call)) {
+    return on_device(*call, [&](ThreadScratch& scratch, const CapturedOp& op, size_t) {
+      scratch.started.clear();
+      Recorder::instance().failed_on_device(op, message);
+    });
+  }
+  guarded([&](ThreadScratch& scratch) {
+    scratch.saved = {};
+    Recorder::instance().failed(scratch.capture(*call), message);
+  });
+}
+
+}  // namespace
+}  // namespace whynan
+
+const WhynanApi* whynan_api() {
+  using whynan::DType;
+  using whynan::TrackedStorage;
+  static constexpr WhynanApi kApi{
+      .dtype_named =
+          [](const char* name) {
+            return static_cast<uint8_t>(whynan::dtype_named(name).value_or(DType::kUnknown));
+          },
+      .new_storage = whynan::new_storage,
+      .clear_storage =
+          [](void* storage) {
+            TrackedStorage& record = *static_cast<TrackedStorage*>(storage) = {};
+            if (whynan::Sentinel::has_rested()) record.arrival_kind = whynan::BirthKind::kUnchecked;
+          },
+      .before = whynan::before,
+      .after = whynan::after,
+      .failed = whynan::failed,
+      .exchange = whynan::exchange,
+      .unwatched = whynan::unwatched,
+      .host_device = []() -> uint8_t { return whynan::host_deferral() > 0 ? 1 : 0; },
+      .use_pool =
+          [](int (*threads)(), whynan::ParallelFor pool) {
+            whynan::Recorder::instance().use_pool(threads, pool);
+            whynan::Sentinel::instance().pool_threads = threads;
+            whynan::Sentinel::instance().parallel_for = pool;
+          },
+      .sentinel = whynan::Sentinel::api,
+  };
+  return &kApi;
+}

@@ -1,0 +1,458 @@
+#include "whynan/record/recorder.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <bit>
+#include <utility>
+
+#include "whynan/base/error.h"
+#include "whynan/blame/verdict.h"
+#include "whynan/record/content_hash.h"
+#include "whynan/trace/sinks.h"
+
+namespace whynan {
+namespace {
+
+// At the level `ops`, one step in so many has every output summarised. Step 0 is not among them, since a
+// program that never trains stays there.
+constexpr int64_t kSamplePeriod = 128;
+constexpr int64_t kLeastParallelElements = 1 << 14;
+
+thread_local bool rehearsing = false;
+
+bool has_origins(const Operand& operand) {
+  return operand.storage != nullptr && operand.storage->has_origins();
+}
+const Op& op_of(const CapturedOp& op) { return *static_cast<const Op*>(op.raw.op); }
+
+// Those of forked processes, such as a data loader's, that have met harm since the given sequence number.
+std::map<std::string, Journal> journals_of_workers(const std::filesystem::path& folder, uint64_t since) try {
+  std::map<std::string, Journal> journals = read_abridged({folder}).journals;
+  std::erase_if(journals, [&](const auto& entry) {
+    const Journal& journal = entry.second;
+    return !journal.process.forked || journal.sinks.empty() || journal.sinks.back().sequence < since;
+  });
+  return journals;
+} catch (const Error&) {
+  return {};  // the writer has reported the folder already
+}
+
+}  // namespace
+
+Recorder& Recorder::instance() {
+  // Never destroyed: other threads may run ops while the process exits.
+  static auto* const recorder = new Recorder;
+  return *recorder;
+}
+
+Recorder::Recorder() {
+  pthread_atfork([] { instance().mutex_.lock(); }, [] { instance().mutex_.unlock(); },
+                 [] {
+                   Recorder& child = instance();
+                   child.journal_writer_.reset();
+                   child.has_parents_gpu_ |= child.device_ops_ && !child.stand_in_;
+                   // Its ring belongs to the parent's devices, and is not even mapped here.
+                   [[maybe_unused]] const DeviceOps* abandoned = child.device_ops_.release();
+                   child.stand_in_.reset();
+                   child.defers_ = false;
+                   child.forked_ = true;
+                   child.mutex_.unlock();
+                 });
+}
+
+JournalWriter& Recorder::journal_writer() {
+  if (!journal_writer_) journal_writer_ = std::make_unique<JournalWriter>(sites_, options_, forked_);
+  return *journal_writer_;
+}
+
+void Recorder::start(RecordingOptions options, Filters filters) {
+  const std::lock_guard lock(mutex_);
+  options_ = std::move(options);
+  filters_ = !filters.pass_all();
+  scope_ = Scope(std::move(filters));
+  has_skipped_ = doubts_state_ = false;
+  ++recording_number_;
+  forked_ = false;  // a recording that starts in a forked process is no worker's
+  journal_writer_.reset();
+  steps_ = {};
+  sampling_ = false;
+  lineage_.forget();
+  lineage_.forget_outside_errors();
+  reproducers_.forget();
+  wants_steps_until_ = 0;
+  recording_ = true;
+  journal_writer();
+}
+
+void Recorder::finish() {
+  while_recording([&] {
+    wait_for_devices();
+    recording_ = false;
+    if (!journal_writer_) return;
+    steps_.update_over();
+    note_missed_filters();
+    journal_writer_->set_steps(steps_.step(), steps_.trains());
+    reproducers_.settle(*journal_writer_, 0);
+    journal_writer_->flush(true);
+  });
+}
+
+Recorder::Mark Recorder::mark() {
+  const std::lock_guard lock(mutex_);
+  wait_for_devices();
+  lineage_.forget();
+  journal_writer().forget_repeats();
+  journal_writer().flush();
+  return {++sequence_, journal_writer().ops()};
+}
+
+Report Recorder::report(const Mark& since, bool live) {
+  const std::lock_guard lock(mutex_);
+  wait_for_devices();
+  if (recording_ && !live) reproducers_.settle(journal_writer(), since.sequence);
+  if (recording_) journal_writer().flush();
+  Trace trace{options_.folder};
+  if (!live) trace.journals = journals_of_workers(options_.folder, since.sequence);
+  Journal& journal = trace.journals[journal_writer().process()] = journal_writer().journal();
+  journal.progress.ops -= since.ops;
+  journal.progress.finished = true;
+  return analyse(trace, {.since = since.sequence, .live = live});
+}
+
+const Op& Recorder::define_op(const std::string& name, bool elementwise, const std::string& like) {
+  const std::lock_guard lock(mutex_);
+  return sites_.define_op(name, elementwise, like);
+}
+
+uint32_t Recorder::define_stack(Stack stack) {
+  const std::lock_guard lock(mutex_);
+  return sites_.define_stack(std::move(stack));
+}
+
+void Recorder::use_pool(int (*threads)(), ParallelFor parallel_for) {
+  pool_threads_ = threads;
+  parallel_for_ = parallel_for;
+}
+
+void Recorder::add_birth(Birth& birth) {
+  birth.id = ++births_;
+  if (place_ != nullptr) birth.iteration = place_->iteration;
+  journal_writer().count_birth(birth);
+  reproducers_.note_birth(birth);
+}
+
+void Recorder::add_sink(const Birth& birth, Sink sink) {
+  if (may_be_harm(sink)) ++sinks_;
+  sink.exchanges = exchanges_;
+  if (rehearsing && may_be_harm(sink)) sink.kind = SinkKind::kLatent;
+  reproducers_.note_sink(birth, sink, journal_writer());
+  journal_writer().add_sink(birth, std::move(sink));
+}
+
+void Recorder::note_finite_loss(const Moment& now) {
+  journal_writer().note_finite_loss(now.sequence, steps_.has_optimizer());
+}
+
+void Recorder::enrol(std::span<Operand> operands) {
+  for (const Operand& operand : operands) {
+    if (operand.storage == nullptr || tracked(operand).recording == recording_number_) continue;
+    TrackedStorage& storage = tracked(operand);
+    if (storage.recording != 0) storage = {};
+    storage.recording = recording_number_;
+    storage.id.storage = ++storages_;
+  }
+}
+
+Phase Recorder::phase_of(const CapturedOp& op) const {
+  if (op.raw.running_node != 0 || (op.place != nullptr && op.place->backward)) return Phase::kBackward;
+  if (op.raw.differentiable) return Phase::kForward;
+  const SiteTable::StackFacts& stack = sites_.facts(op.raw.stack);
+  // An update written by hand is whatever is done to a gradient outside the model and the graph.
+  const auto reads_gradient = [](const Operand& input) {
+    return input.storage != nullptr && tracked(input).from_gradient;
+  };
+  const bool in_model = op.place != nullptr ? op_of(op).traits.is(op_flag::kContracts) : stack.in_module;
+  const bool has_gradient = op.place != nullptr && op.place->reads_gradient
+                                ? *op.place->reads_gradient
+                                : std::any_of(op.inputs.begin(), op.inputs.end(), reads_gradient);
+  const bool updates = stack.role == Role::kOptimizer || (!in_model && has_gradient);
+  return updates ? Phase::kOptimizer : Phase::kForward;
+}
+
+OpCall Recorder::prepare(const CapturedOp& op) {
+  enrol(op.inputs);
+  enrol(op.outputs);
+  const Phase phase = phase_of(op);
+  // Derivative code in Python has lines of its own; the built-in kind takes those of its forward op.
+  const bool is_built_in =
+      phase == Phase::kBackward && sites_.facts(op.raw.stack).role == Role::kEngine && op.exchange == nullptr;
+  uint32_t forward = is_built_in ? sites_.site_of_node(op.raw.running_node) : 0;
+  if (op.place != nullptr && op.place->derivative_of != nullptr)
+    forward = sites_.site_for(op.raw.stack, *op.place->derivative_of, Phase::kForward);
+  const uint32_t site = forward != 0 ? sites_.derivative_site(forward, op_of(op))
+                                     : sites_.site_for(op.raw.stack, op_of(op), phase);
+  if (op.raw.first_new_node != op.raw.end_new_node) {
+    sites_.remember_nodes(op.raw.first_new_node, op.raw.end_new_node, forward != 0 ? forward : site);
+  }
+  return {.op = op_of(op).traits,
+          .moment = now(site, phase),
+          .inputs = op.inputs,
+          .outputs = op.outputs,
+          .exchange = op.exchange};
+}
+
+OpCall Recorder::next_call(const CapturedOp& op) {
+  ++sequence_;
+  OpCall call = prepare(op);
+  follow_training(op, call.moment);
+  call.moment = now(call.moment.site, call.moment.phase);
+  return call;
+}
+
+void Recorder::follow_training(const CapturedOp& op, const Moment& moment) {
+  for (size_t index = 0; index < op.raw.input_count; ++index) {
+    if ((op.raw.inputs[index].flags & kWhynanWeight) == 0) continue;
+    TrackedStorage& storage = tracked(op.inputs[index]);
+    // w = (w - rate * gradient).detach().requires_grad_()
+    if (!storage.weight && std::exchange(storage.from_gradient, false)) steps_.weight_updated();
+    storage.weight = true;
+  }
+  if (moment.phase == Phase::kBackward) steps_.backward_ran();
+  if (moment.phase == Phase::kForward && op.raw.differentiable) steps_.update_over();
+  for (const Operand& output : op.outputs) {
+    TrackedStorage& storage = tracked(output);
+    storage.from_gradient = moment.phase != Phase::kForward && !storage.weight && steps_.trains();
+    if (storage.weight && moment.phase == Phase::kOptimizer) steps_.weight_updated();
+  }
+  publish_steps();
+}
+
+void Recorder::measure(Operand& output, bool is_checked, std::optional<uint64_t>& hash) const {
+  const bool is_full = options_.level == Level::kFull;
+  if (!is_full && !is_inexact(output.view.dtype)) {
+    output.health = {.known = Health::kCount | Health::kFlags, .count = output.elements()};
+    return;
+  }
+  const bool is_large = parallel_for_ != nullptr && output.elements() >= kLeastParallelElements;
+  const ScanOptions options{is_large ? pool_threads_() : 1, parallel_for_};
+  if (!is_full && !sampling_ && !is_checked) output.health = check(output.view, options);
+  if (is_full || sampling_ || output.health.has_non_finite()) output.health = summarize(output.view, options);
+  if (is_full) hash = content_hash(output.view);
+}
+
+bool Recorder::wants_histogram(const OpCall& call) {
+  // Often at first, so that a short run has some too.
+  const auto step = static_cast<uint64_t>(call.moment.step);
+  const bool is_early = step == 0 || (step < kSamplePeriod && std::has_single_bit(step));
+  if (!is_early && step % kSamplePeriod != 1 && options_.level != Level::kFull) return false;
+  return !call.outputs.empty() && is_inexact(call.outputs[0].view.dtype) &&
+         sites_.take_sample(call.moment.site, call.moment.step, recording_number_);
+}
+
+bool Recorder::has_clean_inputs(const WhynanCall& call) {
+  const std::lock_guard lock(mutex_);
+  return std::all_of(call.inputs, call.inputs + call.input_count, [&](const WhynanOperand& input) {
+    const auto* storage = static_cast<const TrackedStorage*>(input.storage);
+    return storage == nullptr || (storage->recording == recording_number_ && storage->scanned &&
+                                  !storage->has_origins() && !storage->late);
+  });
+}
+
+SavedInputs Recorder::before(const CapturedOp& op) {
+  SavedInputs saved;
+  while_recording([&] {
+    OpCall call = prepare(op);
+    if (can_skip(op, call)) return;
+    sync_to_host(op.inputs);
+    saved = lineage_.before(call);
+  });
+  return saved;
+}
+
+bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
+  if (!recording_) return false;
+  if (filters_) {
+    const std::lock_guard lock(mutex_);
+    if (!recording_ || skip(op)) return false;
+  }
+  bool holds_origins = false;
+  // The scans take most of the time, and need no lock.
+  std::vector<std::optional<uint64_t>> hashes(options_.level == Level::kFull ? op.outputs.size() : 0);
+  std::optional<uint64_t> no_hash;
+  const bool writes_values = !Lineage::skips_check(op_of(op).traits);
+  for (size_t index = 0; index < op.outputs.size(); ++index) {
+    if (writes_values) {
+      measure(op.outputs[index], op.place != nullptr, hashes.empty() ? no_hash : hashes[index]);
+    } else {
+      op.outputs[index].health = {};
+    }
+  }
+
+  while_recording([&] {
+    OpCall call = next_call(op);
+    sync_to_host(op.inputs);
+    sync_to_host(op.outputs);
+    if (op.raw.rerun != nullptr) {
+      call.rerun = [&raw = op.raw](std::span<double* const> inputs, size_t output, std::span<double> result) {
+        return raw.rerun(raw.context, inputs.data(), output, result.data(), result.size());
+      };
+    }
+    place_ = op.place;
+    const std::unique_ptr<Recorder, void (*)(Recorder*)> leave(this, [](Recorder* self) {
+      self->place_ = nullptr;
+      self->reproducers_.end();
+    });
+    reproducers_.begin(op, call);
+    lineage_.after(call, saved);
+    // For comparing runs. A loader may fill its tensors later.
+    if (!hashes.empty() && op.place == nullptr && sites_.facts(op.raw.stack).role != Role::kLoading) {
+      for (size_t index = 0; index < op.outputs.size(); ++index) {
+        Operand& output = op.outputs[index];
+        if (output.has_values() && Lineage::scans_on_arrival(call.op, output))
+          measure(output, false, hashes[index]);
+      }
+    }
+
+    // A module's later outputs are mostly workspaces.
+    std::optional<Histogram> histogram;
+    if (writes_values && wants_histogram(call))
+      histogram = sampled_histogram_of(op.outputs[0].view, kHistogramSample);
+    input_ids_.clear();
+    output_views_.clear();
+    for (const Operand& input : op.inputs) {
+      if (input.storage != nullptr) input_ids_.push_back(input.storage->id);
+    }
+    for (size_t index = 0; index < op.outputs.size(); ++index) {
+      const Operand& output = op.outputs[index];
+      if (writes_values || op.exchange != nullptr) ++output.storage->id.version;
+      output_views_.push_back({output.storage->id, output.view.dtype, output.view.shape, &output.health,
+                               hashes.empty() ? no_hash : hashes[index],
+                               index == 0 && histogram ? &*histogram : nullptr});
+    }
+    if (is_watched(op, call.moment)) {
+      add_event({sequence_, call.moment.site, call.moment.step, input_ids_, output_views_});
+    } else {
+      count_left_out(1);
+    }
+    holds_origins = std::any_of(op.inputs.begin(), op.inputs.end(), has_origins) ||
+                    std::any_of(op.outputs.begin(), op.outputs.end(), has_origins);
+  });
+  return holds_origins;
+}
+
+void Recorder::failed(const CapturedOp& op, std::string_view message) {
+  while_recording([&] {
+    OpCall call = prepare(op);
+    sync_to_host(op.inputs);
+    lineage_.failed(call, message);
+  });
+}
+
+void Recorder::recall(const CapturedOp& op) {
+  while_recording([&] { prepare(op); });
+}
+
+Moment Recorder::sink_moment(uint32_t stack, const std::string& op) {
+  return now(sites_.site_for(stack, sites_.define_op(op, false), Phase::kForward), Phase::kForward);
+}
+
+std::shared_ptr<HeldTensors> Recorder::judge(SinkKind kind, uint32_t stack, const std::string& op,
+                                             std::span<Operand> tensors, std::span<const std::string> names) {
+  std::shared_ptr<HeldTensors> held;
+  while_recording([&] {
+    enrol(tensors);
+    Moment moment = sink_moment(stack, op);
+    if (kind == SinkKind::kWeight) moment.step = steps_.step();  // that of the update, not of what follows it
+    std::vector<Operand> here;
+    std::vector<Operand> there;
+    std::vector<std::string> names_here;
+    HeldTensors held_there{kind};
+    for (size_t index = 0; index < tensors.size(); ++index) {
+      (tensors[index].is_on_device() ? there : here).push_back(tensors[index]);
+      (tensors[index].is_on_device() ? held_there.names : names_here).push_back(names[index]);
+    }
+    sync_to_host(here);
+    if (kind == SinkKind::kBuffer) doubts_state_ = false;
+    if (kind == SinkKind::kBuffer && !defers_) lineage_.note_buffers_judged();
+    lineage_.judge(kind, moment, here, names_here);
+    if ((defers_ || !there.empty()) && can_probe(there, {}))
+      held = device_ops_->judge(std::move(held_there), moment, there);
+    advance();
+  });
+  return held;
+}
+
+void Recorder::outside_error(uint32_t stack, const std::string& op, BirthKind kind) {
+  while_recording([&] {
+    if (const SourceFacts source = sites_.stack(stack).source; source.is_dropped && !source.is_used) return;
+    const Op& function = sites_.define_op(op, false);
+    lineage_.note(
+        {now(sites_.site_for(stack, function, Phase::kInput), Phase::kInput), kind, function.traits});
+  });
+}
+
+void Recorder::crashed() {
+  while_recording([&] {
+    wait_for_devices();
+    lineage_.crashed(now(0, Phase::kForward));
+  });
+}
+
+void Recorder::expect_optimizer() {
+  while_recording([&] { steps_.expect_optimizer(); });
+}
+
+void Recorder::optimizer_stepped() {
+  while_recording([&] {
+    steps_.expect_optimizer();
+    steps_.optimizer_stepped();
+    sampling_ = steps_.step() % kSamplePeriod == 1;
+    if (sampling_ || std::has_single_bit(static_cast<uint64_t>(steps_.step()))) suspect_skipped_ops();
+    publish_steps();
+  });
+}
+
+void Recorder::backward_ran() {
+  while_recording([&] { steps_.backward_ran(); });
+}
+
+void Recorder::weight_updated() {
+  while_recording([&] {
+    steps_.backward_ran();
+    steps_.weight_updated();
+  });
+}
+
+void Recorder::update_over() {
+  while_recording([&] {
+    steps_.update_over();
+    publish_steps();
+  });
+}
+
+void Recorder::publish_steps() {
+  journal_writer().set_steps(steps_.step(), steps_.trains());
+  wants_steps_until_ = journal_writer().live_alerts().wants_steps_until();
+}
+
+void Recorder::rehearse(bool on) { rehearsing = on; }
+
+int64_t Recorder::step() {
+  const std::lock_guard lock(mutex_);
+  return steps_.step();
+}
+
+void Recorder::scaler_found(int64_t step, double scale) {
+  while_recording([&] { journal_writer().add_loss_scale({step, scale, false}); });
+}
+
+void Recorder::scaler_skipped(double scale) {
+  while_recording([&] { journal_writer().add_loss_scale({steps_.step(), scale, true}); });
+}
+
+void Recorder::unwatched(const std::string& what, bool whole) {
+  while_recording([&] { journal_writer().add_gap(what, whole); });
+}
+
+}  // namespace whynan

@@ -1,0 +1,191 @@
+#include "whynan/record/sentinel/sentinel.h"
+
+#include <pthread.h>
+
+#include <cstdlib>
+
+#include "whynan/record/operand_list.h"
+
+namespace whynan {
+namespace {
+
+// Steps 0, 1 and 2 are watched, and then these. Only one of the second kind is summarised, which costs more.
+bool is_sampled(int64_t step) { return step == 0 || step % 64 == 2 || step % 1024 == 1; }
+
+// A program may never end a step, or evaluate for hours within one.
+constexpr int64_t kMaxWatchedOps = 20'000;
+constexpr int64_t kMaxPatience = 1024;
+constexpr double kGrowthToSample = 4;
+// An optimizer squares its gradients, so a magnitude is near the limit when its square is, within this
+// factor.
+constexpr double kHeadroom = 1e6;
+constexpr int64_t kLeastSharedElements = 1 << 15;
+
+bool has_origin_for(const Operand& tensor, ValueClass kind) {
+  const TrackedStorage& record = tracked(tensor);
+  const Taint* taint = record.late ? record.late->taint.get() : record.taint.get();
+  return taint != nullptr && taint->origin_of(kind) != nullptr;
+}
+
+// A device reports only the largest magnitude, so one infinity stands for the other.
+bool is_news(const Operand& tensor, const Health& health) {
+  if (health.has_nan && !has_origin_for(tensor, kNan)) return true;
+  return (health.has_pos_inf || health.has_neg_inf) && !has_origin_for(tensor, kPosInf) &&
+         !has_origin_for(tensor, kNegInf);
+}
+
+WhynanTreatment treatment_of(const OpTraits& op) {
+  using namespace op_flag;
+  if (op.is(kAllocates)) return kWhynanAllocates;
+  if (op.is(kIntroduces)) return kWhynanIntroduces;
+  if (op.is(kEscapes)) return kWhynanEscapes;
+  if (op.is(kDecides | kTests | kReplaces)) return kWhynanJudgesNan;
+  return op.is(kCasts) ? kWhynanCasts : kWhynanPlain;
+}
+
+bool account_for(const Operand& tensor, bool was_replayed) {
+  Recorder::instance().catch_up();
+  TrackedStorage& record = tracked(tensor);
+  Storage& storage = record.late ? *record.late : record;
+  if (!is_news(tensor, check(tensor.view))) return true;
+  // The next sink's alarm has no tape, and must not undo what the replay showed.
+  if (!storage.scanned && storage.arrival_kind == BirthKind::kUnrepeated) return false;
+  storage.scanned = false;
+  // What a collective brought, or what came from outside, gets its origin when it is read.
+  if (!storage.receipts.empty()) return true;
+  storage.arrival_kind = was_replayed ? BirthKind::kUnrepeated : BirthKind::kUnchecked;
+  if (!was_replayed) storage.arrival = {};
+  return false;
+}
+
+// The rest of the step is then watched, which is the safe side.
+template <class Work>
+bool or_false(Work work) noexcept {
+  try {
+    return work();
+  } catch (const std::exception&) {
+    whynan_api()->unwatched("sinks that whynan failed to check; please report this", true);
+    return false;
+  }
+}
+
+}  // namespace
+
+Sentinel& Sentinel::instance() {
+  static auto* const sentinel = [] {
+    const auto unlock = [] { instance().mutex_.unlock(); };
+    pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+    return new Sentinel;
+  }();
+  return *sentinel;
+}
+
+void Sentinel::start(bool on) {
+  const int64_t sinks = Recorder::instance().sink_count();
+  const std::lock_guard lock(mutex_);
+  // Tests turn the samples off, or a short program would never reach the tape.
+  state_ = {.samples = !on || std::getenv("WHYNAN_NO_SAMPLES") == nullptr, .sinks = sinks};
+  has_rested_ = false;
+}
+
+bool Sentinel::are_sound(WhynanLook look, std::span<const Operand> tensors) {
+  Gauge found;
+  for (const Operand& tensor : tensors) {
+    const bool is_large = parallel_for != nullptr && tensor.elements() >= kLeastSharedElements;
+    const Health health = check(tensor.view, {is_large ? pool_threads() : 1, parallel_for});
+    if (health.has_non_finite()) {
+      const bool is_state = look == kWhynanNewInState || look == kWhynanInWeights;
+      if (is_state ? is_news(tensor, health) : health.has_nan || look != kWhynanNanAlone) return false;
+    }
+    const double limit = info(tensor.view.dtype).largest;
+    const bool is_narrow = limit < info(DType::kBFloat16).largest;
+    found.sampled = std::max(found.sampled, health.largest);
+    found.is_narrow |= is_narrow;
+    found.is_near_limit |= !is_narrow && health.largest * health.largest * kHeadroom > limit;
+  }
+  if (look == kWhynanInGradients && !tensors.empty()) note(state_.gradients, found);
+  if (look == kWhynanInWeights && !tensors.empty()) note(state_.weights, found);
+  return true;
+}
+
+void Sentinel::note(Gauge& gauge, const Gauge& found) {
+  const int64_t step = Recorder::instance().step();
+  const std::lock_guard lock(mutex_);
+  const bool has_grown = gauge.sampled > 0 && found.sampled > kGrowthToSample * gauge.sampled;
+  if (has_grown && state_.samples) state_.watch_until = std::max(state_.watch_until, step + 2);
+  const bool starts_anew = has_grown || gauge.sampled == 0 || is_sampled(step - 1);
+  gauge = {starts_anew ? found.sampled : gauge.sampled, found.is_near_limit, found.is_narrow};
+}
+
+bool Sentinel::may_skip_checks(int64_t watched_ops) {
+  Recorder& recorder = Recorder::instance();
+  if (recorder.weights_are_ruined()) return false;
+  const int64_t step = recorder.step();
+  const std::lock_guard lock(mutex_);
+  // Whether harm is a fault often depends on what the next steps do.
+  if (std::exchange(state_.sinks, recorder.sink_count()) != state_.sinks)
+    state_.watch_until = std::max(state_.watch_until, step + 1);
+  const bool is_due = step < std::max(state_.watch_until, recorder.wants_steps_until()) ||
+                      (state_.samples && is_sampled(step)) || state_.gradients.is_near_limit ||
+                      state_.weights.is_near_limit;
+  if (is_due && watched_ops < kMaxWatchedOps * state_.patience) return false;
+  return has_rested_ = true;
+}
+
+bool Sentinel::may_hide_update() {
+  if (Recorder::instance().suspects_state() || !may_skip_checks(0)) return false;
+  const std::lock_guard lock(mutex_);
+  // In float16 an optimizer's own epsilon and squares leave the range.
+  return !state_.gradients.is_narrow && !state_.weights.is_narrow;
+}
+
+// A program that raises harmless alarms in every step pays for few replays, and else as at the level `ops`.
+void Sentinel::alarmed() {
+  const int64_t step = Recorder::instance().step();
+  const std::lock_guard lock(mutex_);
+  const bool is_repeat = state_.last_alarm >= 0 && step <= state_.last_alarm + 2 * state_.patience + 2;
+  state_.patience = is_repeat ? std::min(2 * state_.patience, kMaxPatience) : 1;
+  state_.last_alarm = step;
+  state_.watch_until = std::max(state_.watch_until, step + state_.patience);
+}
+
+const WhynanSentinelApi* Sentinel::api() {
+  static constexpr WhynanSentinelApi kApi{
+      .start = [](bool on) { instance().start(on); },
+      .treatment = [](const void* op) { return treatment_of(static_cast<const Op*>(op)->traits); },
+      .are_sound =
+          [](WhynanLook look, const WhynanOperand* tensors, size_t count) {
+            thread_local OperandList operands;
+            return or_false([&] { return instance().are_sound(look, operands.assign({tensors, count})); });
+          },
+      .may_skip_checks = [](int64_t watched_ops) { return instance().may_skip_checks(watched_ops); },
+      .may_hide_update = [] { return instance().may_hide_update(); },
+      .rested =
+          [] {
+            Recorder::instance().count_ops(1);
+            whynan_api()->unwatched("passes of which --level sentinel checked only the sinks", false);
+          },
+      .alarmed = [] { instance().alarmed(); },
+      .account_for =
+          [](const WhynanOperand* tensor, bool was_replayed) {
+            return or_false([&] { return account_for(OperandList().assign({tensor, 1})[0], was_replayed); });
+          },
+      .note_backward =
+          [](void* const* weights, size_t weight_count, void* const* gradients, size_t gradient_count) {
+            for (void* record : std::span(weights, weight_count)) {
+              if (record != nullptr) static_cast<TrackedStorage*>(record)->weight = true;
+            }
+            for (void* record : std::span(gradients, gradient_count)) {
+              if (record != nullptr) static_cast<TrackedStorage*>(record)->from_gradient = true;
+            }
+            Recorder::instance().backward_ran();
+          },
+      .recall =
+          [](const WhynanCall* call) {
+            or_false([&] { return Recorder::instance().recall({*call}), true; });
+          },
+  };
+  return &kApi;
+}
+
+}  // namespace whynan

@@ -1,0 +1,3 @@
+whynan_layer(replay
+  SOURCES region.cc replay_cache.cc replays.cc
+  USES whynan_record)

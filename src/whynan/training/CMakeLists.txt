@@ -1,0 +1,1 @@
+add_library(whynan_training INTERFACE)

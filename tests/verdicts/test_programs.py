@@ -1,0 +1,27 @@
+"""The model-labelled programs in zoo/ and programs/ get their labels."""
+
+import pytest
+from harness import assert_as_labelled, labels, labels_for_a_device, run, watch
+
+
+# Each start of torch takes seconds, so the rest are forked.
+@pytest.mark.parametrize(("path", "label"), labels("zoo")[::6])
+def test_zoo_by_command(path, label):
+    outcome = run(path)
+    assert_as_labelled(outcome.report, path, label)
+    assert outcome.status == (outcome.report["verdict"] == "fault")
+
+
+@pytest.mark.parametrize(("path", "label"), labels("zoo") + labels("programs"))
+def test_programs(path, label):
+    assert_as_labelled(watch(path), path, label)
+
+
+@pytest.mark.parametrize(("path", "label"), labels("zoo") + labels("programs"))
+def test_python_mode_gives_the_same_verdicts(path, label):
+    assert_as_labelled(watch(path, "python"), path, label)
+
+
+@pytest.mark.parametrize(("path", "label"), labels_for_a_device())
+def test_late_results_give_the_same_verdicts(path, label):
+    assert_as_labelled(watch(path, "deferred"), path, label)
