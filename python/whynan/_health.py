@@ -143,7 +143,7 @@ def _borrow_torch(x: Any) -> tuple[_core.BorrowedArray, str]:
     x = x.detach()
     if dtype.startswith("float8"):  # older versions do not export these
         x = x.view(torch.uint8)
-    array = _core.BorrowedArray.from_dlpack(torch.utils.dlpack.to_dlpack(x))
+    array = _core.BorrowedArray.from_dlpack(torch._C._to_dlpack(x))  # to_dlpack would count as a result
     if x.is_cuda:
         array.stream = torch.cuda.current_stream(x.device).cuda_stream
     return array, dtype

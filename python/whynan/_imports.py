@@ -16,7 +16,9 @@ if TYPE_CHECKING:
 
 # Packages to take from the given file, wherever else the path may have them.
 locations: dict[str, str] = {}
-_waiting: dict[str, list[Callable[[], None]]] = {}
+# A module that imports its framework is half run when whynan attaches to that. So it is
+# awaited from the start.
+_waiting: dict[str, list[Callable[[], None]]] = {"safetensors.torch": []}
 _searching: set[str] = set()
 _loading: set[str] = set()
 

@@ -12,6 +12,7 @@ import torch
 from whynan._core import Level, recorder
 from whynan._torch.capture import Capture
 from whynan._torch.distributed import follow_callbacks, follow_rank
+from whynan._torch.exits import Exits
 from whynan._torch.native import BuildError, NativeCapture
 from whynan._torch.sentinel import SentinelSinks
 from whynan._torch.sinks import Sinks
@@ -40,6 +41,7 @@ def attach(session: Session) -> None:
     else:
         sinks = Sinks(session, capture)
     sinks.install()
+    Exits(session, capture, sinks).install()
     follow_rank(session.patches)
     follow_callbacks(session.patches, capture)
     session.patches.enter_context(capture.watching())

@@ -1,19 +1,18 @@
-"""What only Python knows: which tensor is a loss, a weight or a result, and when a step ends."""
+"""What only Python knows: which tensor is a loss or a weight, and when a step ends."""
 
 from __future__ import annotations
 
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from whynan._core import Held, Sink, recorder
-from whynan._patches import as_program, as_whynan, never_throw
-from whynan._torch.capture import Capture, device_of, frames, is_readable, operand_of, plain_parts, stacks
+from whynan._patches import never_throw
+from whynan._torch.capture import Capture, frames, is_readable, operand_of, plain_parts, stacks
 
 if TYPE_CHECKING:
     from whynan._session import Session
@@ -43,10 +42,6 @@ class Sinks:
         patches.callback(register_optimizer_step_post_hook(never_throw(self.after_step)).remove)
         patches.precede(torch.amp.GradScaler, "scale", self._note_scaler)
         patches.replace(torch.amp.GradScaler, "step", self._scaled_step)
-        for method, op in {"tolist": "tolist", "numpy": "numpy", "__reduce_ex__": "save"}.items():
-            patches.precede(torch.Tensor, method, lambda tensor, *_, op=op, **__: self._escape(op, tensor))
-        patches.replace(torch.Tensor, "__repr__", self._unwatched_repr)
-        self._watch_handoffs()
         self._session.settle_hooks.append(never_throw(self._judge_modules))
 
     def disable(self, why: str) -> None:
@@ -54,6 +49,13 @@ class Sinks:
 
     def _may_be_bad(self, tensor: torch.Tensor) -> bool:
         return recorder.may_hold_non_finite()
+
+    def judge_leaving(self, kind: Sink, op: str, tensors: Named) -> bool:
+        """For tensors that leave torch. False if there was no need."""
+        suspects = [(name, tensor) for name, tensor in tensors if self._may_be_bad(tensor)]
+        if suspects:
+            self._judge(kind, op, suspects)
+        return bool(suspects)
 
     def _judge(self, kind: Sink, op: str, tensors: Named) -> Held:
         with torch._C.DisableTorchFunction():
@@ -72,41 +74,6 @@ class Sinks:
                 recorder.judge_again(tensors, stacks.current(), "step")
         elif recorder.defers():
             self._held[owner] = judge()
-
-    def _escape(self, op: str, tensor: torch.Tensor) -> None:
-        if self._may_be_bad(tensor):
-            self._judge(Sink.ESCAPE, op, [("", tensor)])
-            self._session.stop_if_faulty()
-
-    def _unwatched_repr(self, original: Any) -> Any:
-        escape = never_throw(self._escape)
-
-        # Formatting tests the values for NaN, which would pass for the program's own test.
-        def text(tensor: torch.Tensor, **options: Any) -> Any:
-            escape("print", tensor)
-            with self._capture.paused():
-                return original(tensor, **options)
-
-        return text
-
-    def _watch_handoffs(self) -> None:
-        reduce: Callable[[torch.Tensor], Any] = torch.multiprocessing.reductions.reduce_tensor
-
-        @never_throw
-        def judge(tensor: torch.Tensor) -> None:
-            if self._may_be_bad(tensor):
-                self._judge(Sink.HANDOFF, "send", [("", tensor)])
-                # The receiver's sinks are matched with this one by the clock.
-                if device_of(tensor):
-                    recorder.catch_up()
-
-        @as_whynan
-        def hand_off(tensor: torch.Tensor) -> Any:
-            judge(tensor)
-            return as_program(reduce)(tensor)
-
-        ForkingPickler.register(torch.Tensor, hand_off)
-        self._session.patches.callback(ForkingPickler.register, torch.Tensor, reduce)
 
     def _watched_backward(self, original: Any) -> Any:
         before = never_throw(self._before_backward)

@@ -1,0 +1,123 @@
+"""How values leave torch with no op: for Python, another library, a file or another process."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from whynan._core import Sink, recorder
+from whynan._patches import as_program, as_whynan, never_throw
+from whynan._torch.capture import Capture, device_of
+from whynan._torch.sinks import Named, Sinks
+
+if TYPE_CHECKING:
+    from whynan._session import Session
+
+# Each takes the tensor first. Pickling covers torch.save, torch.package and distributed checkpoints.
+_READERS = (
+    (torch.Tensor, "tolist", "tolist"),
+    (torch.Tensor, "numpy", "numpy"),
+    (torch.Tensor, "__reduce_ex__", "save"),
+    (torch.Tensor, "__dlpack__", "dlpack"),
+    (torch, "to_dlpack", "dlpack"),
+    (torch.utils.dlpack, "to_dlpack", "dlpack"),
+)
+_SCRIPT_WRITERS = (
+    "save",
+    "save_to_buffer",
+    "_save_for_lite_interpreter",
+    "_save_to_buffer_for_lite_interpreter",
+)
+# One of these, by version, reads the tensors for every writer of safetensors. A hook on the writers would
+# miss a module that has imported them by name already, as transformers does.
+_SAFETENSORS_READERS = ("_flatten", "_flatten_as_ptr")
+
+
+class Exits:
+    def __init__(self, session: Session, capture: Capture, sinks: Sinks) -> None:
+        self._session = session
+        self._capture = capture
+        self._sinks = sinks
+
+    def install(self) -> None:
+        session, patches = self._session, self._session.patches
+        for owner, name, op in _READERS:
+            patches.precede(
+                owner, name, lambda *given, op=op, **named: self._read(op, *given, *named.values())
+            )
+        patches.replace(torch.Tensor, "__repr__", self._unwatched_repr)
+        for name in _SCRIPT_WRITERS:
+            patches.precede(torch.jit.RecursiveScriptModule, name, self._save_model)
+        self._watch_handoffs()
+        session.on_import("torch.export", lambda: self._watch_exporter("torch.export", "save"))
+        session.on_import("torch.onnx", lambda: self._watch_exporter("torch.onnx", "export"))
+        session.on_import("safetensors.torch", self._watch_safetensors)
+
+    def _escape(self, op: str, tensors: Named) -> None:
+        if self._sinks.judge_leaving(Sink.ESCAPE, op, tensors):
+            self._session.stop_if_faulty()
+
+    def _read(self, op: str, tensor: object = None, *_: object) -> None:
+        self._escape(op, [("", tensor)])
+
+    def _unwatched_repr(self, original: Any) -> Any:
+        read = never_throw(self._read)
+
+        # Formatting tests the values for NaN, which would pass for the program's own test.
+        def text(tensor: torch.Tensor, **options: Any) -> Any:
+            read("print", tensor)
+            with self._capture.paused():
+                return original(tensor, **options)
+
+        return text
+
+    def _watch_exporter(self, module: str, name: str) -> None:
+        self._session.patches.precede(sys.modules[module], name, self._save_model)
+
+    def _save_model(self, *given: Any, **named: Any) -> None:
+        self._escape("save", _tensors_of_model(given[0] if given else named.get("model", named.get("ep"))))
+
+    def _watch_safetensors(self) -> None:
+        def save(tensors: object, *_: Any, **__: Any) -> None:
+            if isinstance(tensors, dict):
+                self._escape("save", ((str(key), tensor) for key, tensor in tensors.items()))
+
+        module = sys.modules["safetensors.torch"]
+        for name in [name for name in _SAFETENSORS_READERS if hasattr(module, name)] or ["save", "save_file"]:
+            self._session.patches.precede(module, name, save)
+
+    def _watch_handoffs(self) -> None:
+        reduce: Callable[[torch.Tensor], Any] = torch.multiprocessing.reductions.reduce_tensor
+
+        @never_throw
+        def judge(tensor: torch.Tensor) -> None:
+            # The receiver's sinks are matched with this one by the clock.
+            if self._sinks.judge_leaving(Sink.HANDOFF, "send", [("", tensor)]) and device_of(tensor):
+                recorder.catch_up()
+
+        @as_whynan
+        def hand_off(tensor: torch.Tensor) -> Any:
+            judge(tensor)
+            return as_program(reduce)(tensor)
+
+        for kind in torch.Tensor, torch.nn.Parameter:
+            ForkingPickler.register(kind, hand_off)
+            self._session.patches.callback(ForkingPickler.register, kind, reduce)
+
+
+def _tensors_of_model(model: Any) -> Named:
+    """Not by state_dict, which would run the program's hooks."""
+    if hasattr(model, "named_parameters"):
+        yield from model.named_parameters()
+        yield from model.named_buffers()
+    # Tracing, freezing and exporting turn other tensors into constants.
+    if isinstance(model, torch.jit.ScriptModule):
+        with contextlib.suppress(AttributeError):  # it has no forward
+            yield from model.code_with_constants[1].const_mapping.items()
+    elif not isinstance(model, torch.nn.Module):
+        yield from getattr(model, "constants", {}).items()
