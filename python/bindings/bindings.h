@@ -25,6 +25,7 @@ void bind_debug_ops(nanobind::module_& module);
 void bind_dump_files(nanobind::module_& module);
 void bind_grpc(nanobind::module_& module);
 void bind_inspect(nanobind::module_& module);
+void bind_libraries(nanobind::module_& module);
 void bind_tables(nanobind::module_& module);
 void bind_tensorflow(nanobind::module_& module);
 void bind_onnx(nanobind::module_& module);

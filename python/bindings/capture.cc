@@ -257,6 +257,7 @@ void bind_hooks(nb::module_& module) {
              const Settings& settings, int64_t rank) {
             RecordingOptions options{std::move(folder), std::move(spill), settings.level, rank};
             options.max_trace_bytes = settings.max_trace_bytes.value_or(options.max_trace_bytes);
+            Libraries::instance().use_project_entries(settings.libraries);
             recorder.start(std::move(options), settings.filters);
           },
           NoGil())

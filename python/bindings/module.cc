@@ -7,6 +7,7 @@ NB_MODULE(_core, module) {
   whynan::python::bind_proxies(module);
   whynan::python::bind_graph(module);
   whynan::python::bind_health(module);
+  whynan::python::bind_libraries(module);
   whynan::python::bind_capture(module);
   whynan::python::bind_values(module);
   whynan::python::bind_tensorflow(module);

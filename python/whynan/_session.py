@@ -6,6 +6,7 @@ import functools
 import importlib
 import os
 import sys
+import sysconfig
 import threading
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,7 @@ from whynan import _core, _numpy, _signals
 from whynan._core import recorder
 from whynan._imports import hide_finder, when_imported
 from whynan._patches import Patches, as_whynan, is_interruption, never_throw
-from whynan._stacks import is_library, outside_frames
+from whynan._stacks import is_library, locate, outside_frames
 
 # Each framework's module, its name, and the package here that attaches to it.
 _FRAMEWORKS = (
@@ -44,6 +45,7 @@ class Session:
         _core.instruction_set()  # a bad WHYNAN_ISA is an error here, and not in every scan
         current = self
         self._start()
+        locate("", sysconfig.get_path("stdlib"))  # which also drops the roles of an earlier recording
         _core.values.clear()
         _signals.defer_handlers(self.patches)
         self.patches.precede(threading.Thread, "_bootstrap_inner", self.enter_thread)
@@ -92,6 +94,7 @@ class Session:
         patches, self.patches = self.patches, Patches()
         hooks = self.thread_hooks[:], self.settle_hooks[:]
         try:
+            locate(module, sys.modules[module].__path__[0])
             importlib.import_module(adapter).attach(self)
         except Exception as error:
             self.patches.close()

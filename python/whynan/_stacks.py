@@ -5,18 +5,16 @@ from __future__ import annotations
 import linecache
 import os
 import sys
-import sysconfig
 from collections.abc import Sequence
 from functools import cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, Protocol
 
 from whynan import _core
+from whynan._core import LibraryRole
 from whynan._source import Position, SourceFacts, facts_of
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_WRAPPERS = tuple(f"{os.sep}src{os.sep}{part}" for part in ("backend/", "ops/", "utils/traceback_utils.py"))
 _MAX_FRAMES = 48
 _LONGEST_LINE = 400
 
@@ -34,12 +32,24 @@ class Runtime(Protocol):
 
 @cache
 def is_library(file: str) -> bool:
-    parts = file.split(os.sep)
-    return (
-        "site-packages" in parts
-        or "dist-packages" in parts
-        or file.startswith((_STANDARD_LIBRARY, "<frozen"))
-    )
+    return _core.libraries.is_library(_recorded_path(file))
+
+
+@cache
+def has_role(role: LibraryRole, file: str, name: str) -> bool:
+    """Whether libraries.toml or the project's settings give the role to this function."""
+    return _core.libraries.has_role(role, _recorded_path(file), printable(name))
+
+
+def locate(package: str, folder: str) -> None:
+    """Makes a package a library, though it may not be in site-packages. "" is the standard library."""
+    _core.libraries.locate(package, _recorded_path(folder))
+    is_library.cache_clear()
+    has_role.cache_clear()
+
+
+def _recorded_path(file: str) -> str:
+    return printable(file if file.startswith("<") else os.path.abspath(file))
 
 
 def outside_frames() -> list[FrameType]:
@@ -99,9 +109,8 @@ class Line(NamedTuple):
     function: str
 
 
-def is_op_wrapper(line: Line) -> bool:
-    """Whether it is one of the frames by which Keras hands an op to its backend."""
-    return is_library(line.file) and any(part in line.file for part in _WRAPPERS)
+def line_has_role(role: LibraryRole, line: Line) -> bool:
+    return has_role(role, line.file, line.function)
 
 
 def line_of(frame: FrameType) -> Line:
@@ -122,7 +131,7 @@ def define_stack(
     source = facts_of(positions[0], positions[1:]) if shown else SourceFacts()
     described = [
         (
-            printable(line.file if line.file.startswith("<") else os.path.abspath(line.file)),
+            _recorded_path(line.file),
             line.number,
             printable(line.function),
             _text(line) if line is shown[0] or not is_library(line.file) else "",

@@ -21,6 +21,7 @@ steps = [7, "100-200"]
 modules = ["encoder", "*.attn"]
 skip-modules = "encoder.norm"
 """
+ENTRY = "[[tool.whynan.libraries]]\nrole = 'loader'\npackage = 'lab'\n"
 CHOSEN = {
     "LEVEL": "full",
     "MAX_TRACE_SIZE": "500MB",
@@ -100,6 +101,15 @@ def test_a_file_without_the_table_never_stops_a_run(text):
         ("[tool.whynan]\nsteps = ['9-3']", ":2: tool.whynan.steps: '9-3' ends before it begins"),
         ("[tool.whynan]\nsteps = []", ":2: tool.whynan.steps: no step is given"),
         ("[tool.whynan]\nmodules = [0]", ":2: tool.whynan.modules: it must be a string or a list of strings"),
+        ("[tool.whynan.libraries]", ":1: tool.whynan.libraries: it must be a list of tables"),
+        (
+            ENTRY + ENTRY.replace("loader", "lauder"),
+            ":1: tool.whynan.libraries: entry 2: there is no role 'lauder'",
+        ),
+        (ENTRY + "function = 'f'", ":1: tool.whynan.libraries: entry 1: no such key 'function'"),
+        (ENTRY + "files = []", ":1: tool.whynan.libraries: entry 1: files is an empty list"),
+        (ENTRY + "functions = 'A.f'", ":1: tool.whynan.libraries: entry 1: functions: 'A.f' is not a name"),
+        (ENTRY.replace("lab", "my-lab"), ":1: tool.whynan.libraries: entry 1: package: 'my-lab' is not"),
         ("[[tool.whynan]]", ":1: tool.whynan: it must be a table"),
         ("\ufeff[tool.whynan]\r\nsteps = 1-5\r\n", ":2: not valid TOML"),
         ("[project]\r[tool.whynan]\r", ":1: not valid TOML"),

@@ -3,31 +3,26 @@
 from __future__ import annotations
 
 import itertools
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from whynan._core import Place, Sink, values, xla_calls
+from whynan._core import LibraryRole, Place, Sink, values, xla_calls
 from whynan._jax import internals
 from whynan._jax.calls import Calls
-from whynan._jax.context import Context, is_line_search, live_context
+from whynan._jax.context import Context, live_context
 from whynan._jax.internals import FOLDER, Array, concrete, jax, thread
 from whynan._jax.jaxprs import LOSS, WEIGHTS, is_float
 from whynan._jax.ops import op_for
 from whynan._jax.slots import Slot, held_slot, kept
 from whynan._jax.training import Training
 from whynan._patches import as_program, as_whynan, never_throw
-from whynan._stacks import is_library, outside_frames
+from whynan._stacks import has_role, is_library, outside_frames
 from whynan._values import value_of
 
 if TYPE_CHECKING:
     from whynan._session import Session
-
-# The parts of JAX that read an array for the program. The others read it for themselves.
-_READERS = {"array.py", "array_methods.py", "profiler.py", "tree_util.py", "tree.py", "traceback_util.py"}
-_READING_FUNCTIONS = {"device_get", "_device_get"}
 
 
 class Boundary:
@@ -127,7 +122,7 @@ def _is_trial() -> bool:
     """A line search tries points where the function may have no value, and takes no step by doing so."""
     codes = (frame.f_code for frame in outside_frames())
     around_loop = itertools.dropwhile(lambda code: code.co_name != "while_loop", codes)
-    return any(is_line_search(code.co_filename) for code in around_loop)
+    return any(has_role(LibraryRole.LINE_SEARCH, code.co_filename, code.co_name) for code in around_loop)
 
 
 def _mark(kind: str, site: int, marked: Any) -> None:
@@ -152,6 +147,6 @@ def _is_read_by_program() -> bool:
         code = frame.f_code
         if not code.co_filename.startswith(FOLDER):
             return True
-        if os.path.basename(code.co_filename) not in _READERS and code.co_name not in _READING_FUNCTIONS:
+        if not has_role(LibraryRole.READER, code.co_filename, code.co_name):
             return False
     return False

@@ -2,42 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from functools import cache, cached_property
 from typing import Any
 
-from whynan._core import Role, Runtime
+from whynan._core import LibraryRole, Role, Runtime
 from whynan._jax.internals import DERIVATIVE, FOLDER, OWN_SCOPE, RULE, current_source, frames_of, scopes_of
-from whynan._stacks import Line, define_stack, is_library, is_op_wrapper, line_of, outside_frames
+from whynan._stacks import Line, define_stack, has_role, line_has_role, line_of, outside_frames
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-# Functions that JAX takes apart. What goes wrong inside one is told by its name.
-_COMPOSITES = {
-    "softmax",
-    "log_softmax",
-    "logsumexp",
-    "mean",
-    "var",
-    "std",
-    "hypot",
-    "logit",
-    "xlogy",
-    "sum",
-    "inv",
-    "solve",
-    "slogdet",
-    "prod",
-    "cumprod",
-    "where",
-    "full",
-}
-# Where JAX tests for NaN and infinity for its own purposes.
-_SELF_TESTING = tuple(
-    os.path.join(FOLDER, "_src", part)
-    for part in ("ops", "nn", "scipy", "random", "lax/other.py", "lax/special.py", "numpy/linalg.py")
-)
-_REDUCTIONS = os.path.join(FOLDER, "_src", "numpy", "reductions.py")
-_OPTIMIZERS = "/optax/", "/optimizers/", "/example_libraries/optimizers.py"
 _MAX_CALL_SITES = 256
 
 
@@ -55,10 +29,13 @@ class Context:
 
     @cached_property
     def stack(self) -> int:
-        shown = tuple(line for line in self._lines if not _is_jax(line) and not is_op_wrapper(line))
+        shown = tuple(
+            line
+            for line in self._lines
+            if not _is_jax(line) and not line_has_role(LibraryRole.OP_WRAPPER, line)
+        )
         modules = [scope for scope in self._scopes if _is_module(scope)]
-        file = shown[0].file if shown else ""
-        updates = any(part in file for part in _OPTIMIZERS) and "/losses/" not in file
+        updates = bool(shown) and line_has_role(LibraryRole.OPTIMIZER, shown[0])
         return _stack_for(shown, "/".join(modules), Role.OPTIMIZER if updates else Role.PLAIN)
 
     @cached_property
@@ -69,19 +46,22 @@ class Context:
 
     @cached_property
     def composite(self) -> str:
-        names = (line.function.strip("_").removesuffix("_deprecated") for line in reversed(self._inside_jax))
-        return next((name for name in names if name in _COMPOSITES), "")
+        for line in reversed(self._inside_jax):
+            name = line.function.strip("_").removesuffix("_deprecated")
+            if has_role(LibraryRole.COMPOSITE, line.file, name):
+                return name
+        return ""
 
     @cached_property
     def tests_for_itself(self) -> bool:
         callers = self._lines[len(self._inside_jax) :][:1]
-        return any(line.file.startswith(_SELF_TESTING) for line in self._inside_jax) or any(
-            is_line_search(line.file) for line in callers
+        return any(line_has_role(LibraryRole.OWN_TEST, line) for line in self._inside_jax) or any(
+            line_has_role(LibraryRole.LINE_SEARCH, line) for line in callers
         )
 
     @cached_property
     def is_in_reduction(self) -> bool:
-        return any(line.file == _REDUCTIONS for line in self._inside_jax)
+        return any(line_has_role(LibraryRole.REDUCTION, line) for line in self._inside_jax)
 
     def derivative_of(self, primitive: str, passes_on: bool) -> str:
         """The primitive whose built-in derivative an op is part of, if any."""
@@ -122,14 +102,10 @@ def _lines_of(source: Any) -> tuple[Line, ...]:
     )
 
 
-@cache
-def is_line_search(file: str) -> bool:
-    return is_library(file) and "linesearch" in os.path.basename(file).replace("_", "")
-
-
 def _is_jax(line: Line) -> bool:
-    is_optimizer = line.file.endswith(_OPTIMIZERS[-1])
-    return (line.file.startswith(FOLDER) and not is_optimizer) or line.file.endswith(os.sep + "contextlib.py")
+    if line.file.startswith(FOLDER):
+        return not line_has_role(LibraryRole.OPTIMIZER, line)
+    return line.file == contextlib.__file__
 
 
 def _is_module(scope: str) -> bool:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import linecache
 from collections.abc import Iterator
 from typing import Any
 
+from whynan._core import LibraryRole
 from whynan._jax.internals import FOLDER, core, frames_of, scopes_of
 from whynan._jax.jaxprs import CALLS, WEIGHTS, all_eqns, inner_jaxprs, mark_of, opened
-from whynan._stacks import is_library
-
-_LINES_OF_A_STATEMENT = 3
+from whynan._stacks import has_role
 
 
 def gradients_in(jaxpr: Any) -> list[tuple[int, int]]:
@@ -70,9 +68,6 @@ def accumulated_rounds(jaxpr: Any) -> int:
 
 
 def _is_in_accumulator(eqn: Any) -> bool:
-    places = ((code.co_filename, number) for code, number in frames_of(eqn.source_info))
-    file, number = next((place for place in places if not place[0].startswith(FOLDER)), ("", 0))
-    if not is_library(file):
-        return False
-    statement = linecache.getlines(file)[number - 1 :][:_LINES_OF_A_STATEMENT]
-    return any("accumulat" in text for text in (file.rpartition("-packages")[2], *statement))
+    codes = (code for code, _ in frames_of(eqn.source_info))
+    caller = next((code for code in codes if not code.co_filename.startswith(FOLDER)), None)
+    return caller is not None and has_role(LibraryRole.ACCUMULATOR, caller.co_filename, caller.co_name)

@@ -11,17 +11,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from whynan._core import Role, Runtime, Sink, recorder
+from whynan._core import LibraryRole, Role, Runtime, Sink, recorder
 from whynan._core import tensorflow as native
-from whynan._stacks import Line, define_stack, is_library, is_op_wrapper, outside_frames
+from whynan._stacks import Line, define_stack, has_role, line_has_role, outside_frames
 from whynan._tensorflow import private
-
-_OPTIMIZERS = f"{os.sep}optimizers{os.sep}"
-_V1_OPTIMIZER = private.FOLDER + "python/training/optimizer.py"
-_METRICS = f"{os.sep}metrics{os.sep}"
-_LOADERS = {"load", "load_model", "load_weights", "load_partial", "restore"}
-_STEP_COUNTERS = {"iteration", "iter", "global_step"}
-_LOWERS_LOSS_SCALE = "_stateful_handle_non_finite_grads"
 
 # The native callback knows a frame by the address of its code, which must not be used again.
 _code: dict[int, CodeType] = {}
@@ -34,11 +27,14 @@ def lines_of(frames: Sequence[FrameType]) -> list[Line]:
     return [Line(file, number, function or "<lambda>") for file, number, function in mapped]
 
 
+def _runs_through(role: LibraryRole, lines: Sequence[Line]) -> bool:
+    return any(has_role(role, line.file, line.function) for line in lines)
+
+
 def role_of(lines: Sequence[Line]) -> Role:
-    library = [line for line in lines if is_library(line.file)]
-    if any(_OPTIMIZERS in line.file or line.file == _V1_OPTIMIZER for line in library):
+    if _runs_through(LibraryRole.OPTIMIZER, lines):
         return Role.OPTIMIZER
-    return Role.LOADING if any(line.function in _LOADERS for line in library) else Role.PLAIN
+    return Role.LOADING if _runs_through(LibraryRole.LOADER, lines) else Role.PLAIN
 
 
 def _is_shown(line: Line) -> bool:
@@ -46,7 +42,7 @@ def _is_shown(line: Line) -> bool:
         "__autograph_generated"
     ):
         return False
-    return not is_op_wrapper(line)
+    return not line_has_role(LibraryRole.OP_WRAPPER, line)
 
 
 def stack_of(lines: Sequence[Line], node: str = "") -> int:
@@ -81,16 +77,16 @@ class Variables:
         name = getattr(variable, "_handle_name", None) or getattr(variable, "name", "")
         name = name.removesuffix(":0")
         count = native.Count.NOTHING
-        if any(line.function.startswith("_init_from") for line in lines[:8]):
+        if _runs_through(LibraryRole.INITIALIZER, lines[:8]):
             return native.Variable(None, name, count)
         if role == Role.OPTIMIZER and variable is not None:
-            if name.rpartition("/")[2] in _STEP_COUNTERS and self._is_first_counter(variable, frames):
+            if _is_step_counter(name, lines) and self._is_first_counter(variable, frames):
                 count = native.Count.STEP
-            elif variable.dtype.is_floating and any(line.function == _LOWERS_LOSS_SCALE for line in lines):
+            elif variable.dtype.is_floating and _runs_through(LibraryRole.SCALER_SKIP, lines):
                 count = native.Count.SKIPPED_STEP
         if variable is None or variable.trainable:
             sink = Sink.WEIGHT
-        elif any(_METRICS in line.file and is_library(line.file) for line in lines):
+        elif _runs_through(LibraryRole.METRIC, lines):
             sink = None  # it is judged when the program reads it
         else:
             sink = Sink.OPTIMIZER_STATE if role == Role.OPTIMIZER else Sink.BUFFER
@@ -105,9 +101,17 @@ class Variables:
         return counter is variable
 
 
+def _is_step_counter(name: str, lines: Sequence[Line]) -> bool:
+    return any(has_role(LibraryRole.STEP_COUNTER, line.file, name.rpartition("/")[2]) for line in lines)
+
+
 def _accumulated_rounds(frames: Sequence[FrameType]) -> int:
     """A Keras optimizer counts each gradient that it gathers."""
-    optimizers = (frame.f_locals.get("self") for frame in frames if _OPTIMIZERS in frame.f_code.co_filename)
+    optimizers = (
+        frame.f_locals.get("self")
+        for frame in frames
+        if has_role(LibraryRole.OPTIMIZER, frame.f_code.co_filename, frame.f_code.co_name)
+    )
     return int(getattr(next(optimizers, None), "gradient_accumulation_steps", None) or 1)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import weakref
 from types import CodeType, FrameType
@@ -9,8 +10,8 @@ from typing import Any
 
 import torch
 
-from whynan._core import Role, Runtime
-from whynan._stacks import is_library
+from whynan._core import LibraryRole, Role, Runtime
+from whynan._stacks import has_role, is_library
 
 MODULE_CALL: CodeType = torch.nn.Module._wrapped_call_impl.__code__
 _ENGINE = torch.autograd.graph._engine_run_backward.__code__
@@ -18,21 +19,21 @@ _FORMATTERS = (torch.Tensor.__format__.__code__, torch.Tensor.__array__.__code__
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 # Python's operators that torch writes in Python. The user's line says more than theirs.
 _OPERATORS = {"wrapped", "__rdiv__", "__rsub__", "__rpow__", "__rmod__", "__floordiv__", "__rfloordiv__"}
-_UPDATE_FILES = tuple(_TORCH + path for path in ("optim/", "nn/utils/clip_grad.py", "amp/grad_scaler.py"))
 COMPILED = "_orig_mod"  # the module inside the one that torch.compile returns
-_LOADERS = {
-    "load",
-    "load_file",
-    "load_model",
-    "load_state_dict",
-    "from_pretrained",
-    "load_checkpoint",
-    "_materialize_copy",
-}
+STEP_WRAPPER: CodeType = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
-def is_update_file(file: str) -> bool:
-    return file.startswith(_UPDATE_FILES)
+def _closures_in(frames: list[FrameType]) -> list[CodeType | None]:
+    """The code of what was passed to an optimizer's step, which runs the model again."""
+    calls = [frame.f_locals for frame in frames if frame.f_code is STEP_WRAPPER]
+    arguments = (given for call in calls for given in (*call["args"][1:], *call["kwargs"].values()))
+    return [_code_of(argument) for argument in arguments if callable(argument)]
+
+
+def _code_of(function: Any) -> CodeType | None:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
 
 
 class TorchFrames:
@@ -80,13 +81,14 @@ class TorchFrames:
     def role_of(self, frames: list[FrameType]) -> Role:
         if not frames or frames[0].f_code is _ENGINE:
             return Role.ENGINE
+        closures = _closures_in(frames)
         for frame in frames:
             code = frame.f_code
-            if code is MODULE_CALL or code.co_name == "closure":
+            if code is MODULE_CALL or code in closures:
                 break
-            if is_update_file(code.co_filename):
+            if has_role(LibraryRole.OPTIMIZER, code.co_filename, code.co_name):
                 return Role.OPTIMIZER
-            if code.co_name in _LOADERS and is_library(code.co_filename):
+            if has_role(LibraryRole.LOADER, code.co_filename, code.co_name):
                 return Role.LOADING
         return Role.PLAIN
 

@@ -11,9 +11,9 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
-from whynan._core import Role
-from whynan._stacks import Line, Stacks, define_stack, is_library, outside_frames
-from whynan._torch.frames import COMPILED, TorchFrames, is_update_file
+from whynan._core import LibraryRole, Role
+from whynan._stacks import Line, Stacks, define_stack, is_library, line_has_role, outside_frames
+from whynan._torch.frames import COMPILED, TorchFrames
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 _VARIABLE = re.compile(r"([LG])\['(\w+)'\]")
@@ -137,7 +137,9 @@ class GraphStacks(Stacks):
         frame = frames[graphs[0]]
         node = self._graphs[frame.f_code.co_filename].get(frame.f_lineno, _Node([], None))
         inner = itertools.takewhile(lambda line: is_library(line.file), self._lines(frames[: graphs[0]]))
-        is_update = any(is_update_file(line.file) for line in node.lines) and node.module is None
+        is_update = node.module is None and any(
+            line_has_role(LibraryRole.OPTIMIZER, line) for line in node.lines
+        )
         return define_stack(
             [*inner, *node.lines, *_around(node, caller)],
             self._torch.kind,

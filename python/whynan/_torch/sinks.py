@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from whynan._core import Held, Sink, recorder
 from whynan._patches import never_throw
 from whynan._torch.capture import Capture, frames, is_readable, operand_of, plain_parts, stacks
+from whynan._torch.frames import STEP_WRAPPER
 
 if TYPE_CHECKING:
     from whynan._session import Session
@@ -185,6 +186,3 @@ def _is_nested_step(optimizer: torch.optim.Optimizer) -> bool:
         frame = frame.f_back
         wrappers += frame.f_code is STEP_WRAPPER and frame.f_locals.get("self") is optimizer
     return wrappers > 1
-
-
-STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(lambda: None).__code__

@@ -1,18 +1,32 @@
 #include "whynan/lineage/source_hints.h"
 
-#include "whynan/base/words.h"
+#include <algorithm>
+#include <cctype>
+
+#include "whynan/libraries/libraries.h"
 
 namespace whynan {
 namespace {
 
-// A library that learns a model's shapes runs it on unwritten tensors, and drops the results.
-bool is_dry_run(const Frame& frame) {
-  return frame.library && mentions(frame.function, {"inference"}) &&
-         mentions(frame.function, {"shape", "metadata"});
+bool has_role(LibraryRole role, const Frame& frame) {
+  return Libraries::instance().has_role(role, frame.file, frame.function);
+}
+
+bool runs_through(LibraryRole role, const Stack& stack) {
+  return std::ranges::any_of(stack.frames, [&](const Frame& frame) { return has_role(role, frame); });
+}
+
+// In torch, only the optimizers that derive from its own report their weights.
+bool reports_its_weights(const Stack& stack) {
+  const auto is_in_torch_optimizer = [](const Frame& frame) {
+    return Libraries::instance().is_in_package(frame.file, "torch") &&
+           has_role(LibraryRole::kOptimizer, frame);
+  };
+  return stack.role == Role::kOptimizer &&
+         (stack.runtime != Runtime::kTorch || std::ranges::any_of(stack.frames, is_in_torch_optimizer));
 }
 
 bool is_silenced(const Frame& frame) {
-  if (is_dry_run(frame)) return true;
   std::string packed;
   for (const char letter : frame.source) {
     const auto byte = static_cast<unsigned char>(letter);
@@ -22,24 +36,17 @@ bool is_silenced(const Frame& frame) {
   return comment != std::string::npos && packed.find("whynan:ignore", comment) != std::string::npos;
 }
 
-bool is_validator(const Frame& frame) {
-  return frame.library && mentions(frame.function, {"check", "validate", "assert", "verify"});
-}
-
-bool is_density(const Frame& frame) {
-  return frame.library && (frame.function == "log_prob" || frame.function == "kl_divergence");
-}
-
 }  // namespace
 
 SiteHints hints_from(const Stack& stack) {
-  return {.silenced = std::any_of(stack.frames.begin(), stack.frames.end(), is_silenced),
+  return {.silenced = std::any_of(stack.frames.begin(), stack.frames.end(), is_silenced) ||
+                      runs_through(LibraryRole::kDryRun, stack),
           .names_infinity = stack.source.writes_infinity,
           .names_nan = stack.source.writes_nan,
           .loads_weights = stack.role == Role::kLoading,
-          .validates = !stack.frames.empty() && is_validator(stack.frames.front()),
-          .in_optimizer = stack.role == Role::kOptimizer,
-          .in_density = std::any_of(stack.frames.begin(), stack.frames.end(), is_density)};
+          .validates = !stack.frames.empty() && has_role(LibraryRole::kValidator, stack.frames.front()),
+          .in_optimizer = reports_its_weights(stack),
+          .in_density = runs_through(LibraryRole::kDensity, stack)};
 }
 
 }  // namespace whynan

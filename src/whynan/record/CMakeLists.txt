@@ -1,7 +1,7 @@
 # Apart, since the command reads settings too and records nothing.
 whynan_layer(settings
   SOURCES filters.cc project_file.cc settings.cc
-  USES whynan_trace PkgConfig::WHYNAN_RE2)
+  USES whynan_libraries whynan_trace PkgConfig::WHYNAN_RE2)
 target_include_directories(whynan_settings SYSTEM PRIVATE ${TOML_INCLUDE_DIR})
 target_compile_options(whynan_settings PRIVATE ${WHYNAN_QUICK_TO_COMPILE})  # toml++ takes long to optimise
 

@@ -7,8 +7,8 @@
 
 #include "whynan/base/error.h"
 #include "whynan/base/file.h"
+#include "whynan/libraries/entries.h"
 #include "whynan/record/settings.h"
-#include "whynan/record/toml_parser.h"
 
 namespace whynan {
 namespace {
@@ -35,12 +35,6 @@ bool seems_to_have_our_table(std::string_view bytes) {
   return RE2::PartialMatch(text, kTable);
 }
 
-// toml++ recurses for each part of a dotted key, and sets them no limit.
-bool has_deep_key(std::string_view bytes) {
-  static const RE2 kParts(R"((?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){32})", RE2::Latin1);
-  return RE2::PartialMatch(re2::StringPiece(bytes.data(), bytes.size()), kParts);
-}
-
 const char* wanted_for(SettingKey::Type type) {
   return std::array{"a string", "a string or a whole number", "true or false, with no quotes",
                     "a string or a list of strings", "a string, a whole number or a list of those"}[type];
@@ -56,6 +50,7 @@ std::string text_of_item(const toml::node& node, SettingKey::Type type) {
 }
 
 std::string text_of_value(const toml::node& node, SettingKey::Type type) {
+  if (type == SettingKey::kLibraries) return library_entries_as_text(node);
   if (!node.is_array() || (type != SettingKey::kWords && type != SettingKey::kWordsOrNumbers))
     return text_of_item(node, type);
   std::string text;

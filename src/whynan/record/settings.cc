@@ -22,7 +22,7 @@ Level parse_level(std::string_view text) {
 
 }  // namespace
 
-const std::array<SettingKey, 6> kSettingKeys = {{
+const std::array<SettingKey, 7> kSettingKeys = {{
     {"level", SettingKey::kWord, "WHYNAN_LEVEL",
      [](Settings& settings, std::string_view text) { settings.level = parse_level(text); }},
     {"max-trace-size", SettingKey::kWordOrNumber, "WHYNAN_MAX_TRACE_SIZE",
@@ -35,6 +35,8 @@ const std::array<SettingKey, 6> kSettingKeys = {{
      [](Settings& settings, std::string_view text) { settings.filters.modules = split_list(text); }},
     {"skip-modules", SettingKey::kWords, "WHYNAN_SKIP_MODULES",
      [](Settings& settings, std::string_view text) { settings.filters.skip_modules = split_list(text); }},
+    {"libraries", SettingKey::kLibraries, "WHYNAN_LIBRARIES",
+     [](Settings& settings, std::string_view text) { settings.libraries = parse_library_entries(text); }},
 }};
 
 const SettingKey& setting_key(std::string_view name) {

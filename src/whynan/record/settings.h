@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 
+#include "whynan/libraries/libraries.h"
 #include "whynan/record/filters.h"
 #include "whynan/trace/records.h"
 
@@ -16,17 +17,18 @@ struct Settings {
   std::optional<int64_t> max_trace_bytes;
   bool stop_on_fault = false;
   Filters filters;
+  std::vector<LibraryEntry> libraries;  // only from the file
 };
 
 struct SettingKey {
-  enum Type : uint8_t { kWord, kWordOrNumber, kSwitch, kWords, kWordsOrNumbers };
+  enum Type : uint8_t { kWord, kWordOrNumber, kSwitch, kWords, kWordsOrNumbers, kLibraries };
 
   std::string_view name;
   Type type;
   const char* variable;                                    // that takes it to the processes of a run
   void (*set)(Settings& settings, std::string_view text);  // throws Error, with only the cause
 };
-extern const std::array<SettingKey, 6> kSettingKeys;
+extern const std::array<SettingKey, 7> kSettingKeys;
 
 // Throws Error, with only the cause, if there is none.
 const SettingKey& setting_key(std::string_view name);

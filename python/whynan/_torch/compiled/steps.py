@@ -11,7 +11,7 @@ from torch._dynamo.eval_frame import skip_code
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from whynan._patches import Patches, as_whynan, never_throw
-from whynan._torch.sinks import STEP_WRAPPER
+from whynan._torch.frames import STEP_WRAPPER
 
 Optimizers = list[weakref.ref[torch.optim.Optimizer]]
 

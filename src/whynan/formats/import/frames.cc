@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "whynan/base/words.h"
+#include "whynan/libraries/libraries.h"
 
 namespace whynan::tfdbg {
 namespace {
@@ -13,10 +14,8 @@ constexpr size_t kLongestLine = 400;
 
 bool holds(std::string_view text, std::string_view part) { return text.find(part) != std::string_view::npos; }
 
-bool is_library(std::string_view path) {
-  return holds(path, "site-packages/") || holds(path, "dist-packages/") || holds(path, "/lib/python3") ||
-         holds(path, "<frozen ") || holds(path, "/__autograph_generated_");
-}
+// AutoGraph's translation of a function has no line that the user could open.
+bool is_generated(std::string_view path) { return holds(path, "/__autograph_generated_"); }
 
 std::string line_of(const SourceFile& file, int64_t number) {
   if (number < 1 || number > std::ssize(file.lines)) return "";
@@ -24,16 +23,14 @@ std::string line_of(const SourceFile& file, int64_t number) {
 }
 
 bool is_gradient_function(const Frame& frame) {
-  return frame.library && frame.function.starts_with('_') && frame.function.size() > 5 &&
-         (frame.function.ends_with("Grad") || frame.function.ends_with("GradV2"));
+  return Libraries::instance().has_role(LibraryRole::kDerivative, frame.file, frame.function);
 }
 
 Role role_of(const Frame& frame) {
-  if (!frame.library) return Role::kPlain;
-  if (frame.function == "imperative_grad" || frame.function == "_GradientsHelper") return Role::kEngine;
-  if (frame.function == "apply_gradients" || (frame.function == "apply" && holds(frame.file, "optimizer")))
-    return Role::kOptimizer;
-  return Role::kPlain;
+  const Libraries& libraries = Libraries::instance();
+  if (libraries.has_role(LibraryRole::kEngine, frame.file, frame.function)) return Role::kEngine;
+  return libraries.has_role(LibraryRole::kOptimizer, frame.file, frame.function) ? Role::kOptimizer
+                                                                                 : Role::kPlain;
 }
 
 }  // namespace
@@ -53,16 +50,18 @@ FrameList Frames::find(const std::vector<std::string_view>& ids) {
 }
 
 Stack Frames::stack(const FrameList& frames) const {
+  const Libraries& libraries = Libraries::instance();
   Stack stack;
   for (auto index = frames.rbegin(); index != frames.rend(); ++index) {
     const StackFrame& stored = reader_->stack_frames[*index];
     if (stored.file_index < 0 || stored.file_index >= std::ssize(reader_->source_files)) continue;
     const SourceFile& file = reader_->source_files[stored.file_index];
-    Frame frame{file.path, stored.line, stored.function, "", is_library(file.path)};
+    Frame frame{file.path, stored.line, stored.function, "",
+                libraries.is_library(file.path) || is_generated(file.path)};
     if (stack.role == Role::kPlain) stack.role = role_of(frame);
     // The frames that record the op, or only pass it on, tell nobody anything.
     const bool is_plumbing =
-        frame.library && holds(frame.file, "-packages/tensorflow/") && !is_gradient_function(frame);
+        libraries.is_in_package(frame.file, "tensorflow") && !is_gradient_function(frame);
     if (is_plumbing || (frame.library && stack.frames.size() >= kMaxLibraryFrames)) continue;
     frame.source = line_of(file, stored.line);
     stack.frames.push_back(std::move(frame));

@@ -2,7 +2,10 @@
 
 // toml++, without the undefined behaviour that versions 3.3 and 3.4 have on bad text.
 
+#include <re2/re2.h>
+
 #include <cstdint>
+#include <string_view>
 
 #define TOML_ENABLE_FORMATTERS 0
 
@@ -30,3 +33,13 @@
 #pragma pop_macro("TOML_UNREACHABLE")
 
 #include <toml++/toml.h>
+
+namespace whynan {
+
+// toml++ recurses for each part of a dotted key, and sets them no limit.
+inline bool has_deep_key(std::string_view bytes) {
+  static const RE2 kParts(R"((?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){32})", RE2::Latin1);
+  return RE2::PartialMatch(re2::StringPiece(bytes.data(), bytes.size()), kParts);
+}
+
+}  // namespace whynan

@@ -1,0 +1,28 @@
+#include "whynan/libraries/libraries.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include <algorithm>
+#include <cctype>
+
+#include "bindings.h"
+
+namespace whynan::python {
+
+void bind_libraries(nanobind::module_& module) {
+  nanobind::enum_<LibraryRole> roles(module, "LibraryRole");
+  for (size_t index = 0; index < kLibraryRoleNames.size(); ++index) {
+    std::string name(kLibraryRoleNames[index]);
+    std::ranges::transform(name, name.begin(),
+                           [](char letter) { return letter == '-' ? '_' : std::toupper(letter); });
+    roles.value(name.c_str(), static_cast<LibraryRole>(index));
+  }
+  nanobind::class_<Libraries>(module, "Libraries")
+      .def("locate", &Libraries::locate)
+      .def("is_library", &Libraries::is_library)
+      .def("has_role", &Libraries::has_role);
+  module.attr("libraries") = nanobind::cast(&Libraries::instance(), nanobind::rv_policy::reference);
+}
+
+}  // namespace whynan::python

@@ -1,0 +1,71 @@
+#include "whynan/libraries/libraries.h"
+
+#include <gtest/gtest.h>
+
+#include "whynan/base/error.h"
+
+namespace whynan {
+namespace {
+
+using enum LibraryRole;
+
+std::string installed(const std::string& path) { return "/env/lib/python3.11/site-packages/" + path; }
+
+TEST(Libraries, AnEntryNeedsItsPackageFileAndFunction) {
+  const Libraries libraries;
+  EXPECT_TRUE(
+      libraries.has_role(kDryRun, installed("torch/distributed/pipelining/a.py"), "_shape_inference"));
+  EXPECT_FALSE(libraries.has_role(kDryRun, installed("torch/distributed/pipelining/a.py"), "forward"));
+  EXPECT_FALSE(libraries.has_role(kDryRun, installed("torch/fx/a.py"), "_shape_inference"));
+  EXPECT_FALSE(
+      libraries.has_role(kDryRun, installed("mine/distributed/pipelining/a.py"), "_shape_inference"));
+  EXPECT_TRUE(libraries.has_role(kOptimizer, installed("optax/_src/transform.py"), "update_fn"));
+  EXPECT_FALSE(libraries.has_role(kOptimizer, installed("optax/losses/_regression.py"), "l2_loss"));
+}
+
+TEST(Libraries, TheUsersNamesGiveNoRole) {
+  const Libraries libraries;
+  for (const std::string& file :
+       {std::string("/home/u/optax/_src/a.py"), std::string("/home/u/keras/optimizers/a.py"),
+        std::string("/home/u/torch/optim/a.py"), installed("mine/optax/_src/a.py")}) {
+    EXPECT_FALSE(libraries.has_role(kOptimizer, file, "update")) << file;
+    EXPECT_FALSE(libraries.has_role(kLoader, file, "load")) << file;
+  }
+}
+
+TEST(Libraries, InstalledCodeIsToldFromTheUsers) {
+  const Libraries libraries;
+  for (const char* file :
+       {"/usr/lib/python3/dist-packages/six.py", "/usr/lib/python3.12/runpy.py", "<frozen os>"})
+    EXPECT_TRUE(libraries.is_library(file)) << file;
+  for (const char* file : {"/home/u/my-site-packages/a.py", "/home/u/lib/python3_demos/a.py", "<string>"})
+    EXPECT_FALSE(libraries.is_library(file)) << file;
+}
+
+TEST(Libraries, AFrameworkIsKnownWhereverItWasFound) {
+  Libraries libraries;
+  libraries.locate("torch", "/src/pytorch/torch");
+  EXPECT_TRUE(libraries.is_library("/src/pytorch/torch/optim/adam.py"));
+  EXPECT_TRUE(libraries.has_role(kOptimizer, "/src/pytorch/torch/optim/adam.py", "step"));
+  EXPECT_FALSE(libraries.is_library("/src/pytorch/torch_demo/optim/adam.py"));
+}
+
+TEST(Libraries, AProjectAddsEntries) {
+  Libraries libraries;
+  libraries.use_project_entries(
+      parse_library_entries("libraries = [{role = 'optimizer', package = 'lion'}]"));
+  EXPECT_TRUE(libraries.has_role(kOptimizer, installed("lion/core.py"), "step"));
+  EXPECT_TRUE(libraries.has_role(kOptimizer, "/home/u/lion.py", "step"));
+  EXPECT_FALSE(libraries.has_role(kOptimizer, "/no/such/lion/train.py", "step"));  // no __init__.py
+  EXPECT_TRUE(libraries.has_role(kOptimizer, installed("torch/optim/adam.py"), "step"));
+  libraries.use_project_entries({});
+  EXPECT_FALSE(libraries.has_role(kOptimizer, installed("lion/core.py"), "step"));
+}
+
+TEST(Libraries, BadTextIsAnError) {
+  for (const char* text : {"", "libraries = [", "libraries = [1]", "libraries = [{role = 'loader'}]"})
+    EXPECT_THROW(parse_library_entries(text), Error) << text;
+}
+
+}  // namespace
+}  // namespace whynan
