@@ -1,14 +1,32 @@
 #include "exposure.h"
 
+#include "whynan/formats/tensorflow/tensor.h"
+#include "whynan/formats/tf_graph/attributes.h"
+#include "whynan/tensor/walk.h"
+
 namespace whynan::tf_adapter {
 
 using graph::Input;
 using graph::Node;
 using graph::Type;
-using namespace op_flag;
+
+namespace {
+
+std::optional<double> number_in(const Node& constant) try {
+  tf::Tensor tensor;
+  tf::decode(wire::payload_of(tf::attribute_of(constant.bytes, "value").value_or(""), 8), tensor);
+  if (!tensor.has_numbers()) return 0;  // one with no values is all zeros
+  if (element_count(tensor.view().shape) != 1) return std::nullopt;
+  return load_at(tensor.view(), 0);
+} catch (const std::exception&) {
+  return std::nullopt;
+}
+
+}  // namespace
 
 Exposure::Exposure(const graph::Body& body, const Request& request, const Segments& segments)
     : body_(body), request_(request), segments_(segments) {
+  describe_graph();
   const auto expose = [&](const Input& tensor) {
     const Input root = root_of(tensor);
     exposed_.emplace(root.node, root.slot);
@@ -63,41 +81,51 @@ bool Exposure::is_read(int32_t node, int32_t slot) const {
   return slot == 0 || read_.contains({node, slot}) || request_.ends.contains(body_.nodes[node].name);
 }
 
-// In Adam's sqrt(v) + eps, only v can be infinite, and a variable is judged when it is written.
-std::optional<Input> Exposure::source_of_infinity(Input divisor) const {
-  const auto kind_of = [&](const Input& input) { return request_.sites[root_of(input).node].type->kind; };
-  for (;;) {
-    divisor = root_of(divisor);
-    if (kind_of(divisor) == OpType::kConstant || kind_of(divisor) == OpType::kReads) return std::nullopt;
-    const Node& node = body_.nodes[divisor.node];
-    const bool is_wide = type_of(body_, divisor).dtype != DType::kFloat16;
-    const bool adds = is_wide && (node.op == "Add" || node.op == "AddV2");
-    if (node.op == "Sqrt" || (adds && kind_of(node.inputs[1]) == OpType::kConstant)) {
-      divisor = node.inputs[0];
-    } else if (adds && kind_of(node.inputs[0]) == OpType::kConstant) {
-      divisor = node.inputs[1];
-    } else {
-      return divisor;
+size_t Exposure::value_for(const Input& tensor) {
+  const Input root = root_of(tensor);
+  const auto [known, is_new] = numbers_.try_emplace({root.node, root.slot}, tensors_.size());
+  if (!is_new) return known->second;
+  const OpType::Kind kind = request_.sites[root.node].type->kind;
+  const Type type = type_of(body_, root);
+  tensors_.push_back(root);
+  // A variable is judged when it is written.
+  return planner_.add_value({.dtype = type.kind == Type::kNumber ? type.dtype : DType::kUnknown,
+                             .constant = kind == OpType::kConstant && is_float(type)
+                                             ? number_in(body_.nodes[root.node])
+                                             : std::nullopt,
+                             .is_checked = kind == OpType::kConstant || kind == OpType::kReads});
+}
+
+void Exposure::describe_graph() {
+  // All operands first, since only an input spells its tensor's name.
+  std::vector<std::vector<size_t>> operands(body_.nodes.size());
+  for (int32_t index = 0; index < std::ssize(body_.nodes); ++index) {
+    for (const Input& input : body_.nodes[index].inputs) {
+      if (!input.is_control() && !is_alias(index)) operands[index].push_back(value_for(input));
     }
+  }
+  for (int32_t index = 0; index < std::ssize(body_.nodes); ++index) {
+    const Node& node = body_.nodes[index];
+    std::vector<size_t> results;
+    for (int32_t slot = 0; slot < std::ssize(node.outputs); ++slot) {
+      const size_t result = value_for({.node = index, .slot = slot});
+      if (!is_alias(index)) results.push_back(result);
+      if (request_.ends.contains(node.name) || node.op == "LoopCond") planner_.add_result(result);
+    }
+    if (node.op == "_Retval") planner_.add_result(operands[index].at(0));
+    const Op& op = *request_.sites[index].type->op;
+    planner_.add_op(op.name, op.traits, std::move(operands[index]), std::move(results));
   }
 }
 
 std::vector<Input> Exposure::judged_by(int32_t index) const {
-  const Node& node = body_.nodes[index];
-  const OpSite& site = request_.sites[index];
-  if (segments_.segment_of[index] < 0 || site.type->kind != OpType::kComputes || node.outputs.empty())
-    return {};
-  const OpTraits& op = site.type->op->traits;
-  const Type result = node.outputs.back().type;
+  if (segments_.segment_of[index] < 0 || request_.sites[index].type->kind != OpType::kComputes) return {};
   std::vector<Input> judged;
-  const bool saturates = op.is(kClamps) && result.dtype == DType::kFloat16;
-  if (saturates || (site.type->judges_inputs() && (!is_float(result) || !op.is(kCasts | kMoves)))) {
-    std::copy_if(node.inputs.begin(), node.inputs.end(), std::back_inserter(judged),
-                 [&](const Input& input) { return is_float(type_of(body_, input)); });
-  } else if (op.is(kDivides) && is_float(result) &&
-             !(node.op == "Pow" && body_.nodes[node.inputs[1].node].op == "Const")) {
-    if (const std::optional<Input> source = source_of_infinity(node.inputs[op.divisor]))
-      judged.push_back(*source);
+  for (const ProbePlanner::Probe& probe : planner_.probes_of(index)) {
+    // Control inputs come last, so an operand's number is its input's.
+    const Input& operand = body_.nodes[index].inputs[probe.operand];
+    const Input root = root_of(operand);
+    judged.push_back(numbers_.at({root.node, root.slot}) == probe.value ? operand : tensors_[probe.value]);
   }
   return judged;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "segments.h"
+#include "whynan/ops/probe_planner.h"
 
 namespace whynan::tf_adapter {
 
@@ -21,13 +22,17 @@ class Exposure {
  private:
   [[nodiscard]] bool is_pure(int32_t node) const;
   [[nodiscard]] bool is_alias(int32_t node) const;
-  [[nodiscard]] std::optional<graph::Input> source_of_infinity(graph::Input divisor) const;
+  void describe_graph();
+  size_t value_for(const graph::Input& tensor);
 
   const graph::Body& body_;
   const Request& request_;
   const Segments& segments_;
   std::set<std::pair<int32_t, int32_t>> exposed_;
   std::set<std::pair<int32_t, int32_t>> read_;
+  ProbePlanner planner_;                                   // its ops are the body's nodes
+  std::map<std::pair<int32_t, int32_t>, size_t> numbers_;  // the planner's, for each tensor
+  std::vector<graph::Input> tensors_;                      // for each of those numbers
   bool is_full_ = Recorder::instance().level() == Level::kFull;
 };
 

@@ -17,8 +17,9 @@ OpType::Kind kind_of(const TfOp& op) {
                  ? OpType::kIgnored
                  : OpType::kComputes;
     case TfOp::kDescribes:
-      return op.traits.is(kTests) || is_one_of(op.name, {"ne", "zeros_like", "ones_like"}) ? OpType::kComputes
-                                                                                           : OpType::kIgnored;
+      return op.traits.is(kTests | kCompares) || is_one_of(op.name, {"zeros_like", "ones_like"})
+                 ? OpType::kComputes
+                 : OpType::kIgnored;
     case TfOp::kConstant:
       return OpType::kConstant;
     case TfOp::kFeeds:

@@ -8,6 +8,7 @@ NB_MODULE(_core, module) {
   whynan::python::bind_graph(module);
   whynan::python::bind_health(module);
   whynan::python::bind_libraries(module);
+  whynan::python::bind_probe_planner(module);
   whynan::python::bind_capture(module);
   whynan::python::bind_values(module);
   whynan::python::bind_tensorflow(module);

@@ -40,7 +40,7 @@ void bind_region(nb::module_& module) {
       .def(nb::init<uint32_t, Operands, Operands, bool, bool>(), nb::keep_alive<1, 3>(),
            nb::keep_alive<1, 4>());
   nb::class_<Region>(module, "Region")
-      .def(nb::init<bool>())
+      .def(nb::init<int64_t, Risk>())
       .def(
           "passes", [](Region& region, const RegionCall& call) { return region.passes(call.raw); }, NoGil())
       .def_static(
@@ -51,8 +51,9 @@ void bind_region(nb::module_& module) {
           NoGil())
       .def(
           "settle",
-          [](Region& region, const RegionCall& call, Operands twins, Operands others, bool is_exact) {
-            region.settle(call.raw, {raw_operands(twins), raw_operands(others), is_exact});
+          [](Region& region, const RegionCall& call, Operands twins, Operands others, bool has_ended,
+             bool is_exact) {
+            region.settle(call.raw, {raw_operands(twins), raw_operands(others), has_ended, is_exact});
           },
           NoGil());
 }

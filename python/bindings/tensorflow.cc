@@ -100,6 +100,8 @@ void bind_node_sites(nb::module_& module) {
   module.def(
       "is_followed", [](std::string_view type) { return OpType::of(type).kind != OpType::kIgnored; },
       NoGil());
+  module.def(
+      "neutral_name", [](std::string_view type) { return OpType::of(type).op->name; }, NoGil());
   nb::class_<Request>(module, "Request")
       .def("__init__", [](Request* request, std::vector<OpSite> sites, std::string host,
                           const std::set<std::string>& ends, const std::set<std::string>& fed) {

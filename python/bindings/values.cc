@@ -149,7 +149,16 @@ void bind_types(nb::module_& module) {
           nb::arg("op"), nb::arg("stack"), nb::arg("derivative_of") = 0, nb::arg("backward") = false,
           nb::arg("differentiable") = false, nb::arg("iteration") = Shape());
   nb::class_<Replays>(module, "Replays")
-      .def(nb::init<>())
+      .def(
+          "__init__",
+          [](Replays* replays, int64_t ops, Risk risk, int64_t held_elements) {
+            new (replays) Replays({ops, risk, held_elements});
+          },
+          nb::arg("ops"), nb::arg("risk") = Risk::kNone, nb::arg("held_elements") = 0)
+      .def("count_ops", &Replays::count_ops, NoGil())
+      .def(
+          "is_spot_check_due",
+          [](Replays& replays, Held inputs) { return replays.is_spot_check_due(Lent(inputs)); }, NoGil())
       .def(
           "is_due",
           [](Replays& replays, const Place& call, Held inputs, Held outputs, const Shape& tripped) {

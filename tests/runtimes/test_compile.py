@@ -9,6 +9,16 @@ from harness import PRELUDE, TESTS, assert_blamed, gaps, reporting, script, watc
 COUNTERS = "from torch._dynamo.utils import counters\n"
 ON_GPU = "ops inside compiled code on a GPU, of which only the results are checked"
 LOOKED_ALIKE = "compiled calls that were not replayed, as they looked like earlier ones"
+COUNTED = """
+calls = []
+
+@torch.library.custom_op("test::counted", mutates_args=())
+def counted(x: torch.Tensor) -> torch.Tensor:
+    calls.append(1)
+    return x.clone()
+
+counted.register_fake(torch.empty_like)
+"""
 
 
 def program(body, backend="aot_eager", prelude=""):
@@ -142,24 +152,41 @@ def test_a_saved_tensor_keeps_its_origin_in_the_branch_that_where_leaves_out():
 
 
 def test_masks_are_quiet_and_replayed_once():
-    path = program("""
-        calls = []
-
-        @torch.library.custom_op("test::counted", mutates_args=())
-        def counted(x: torch.Tensor) -> torch.Tensor:
-            calls.append(1)
-            return x.clone()
-
-        counted.register_fake(torch.empty_like)
+    path = program(
+        """
         give = compiled(lambda x: counted(x).masked_fill(x > 1, -math.inf))
         take = compiled(lambda x: counted(x).softmax(-1))
         for _ in range(20):
             take(give(torch.arange(4.0))).tolist()
         print(len(calls))
-        """)
+        """,
+        prelude=COUNTED,
+    )
     report = watch(path)
     assert_quiet(report)
     assert report["stdout"] == "41\n"
+
+
+def test_a_large_graph_with_a_norm_is_replayed_only_for_a_huge_input():
+    path = program(
+        """
+        @compiled
+        def f(x, table):
+            x = counted(x) + table[0]
+            for _ in range(100):
+                x = x * x.square().mean().rsqrt()  # born
+            return x
+
+        table = torch.zeros(1 << 20)
+        for scale in 1, 10, 100, 1e20:
+            f(torch.full((3,), float(scale)), table)
+            print(len(calls))
+        """,
+        prelude=COUNTED,
+    )
+    report = watch(path)
+    assert_blamed(report, path, cause="absorbed-overflow")
+    assert report["stdout"].split() == ["1", "2", "3", "5"]
 
 
 def test_a_nan_that_decides_an_index_is_found_though_no_output_shows_it():
@@ -299,23 +326,15 @@ def test_on_a_device_the_call_is_blamed_and_the_op_is_said_to_be_unknown():
     assert ON_GPU in gaps(report)
 
 
-def test_calls_that_keep_going_wrong_alike_are_counted_once_time_is_up():
+def test_calls_that_keep_going_wrong_alike_are_counted_once_the_budget_is_spent():
     path = program("""
-        import threading, time
-
-        @torch.library.custom_op("test::slow", mutates_args=())
-        def slow(x: torch.Tensor) -> torch.Tensor:
-            time.sleep(0 if threading.current_thread() is threading.main_thread() else 0.8)
-            return x.clone()
-
-        slow.register_fake(torch.empty_like)
-        fill = compiled(lambda x: slow(x).nan_to_num())
-        for _ in range(30):
+        fill = compiled(lambda x: x.nan_to_num())
+        for _ in range(400):
             fill(torch.tensor([1.0, math.nan]))
         """)
     report = watch(path)
-    assert report["verdict"] == "healthy"
-    assert 20 < gaps(report)[LOOKED_ALIKE] < 30
+    # The first call is replayed, 294 at 17 ops each fit the budget, and three more are on the schedule.
+    assert (report["verdict"], gaps(report)) == ("healthy", {LOOKED_ALIKE: 400 - 1 - 294 - 3})
 
 
 RANKS = f"import sys; sys.path.insert(0, {str(TESTS)!r}); from ranks import *\n"

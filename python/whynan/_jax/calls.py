@@ -25,6 +25,8 @@ if TYPE_CHECKING:
 
 # A function of so few ops is replayed every time.
 _FEW_OPS = 8
+# A tripped probe is told as three times its number, plus the class of the value.
+_NEGATIVE_INFINITY = 2
 
 
 class Calls:
@@ -83,7 +85,12 @@ class Calls:
             twins = self._replay(program, inputs, context)
         except Exception as error:
             what = f"with {error}" if isinstance(error, CannotReplay) else f"({type(error).__name__})"
-            recorder.unwatched(f"the inside of a JAX function that could not be replayed {what}", False)
+            # What the outputs hold is still followed. What a probe has seen, unless it is a mask, is lost.
+            is_lost = any(probe % 3 != _NEGATIVE_INFINITY for probe in tripped)
+            advice = "; run with JAX_DISABLE_JIT=1" if is_lost else ""
+            recorder.unwatched(
+                f"the inside of a JAX function that could not be replayed {what}{advice}", is_lost
+            )
             values.observe(place_of(program.name, context, ()), call[1], call[2], None)
             return outputs
         program.replays.settle(*call, [twin.value for twin in twins])

@@ -13,6 +13,7 @@ from whynan._stacks import Line, define_stack, has_role, line_has_role, line_of,
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_CALL_SITES = 256
+_LOOP_TEST = OWN_SCOPE + "loop_test"
 
 
 class Context:
@@ -28,6 +29,11 @@ class Context:
         return self._inner[eqn]
 
     @cached_property
+    def loop_test(self) -> Context:
+        """That of the condition of the `while_loop` that stands here."""
+        return Context(self._lines, (*self._scopes, _LOOP_TEST))
+
+    @cached_property
     def stack(self) -> int:
         shown = tuple(
             line
@@ -36,7 +42,8 @@ class Context:
         )
         modules = [scope for scope in self._scopes if _is_module(scope)]
         updates = bool(shown) and line_has_role(LibraryRole.OPTIMIZER, shown[0])
-        return _stack_for(shown, "/".join(modules), Role.OPTIMIZER if updates else Role.PLAIN)
+        role = Role.OPTIMIZER if updates else Role.PLAIN
+        return _stack_for(shown, "/".join(modules), role, _LOOP_TEST in self._scopes)
 
     @cached_property
     def _inside_jax(self) -> list[Line]:
@@ -115,5 +122,5 @@ def _is_module(scope: str) -> bool:
 
 
 @cache
-def _stack_for(lines: tuple[Line, ...], name: str, role: Role) -> int:
-    return define_stack(lines, Runtime.JAX, name, role)
+def _stack_for(lines: tuple[Line, ...], name: str, role: Role, is_loop_test: bool) -> int:
+    return define_stack(lines, Runtime.JAX, name, role, is_loop_test)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from whynan._core import recorder, values
+from whynan._core import LOOP_OPS_TO_REPLAY, MAX_REPLAYED_ITERATIONS, Sink, recorder, values
 from whynan._jax.context import Context
 from whynan._jax.evaluate import compiled
 from whynan._jax.gradients import gradients_in, keeps_weights
@@ -24,10 +24,6 @@ Iteration = tuple[int, ...]
 
 # So many ops take about as long to replay as a body takes to compile.
 _OPS_BEFORE_COMPILING = 2000
-# After so many, an iteration that is non-finite in the same way as an earlier one takes that one's origins.
-_OPS_BEFORE_SKIPPING = 20000
-# Rounding may keep a replay from ever meeting a tolerance that the compiled loop met.
-_MAX_ITERATIONS = 1 << 18
 
 
 class CannotReplay(Exception):
@@ -63,7 +59,7 @@ class Body:
     def run(self, replay: Replay, arguments: list[Slot], context: Context, at: Iteration) -> list[Slot]:
         looks = None
         if self._is_pure and self._ops > _OPS_BEFORE_COMPILING:
-            self._compiled = self._compiled or compiled(folded(self._closed, 0))
+            self._compiled = self._compiled or compiled(folded(self._closed, 0, None))
             tripped, *results = map(slot_of, self._compiled(np.float32(0), *(a.array for a in arguments)))
             looks = _looks([tripped, *results, *arguments])
             is_clean = tripped.is_finite and all(result.is_finite for result in results)
@@ -78,7 +74,7 @@ class Body:
         return results
 
     def _inherit(self, results: list[Slot], looks: object) -> bool:
-        if self._ops < _OPS_BEFORE_SKIPPING or looks not in self._twins:
+        if self._ops < LOOP_OPS_TO_REPLAY or looks not in self._twins:
             return False
         pairs = zip(results, self._twins[looks], strict=True)
         if not all(result.is_finite or values.inherit(result.value, twin.value) for result, twin in pairs):
@@ -141,8 +137,11 @@ def while_loop(replay: Replay, eqn: Any, operands: list[Slot], context: Context,
     first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     test, body = _body(replay, params["cond_jaxpr"]), _body(replay, params["body_jaxpr"])
     carry = operands[second:]
-    for index in range(_MAX_ITERATIONS):
-        goes_on = test.run(replay, operands[:first] + carry, context, (*at, index))[0].array
+    for index in range(MAX_REPLAYED_ITERATIONS):
+        (outcome,) = test.run(replay, operands[:first] + carry, context.loop_test, (*at, index))
+        if outcome.value.has_origins:  # the loop reads it, as Python's would
+            values.judge(Sink.ESCAPE, context.stack, "while", [outcome.value])
+        goes_on = outcome.array
         if not goes_on.any():
             return carry
         results = body.run(replay, operands[first:second] + carry, context, (*at, index))

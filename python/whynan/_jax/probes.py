@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +12,21 @@ import numpy as np
 
 from whynan._jax import internals
 from whynan._jax.internals import UNSPECIFIED, core, jax
-from whynan._jax.jaxprs import CALLS, LOSS, PRINTS, dtype_code, is_float, live_eqns, mark_of, opened
+from whynan._jax.jaxprs import (
+    CALLS,
+    LOSS,
+    PRINTS,
+    dtype_code,
+    is_jax_function,
+    live_eqns,
+    mark_of,
+    opened,
+)
+from whynan._jax.ops import neutral_name
+from whynan._planner import Facts, Planner
 
-_DECIDES = {"argmax", "argmin", "sort", "top_k", "approx_top_k", "is_finite"}
-# Their result is finite if their one tensor operand is, or else NaN, which does not vanish.
-_KEEPS_FINITE = {
-    *("broadcast_in_dim", "reshape", "squeeze", "transpose", "copy", "stop_gradient"),
-    *("neg", "abs", "sqrt", "max"),
-}
-_BOUNDED = {"logistic", "tanh", "erf", "sin", "cos", "iota"}
+# For each output of a jaxpr, whether a comparison's outcome in it could reach a result. None if all could.
+Leaving = tuple[bool, ...] | None
 
 
 def _fold(total: Any, *values: Any) -> Any:
@@ -40,71 +48,49 @@ class Probed:
     inputs: list[int]  # those that the caller has to probe
 
 
-_done: weakref.WeakKeyDictionary[Any, Probed | None] = weakref.WeakKeyDictionary()
+_done: weakref.WeakKeyDictionary[Any, dict[Leaving, Probed | None]] = weakref.WeakKeyDictionary()
 
 
-def probed(jaxpr: Any) -> Probed:
-    if jaxpr not in _done:
-        _done[jaxpr] = _Surgery(jaxpr).result()
-    return _done[jaxpr] or Probed(jaxpr, 0, [])
+def probed(jaxpr: Any, leaving: Leaving = None) -> Probed:
+    known = _done.setdefault(jaxpr, {})
+    if leaving not in known:
+        known[leaving] = _Surgery(jaxpr, leaving).result()
+    return known[leaving] or Probed(jaxpr, 0, [])
 
 
-def _at_risk(eqn: Any) -> list[Any]:
-    name, operands = eqn.primitive.name, eqn.invars
-    if name == "div":
-        return [operands[1]]
-    if name == "pow":
-        is_growing = isinstance(operands[1], core.Literal) and np.all(operands[1].val >= 0)
-        return [] if is_growing else [operands[0]]
-    if name in ("eq", "ne"):
-        other = operands[1]
-        is_test = other is operands[0] or (
-            isinstance(other, core.Literal) and is_float(other.aval) and np.all(np.isinf(other.val))
-        )
-        return [operands[0]] if is_test else []
-    is_risky = (
-        name in _DECIDES
-        or name in PRINTS
-        or name == "rsqrt"
-        or (name == "integer_pow" and eqn.params["y"] < 0)
-        or (name == "convert_element_type" and np.issubdtype(eqn.params["new_dtype"], np.integer))
-        or mark_of(eqn)[0] == LOSS
-    )
-    return list(operands) if is_risky else []
+def _describe(atom: Any) -> Facts:
+    code = dtype_code(atom.aval)
+    is_scalar = bool(code) and not atom.aval.shape
+    is_number = is_scalar and isinstance(atom, core.Literal) and atom.aval.dtype.kind != "c"
+    return Facts(code, is_scalar, float(atom.val) if is_number else None)
 
 
-def _is_wide(aval: Any) -> bool:
-    return is_float(aval) and jax.numpy.finfo(aval.dtype).maxexp >= 128
-
-
-def _source_of(eqn: Any) -> Any:
-    """The operand to probe in place of the result, if the op can hardly overflow. None if there is none."""
-    name = eqn.primitive.name
-    tensors = [operand for operand in eqn.invars if not isinstance(operand, core.Literal)]
-    is_wide = _is_wide(eqn.outvars[0].aval)
-    if name == "div" and is_wide and not eqn.invars[1].aval.shape and eqn.invars[0].aval.shape:
-        return eqn.invars[0]  # a mean, or Adam's correction
-    keeps = name in _KEEPS_FINITE or (is_wide and name in ("add", "sub"))
-    keeps = keeps or (name == "convert_element_type" and is_wide and eqn.invars[0].aval.dtype != np.float64)
-    has_finite_literals = all(np.all(np.isfinite(o.val)) for o in eqn.invars if isinstance(o, core.Literal))
-    return tensors[0] if keeps and len(tensors) == 1 and has_finite_literals else None
+def _add_op(planner: Planner, eqn: Any) -> int:
+    name, operands = eqn.primitive.name, list(eqn.invars)
+    if name in PRINTS or mark_of(eqn)[0] == LOSS:
+        name = "item"
+    elif name == "integer_pow":
+        operands.append(eqn.params["y"])
+    elif name == "jit" and eqn.params["name"] == "clip" and is_jax_function(eqn.params["jaxpr"].jaxpr):
+        name = "clamp"  # its bounds are constants only out here
+    return planner.add_op(neutral_name(name), operands, eqn.outvars)
 
 
 class _Surgery:
-    def __init__(self, jaxpr: Any) -> None:
+    def __init__(self, jaxpr: Any, leaving: Leaving) -> None:
         self._jaxpr = jaxpr
-        self._producers: dict[Any, Any] = {}
+        self._planner = Planner(_describe)
+        self._planner.add_results(itertools.compress(jaxpr.outvars, leaving or itertools.repeat(True)))
         self._wanted: dict[Any, None] = {}
         self._eqns: list[Any] = []
 
     def result(self) -> Probed | None:
         jaxpr = self._jaxpr
-        for eqn in live_eqns(jaxpr):
-            for operand in _at_risk(eqn):
-                # An infinite divisor does harm only by way of an overflow, but a NaN counts everywhere else.
-                self._want(operand, eqn.primitive.name in ("div", "rsqrt", "pow", "integer_pow"))
+        for eqn, op in [(eqn, _add_op(self._planner, eqn)) for eqn in live_eqns(jaxpr)]:
+            self._want(self._planner.probes_of(op))
             self._eqns.append(self._entered(eqn))
-            self._producers.update(dict.fromkeys(eqn.outvars, eqn))
+            if eqn.primitive.name == "while":
+                self._repeat_last_test(eqn)
         if not self._wanted:
             return None
         inputs = [index for index, var in enumerate(jaxpr.invars) if var in self._wanted]
@@ -112,16 +98,11 @@ class _Surgery:
         extra = [var for var in self._wanted if var not in bound]
         return Probed(jaxpr.replace(eqns=self._eqns, outvars=jaxpr.outvars + extra), len(extra), inputs)
 
-    def _want(self, var: Any, is_divisor: bool = False) -> None:
-        while not isinstance(var, core.Literal) and is_float(var.aval) and dtype_code(var.aval):
-            producer = self._producers.get(var) if is_divisor else None
-            if producer is not None and producer.primitive.name in _BOUNDED:
-                return
-            source = _source_of(producer) if producer is not None else None
-            if source is None:
-                self._wanted[var] = None
-                return
-            var = source
+    def _want(self, atoms: Iterable[Any]) -> None:
+        self._wanted.update((atom, None) for atom in atoms if isinstance(atom, core.Var))
+
+    def _leaving(self, outvars: Iterable[Any]) -> tuple[bool, ...]:
+        return tuple(map(self._planner.outcome_leaves, outvars))
 
     def _entered(self, eqn: Any) -> Any:
         name = eqn.primitive.name
@@ -138,9 +119,8 @@ class _Surgery:
     def _call(self, eqn: Any) -> Any:
         name = eqn.primitive.name
         callee = eqn.params[CALLS[name]]
-        inner = probed(opened(callee))
-        for index in inner.inputs:
-            self._want(eqn.invars[index])
+        inner = probed(opened(callee), self._leaving(eqn.outvars))
+        self._want(eqn.invars[index] for index in inner.inputs)
         if not inner.count:
             return eqn
         outvars = eqn.outvars + self._results([var.aval for var in inner.jaxpr.outvars[-inner.count :]])
@@ -155,18 +135,26 @@ class _Surgery:
 
     def _scan(self, eqn: Any) -> Any:
         params = eqn.params
-        if not has_probes(params["jaxpr"]):
+        leaving = self._leaving(eqn.outvars)
+        if not has_probes(params["jaxpr"], leaving):
             return eqn
         at = params["num_consts"]
         return eqn.replace(
             invars=[*eqn.invars[:at], _ZERO, *eqn.invars[at:]],
             outvars=self._results([_ZERO.aval]) + eqn.outvars,
-            params={**params, "jaxpr": folded(params["jaxpr"], at), "num_carry": params["num_carry"] + 1},
+            params={
+                **params,
+                "jaxpr": folded(params["jaxpr"], at, leaving),
+                "num_carry": params["num_carry"] + 1,
+            },
         )
 
     def _while(self, eqn: Any) -> Any:
         params = eqn.params
-        if not has_probes(params["body_jaxpr"]):
+        # Any flag that is carried may end the loop. JAX's own samplers compare what they are about to reject.
+        is_own = is_jax_function(params["body_jaxpr"].jaxpr)
+        leaving = tuple(not is_own and var.aval.dtype == bool for var in eqn.outvars)
+        if not has_probes(params["body_jaxpr"], leaving):
             return eqn
         test, at = params["cond_jaxpr"], params["cond_nconsts"]
         # Under vmap, each carried value begins with the axes of the condition.
@@ -182,29 +170,42 @@ class _Surgery:
             params={
                 **params,
                 "cond_jaxpr": test.replace(jaxpr=test.jaxpr.replace(invars=invars)),
-                "body_jaxpr": folded(params["body_jaxpr"], params["body_nconsts"], aval),
+                "body_jaxpr": folded(params["body_jaxpr"], params["body_nconsts"], leaving, aval),
             },
+        )
+
+    def _repeat_last_test(self, eqn: Any) -> None:
+        """A condition has no output for a probe, but a NaN that ended the loop shows once more after it."""
+        test = eqn.params["cond_jaxpr"]
+        if test.effects or not has_probes(test, None):
+            return
+        again = folded(test, 0, None)
+        operands = [_ZERO, *eqn.invars[: eqn.params["cond_nconsts"]], *eqn.outvars]
+        results = [*self._results([_ZERO.aval]), core.Var(test.out_avals[0])]
+        self._eqns.append(
+            core.new_jaxpr_eqn(operands, results, core.closed_call_p, {"call_jaxpr": again}, set())
         )
 
     def _cond(self, eqn: Any) -> Any:
         branches = eqn.params["branches"]
-        if not any(map(has_probes, branches)):
+        leaving = self._leaving(eqn.outvars)
+        if not any(has_probes(branch, leaving) for branch in branches):
             return eqn
         return eqn.replace(
             invars=[eqn.invars[0], _ZERO, *eqn.invars[1:]],
             outvars=self._results([_ZERO.aval]) + eqn.outvars,
-            params={**eqn.params, "branches": tuple(folded(branch, 0) for branch in branches)},
+            params={**eqn.params, "branches": tuple(folded(branch, 0, leaving) for branch in branches)},
         )
 
 
-def has_probes(closed: Any) -> bool:
-    inner = probed(closed.jaxpr)
+def has_probes(closed: Any, leaving: Leaving) -> bool:
+    inner = probed(closed.jaxpr, leaving)
     return bool(inner.count or inner.inputs)
 
 
-def folded(closed: Any, at: int, aval: Any = _ZERO.aval) -> Any:
+def folded(closed: Any, at: int, leaving: Leaving, aval: Any = _ZERO.aval) -> Any:
     """With one more input, at `at`, and one more output, the first: that input, unless a probe trips."""
-    inner = probed(closed.jaxpr)
+    inner = probed(closed.jaxpr, leaving)
     jaxpr, own = inner.jaxpr, len(closed.jaxpr.outvars)
     before, after = core.Var(aval), core.Var(aval)
     values = [before, *jaxpr.outvars[own:], *(jaxpr.invars[index] for index in inner.inputs)]

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import itertools
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
-from whynan._core import Plan, Step, StepKind
+from whynan._core import MAX_REPLAYED_ITERATIONS, Plan, Step, StepKind
 from whynan._onnxruntime.kernels import Kernels
 from whynan._onnxruntime.model import Model
 from whynan._onnxruntime.slots import Slot
 
 Iteration = tuple[int, ...]
 Inputs = Sequence[Slot | None]  # None for an omitted one
-
-# Other rounding or other random numbers may keep a loop going that ended in the real run.
-_MAX_SECONDS_IN_LOOPS = 60
 
 
 class Observer(Protocol):
@@ -39,7 +35,8 @@ class Interpreter:
         self._program = model.program()
         self._kernels = kernels
         self._observer = observer
-        self._deadline = time.monotonic() + _MAX_SECONDS_IN_LOOPS
+        self._iterations = 0
+        self.nodes_run = 0
         self.scopes: list[dict[str, Slot]] = []  # after a failure, they hold what was live then
         self.node = ""  # the one that is running
 
@@ -70,6 +67,7 @@ class Interpreter:
         self.scopes.append(scope)
         for step in steps:
             self.node = step.name
+            self.nodes_run += 1
             inputs = [read(name) for name in step.inputs]
             captures = {name: slot for name in step.captures if (slot := read(name))}
             outputs = self._run_step(step, inputs, captures, at)
@@ -150,8 +148,9 @@ class Interpreter:
         return [*state, *stacked] if rows else None
 
     def _iterate(self, step: Step, arguments: Inputs, captures: dict[str, Slot], at: Iteration) -> list[Any]:
-        if time.monotonic() > self._deadline:
-            raise TimeoutError(f"the loop {step.name} took too long")
+        self._iterations += 1
+        if self._iterations > MAX_REPLAYED_ITERATIONS:
+            raise RuntimeError(f"the loop {step.name} does not end")
         return self._call(step.bodies[0], arguments, captures, at)
 
     def _stack(self, step: Step, at: Iteration, slots: list[Slot], axis: int) -> Slot:

@@ -10,7 +10,7 @@ from typing import Any
 # By name, since a program may put a wrapper of its own in their place.
 from onnxruntime import InferenceSession, OrtValue  # type: ignore[import-untyped]
 
-from whynan._core import recorder, run_passes
+from whynan._core import run_passes
 from whynan._onnxruntime.bindings import bound_to, note_bindings, probing
 from whynan._onnxruntime.kernels import OwnSession
 from whynan._onnxruntime.tracer import current_lines
@@ -164,7 +164,7 @@ class _Runs:
             original(session, run_options, feed_names, feeds, fetch_names, fetches, fetch_devices)
             if watch := self._watch(session):
                 if watch.probes:
-                    recorder.unwatched("indices and divisors in runs by run_with_ortvaluevector", False)
+                    watch.look_inside()  # such a run cannot fetch them
                 given = dict(zip(feed_names, map(OrtValue, feeds), strict=True))
                 self._judge(watch, lambda: given, fetch_names, list(map(OrtValue, fetches)), [])
 

@@ -2,72 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
-import math
-import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from whynan import _core
 from whynan._core import Step
 from whynan._onnxruntime.interpreter import Inputs, Iteration
 from whynan._onnxruntime.slots import Slot
 
-_FIRST_RUNS = 2
-_GROWTH = 2
-_HUGE = 1e15
-_FREE_SECONDS = 0.25
-_SHARE_OF_TIME = 0.01
 # Of the largest output. It allows for rounding to float16 after every node.
 _TOLERANCE = 0.02
 _HAVE_POLES = ("Div", "Log", "Reciprocal")
-_FLOAT_NAMES = {"e": "float16", "f": "float32", "d": "float64"}
-
-
-class Schedule:
-    """The first runs are due, and any whose inputs are much larger than before; others while time allows."""
-
-    def __init__(self, is_sparing: bool) -> None:
-        """If `is_sparing`, only a huge or non-finite input makes a run due."""
-        self._is_sparing = is_sparing
-        self._runs = 0
-        self._largest: dict[str, float] = {}
-        self._had_non_finite: set[str] = set()
-        self._start = time.monotonic()
-        self._spent = 0.0
-
-    def is_due(self, feeds: Iterable[tuple[str, object]]) -> bool:
-        self._runs += 1
-        news = [self._is_news(name, data) for name, data in feeds]
-        if self._is_sparing:
-            return any(news)
-        allowed = _FREE_SECONDS + (time.monotonic() - self._start) * _SHARE_OF_TIME
-        return self._runs <= _FIRST_RUNS or any(news) or self._spent < allowed
-
-    def _is_news(self, name: str, data: object) -> bool:
-        if not isinstance(data, np.ndarray) or data.dtype.char not in _FLOAT_NAMES:
-            return False
-        health = _core.BorrowedArray.from_buffer(data).check(_FLOAT_NAMES[data.dtype.char], 1)
-        if (health.has_nan or health.has_pos_inf) and name not in self._had_non_finite:
-            self._had_non_finite.add(name)
-            return True
-        if (
-            not _GROWTH * self._largest.get(name, _HUGE if self._is_sparing else 0)
-            < health.largest
-            < math.inf
-        ):
-            return False
-        self._largest[name] = health.largest
-        return True
-
-    @contextlib.contextmanager
-    def timed(self) -> Iterator[None]:
-        start = time.monotonic()
-        try:
-            yield
-        finally:
-            self._spent += time.monotonic() - start
 
 
 class Scout:

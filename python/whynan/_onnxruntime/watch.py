@@ -4,23 +4,23 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from whynan import _core
-from whynan._core import Place, Sink, Value, recorder, run_passes, values
+from whynan._core import Place, Risk, Sink, Value, recorder, run_passes, values
 from whynan._onnxruntime.interpreter import Inputs, Interpreter
 from whynan._onnxruntime.kernels import Kernels
 from whynan._onnxruntime.model import Model
 from whynan._onnxruntime.slots import Slot, UnreadableError, feed_slot, on_host
-from whynan._onnxruntime.spot_checks import Schedule, Scout, agree, is_float
+from whynan._onnxruntime.spot_checks import Scout, agree, is_float
 from whynan._onnxruntime.tracer import Lines, Tracer, current_lines, op_named, stack_at, values_of
+from whynan._values import value_of
 
 Feeds = Callable[[], Mapping[str, Any]]  # they are gathered only for a replay
 
-# Above this, a replay costs too much for the small chance of harm inside a fused kernel.
-_LARGEST_SMALL_MODEL = 4 << 20
 _MAX_REPLAYED_FAILURES = 4
 
 
@@ -36,30 +36,33 @@ class Watch:
         self._kernels = Kernels(model) if model else None
         self._name = name
         self._input_types = input_types
-        self._has_blind_spots = model is not None and (
+        has_blind_spots = model is not None and (
             model.has_float16 or model.has_inner_sinks or len(probes) < len(model.sinks)
         )
-        self._wants_spot_checks = self._has_blind_spots or (model is not None and model.has_fused_sinks)
-        self._is_sparing = (
-            model is not None and model.size > _LARGEST_SMALL_MODEL and not self._has_blind_spots
-        )
+        has_fused_sinks = model is not None and model.has_fused_sinks
+        self._risk = Risk.COMMON if has_blind_spots else Risk.RARE if has_fused_sinks else Risk.NONE
+        self._replays = self._new_replays()
         self.recording: object = None
         self.is_plain = False  # if so, finite outputs are all that a run needs
 
     def begin(self, recording: object) -> None:
         self.recording = recording
         self.is_plain = False
-        self._replays = _core.Replays()
-        self._schedule = Schedule(self._is_sparing)
+        self._replays = self._new_replays()
         self._failures = 0
         self._has_run = False
         if self._model is None:
             recorder.unwatched(f"the nodes of {self._name}, which is not a readable ONNX model", False)
 
+    def _new_replays(self) -> _core.Replays:
+        weights = self._model.size // np.dtype(np.float32).itemsize if self._model else 0
+        return _core.Replays(self.nodes, self._risk, weights)
+
     def look_inside(self) -> None:
-        """Has the first runs replayed even if nothing about the model asks for it."""
-        self._wants_spot_checks = self._model is not None
-        self._is_sparing = False
+        """Has runs spot checked even if nothing about the model asks for it."""
+        if self._model is not None and self._risk != Risk.COMMON:
+            self._risk, self.is_plain = Risk.COMMON, False
+            self._replays = self._new_replays()
 
     def judge(
         self,
@@ -72,7 +75,7 @@ class Watch:
         """After a run that gave `outputs` for `names`, and `probed` for the probes."""
         # The first run takes the long way, which leaves an event in the trace.
         passed = self._has_run and run_passes([*outputs, *probed], self.nodes)
-        is_due = self._wants_spot_checks and self._is_spot_check_due(feeds)
+        is_due = self._risk != Risk.NONE and self._is_spot_check_due(feeds)
         if passed and not is_due:
             return
         self._has_run = True
@@ -88,9 +91,8 @@ class Watch:
             if tripped or not (passed or values.passes(call, values_of(slots), self.nodes)):
                 self._explain(call, self._read(feeds, lines), names, slots, tripped, lines)
             elif is_due:
-                with self._schedule.timed():
-                    self._spot_check(self._read(feeds, lines), names, slots, lines)
-        self.is_plain = not self._wants_spot_checks
+                self._spot_check(self._read(feeds, lines), names, slots, lines)
+        self.is_plain = self._risk == Risk.NONE
 
     def failed(self, feeds: Feeds, names: Sequence[str]) -> None:
         """A node has refused its input, which may be an index that was cast from NaN."""
@@ -126,7 +128,9 @@ class Watch:
         interpreter = None
         try:
             interpreter = Interpreter(self._model, self._kernels, observer)
-            return interpreter.run(feeds, names), []
+            outputs = interpreter.run(feeds, names)
+            self._replays.count_ops(interpreter.nodes_run)
+            return outputs, []
         except Exception as error:  # the runtime's errors have no common base
             start = f" from {interpreter.node} on" if interpreter else ""
             if not self._failures:
@@ -154,15 +158,20 @@ class Watch:
                 values.observe(call, [value for value in live if value.has_origins], outputs, None)
                 twins = outputs
             if replayed is None and any(probe % 2 for probe in tripped):
-                recorder.unwatched(f"what a NaN inside {self._name} went on to do", True)
+                self._note_lost_nan()
             self._replays.settle(call, inputs, outputs, looks, twins)
         _judge_escape(lines, names, slots)
 
+    def _note_lost_nan(self) -> None:
+        advice = "give whynan an .onnx model whose nodes all run on the CPU provider"
+        recorder.unwatched(f"what a NaN inside {self._name} went on to do; {advice}", True)
+
     def _is_spot_check_due(self, feeds: Feeds) -> bool:
         with contextlib.suppress(UnreadableError):
-            if self._schedule.is_due((name, on_host(data)) for name, data in feeds().items()):
+            arrays = (on_host(data) for _, data in sorted(feeds().items(), key=itemgetter(0)))
+            if self._replays.is_spot_check_due([value_of(a) for a in arrays if isinstance(a, np.ndarray)]):
                 return True
-        if self._has_blind_spots:
+        if self._risk == Risk.COMMON:
             recorder.unwatched(f"the inner values of {self._name}, in runs that were not replayed", False)
         return False
 
@@ -173,6 +182,12 @@ class Watch:
         assert self._model is not None
         scout = Scout()
         scouted, _ = self._replay(feeds, names, scout)
+        if (
+            scouted is None
+            and self._risk == Risk.COMMON
+            and any(slot.has_nan() for slot in (feeds or {}).values())
+        ):
+            self._note_lost_nan()
         if feeds is None or (not scout.met_non_finite and all(map(Slot.is_finite, feeds.values()))):
             return
         # The real run may have avoided a birth by a wider type, unless it gave the same outputs.

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import time
 import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,17 +11,21 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from whynan._core import Place, Replays, Sink, Value, define_op, recorder, values
+from whynan._core import Place, Replays, Risk, Sink, Value, define_op, recorder, values
 from whynan._core import tensorflow as native
 from whynan._stacks import Line
 from whynan._tensorflow import private
 from whynan._tensorflow.interpreter import Interpreter, is_repeatable
 from whynan._tensorflow.nodes import callee
+from whynan._tensorflow.risk import risk_of
 from whynan._tensorflow.tracing import Tracing
 
 _CALL = define_op("call", False)
-_MAX_OPS_TO_SPOT_CHECK = 500
-_SECONDS_FOR_SPOT_CHECKS = 0.25
+_INNER_VALUES = "values that stay inside a TensorFlow function with no probes, as under XLA"
+_LOST_NAN = (
+    "what a NaN did in a TensorFlow function that has no probes and cannot be replayed; "
+    "run it with tf.config.run_functions_eagerly(True)"
+)
 
 
 @contextlib.contextmanager
@@ -48,7 +51,6 @@ class Compiled:
         self._graph = weakref.ref(graph)  # which is the key that this is kept under
         self._tracing = tracing
         self._caller = caller
-        self._replays = Replays()
         self._sites: dict[tuple[int, str], native.OpSite] = {}
         is_resource = [given.dtype == tf.resource for given in graph.inputs]
         self.variable_types = [
@@ -63,16 +65,15 @@ class Compiled:
         self._counts_step = any(write.count == native.Count.STEP for write in writes)
         self._scales_loss = any(write.count == native.Count.SKIPPED_STEP for write in writes)
         self._draws = any("Random" in op.type or op.type == "Multinomial" for op in ops)
-        # Where the replay is sure to compute what the call did, it may also look for harm that stays inside.
-        self._takes_spot_checks = (
-            self.can_replay
-            and len(ops) <= _MAX_OPS_TO_SPOT_CHECK
-            and not (self._draws or writes)
-            and not any(output.dtype == tf.float16 for op in ops for output in op.outputs)
-        )
-        self._spot_check_seconds = 0.0
+        self._has_float16 = any(output.dtype == tf.float16 for op in ops for output in op.outputs)
         self._updates = any(write.sink == Sink.WEIGHT for write in writes)
-        read_only = private.read_only_inputs(graph)
+        # A training step shows its harm in the loss or the weights, and a spot check would count it twice.
+        trains = self._counts_step or (
+            self._updates and any(tracing.birthplace(op).is_backward for op in ops)
+        )
+        self._risk = Risk.NONE if trains else risk_of(ops)
+        self._replays = Replays(len(ops), self._risk)
+        read_only = private.read_only_inputs(graph) if any(is_resource) else ()
         self._written = [i for i, code in enumerate(self.variable_types) if code and i not in read_only]
 
     def read_variables(self, arguments: Sequence[Any]) -> dict[int, Any]:
@@ -86,25 +87,47 @@ class Compiled:
         stack = native.stack_here()
         if not self._passes(stack, values_of([*before.values()]), outputs):
             self._explain(stack, list(arguments), before, len(results), outputs)
-        elif self._takes_spot_checks and self._spot_check_seconds < _SECONDS_FOR_SPOT_CHECKS:
-            start = time.perf_counter()
-            with contextlib.suppress(tf.errors.OpError):
-                self._replay(Interpreter(self._site_of), list(arguments), before, 0)
-            self._spot_check_seconds += time.perf_counter() - start
+        elif self._risk != Risk.NONE and self.is_spot_check_due(values_of(arguments)):
+            self._spot_check(list(arguments), before, len(results), outputs)
 
     def after_call_in_graph(self, stack: int, inputs: list[Value], outputs: list[Value]) -> None:
         """A variable is among the inputs as it was before, and follows the outputs as it is now."""
-        if self._passes(stack, list(itertools.compress(inputs, self.variable_types)), outputs):
-            return
+        passes = self._passes(stack, list(itertools.compress(inputs, self.variable_types)), outputs)
+        given = [value for value, code in zip(inputs, self.variable_types, strict=True) if not code]
+        if not passes or self.is_spot_check_due(given):
+            self.replay_call(stack, inputs, outputs, passes)
+
+    def replay_call(self, stack: int, inputs: list[Value], outputs: list[Value], passes: bool) -> None:
         with private.eager_mode():
             arguments = [_tensor_like(value) for value in inputs]
             before = {index: arguments[index] for index, code in enumerate(self.variable_types) if code}
+            if passes:
+                return self._spot_check(arguments, before, len(outputs) - len(before), outputs)
             self._explain(stack, arguments, before, len(outputs) - len(before), outputs)
 
+    def is_spot_check_due(self, inputs: list[Value]) -> bool:
+        if self.can_replay and self._replays.is_spot_check_due(inputs):
+            return True
+        if self._risk == Risk.COMMON:
+            is_lost = not self.can_replay and values.holds_origins() and any(map(_has_nan, inputs))
+            recorder.unwatched(_LOST_NAN if is_lost else _INNER_VALUES, is_lost)
+        return False
+
+    def _spot_check(
+        self, arguments: list[Any], before: dict[int, Any], result_count: int, outputs: list[Value]
+    ) -> None:
+        with contextlib.suppress(tf.errors.OpError):
+            # XLA may compute float16 in float32. Op by op, it could meet an overflow that the call has not.
+            if self._has_float16:
+                unseen = self._replay(Interpreter(None), list(arguments), before, result_count)
+                if not all(map(_agree, outputs, unseen)):
+                    return recorder.unwatched(_INNER_VALUES, False)
+            replayed = self._replay(Interpreter(self._site_of), arguments, before, result_count)
+            for output, twin in zip(outputs, replayed, strict=True):
+                if twin.has_origins:  # indices that a NaN has picked
+                    values.inherit(output, twin)
+
     def _passes(self, stack: int, variables_before: list[Value], outputs: list[Value]) -> bool:
-        recorder.unwatched(
-            "values that stay inside a TensorFlow function with no probes, as under XLA", False
-        )
         if self._scales_loss and any(map(_is_halved, reversed(variables_before), reversed(outputs))):
             return False  # the scaler has skipped the step, and only a replay can say why
         passes = values.passes(Place(_CALL, stack), outputs, self._op_count)
@@ -157,6 +180,7 @@ class Compiled:
                 arguments[index] = _new_variable(content)
             results = interpreter.run(self._graph(), arguments)[:result_count]
             after = [read_variable(arguments[index], self.variable_types[index]) for index in before]
+        self._replays.count_ops(interpreter.ops_run)
         replayed = values_of(results + after)
         for value in replayed:
             values.identify(value)
@@ -182,6 +206,18 @@ def _all_ops(graph: Any) -> Iterator[Any]:
                     yield from _all_ops(callee(op, attribute.name, index).graph)
 
 
+def _array_of(value: Value) -> Any:
+    return np.frombuffer(value.content(), tf.as_dtype(value.dtype).as_numpy_dtype).reshape(value.shape)
+
+
+def _has_nan(value: Value) -> bool:
+    return not value.is_finite() and bool(np.isnan(_array_of(value)).any())
+
+
+def _agree(output: Value, twin: Value) -> bool:
+    return output.shape == twin.shape and np.allclose(_array_of(output), _array_of(twin), 0.1, 0.01)
+
+
 def _is_halved(before: Value, after: Value) -> bool:
     if before.shape or after.shape or not before.dtype == after.dtype == "float32":
         return False
@@ -197,9 +233,8 @@ def _new_variable(content: Any) -> Any:
 
 
 def _tensor_like(value: Value) -> Any:
-    dtype = tf.as_dtype(value.dtype)
     with paused():
-        tensor = tf.constant(np.frombuffer(value.content(), dtype.as_numpy_dtype).reshape(value.shape))
+        tensor = tf.constant(_array_of(value))
     values.identify(value)
     values.inherit(values_of([tensor])[0], value)
     return tensor

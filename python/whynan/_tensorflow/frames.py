@@ -62,7 +62,9 @@ def stack_here() -> tuple[int, bool]:
 def is_asked_by_program() -> bool:
     """Whether a tensor's value is wanted by the program, and not by TensorFlow's own code."""
     files = (frame.f_code.co_filename for frame in outside_frames())
-    return not next((file for file in files if file != private.TENSOR_FILE), "").startswith(private.FOLDER)
+    return not next((file for file in files if file not in private.VALUE_FILES), "").startswith(
+        private.FOLDER
+    )
 
 
 class Variables:

@@ -19,6 +19,7 @@ from whynan._tensorflow import private
 from whynan._tensorflow.compiled import Compiled
 from whynan._tensorflow.frames import lines_of
 from whynan._tensorflow.nodes import CALLS, Nodes, callee
+from whynan._tensorflow.sessions import Fetch, UnprobedRuns
 from whynan._tensorflow.tracing import Birthplace, Tracing
 from whynan._values import value_of
 
@@ -74,6 +75,7 @@ class Graphs:
         self._watched: weakref.WeakKeyDictionary[Any, list[Compiled] | Compiled] = weakref.WeakKeyDictionary()
         self._compiled: weakref.WeakValueDictionary[str, Compiled] = weakref.WeakValueDictionary()
         self._probed_sessions: weakref.WeakKeyDictionary[Any, list[Compiled]] = weakref.WeakKeyDictionary()
+        self._unprobed_runs = UnprobedRuns(tracing)
 
     def watch_calls(self, original: Any) -> Any:
         def call_flat(function: Any, *arguments: Any) -> Any:
@@ -125,11 +127,13 @@ class Graphs:
         def run_session(
             session: Any, options: Any, feeds: Any, fetches: Any, targets: Any, *rest: Any
         ) -> Any:
+            if native.count_pauses(0):  # whynan is reading variables
+                return original(session, options, feeds, fetches, targets, *rest)
             self._before_session(feeds)
             run = _Run(session.graph if private.is_local(session) else None, [*fetches, *targets], [*feeds])
             with run:
                 results = original(session, options, feeds, fetches, targets, *rest)
-            self._after_session(session, run, results)
+            self._after_session(session, run, Fetch(feeds, fetches, targets, results))
             self._after_call()
             return results
 
@@ -143,15 +147,18 @@ class Graphs:
                 values.introduce(native.stack_here(), fed)
 
     @never_throw
-    def _after_session(self, session: Any, run: _Run, results: Sequence[Any]) -> None:
+    def _after_session(self, session: Any, run: _Run, fetch: Fetch) -> None:
         if run.is_described:
             self._probed_sessions.setdefault(session, []).extend(run.compiled)
-        if session not in self._probed_sessions and any(np.asarray(r).dtype.kind in "fc" for r in results):
-            recorder.unwatched("a TensorFlow session that is remote, or whose optimiser is off", True)
+        is_probed = session in self._probed_sessions
+        if is_probed and not values.holds_origins():
+            return
+        fetched = _array_values(fetch.results)
+        for value in fetched:
+            value.home = 0
+        if not is_probed:
+            self._unprobed_runs.check(session, fetch, fetched)
         if values.holds_origins():
-            fetched = _array_values(results)
-            for value in fetched:
-                value.home = 0
             values.judge(Sink.ESCAPE, native.stack_here(), "run", fetched)
 
     def replay(self, function: str, stack: int, inputs: list[Value], outputs: list[Value]) -> None:

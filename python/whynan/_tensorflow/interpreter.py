@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import graphlib
-import itertools
 import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from whynan._core import MAX_REPLAYED_ITERATIONS
 from whynan._core import tensorflow as native
 from whynan._tensorflow import private
 from whynan._tensorflow.nodes import CALLS, callee
+
+# An op, its attributes unless it is control flow, and its site.
+_Step = tuple[Any, tuple[Any, ...] | None, native.OpSite | None]
 
 # XLA leaves these out too.
 _EFFECTS = {"Assert", "Print", "PrintV2", "NoOp"}
@@ -28,23 +31,26 @@ _OWN_STATE = re.compile(
 
 def is_repeatable(op: Any) -> bool:
     """A replay must not write a file, move an iterator or a queue, or call the program's Python."""
-    if "PyFunc" in op.type:
+    if "PyFunc" in op.type or op.type.endswith(("Switch", "Enter")):  # nor can it run v1's control flow
         return False
     is_known = op.type in _EFFECTS or _is_control_flow(op) or _OWN_STATE.search(op.type)
     return bool(is_known) or not op.op_def.is_stateful
 
 
 class Interpreter:
-    def __init__(self, site_of: Callable[[Any], native.OpSite]) -> None:
+    def __init__(self, site_of: Callable[[Any], native.OpSite] | None) -> None:
+        """With no `site_of`, it tells the recorder nothing."""
+        self.ops_run = 0
         self.last_site: native.OpSite | None = None
         self._site_of = site_of
-        self._plans: dict[Any, list[tuple[Any, tuple[Any, ...], native.OpSite | None]]] = {}
+        self._plans: dict[Any, list[_Step]] = {}
 
     def run(self, graph: Any, arguments: Sequence[Any], iteration: tuple[int, ...] = ()) -> list[Any]:
         results = {given.op: [argument] for given, argument in zip(graph.inputs, arguments, strict=True)}
         for op, attributes, site in self._plan(graph):
             inputs = [results[tensor.op][tensor.value_index] for tensor in op.inputs]
-            if site is None:
+            self.ops_run += 1
+            if attributes is None:
                 results[op] = self._run_control_flow(op, inputs, iteration)
                 continue
             if op.type == "Const":
@@ -52,7 +58,8 @@ class Interpreter:
             else:
                 self.last_site = site
                 results[op] = private.run_op(op.type, inputs, attributes, len(op.outputs))
-            native.follow(site, inputs, results[op], iteration)
+            if site is not None:
+                native.follow(site, inputs, results[op], iteration)
         return [results[tensor.op][tensor.value_index] for tensor in graph.outputs]
 
     def _run_control_flow(self, op: Any, inputs: list[Any], iteration: tuple[int, ...]) -> list[Any]:
@@ -69,17 +76,19 @@ class Interpreter:
             index = int(inputs[0]) if 0 <= int(inputs[0]) < last else last
             return self.run(callee(op, "branches", index).graph, inputs[1:], iteration)
         condition, body = callee(op, "cond").graph, callee(op, "body").graph
-        for turn in itertools.count():
+        for turn in range(MAX_REPLAYED_ITERATIONS):
             if not self.run(condition, inputs, (*iteration, turn))[0]:
-                break
+                return inputs
             inputs = self.run(body, inputs, (*iteration, turn))
-        return inputs
+        raise tf.errors.AbortedError(None, op, "the loop does not end")
 
-    def _plan(self, graph: Any) -> list[tuple[Any, tuple[Any, ...], native.OpSite | None]]:
+    def _plan(self, graph: Any) -> list[_Step]:
         if graph not in self._plans:
             given = {tensor.op for tensor in graph.inputs}
             self._plans[graph] = [
-                (op, (), None) if _is_control_flow(op) else (op, _attributes(op), self._site_of(op))
+                (op, None, None)
+                if _is_control_flow(op)
+                else (op, _attributes(op), self._site_of(op) if self._site_of else None)
                 for op in _in_order(graph)
                 if op not in given and op.type not in _EFFECTS
             ]
@@ -97,6 +106,7 @@ def _in_order(graph: Any) -> list[Any]:
     ops = graph.get_operations()
     position = {op: float(index) for index, op in enumerate(ops)}
     needs = {op: [tensor.op for tensor in op.inputs] + op.control_inputs for op in ops}
+    needs = {op: [other for other in others if other in position] for op, others in needs.items()}
     for op in graphlib.TopologicalSorter(needs).static_order():
         position[op] = max([position[op], *(position[other] + 1e-6 for other in needs[op])])
     return sorted(ops, key=position.__getitem__)

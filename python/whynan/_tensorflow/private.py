@@ -17,7 +17,7 @@ from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import auto_control_deps_utils, constant_op, ops
 from tensorflow.python.framework import op_callbacks as callbacks
 from tensorflow.python.grappler import tf_optimizer
-from tensorflow.python.ops import gradients_util, handle_data_util, script_ops
+from tensorflow.python.ops import gradients_util, handle_data_util, resource_variable_ops, script_ops
 from tensorflow.python.util import tf_stack
 
 if not tf.__version__.startswith("2."):
@@ -48,7 +48,8 @@ EXECUTE: Hook = execute, "execute"
 
 LIBRARY: str = _pywrap_tfe.__file__
 FOLDER = os.path.dirname(tf.__file__) + os.sep
-TENSOR_FILE: str = ops.__file__
+# Where a tensor or a variable gives its value to whoever asks.
+VALUE_FILES = ops.__file__, resource_variable_ops.__file__
 EagerTensor = ops.EagerTensor
 gradient_of_op = backprop._gradient_function
 use_gradient_function = pywrap_tfe.TFE_Py_RegisterGradientFunction
@@ -108,6 +109,18 @@ def node_name(output_or_operation: Any) -> str:
 
 def is_local(tf_session: Any) -> bool:
     return not tf_session._target
+
+
+def is_optimised(tf_session: Any) -> bool:
+    """TensorFlow runs no graph optimiser for an InteractiveSession, which places only what it runs."""
+    options = tf_session._config.graph_options
+    is_off = options.place_pruned_graph or options.rewrite_options.disable_meta_optimizer
+    return is_local(tf_session) and not is_off and not has_other_plugins()
+
+
+def tensor_of(graph: Any, output: Any) -> Any:
+    """Of what a session is given to fetch or to feed."""
+    return graph.get_operation_by_name(node_name(output)).outputs[output.index]
 
 
 def names_in_use(graph: Any) -> dict[str, int]:

@@ -29,6 +29,33 @@ inline constexpr double kMarginBelowRoot = 16;
 // In a type whose limit is below this, such as float16, ordinary activations can overflow.
 inline constexpr double kNarrowLimit = 1e6;
 
+// A replay costs as much as this many ops before it has run any. Each of its ops counts once more for this
+// many elements in the call's inputs.
+inline constexpr int64_t kOpsToStartReplay = 16;
+inline constexpr int64_t kElementsPerOp = 1 << 16;
+// The ops that one compiled program may replay for calls that look like earlier ones, and again for spot
+// checks. That is a fraction of a second. Harm that takes an overflow of float32 gets fewer.
+inline constexpr int64_t kReplayBudget = 5000;
+inline constexpr int64_t kRareHarmBudget = 500;
+// Whatever the budget, a call is replayed at each power of two from this one on, and at least once in this
+// period. A replay is some hundred times slower than its call, so that costs a few percent.
+inline constexpr uint64_t kFirstSampledCall = 64;
+inline constexpr uint64_t kLongestReplayPeriod = 4096;
+// The first call is often a warm-up on dummy data, so the second is spot checked too.
+inline constexpr uint64_t kFirstSpotChecks = 2;
+// An input that is this many times larger than ever before may overflow where the earlier ones did not.
+inline constexpr double kGrowthToReplay = 2;
+// From here on, a sum of squares may leave float32.
+inline constexpr double kHugeInput = 1e15;
+// Counting signs and zeros is slower than finding the largest value, so only an input this small has it done.
+inline constexpr int64_t kElementsToSummarise = 1 << 14;
+// How much a call reads of PyTorch inputs whose size no op has shown. More would be frozen weights.
+inline constexpr int64_t kElementsToScan = 1 << 20;
+// After so many ops of one loop, an iteration that goes wrong like an earlier one takes that one's origins.
+inline constexpr int64_t kLoopOpsToReplay = 20'000;
+// Other rounding or other random numbers may keep a replay in a loop that the real call left.
+inline constexpr int64_t kMaxReplayedIterations = 1 << 18;
+
 // Growth may slow down on the way. A forecast stands for this many times the steps that it gave.
 inline constexpr double kForecastLateness = 4;
 

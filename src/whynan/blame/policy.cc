@@ -108,6 +108,13 @@ bool is_noticed(const Arrival& it) {
   return it.journal.progress.trains || is_complaint || (it.conduct.is_live && is_like_a_loss);
 }
 
+// A NaN that a model is fed may mark a gap in the data, but not if it is all that the model answers.
+bool is_answer_of_gaps(const Arrival& it) {
+  return it.sink.kind == kEscape && it.sink.intent == Intent::kMarker &&
+         it.sink_stack().runtime == Runtime::kOnnx && it.traits_of(it.birth.site).is(op_flag::kIntroduces) &&
+         it.sink.bad_elements > 0 && !it.is_partial();
+}
+
 struct Rule {
   std::string_view name;
   bool (*applies)(const Arrival&);
@@ -128,6 +135,7 @@ constexpr auto kRules = std::to_array<Rule>({
     {"mask", [](It it) { return it.has_intent(Intent::kMask); }, kHarmless, "a deliberate value"},
     {"computed-mask", [](It it) { return it.has_intent(Intent::kComputedMask); }, kHarmless,
      "a -inf that is kept as it was made, as a mask is"},
+    {"answer-of-gaps", is_answer_of_gaps, kDoubtful},
     {"marker", [](It it) { return is_expected(it.sink); }, kHarmless,
      "a placeholder that nothing has computed with"},
     {"passed-on", [](It it) { return it.sink.kind == kHandoff || it.sink.kind == kSent; }, kHarmless,

@@ -11,7 +11,7 @@ whynan_layer(models
   SOURCES model/model_file.cc onnx/health_outputs.cc onnx/node_writer.cc onnx/read.cc onnx/types.cc onnx/write.cc
     onnx/node_order.cc onnx/one_node.cc onnx/program.cc onnx/survey.cc
     tf_graph/op_defs.cc tf_graph/read.cc tf_graph/write.cc
-  USES whynan_formats whynan_graph)
+  USES whynan_formats whynan_graph whynan_ops)
 
 # Between those formats and traces.
 whynan_layer(conversions

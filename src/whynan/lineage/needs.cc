@@ -1,15 +1,17 @@
 #include "whynan/lineage/needs.h"
 
+#include "whynan/ops/probe_planner.h"
+
 namespace whynan {
 namespace {
 
 using namespace op_flag;
 
-// Whether SinkFinder has something to say of a non-finite input even where the output is finite.
+// Whether SinkFinder has something to say of a non-finite input even where the output is finite. A select
+// hides no harm from a probe, since the test before it has one, but it is where a tested value is erased.
 bool may_absorb(const OpCall& call) {
-  const bool gives_floats = !call.outputs.empty() && is_inexact(call.outputs[0].view.dtype);
-  return call.op.is(kDecides | kEscapes | kTests | kCompares | kReplaces | kSelects | kClamps | kDivides) ||
-         (call.op.is(kCasts) && !gives_floats);
+  const DType result = call.outputs.empty() ? DType::kUnknown : call.outputs.back().view.dtype;
+  return hazard_of(call.op, result) != Hazard::kNone || call.op.is(kSelects);
 }
 
 // Only there can it matter what an infinity divided.

@@ -89,7 +89,9 @@ void SinkFinder::inspect_arrival(const Operand& tensor, OriginPtr origin, const 
   // With more elements it is no loss, but a tensor whose gradient is given.
   if (sink.kind == SinkKind::kLoss && origin->is_deliberate_infinity() && tensor.elements() == 1)
     origin = blame_carrier(*origin, tensor, now, ledger_);
-  if (sink.kind == SinkKind::kEscape && !is_expected(intent_of(*origin), sink.kind))
+  const Birth& birth = origin->birth->record;
+  const bool was_all_nan = origin->value_class == kNan && birth.count == element_count(birth.shape);
+  if (sink.kind == SinkKind::kEscape && (was_all_nan || !is_expected(intent_of(*origin), sink.kind)))
     sink.bad_elements = count_non_finite(tensor);
   report(*origin, now, std::move(sink));
 }

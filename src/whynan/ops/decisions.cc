@@ -56,6 +56,7 @@ Rules decisions() {
       {.names = "sign heaviside", .traits = {kElementwise | kDecides}},
       {.names = "bernoulli", .traits = {kDecides | kOverwrites}},
       {.names = "item", .traits = {kEscapes}, .torch = "local_scalar_dense"},
+      {.names = "save", .traits = {kEscapes}, .tensorflow = "save_slices"},
 
       // These give truth values or counts, and take NaN for one more value.
       {.names =

@@ -170,7 +170,10 @@ void JournalWriter::add_sink(const Birth& birth, Sink sink) {
   // One of each is enough to say why a value was excused. A receiver needs every send, though.
   const bool is_routine =
       (is_expected(sink) && sink.kind != SinkKind::kSent) || sink.kind == SinkKind::kFiltered;
-  if (is_routine ? !routine_sinks_.emplace(birth.site, sink.kind).second : !admits(birth, sink)) return;
+  // A result that is nothing but placeholders is judged otherwise than one with gaps.
+  const bool is_all_bad = sink.bad_elements == sink.elements;
+  if (is_routine ? !routine_sinks_.emplace(birth.site, sink.kind, is_all_bad).second : !admits(birth, sink))
+    return;
   add_birth(birth);
   define_site(sink.site);
   for (const Hop& hop : sink.path) define_site(hop.site);

@@ -86,7 +86,7 @@ class JournalWriter {
   std::set<uint64_t> written_births_;
   std::map<uint32_t, int64_t> birth_counts_;
   std::map<std::pair<uint32_t, SinkKind>, Repeats> repeats_;
-  std::set<std::pair<uint32_t, SinkKind>> routine_sinks_;  // by birth site
+  std::set<std::tuple<uint32_t, SinkKind, bool>> routine_sinks_;  // by birth site
   std::chrono::steady_clock::time_point next_flush_;
   int64_t events_ = 0;
   bool step_matters_ = false;

@@ -87,7 +87,7 @@ void Values::record(const Place& place, std::span<Value> inputs, std::span<Value
   using namespace op_flag;
   // A non-finite input that is not known as one matters only if it shows, or if the op could hide it.
   const bool thoroughly =
-      any_non_finite(healths) || place.op->traits.is(kDecides | kTests | kReplaces) ||
+      any_non_finite(healths) || place.op->traits.is(kDecides | kTests | kReplaces | kEscapes) ||
       (place.op->traits.is(kCasts) && !outputs.empty() && !is_inexact(outputs[0].view.dtype));
   for (Value& input : inputs) look_up(input, thoroughly);
   for (Value& output : outputs) output.storage = table_.fresh(output);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "whynan/base/thresholds.h"
 #include "whynan/record/lanes.h"
 #include "whynan/record/operand_list.h"
 #include "whynan/trace/compiled_call.h"
@@ -96,6 +97,26 @@ class CheckedCall {
   [[nodiscard]] bool gives_non_finite() const { return std::ranges::any_of(outputs_, is_bad); }
   [[nodiscard]] bool takes_only_masks() const { return std::ranges::all_of(taken_, is_mask); }
 
+  [[nodiscard]] int64_t input_elements() const {
+    int64_t elements = 0;
+    for (const Operand& input : inputs_) elements += input.elements();
+    return elements;
+  }
+
+  // Weights and large tensors go by what the op that wrote them found, which costs nothing.
+  [[nodiscard]] std::vector<ReplayCache::Input> spot_check_inputs() const {
+    std::vector<ReplayCache::Input> inputs;
+    int64_t room = threshold::kElementsToScan;
+    for (const Operand& input : inputs_) {
+      const double largest = input.storage != nullptr ? input.storage->largest : 0;
+      const bool is_read = !input.differentiable && input.elements() <= room &&
+                           (largest == 0 || input.elements() <= threshold::kElementsToSummarise);
+      if (is_read) room -= input.elements();
+      inputs.push_back({input.view, is_read ? std::nullopt : std::optional(largest)});
+    }
+    return inputs;
+  }
+
   [[nodiscard]] ReplayCache::Signature looks() const {
     ReplayCache::Signature looks{raw_.stack};
     for (const OriginPtr& origin : taken_) looks.push_back(origin->birth->record.site);
@@ -149,6 +170,20 @@ class CheckedCall {
     return origins;
   }
 
+  // Indices and truth values are finite, and do their harm only when they are used.
+  void take_decisions(std::span<const WhynanOperand> raw_twins) {
+    OperandList twin_list;
+    const std::span<const Operand> twins = twin_list.assign(raw_twins);
+    for (size_t index = 0; index < std::min(twins.size(), outputs_.size()); ++index) {
+      const Storage* twin = twins[index].storage;
+      Storage* output = outputs_[index].storage;
+      if (twin == nullptr || output == nullptr) continue;
+      output->compared = twin->compared;
+      output->decided_by = twin->decided_by;
+      output->decided_at = twin->decided_at;
+    }
+  }
+
  private:
   void send(const Op& op, size_t raw_inputs, std::span<Operand> inputs, std::span<Operand> outputs) const {
     WhynanCall raw = raw_;
@@ -195,24 +230,30 @@ bool Region::passes(const WhynanCall& call) {
     return true;
   }
   CheckedCall checked(call);
-  const bool is_suspect = checked.gives_non_finite() || !checked.takes_only_masks() || may_hide_harm_;
-  if (!is_suspect || Recorder::instance().weights_are_ruined()) {
-    checked.record(checked.labels_from({}), kCompiledCallOp);
-    return true;
+  const auto record_unexplained = [&] { checked.record(checked.labels_from({}), kCompiledCallOp); };
+  if (Recorder::instance().weights_are_ruined()) return record_unexplained(), true;
+  const bool is_clean = checked.takes_only_masks();
+  if (is_clean && cache_.risk() != Risk::kNone && cache_.is_spot_check_due(checked.spot_check_inputs()))
+    return false;
+  const bool hides_harm = cache_.risk() == Risk::kCommon;
+  if (is_clean && !checked.gives_non_finite()) {
+    if (hides_harm) ReplayCache::count_as_unwatched();
+    return record_unexplained(), true;
   }
-  const std::optional<ReplayCache::Outcome> like = cache_.stand_in_for(checked.looks());
+  const std::optional<ReplayCache::Outcome> like =
+      cache_.stand_in_for(checked.looks(), checked.input_elements());
   if (!like) return false;
   std::vector<Labels> labels;
   for (const Origins& origins : like->origins) labels.push_back({.by_class = origins});
   if (!checked.is_explained_by(labels)) return false;
   checked.record(labels, kCompiledCallOp);
-  if (!like->is_plain) ReplayCache::count_as_unwatched();
+  if (!like->is_plain || hides_harm) ReplayCache::count_as_unwatched();
   return true;
 }
 
 bool Region::explains(const WhynanCall& call, const Replay& replay) {
   const CheckedCall checked(call);
-  return checked.is_explained_by(checked.labels_from({replay.twins, replay.others, true}));
+  return checked.is_explained_by(checked.labels_from({replay.twins, replay.others, true, true}));
 }
 
 void Region::settle(const WhynanCall& call, const Replay& replay) {
@@ -220,9 +261,18 @@ void Region::settle(const WhynanCall& call, const Replay& replay) {
   const bool proves = replay.is_exact && !has_unattributed(replay.twins);
   std::vector<Origins> origins =
       checked.record(checked.labels_from(replay), proves ? kCompiledOp : kCompiledCallOp);
+  checked.take_decisions(replay.twins);
   const auto has_only_masks = [](const Origins& one) { return std::ranges::all_of(one, is_mask); };
-  const bool is_plain =
-      !may_hide_harm_ && checked.takes_only_masks() && std::ranges::all_of(origins, has_only_masks);
+  const bool is_plain = checked.takes_only_masks() && std::ranges::all_of(origins, has_only_masks);
+  if (!replay.has_ended && !checked.takes_only_masks() && cache_.risk() == Risk::kCommon) {
+    whynan_api()->unwatched(
+        "what a non-finite input did in a compiled call that could not be replayed; run with "
+        "TORCH_COMPILE_DISABLE=1",
+        true);
+  } else if (!replay.has_ended &&
+             (!checked.takes_only_masks() || checked.gives_non_finite() || cache_.risk() == Risk::kCommon)) {
+    whynan_api()->unwatched("suspect compiled calls that could not be replayed", false);
+  }
   cache_.remember(checked.looks(), {std::move(origins), is_plain});
 }
 

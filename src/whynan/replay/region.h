@@ -15,11 +15,11 @@ class Region {
   struct Replay {
     std::span<const WhynanOperand> twins;   // none, or one for each output; a scalar where there is none
     std::span<const WhynanOperand> others;  // what was alive where the replay stopped
-    bool is_exact = false;                  // it ran to the end, on the same values and random numbers
+    bool has_ended = false;                 // it did not stop on the way, and was not left out
+    bool is_exact = false;                  // it did so on the same values and random numbers
   };
 
-  // A region may hide harm if, as with an argmax, a bad value can do that and leave its outputs finite.
-  explicit Region(bool may_hide_harm) : may_hide_harm_(may_hide_harm) {}
+  Region(int64_t ops, Risk risk) : cache_({ops, risk}) {}
 
   // False if the call is to be replayed. It is then recorded by `settle`.
   bool passes(const WhynanCall& call);
@@ -28,7 +28,6 @@ class Region {
   void settle(const WhynanCall& call, const Replay& replay);
 
  private:
-  bool may_hide_harm_;
   ReplayCache cache_;
 };
 

@@ -1,30 +1,53 @@
 #pragma once
 
-#include <chrono>
 #include <map>
 #include <mutex>
 #include <optional>
 
 #include "whynan/lineage/origin.h"
+#include "whynan/ops/probe_planner.h"
+#include "whynan/tensor/tensor_view.h"
 
 namespace whynan {
 
-// What the replays of one compiled program have shown, so that a call like an earlier one may go without.
+// Decides which calls of one compiled program are replayed op by op, for every runtime.
+//
+// A suspect call is replayed unless it looks like earlier ones, whose outcome then stands in for it. A call
+// that shows nothing wrong gets a spot check now and then, if the program can hide harm. Both draw on budgets
+// that are counted in ops and never in time, so the same calls are replayed on any machine.
 class ReplayCache {
  public:
   using Signature = std::vector<int64_t>;
   using Origins = std::array<OriginPtr, 3>;  // for each class
+
+  struct Program {
+    int64_t ops = 1;
+    Risk risk = Risk::kNone;    // of harm that neither its results nor its probes show
+    int64_t held_elements = 0;  // of weights that are not among a call's inputs
+  };
+
+  struct Input {
+    TensorView view;
+    std::optional<double> largest;  // if it is known, the input is not read
+  };
 
   struct Outcome {
     std::vector<Origins> origins;  // of each output
     bool is_plain = false;         // nothing but masks, which a further replay would only find again
   };
 
-  // Empty if the call is to be replayed. One that looks new always is. One that looks like earlier ones is
-  // while time allows, unless it is plain, and now and then after that.
-  std::optional<Outcome> stand_in_for(const Signature& looks);
+  explicit ReplayCache(Program program) : program_(program) {}
+
+  [[nodiscard]] Risk risk() const { return program_.risk; }
+  // Only a replay shows how many ops a program with loops runs.
+  void count_ops(int64_t ops);
+
+  // Empty if the call, whose inputs have so many `elements`, is to be replayed.
+  std::optional<Outcome> stand_in_for(const Signature& looks, int64_t elements);
   // After the replay.
   void remember(const Signature& looks, Outcome outcome);
+  // For a call whose results are fine.
+  bool is_spot_check_due(std::span<const Input> inputs);
 
   static void count_as_unwatched();
 
@@ -34,9 +57,22 @@ class ReplayCache {
     uint64_t calls = 0;
   };
 
+  // What one input has held in any call so far.
+  struct Range {
+    double largest = 1;
+    uint32_t features = 0;
+  };
+
+  [[nodiscard]] int64_t cost_of(int64_t elements) const;
+
   std::mutex mutex_;
+  Program program_;
   std::map<Signature, Entry> seen_;
-  std::chrono::steady_clock::time_point start_;
+  std::vector<Range> ranges_;
+  uint64_t clean_calls_ = 0;
+  uint64_t calls_with_bad_inputs_ = 0;
+  int64_t spent_on_repeats_ = 0;
+  int64_t spent_on_spot_checks_ = 0;
 };
 
 }  // namespace whynan

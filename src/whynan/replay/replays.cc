@@ -15,14 +15,24 @@ std::vector<int64_t> signature_of(const Replays::Call& call) {
   for (const Value& output : call.outputs) {
     const Health health = is_inexact(output.view.dtype) ? check(output.view, {.threads = 1}) : Health{};
     for (const ValueClass kind : kBadClasses) looks.push_back(holds(health, kind) ? 1 : 0);
+    // An output that is nothing but NaN is judged otherwise than one with gaps.
+    looks.push_back(health.has_nan && health.largest == 0 ? 1 : 0);
   }
   return looks;
 }
 
 }  // namespace
 
+bool Replays::is_spot_check_due(std::span<const Value> inputs) {
+  std::vector<ReplayCache::Input> views;
+  for (const Value& input : inputs) views.push_back({input.view});
+  return cache_.is_spot_check_due(views);
+}
+
 bool Replays::is_due(const Call& call) {
-  const std::optional<ReplayCache::Outcome> like = cache_.stand_in_for(signature_of(call));
+  int64_t elements = 0;
+  for (const Value& input : call.inputs) elements += element_count(input.view.shape);
+  const std::optional<ReplayCache::Outcome> like = cache_.stand_in_for(signature_of(call), elements);
   if (!like) return true;
   for (size_t index = 0; index < call.outputs.size(); ++index) {
     if (!Values::instance().inherit(call.outputs[index], like->origins[index])) return true;

@@ -16,6 +16,11 @@ class Replays {
     std::span<const int64_t> tripped;
   };
 
+  explicit Replays(ReplayCache::Program program) : cache_(program) {}
+
+  void count_ops(int64_t ops) { cache_.count_ops(ops); }
+  // For a call that is not suspect.
+  bool is_spot_check_due(std::span<const Value> inputs);
   // See ReplayCache. If not, the outputs have taken the origins of the last call that was.
   bool is_due(const Call& call);
   // `replayed` has a twin for each output. What they do not explain is the compiled code's own doing.

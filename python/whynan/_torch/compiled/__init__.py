@@ -24,6 +24,11 @@ from whynan._torch.graph_stacks import modules_of
 
 Backend = Callable[..., Callable[..., Any]]
 
+_FOREIGN_CODE = (
+    "Inductor code that was not compiled by torch.compile under whynan; "
+    "begin the watch before it is compiled, or run with TORCH_COMPILE_DISABLE=1"
+)
+
 
 class Compiler:
     def __init__(self, capture: Capture, after_step: Callable[[torch.optim.Optimizer], None]) -> None:
@@ -117,7 +122,7 @@ def _count_foreign_code(patches: Patches) -> None:
 
     def count(*_: Any) -> None:
         if not is_in_compiled_code():
-            recorder.unwatched("Inductor code that was not compiled by torch.compile under whynan", False)
+            recorder.unwatched(_FOREIGN_CODE, True)
 
     if recorder.is_recording():
         patches.precede(CompiledFxGraph, "__call__", count)

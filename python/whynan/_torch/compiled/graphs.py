@@ -9,11 +9,20 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from whynan._torch.capture import stacks
+from whynan._core import Risk, Runtime, neutral_name
+from whynan._planner import Facts, Planner
+from whynan._torch.capture import dtype_of, stacks
 
 _KEPT_FACTS = ("stack_trace", "nn_module_stack")
-_TESTS = ("isnan", "isinf", "isfinite", "nan_to_num")
-_DIVISIONS = ("div", "truediv", "itruediv", "rsqrt", "reciprocal")
+# Dynamo's graph has Python's functions, and not the ops that they come down to.
+_OPS_OF_FUNCTIONS = {
+    **dict.fromkeys(("truediv", "itruediv", "true_divide", "divide"), "div"),
+    **dict.fromkeys(("floordiv", "ifloordiv"), "floor_divide"),
+    # These divide by a norm of their first operand.
+    **dict.fromkeys(("normalize", "rms_norm", "cosine_similarity", "softsign", "rtruediv"), "reciprocal"),
+    **{"greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne"},
+    **{"clip": "clamp", "ipow": "pow"},
+}
 _PURE_LIBRARIES = ("aten", "prims", "higher_order")
 
 
@@ -27,7 +36,7 @@ class Graph:
             node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes
         ]
         self.ops = sum(node.op.startswith("call_") for node in nodes)
-        self.may_hide_harm = any(map(_may_hide_harm, nodes))
+        self.risk = _risk_of(nodes)
         self.has_float16 = any(tensor.dtype == torch.float16 for node in nodes for tensor in _examples(node))
         self.has_collectives = any(_is_collective(node.target) for node in nodes)
         # Such as an optimizer's state. They count as inputs, and come first, as they do for AOTAutograd.
@@ -50,21 +59,38 @@ def _examples(node: fx.Node) -> Iterator[torch.Tensor]:
     return (leaf for leaf in tree_leaves(node.meta.get("example_value")) if isinstance(leaf, torch.Tensor))
 
 
-def _may_hide_harm(node: fx.Node) -> bool:
-    """Whether a bad value may do harm here and leave finite results."""
-    name = str(getattr(node.target, "__name__", node.target)).strip("_")
-    given = [tensor for source in node.all_input_nodes for tensor in _examples(source)]
-    if name in _TESTS:
-        return True
-    if name in _DIVISIONS:  # by an overflow, which gives a wrong zero
-        divisors = _examples(node.args[-1]) if node.args and isinstance(node.args[-1], fx.Node) else ()
-        return any(tensor.dtype == torch.float16 for tensor in divisors)
-    # Integers made of floats, as by argmax.
-    if name.startswith("new_") or name.endswith("_like") or not any(t.is_floating_point() for t in given):
-        return False
-    return any(
-        t.dtype != torch.bool and not (t.is_floating_point() or t.is_complex()) for t in _examples(node)
-    )
+def _gives_integers(node: fx.Node) -> list[torch.Tensor]:
+    return [
+        t for t in _examples(node) if not (t.dtype == torch.bool or t.is_floating_point() or t.is_complex())
+    ]
+
+
+def _describe(node: fx.Node) -> Facts:
+    """Of several results, the indices."""
+    tensors = _gives_integers(node) or list(_examples(node))
+    return Facts(dtype_of(tensors[0].dtype), not tensors[0].dim()) if tensors else Facts(0, True)
+
+
+def _op_of(node: fx.Node, operands: list[Any]) -> str:
+    packet = getattr(node.target, "overloadpacket", node.target)
+    name = str(getattr(packet, "__name__", packet)).strip("_")
+    if _gives_integers(node) and not (name.startswith("new_") or name.endswith("_like")):
+        return "cast"  # whatever it is called, it makes integers of any floats that it takes
+    if name in ("max", "min") and len(operands) == 2 and isinstance(operands[1], fx.Node):
+        return name + "imum"
+    return _OPS_OF_FUNCTIONS.get(name) or neutral_name(Runtime.TORCH, name)
+
+
+def _risk_of(nodes: list[fx.Node]) -> Risk:
+    planner = Planner(_describe)
+    for node in nodes:
+        arguments = tree_leaves([node.args, node.kwargs])
+        operands = [argument for argument in arguments if isinstance(argument, fx.Node | int | float)]
+        if node.op == "output":
+            planner.add_results(operands)
+        elif node.op.startswith("call_") and (node.target == "item" or any(True for _ in _examples(node))):
+            planner.add_op(_op_of(node, operands), operands, [node])
+    return planner.risk()
 
 
 def _library_of(target: Any) -> str:

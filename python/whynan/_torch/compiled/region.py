@@ -67,8 +67,8 @@ class Region:
         self._capture = capture
         self._graph = graph
         self._compiled = as_program(compiled)
-        self._forward = _core.Region(graph.may_hide_harm)
-        self._backward = _core.Region(False)
+        self._forward = _core.Region(graph.ops, graph.risk)
+        self._backward = _core.Region(graph.ops, _core.Risk.NONE)
         self._has_run = False
         self._draws = False
         self._functions: set[type] = set()
@@ -219,12 +219,9 @@ class Region:
                     outcome = replay.apart(self._graph, call.stack, again)
                     if not outcome.twins or side.explains(record, *self._line_up(outcome, results, parts)):
                         break
-        if not outcome.twins:
-            recorder.unwatched("suspect compiled calls that could not be replayed", False)
         is_same = not (self._draws or call.inputs.lost or call.inputs.changed())
-        side.settle(
-            record, *self._line_up(outcome, results, parts), is_same and len(outcome.twins) == len(results)
-        )
+        is_exact = is_same and len(outcome.twins) == len(results)
+        side.settle(record, *self._line_up(outcome, results, parts), bool(outcome.twins), is_exact)
 
     def _line_up(
         self, outcome: Outcome, results: Sequence[Any], parts: list[_Part]

@@ -6,6 +6,7 @@
 #include "whynan/base/words.h"
 #include "whynan/formats/onnx/onnx.h"
 #include "whynan/formats/onnx/schema.h"
+#include "whynan/ops/probe_planner.h"
 
 namespace whynan::onnx {
 namespace {
@@ -56,20 +57,47 @@ bool is_norm_divisor(const Scope& scope, const Known& divisor) {
                                  made_by(find(scope, *sum.producer, 1), "ReduceMean"));
 }
 
-// The inputs in which a non-finite value does harm and leaves no trace.
-std::vector<size_t> sink_inputs(const Scope& scope, const Step& step) {
-  if (step.op_type == "Div") return {1};
-  if (step.op_type == "Pow" && first_float_in(find(scope, step, 1).tensor).value_or(0) < 0) return {0};
-  if (step.op_type == "NonMaxSuppression") return {0, 1};
-  if (is_one_of(step.op_type, {"ArgMax", "ArgMin", "Bernoulli", "Hardmax", "LinearClassifier", "Multinomial",
-                               "Reciprocal", "SVMClassifier", "TopK"}))
-    return {0};
-  // The CPU provider clips their gates, which turns NaN into a number.
-  if (is_one_of(step.op_type, {"GRU", "LSTM", "RNN"})) return {0};
-  if (!is_one_of(step.op_type, {"Cast", "CastLike"}) || step.output_types.empty()) return {};
-  const DTypeKind kind = info(step.output_types[0].dtype).kind;
-  if (kind == DTypeKind::kSigned || kind == DTypeKind::kUnsigned) return {0};
-  return {};
+// The runtime fuses these with their neighbours, which another output would prevent.
+bool takes_no_probe(const Step& step, Hazard hazard) {
+  return hazard == Hazard::kTest || hazard == Hazard::kSaturation ||
+         is_one_of(step.op_type, {"DynamicQuantizeLinear", "QuantizeLinear"});
+}
+
+// Its ops are the plan's steps.
+ProbePlanner planner_for(const Plan& plan, const Scope& scope) {
+  ProbePlanner planner;
+  std::unordered_map<std::string_view, size_t> numbers;
+  // Most values have no declared type.
+  const auto number_of = [&](std::string_view name, DType dtype = DType::kUnknown) {
+    if (const auto found = numbers.find(name); found != numbers.end()) return found->second;
+    const Known known = scope.contains(name) ? scope.at(name) : Known{};
+    ProbePlanner::Value value{dtype != DType::kUnknown ? dtype : DType::kFloat32};
+    if (known.range == Range::kFixed) value.constant = first_float_in(known.tensor).value_or(0);
+    return numbers[name] = planner.add_value(value);
+  };
+  for (size_t index = 0; index < plan.inputs.size(); ++index)
+    number_of(plan.inputs[index], dtype_of(plan.input_types[index]));
+  for (const Step& step : plan.steps) {
+    const std::string name = neutral_name(Runtime::kOnnx, step.op_type);
+    OpTraits traits = op_traits(name);
+    std::span<const std::string_view> read = step.inputs;
+    // The CPU provider clips their gates, which turns NaN into a number.
+    const bool is_recurrent = is_one_of(step.op_type, {"GRU", "LSTM", "RNN"});
+    if (is_recurrent) traits = {op_flag::kDecides};
+    if (is_recurrent || traits.is(op_flag::kCasts)) read = read.first(std::min<size_t>(read.size(), 1));
+    std::vector<size_t> operands;
+    std::vector<size_t> results;
+    for (const std::string_view input : read) operands.push_back(number_of(input));
+    for (size_t slot = 0; slot < step.outputs.size(); ++slot) {
+      // One that is omitted has no name, and one that is given twice would close a circle.
+      const bool is_new = !step.outputs[slot].empty() && !numbers.contains(step.outputs[slot]);
+      results.push_back(is_new ? number_of(step.outputs[slot], step.output_types[slot].dtype)
+                               : planner.add_value({}));
+    }
+    planner.add_op(name, traits, std::move(operands), std::move(results));
+  }
+  for (const std::string_view output : plan.outputs) planner.add_result(number_of(output));
+  return planner;
 }
 
 class Surveyor {
@@ -87,7 +115,6 @@ class Surveyor {
     for (const auto& [name, stored] : plan.stored) scope[name] = {.tensor = stored.tensor};
     for (const Step& step : plan.steps) {
       ++found_.nodes;
-      note_sinks(scope, step, is_main);
       for (const Plan& body : step.bodies) visit(body, scope_for(body, scope, step), false);
       const Range range = range_after(scope, step);
       for (size_t slot = 0; slot < step.outputs.size(); ++slot) {
@@ -96,6 +123,9 @@ class Surveyor {
         found_.has_float16 |= type.dtype == DType::kFloat16;
       }
     }
+    const ProbePlanner planner = planner_for(plan, scope);
+    for (size_t index = 0; index < plan.steps.size(); ++index)
+      note_sinks(scope, plan.steps[index], planner.probes_of(index), is_main);
   }
 
  private:
@@ -109,17 +139,19 @@ class Surveyor {
     return scope;
   }
 
-  void note_sinks(const Scope& scope, const Step& step, bool is_main) {
+  void note_sinks(const Scope& scope, const Step& step, const std::vector<ProbePlanner::Probe>& probes,
+                  bool is_main) {
     found_.is_random |=
         step.op_type.starts_with("Random") || is_one_of(step.op_type, {"Bernoulli", "Multinomial"});
     // A convolution is fused with its ReLU, which then skips NaN.
-    if (is_one_of(step.op_type, {"Conv", "DynamicQuantizeLinear", "GlobalMaxPool", "MaxPool", "IsInf",
-                                 "IsNaN", "QuantizeLinear", "ReduceMax", "ReduceMin"}))
+    if (is_one_of(step.op_type, {"Conv", "DynamicQuantizeLinear", "GlobalMaxPool", "MaxPool",
+                                 "QuantizeLinear", "ReduceMax", "ReduceMin"}))
       found_.has_fused_sinks |= find(scope, step, 0).range == Range::kWild;
-    for (const size_t input : sink_inputs(scope, step)) {
+    for (const ProbePlanner::Probe& probe : probes) {
+      const size_t input = probe.operand;
       const Known operand = find(scope, step, input);
       if (operand.range != Range::kWild) continue;
-      if (is_norm_divisor(scope, operand)) {
+      if (takes_no_probe(step, probe.hazard) || is_norm_divisor(scope, operand)) {
         found_.has_fused_sinks = true;
       } else if (!is_main) {
         found_.has_inner_sinks = true;

@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include "whynan/ops/probe_planner.h"
 #include "whynan/record/operand_list.h"
 
 namespace whynan {
@@ -38,9 +39,17 @@ WhynanTreatment treatment_of(const OpTraits& op) {
   using namespace op_flag;
   if (op.is(kAllocates)) return kWhynanAllocates;
   if (op.is(kIntroduces)) return kWhynanIntroduces;
-  if (op.is(kEscapes)) return kWhynanEscapes;
-  if (op.is(kDecides | kTests | kReplaces)) return kWhynanJudgesNan;
-  return op.is(kCasts) ? kWhynanCasts : kWhynanPlain;
+  switch (hazard_of(op)) {
+    case Hazard::kEscape:
+      return kWhynanEscapes;
+    case Hazard::kDecision:
+      return op.is(kCasts) ? kWhynanCasts : kWhynanJudgesNan;
+    case Hazard::kTest:
+    case Hazard::kComparison:
+      return kWhynanJudgesNan;
+    default:  // an overflow is left to the steps that are sampled, or near the limit
+      return kWhynanPlain;
+  }
 }
 
 bool account_for(const Operand& tensor, bool was_replayed) {

@@ -1,0 +1,28 @@
+"""Describes a function with no probes to the planner, which says how readily it hides harm."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from whynan._core import Risk, dtype_named
+from whynan._core import tensorflow as native
+from whynan._planner import Facts, Planner
+
+
+def risk_of(ops: Sequence[Any]) -> Risk:
+    """`ops` are those of a function and of all that it calls."""
+    planner = Planner(_describe)
+    for op in ops:
+        planner.add_op(native.neutral_name(op.type), op.inputs, op.outputs)
+    planner.add_results(tensor for op in ops for tensor in op.outputs if not tensor.consumers())
+    return planner.risk()
+
+
+def _describe(tensor: Any) -> Facts:
+    is_scalar = tensor.shape.rank == 0
+    is_number = is_scalar and tensor.op.type == "Const" and tensor.dtype.is_floating
+    constant = float(tf.make_ndarray(tensor.op.get_attr("value"))) if is_number else None
+    return Facts(dtype_named(tensor.dtype.base_dtype.name), is_scalar, constant)
