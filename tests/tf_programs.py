@@ -332,6 +332,28 @@ def dump_rings(folder):
             dump_v2(name, f"{style}-FULL_HEALTH", f"{folder}/ring-{name}-{style}-{size}", size)
 
 
+def dump_lost_faults(folder):
+    """In each, a buffer of the given size drops the only bad call or turn of a loop."""
+
+    def calls(count):
+        classify = tf.function(lambda x: tf.argmax(tf.math.log(x) * 2.0 + 1.0), autograph=False)
+        batches = [tf.constant([1.0, -2.0])] + [tf.constant([1.0, 2.0])] * count
+        return lambda: [classify(batch) for batch in batches]
+
+    @tf.function(autograph=False)
+    def loop():
+        def turn(x, total):
+            return x + 1, total + tf.argmax(tf.sqrt([x, x]))
+
+        return tf.while_loop(lambda x, _: x < 400, turn, (-1.0, tf.constant(0, tf.int64)))[1]
+
+    for name, body, ring in ("calls", calls(300), 1000), ("few_calls", calls(9), 24), ("loop", loop, 1000):
+        root = f"{folder}/lost-{name}"
+        tf.debugging.experimental.enable_dump_debug_info(root, "FULL_HEALTH", circular_buffer_size=ring)
+        body()
+        tf.debugging.experimental.disable_dump_debug_info()
+
+
 # Each is the debug op, the nodes to watch, and the row of step 1's batch.
 SESSIONS = {
     "healthy": ("DebugIdentity", None, 1),
@@ -341,6 +363,9 @@ SESSIONS = {
     "fed": ("DebugIdentity", None, np.nan),
     "counted": ("DebugNanCount", None, np.nan),
     "subset": ("DebugIdentity", "^(distance|loss)$", np.nan),
+    "no_result": ("DebugIdentity", "^distance$", 1),
+    "no_update": ("DebugIdentity", "^(x|distance|loss)$", 1),
+    "counted_healthy": ("DebugNanCount", None, 1),
 }
 
 
@@ -378,6 +403,7 @@ if __name__ == "__main__":
     if not names:
         dump_sessions(folder)
         dump_rings(folder)
+        dump_lost_faults(folder)
     for name in names or PROGRAMS:
         for how in PROGRAMS[name].hows:
             dump_v2(name, how, f"{folder}/{name}-{how}")

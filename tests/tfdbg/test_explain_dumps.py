@@ -107,6 +107,22 @@ def test_sessions(dumps):
     assert_found(explained(dumps / "session-subset"), cause="birth-not-recorded", name="")
 
 
+@pytest.mark.parametrize(
+    ("name", "gap"),
+    [
+        ("lost-calls", "circular_buffer_size=-1"),
+        ("lost-few_calls", "circular_buffer_size=-1"),
+        ("lost-loop", "circular_buffer_size=-1"),
+        ("session-no_result", "results that were not recorded"),
+        ("session-no_update", "results that were not recorded"),
+        ("session-counted_healthy", "only the NaN count"),
+    ],
+)
+def test_a_dump_that_lacks_part_of_the_way_to_a_result_is_unchecked(dumps, name, gap):
+    report = explained(dumps / name)
+    assert report["verdict"] == "unchecked" and gap in gaps_of(report), report
+
+
 def test_tensors_without_a_graph():
     for name, value in {"a": 1.0, "b": np.nan, "c": np.nan}.items():
         tfdbg.identity(np.float32([value]), name, ["file://dump"])

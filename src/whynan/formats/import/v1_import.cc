@@ -7,6 +7,7 @@
 
 #include "whynan/formats/import/dataflow.h"
 #include "whynan/formats/import/import.h"
+#include "whynan/formats/import/run_results.h"
 #include "whynan/formats/tensorflow/graph_def.h"
 #include "whynan/trace/sinks.h"
 
@@ -47,6 +48,7 @@ class V1Import {
       add_if_best(tensor);
     }
     end_run();
+    results_.add_gaps(journal_);
     journal_.finish();
     return !journal_.is_stopped();
   }
@@ -80,11 +82,13 @@ class V1Import {
         const Edge output = output_named(name);
         output.node->output(output.slot).fetched = true;
         fetched_.push_back(output);
+        results_.fetch(output);
       } catch (const std::exception& error) {
         trace_.damage.push_back(
             {fmt::format("{}: in a run's metadata: {}", folder_.string(), error.what()), 1});
       }
     }
+    for (const std::string& name : run.target_nodes) results_.target(flow_.node(graph_, name));
     journal_.step = run.global_step >= 0 ? std::optional(run.global_step) : std::nullopt;
     Progress& progress = records_.progress;
     progress.trains = journal_.step.has_value();
@@ -132,6 +136,8 @@ class V1Import {
       watched.node->output(watched.slot).mutes_healthy = outline.mute_if_healthy;
       bounds_[watched] = {outline.lower_bound, outline.upper_bound};
     }
+    if (outline.op.starts_with("Debug") && !outline.tensor_name.empty())
+      results_.watch(output_named(outline.tensor_name));
     Node& node = flow_.node(graph_, outline.name);
     node.op = &journal_.op(outline.op);
     if (const auto known = frames_by_node_.find(outline.name); known != frames_by_node_.end())
@@ -141,7 +147,10 @@ class V1Import {
     // Each run's graph has the node again, perhaps with a feed in the place of an input.
     const std::vector<Edge> known = node.inputs;
     for (const std::string& input : outline.inputs) {
-      if (input.starts_with('^')) continue;
+      if (input.starts_with('^')) {
+        results_.add_control_input(node, flow_.node(graph_, std::string_view(input).substr(1)));
+        continue;
+      }
       const Edge source = output_named(input);
       if (std::find(known.begin(), known.end(), source) == known.end())
         flow_.connect(*source.node, source.slot, node);
@@ -170,7 +179,11 @@ class V1Import {
                                ? Observation::of_tensor(tensor)
                                : Observation{worth == 2 ? read_v1_summary(tensor) : read_nan_count(tensor)};
         if (worth == 2) discount_bounds({&node, slot}, seen.reading.health);
-        if (worth == 1) journal_.add_gap("infinities in tensors of which only the NaN count was dumped");
+        if (worth == 1) {
+          journal_.add_gap(
+              "infinities in tensors of which only the NaN count was dumped; use DebugNumericSummary", 1,
+              true);
+        }
         flow_.record(node, slot, seen);
       });
     } catch (const Error& error) {
@@ -194,6 +207,7 @@ class V1Import {
   std::map<Edge, Bounds> bounds_;
   std::map<std::pair<std::string, int>, int> worth_;
   std::vector<Edge> fetched_;
+  RunResults results_;
 };
 
 GrowingDump::GrowingDump(const std::filesystem::path& folder, int64_t rank)

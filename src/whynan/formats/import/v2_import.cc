@@ -8,9 +8,12 @@
 #include "whynan/formats/import/import.h"
 #include "whynan/formats/import/v2_survey.h"
 #include "whynan/formats/tensorflow/graph_def.h"
+#include "whynan/formats/tfdbg/v2_writer.h"
 
 namespace whynan::tfdbg {
 namespace {
+
+constexpr std::string_view kKeepAll = "; dump with circular_buffer_size=-1";
 
 struct Function : DumpedFunction {
   bool updates_weights = false;  // by an op of its own
@@ -49,11 +52,13 @@ class V2Import {
         flow_.begin_call(eager_.origins_of_inputs(execution_));
       for (; trace_is_next() && !journal_.is_stopped(); has_trace = records_.next(trace_)) {
         add_trace();
+        ++traces_;
         steps.traces.add(journal_.step);
       }
       if (op == nullptr) break;
       const std::optional<int64_t> step_of_call = journal_.step;
       add_execution(*op);
+      ++executions_;
       // A call ends its step, whereas the first eager op after an update begins the next.
       steps.executions.add(op->kind == TfOp::kCalls ? step_of_call : journal_.step);
       has_execution = records_.next(execution_);
@@ -112,11 +117,24 @@ class V2Import {
     }
   }
 
+  void add_loss(std::string_view what) {
+    journal_.add_gap(fmt::format("{}{}", what, kKeepAll), 1, true);
+    has_loss_ = true;
+  }
+
+  // No record says that the buffer has overflowed, and what it dropped need leave no hole. But it is then
+  // full.
+  void look_for_full_buffer() {
+    if (has_loss_ || std::max(traces_, executions_) != kDefaultCircularBufferSize) return;
+    if (executions_ < traces_ && begins_with_call_ && untraced_calls_.empty()) return;
+    add_loss("whatever came before the last 1,000 records, which fill the circular buffer");
+  }
+
   // A frame is written once, for the first record that has it.
   void look_for_dropped_executions() try {
     frames_.find(execution_.decode_frame_ids());
     if (!frames_.has_orphan_before(execution_.wall_time) || definitions_.damage(SetFile::kGraphs)) return;
-    journal_.add_gap("the eager ops and calls that the circular buffer dropped");
+    add_loss("the eager ops and calls that the circular buffer dropped");
     journal_.step.reset();
     journal_.lost_records = true;
     eager_.first_kept_id = execution_.output_ids.empty() ? 1 : execution_.output_ids[0];
@@ -133,6 +151,8 @@ class V2Import {
       // One call may hold many steps.
       if (graph.first_traced == &node && std::exchange(stepping_, &graph) == &graph) next_step();
     }
+    if (traces_ == 0)
+      begins_with_call_ = node.inputs.empty() && graph.outer != nullptr && graph.outer->outer == nullptr;
     has_traces_ = has_traces_ || !graph.prepares_data;
     flow_.record(node, static_cast<size_t>(trace_.slot), seen_);
   } catch (const Error& error) {
@@ -148,12 +168,16 @@ class V2Import {
     }
     const bool has_values = std::any_of(execution_.tensors.begin(), execution_.tensors.end(),
                                         [](const tf::Tensor& tensor) { return tensor.type != 0; });
-    const bool is_dropped = !std::exchange(has_traces_, false) && has_values;
+    const bool is_traced = std::exchange(has_traces_, false);
+    const bool is_dropped = !is_traced && has_values;
+    // A call that gives only integers may have no float op to trace, unless a later call shows one.
+    if (traces_ == 0 && !has_values) untraced_calls_.emplace(execution_.type);
+    if (is_traced && !has_loss_ && untraced_calls_.contains(execution_.type))
+      add_loss("ops inside the first calls, which the circular buffer dropped");
     if (is_dropped && function_called(execution_.type).starts_with("__backward")) {
       journal_.add_gap("ops inside the gradient of a tf.function, which TensorFlow does not trace");
     } else if (is_dropped) {
-      journal_.add_gap(
-          "ops inside calls that left no trace: a circular buffer dropped them, or XLA ran them");
+      add_loss("ops inside calls that left no trace: XLA ran them, or a circular buffer dropped them");
       journal_.lost_records = true;
     }
     const Origins results = flow_.end_call();
@@ -176,14 +200,14 @@ class V2Import {
     eager_.finish();
     progress_.steps = journal_.step.value_or(0);
     progress_.trains = progress_.steps > 0;
+    look_for_full_buffer();
     journal_.finish();
     for (size_t index = 0; index < kSuffixes.size(); ++index) {
       const auto file = static_cast<SetFile>(index);
       const std::optional<Damage>& found = (file == SetFile::kGraphs ? definitions_ : records_).damage(file);
-      // Only these two hold values, and behind all but a torn record there may be any number of faults.
+      // Only these two hold values.
       const bool holds_values = file == SetFile::kTraces || (file == SetFile::kExecution && is_first_);
-      if (found && (is_first_ || holds_values))
-        damage.push_back({found->message, 1, holds_values && !found->torn});
+      if (found && (is_first_ || holds_values)) damage.push_back({found->message, 1, holds_values});
     }
   }
 
@@ -201,6 +225,11 @@ class V2Import {
   Function* last_function_ = nullptr;
   const Function* stepping_ = nullptr;
   bool has_traces_ = false;  // since the last call's record
+  bool has_loss_ = false;
+  bool begins_with_call_ = false;  // the first trace is of an argument or a constant of an outermost function
+  int64_t traces_ = 0;
+  int64_t executions_ = 0;
+  std::set<std::string, std::less<>> untraced_calls_;  // before the first trace, and with no float result
   BriefExecution execution_;
   GraphTrace trace_;
   Observation seen_;
