@@ -270,6 +270,32 @@ def test_reordered_gradients_and_noise_that_adam_amplifies_are_quiet(baseline, k
     assert_quiet(diff(baseline(LAYERS), record(LAYERS, *OTHER_TYPES[kind])))
 
 
+SMALL_STEPS = """
+w = nn.Parameter(torch.ones(4, dtype=torch.float32))
+optimizer = torch.optim.SGD([w], lr=9e-4)
+for step in range(120):
+    loss = (w.float() * w.float()).sum()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+"""
+LONG_SUM = """
+total, term = torch.zeros(2, 4, dtype=torch.float32)
+term += 1
+for _ in range(500):
+    total = total + term
+"""
+
+
+@pytest.mark.parametrize(("body", "what"), [(SMALL_STEPS, "losses"), (LONG_SUM, "results")])
+def test_small_differences_that_add_up_are_not_healthy(body, what):
+    report = diff(record(body), record(body, ("torch.float32", "torch.bfloat16")))
+    finding = report["findings"][0]
+    assert (finding["cause"], finding["harm"]) == ("drifted-apart", f"the {what} end far apart"), report[
+        "text"
+    ]
+
+
 def test_dumps():
     for name in ["dump_v1", "dump_v2_FULL_TENSOR"]:
         assert_quiet(diff(REFERENCE / name, REFERENCE / name))

@@ -59,4 +59,13 @@ inline constexpr int64_t kMaxReplayedIterations = 1 << 18;
 // Growth may slow down on the way. A forecast stands for this many times the steps that it gave.
 inline constexpr double kForecastLateness = 4;
 
+// A process that outlives the program is idle once it was asleep at this many looks in a row. One that only
+// waits for a disk or for a child of its own wakes sooner.
+inline constexpr int kQuietLooks = 10;
+
+// Two runs end far apart if their results differ by this share. Rounding moves a sound run by a few percent.
+inline constexpr double kFarApart = 0.25;
+// Losses that differ by less than this share of the first loss have both converged, whatever their ratio.
+inline constexpr double kConvergedLoss = 1e-3;
+
 }  // namespace whynan::threshold

@@ -205,6 +205,17 @@ class Differ {
           format("both have {}, but the hashes differ: by order, or by rounding", describe(first->values[1])),
           "look for a transposed or permuted input, or another number of threads");
     }
+    const bool has_cause = std::any_of(comparison.partings.begin(), comparison.partings.end(),
+                                       [](const auto& one) { return !one->is_dormant; });
+    if (const auto& last = comparison.last_loss ? comparison.last_loss : comparison.last_result;
+        last && !has_cause) {
+      warn(last->ops[1], "drifted-apart",
+           format("the {} end far apart", comparison.last_loss ? "losses" : "results"),
+           format("A has {}, and B has {}, though no single op differs by more than rounding allows",
+                  describe(last->values[0]), describe(last->values[1])),
+           "keep the weights, the optimizer's state and long sums in float32; --rtol shows where the runs "
+           "first differ by that much");
+    }
     for (const size_t side : {0, 1}) {
       if (comparison.pairs == 0) continue;
       if (comparison.trailing[side] > 0) {

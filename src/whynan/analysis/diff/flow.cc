@@ -5,6 +5,7 @@
 
 #include "whynan/analysis/diff/rounding.h"
 #include "whynan/analysis/event_walk.h"
+#include "whynan/base/thresholds.h"
 
 namespace whynan::diff {
 namespace {
@@ -129,6 +130,7 @@ class Flow final : public AlignedOps {
     for (size_t index = 0; index < count; ++index) {
       Pair pair{{&a, &b}, inputs, {&a.event.outputs[index], &b.event.outputs[index]}};
       compare(pair);
+      if (index == 0) follow_results(pair);
       is_compared = is_compared || pair.distance.kind != Distance::kUnknown;
       is_hashed = is_hashed && pair.distance.has_hashes;
       is_blurred = is_blurred ||
@@ -259,6 +261,30 @@ class Flow final : public AlignedOps {
     }
   }
 
+  // Each op's tolerance grows with the difference in its inputs, so small steps can add up to any distance.
+  void follow_results(const Pair& pair) {
+    const Distance& apart = pair.distance;
+    if (pair.spot().site.phase != Phase::kForward) {
+      if (!loss_ || pair.spot().site.phase != Phase::kBackward) return;
+      if (!first_loss_) first_loss_ = loss_->magnitude;
+      result.last_loss = std::move(loss_->parting);
+      loss_.reset();
+      return;
+    }
+    if (!is_inexact(pair.outputs[1]->dtype) || apart.kind == Distance::kUnknown) return;
+    const bool is_number = pair.outputs[1]->health.count == 1;
+    const double least = is_number ? first_loss_.value_or(0) * threshold::kConvergedLoss : 0;
+    const bool is_far = apart.kind == Distance::kApart && apart.absolute > least &&
+                        exceeds(pair, apart, options_.tolerance.relative.value_or(threshold::kFarApart));
+    result.last_result = is_far ? parting_of(pair) : nullptr;
+    // The loss is the last single number before the backward pass, but for the 1 that begins that.
+    if (!is_number || pair.inputs[1].empty()) return;
+    // A metric may follow the loss.
+    const bool is_loss_op = pair.spot().traits.is(kLoss);
+    if (is_loss_op || !loss_ || !loss_->is_loss_op || !loss_->parting)
+      loss_ = Loss{apart.magnitude, is_loss_op, result.last_result};
+  }
+
   [[nodiscard]] bool exceeds(const Pair& pair, const Distance& distance, double tolerance) const {
     if (distance.kind >= Distance::kShape) return true;
     if (distance.kind == Distance::kReordered) {
@@ -371,7 +397,15 @@ class Flow final : public AlignedOps {
     }
   }
 
+  struct Loss {
+    double magnitude = 0;
+    bool is_loss_op = false;
+    std::shared_ptr<Parting> parting;  // if the two are far apart
+  };
+
   const FlowOptions& options_;
+  std::optional<Loss> loss_;
+  std::optional<double> first_loss_;
   std::array<RecentValues<Value>, 2> values_;
   const LeadPtr unseen_ = std::make_shared<Lead>();
   uint64_t twins_ = 0;

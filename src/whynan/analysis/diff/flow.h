@@ -63,6 +63,9 @@ struct Comparison {
   std::vector<std::shared_ptr<Parting>> partings;  // each site's first
   std::map<const Spot*, SiteTally> sites;
   std::shared_ptr<Parting> first_inexact;  // within the tolerance
+  // Each is null unless the two runs end far apart in it.
+  std::shared_ptr<Parting> last_loss;
+  std::shared_ptr<Parting> last_result;  // the last forward op that gives floats
   int64_t pairs = 0;
   int64_t compared = 0;  // pairs with values on both sides
   int64_t hashed = 0;
