@@ -96,6 +96,60 @@ def test_a_fault_fails_its_test_and_keeps_its_trace():
     assert not Path("whynan-runs").exists()
 
 
+FIXTURES = """
+import pytest, torch, whynan
+
+def harm():
+    return torch.tensor([-1.0]).sqrt().tolist()
+
+@pytest.fixture
+def before():
+    harm()
+
+@pytest.fixture
+def after():
+    yield
+    harm()
+
+@pytest.fixture(scope="module")
+def shared():
+    harm()
+
+@pytest.fixture(scope="session")
+def last():
+    yield
+    harm()
+
+@pytest.fixture
+def own_block():
+    with whynan.watch() as run:
+        yield torch.tensor([0.0, -torch.inf])
+    assert run.verdict == "healthy"
+
+def test_before(before): pass
+def test_after(after): pass
+def test_skipped(before): pytest.skip()
+def test_healthy(own_block, last): own_block.softmax(0).tolist()
+
+@pytest.mark.no_whynan
+def test_shared(shared): pass
+
+@pytest.mark.no_whynan
+def test_opted_out(before, after): pass
+
+@pytest.mark.no_whynan
+def test_last(): pass
+"""
+
+
+def test_fixtures_of_any_scope_are_watched():
+    script(FIXTURES, "test_suite.py", "")
+    output = run_with_torch()
+    failed = failures()
+    assert set(failed) == {"test_before", "test_after", "test_skipped", "test_shared", "test_last"}, output
+    assert all("FAULT" in text and "test_suite.py:5" in text for text in failed.values()), output
+
+
 def test_the_projects_settings_apply():
     Path("pyproject.toml").write_text("[tool.whynan]\nstop-on-fault = true\nmodules = 'absent'")
     script(SUITE.replace("    harm()\n", "    harm(), open('went-on', 'w')\n", 1), "test_suite.py", "")
