@@ -108,7 +108,7 @@ def killed_run(folder: Path, pause: Callable[[int], object], seconds: float) -> 
     os.waitpid(child, 0)
 
     report = explain(folder)
-    assert report["verdict"] == "healthy" and report["cut_short"], report
+    assert report["verdict"] == "unchecked" and report["cut_short"], report
     tables = folder.with_suffix(".tables")
     subprocess.run(
         [WHYNAN, "export", folder, "--to", "parquet", "-o", tables], capture_output=True, check=True

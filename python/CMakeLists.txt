@@ -19,6 +19,9 @@ set_target_properties(_core PROPERTIES INSTALL_RPATH $ORIGIN)  # where the CUDA 
 target_link_options(_core PRIVATE LINKER:--disable-new-dtags)
 install(TARGETS _core LIBRARY DESTINATION whynan COMPONENT python)
 
+# Python runs this as it starts, even one that does not get the PYTHONPATH of `whynan run`.
+install(FILES whynan.pth DESTINATION . COMPONENT python)
+
 # An adapter is built on first use, against the user's own framework.
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/adapters/torch DESTINATION whynan/_native/adapters COMPONENT python)
 install(FILES bindings/released_gil.h DESTINATION whynan/_native/include/whynan COMPONENT python)

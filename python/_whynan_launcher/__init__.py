@@ -4,11 +4,12 @@ It stands outside the package, whose import takes longer than most commands.
 """
 
 import os
-import signal
 import sys
 
 
 def main() -> None:
+    import signal  # late, since every Python that starts imports this package, for `rejoin`
+
     package = os.path.join(os.path.dirname(os.path.dirname(__file__)), "whynan")
     # Python ignores these, and a program that we start would inherit that.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):

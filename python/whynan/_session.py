@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from whynan import _core, _numpy, _signals
+from whynan import _core, _numpy, _signals, _stops
 from whynan._core import recorder
 from whynan._imports import hide_finder, when_imported
 from whynan._patches import Patches, as_whynan, is_interruption, never_throw
@@ -32,6 +32,7 @@ class StoppedOnFault(SystemExit):
 
 class Session:
     def __init__(self, folder: Path, spill: str, settings: _core.Settings) -> None:
+        self._folder = folder
         self.level = settings.level
         self.patches = Patches()
         self.stop_since: _core.Mark | None = None
@@ -48,6 +49,7 @@ class Session:
         locate("", sysconfig.get_path("stdlib"))  # which also drops the roles of an earlier recording
         _core.values.clear()
         _signals.defer_handlers(self.patches)
+        _stops.note_requests(self.patches, self._folder)
         self.patches.precede(threading.Thread, "_bootstrap_inner", self.enter_thread)
         # This is how multiprocessing's children leave.
         self.patches.precede(os, "_exit", lambda *_, **__: self.end())

@@ -85,7 +85,7 @@ def test_a_sleeping_run_is_written_out_and_then_killed():
     """
     running, killed = json.loads(watch(script(body), None)["stdout"])
     assert (running["verdict"], running["cut_short"], running["running"]) == ("healthy", None, True)
-    assert not killed["running"]
+    assert (killed["verdict"], killed["running"]) == ("unchecked", False)
     assert killed["steps"] == 7 and "did not finish" in killed["cut_short"]
 
 

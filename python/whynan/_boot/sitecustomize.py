@@ -2,6 +2,8 @@
 
 whynan itself is loaded only after NumPy or a framework. A process has room for one C++ runtime, and by then
 the program's own libraries have chosen it.
+
+Where this folder is not first on the path, _whynan_launcher.rejoin runs this file, under another name.
 """
 
 import os
@@ -9,17 +11,17 @@ import sys
 
 TYPE_CHECKING = False  # `typing` would be one more module that hides a file of the program's
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Mapping
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(_HERE)
 _FRAMEWORKS = ("torch", "tensorflow", "jax", "onnxruntime")
 
 
-class _Start:
-    def __init__(self) -> None:
+class Start:
+    def __init__(self, environment: "Mapping[str, str]") -> None:
         # Now, since the program may change its environment.
-        self._environment = {name: text for name, text in os.environ.items() if name.startswith("WHYNAN_")}
+        self._environment = {name: text for name, text in environment.items() if name.startswith("WHYNAN_")}
         self._failure = ""
 
     def wait_for_imports(self) -> None:
@@ -38,6 +40,18 @@ class _Start:
         for name in _FRAMEWORKS:
             imports.when_imported(name, self._load_or_say_why_not)
         atexit.register(self._leave)  # before the program's own, so that it runs after them
+        self._tell_launcher()
+
+    def _tell_launcher(self) -> None:
+        """It takes any other process with a framework for unwatched."""
+        path = self._environment.get("WHYNAN_VARIABLES", "")
+        try:
+            # Once the launcher has ended, the path may be another process's.
+            if os.readlink(path).startswith("/memfd:whynan-variables"):
+                with open(path, "ab") as variables:
+                    variables.write(b"%d\0" % os.getpid())
+        except OSError:
+            pass
 
     def _load(self) -> None:
         self._attempt(lambda: __import__("whynan"))
@@ -70,15 +84,21 @@ class _Start:
             session.leave_run()
 
 
-sys.path[:] = [entry for entry in sys.path if entry != _HERE]
-if "WHYNAN_TRACE" in os.environ:
-    _Start().wait_for_imports()
+def _as_sitecustomize() -> None:
+    sys.path[:] = [entry for entry in sys.path if entry != _HERE]
+    # An older Python cannot read _imports.py. The launcher will see if it loads a framework.
+    if "WHYNAN_TRACE" in os.environ and "whynan._imports" not in sys.modules and sys.hexversion >= 0x3070000:
+        Start(os.environ).wait_for_imports()
 
-_this = sys.modules.pop("sitecustomize")
-try:
-    import sitecustomize  # type: ignore[import-not-found]  # noqa: F401
-except ImportError as missing:
-    if missing.name != "sitecustomize":
-        raise
-finally:
-    sys.modules.setdefault("sitecustomize", _this)
+    this = sys.modules.pop("sitecustomize")
+    try:
+        import sitecustomize  # type: ignore[import-not-found]  # noqa: F401
+    except ImportError as missing:
+        if missing.name != "sitecustomize":
+            raise
+    finally:
+        sys.modules.setdefault("sitecustomize", this)
+
+
+if __name__ == "sitecustomize":
+    _as_sitecustomize()

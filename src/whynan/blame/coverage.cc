@@ -8,6 +8,7 @@
 #include <set>
 
 #include "whynan/blame/phrases.h"
+#include "whynan/trace/presence.h"
 
 namespace whynan {
 namespace {
@@ -25,13 +26,38 @@ void add_gap(std::vector<Gap>& gaps, const Gap& gap) {
   }
 }
 
-void add_ending(const Run& run, Report& report) {
-  report.program_status = run.exit_status;
-  if (!run.exit_status && !report.is_running) report.cut_short = "it was killed";
-  if (run.signal != 0) {
-    report.cut_short = fmt::format("the program ended on signal {} ({})", run.signal,
-                                   strsignal(static_cast<int>(run.signal)));
+// Sinks are written at once, so a trace is whole up to its cut. A process that was asked to stop had no more
+// to do. One that was killed had, and what it last computed may have been on its way to a result.
+void add_endings(const Trace& trace, Report& report) {
+  const bool is_stopped = trace.run && was_stopped(*trace.run);
+  std::vector<int64_t> killed;
+  for (const auto& [key, journal] : trace.journals) {
+    const Progress& progress = journal.progress;
+    // It has outlived the `watch` block that forked it.
+    if (journal.is_running && progress.trains && !trace.run && !report.is_running) {
+      report.unwatched.push_back(
+          {fmt::format("the rest of process {}, which still trains; wait for it", journal.process.pid), 1,
+           true});
+    }
+    if (progress.finished || progress.terminated || journal.is_running || progress.ops == 0) continue;
+    report.cut_short = fmt::format("process {} did not finish", journal.process.pid);
+    if (!is_stopped) killed.push_back(journal.process.pid);
   }
+  std::string lost = killed.empty() ? "" : fmt::format("the end of process {}, which was killed", killed[0]);
+  if (const std::optional<Run>& run = trace.run) {
+    report.program_status = run->exit_status;
+    if (!run->exit_status && !report.is_running) {
+      report.cut_short = "it was killed";
+      lost = "the end of the run: whynan run was killed, or its journal is cut";
+    } else if (run->signal != 0) {
+      report.cut_short = fmt::format("the program ended on signal {} ({})", run->signal,
+                                     strsignal(static_cast<int>(run->signal)));
+      if (!is_stopped) lost = "the end of the program, which was killed";
+    }
+  }
+  if (lost.empty()) return;
+  report.unwatched.push_back({lost + "; let it finish, or stop it with Ctrl-C or SIGTERM",
+                              std::max<int64_t>(std::ssize(killed), 1), true});
 }
 
 void add_lost_ranks(const AnalysisOptions& options, Report& report) {
@@ -85,11 +111,6 @@ void add_coverage(const Trace& trace, const AnalysisOptions& options, Report& re
     for (const Gap& gap : progress.gaps) add_gap(report.unwatched, gap);
     if (progress.lost_events > 0)
       add_gap(report.unwatched, {"events that were checked but not stored", progress.lost_events});
-    // Pools end their forked workers by signal as a matter of course, and idle helpers outlive the program.
-    const bool is_idle = progress.ops == 0 && trace.run && trace.run->exit_status == 0;
-    if (!progress.finished && !journal.is_running && !journal.process.forked && !is_idle) {
-      report.cut_short = fmt::format("process {} did not finish", journal.process.pid);
-    }
   }
   for (const Gap& gap : trace.damage) add_gap(report.unwatched, gap);
   if (report.ops == 0 && !trace.replay) {
@@ -97,7 +118,7 @@ void add_coverage(const Trace& trace, const AnalysisOptions& options, Report& re
     report.unwatched.push_back(
         {fmt::format("the whole program: no op of a supported framework was checked{}", yet), 1, true});
   }
-  if (trace.run) add_ending(*trace.run, report);
+  add_endings(trace, report);
   add_lost_ranks(options, report);
 }
 

@@ -146,10 +146,16 @@ TEST_F(Analysis, SaysHowARunWasCutShort) {
   journal->process.pid = 7;
   journal->progress.finished = false;
   EXPECT_EQ(analyse(trace).cut_short, "process 7 did not finish");
-  journal->process.forked = true;
+  EXPECT_EQ(verdict(), "unchecked");
+  trace.run = whynan::Run{{}, 143, 15};
+  EXPECT_EQ(verdict(), "healthy");
+  trace.run.reset();
+  journal->progress.terminated = true;
   EXPECT_EQ(analyse(trace).cut_short, "");
+  EXPECT_EQ(verdict(), "healthy");
   trace.run = whynan::Run{{}, 137, 9};
   EXPECT_THAT(analyse(trace).cut_short, HasSubstr("signal 9"));
+  EXPECT_EQ(verdict(), "unchecked");
 }
 
 TEST_F(Analysis, TheFirstRankToBeHarmedIsTheRoot) {

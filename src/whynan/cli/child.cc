@@ -13,9 +13,16 @@
 
 #include "whynan/base/error.h"
 #include "whynan/cli/signal_witness.h"
+#include "whynan/trace/presence.h"
 
 namespace whynan::cli {
 namespace {
+
+// Importing a framework takes longer.
+constexpr auto kLookPeriod = std::chrono::milliseconds(200);
+constexpr auto kLeftoverPeriod = std::chrono::milliseconds(20);
+// What is still busy then counts as at work, so waiting longer could only improve the verdict.
+constexpr auto kLeftoverPatience = std::chrono::seconds(10);
 
 std::vector<char*> argv_of(const std::vector<std::string>& command) {
   std::vector<char*> arguments;
@@ -49,10 +56,11 @@ class BlockedSignals {
     std::signal(SIGCHLD, on_child_);
     sigprocmask(SIG_SETMASK, &original_, nullptr);
   }
-  [[nodiscard]] siginfo_t next() const {
+  // Its number is 0 if none has come in that time, which is under a second.
+  [[nodiscard]] siginfo_t next(std::chrono::nanoseconds patience) const {
     siginfo_t received{};
-    while (sigwaitinfo(&all_, &received) < 0) continue;
-    return received;
+    const timespec limit{0, patience.count()};
+    return sigtimedwait(&all_, &received, &limit) > 0 ? received : siginfo_t{};
   }
 
  private:
@@ -105,7 +113,42 @@ void take_default_action(int signal) {
   sigprocmask(SIG_SETMASK, &before, nullptr);
 }
 
+bool is_end_request(int signal) { return signal == SIGINT || signal == SIGTERM || signal == SIGHUP; }
 bool is_stop_request(int signal) { return signal == SIGTSTP || signal == SIGTTIN || signal == SIGTTOU; }
+
+Ending wait_for(pid_t child, const BlockedSignals& signals, SignalWitness& witness,
+                Descendants& descendants) {
+  bool is_stopped = false;
+  bool was_asked_to_end = false;
+  int stop_request = 0;
+  while (true) {
+    int status = 0;
+    for (pid_t changed = 0; (changed = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
+      if (changed != child) continue;  // the witness, or one that we have adopted
+      if (WIFEXITED(status)) return {.status = WEXITSTATUS(status), .handled_stop = was_asked_to_end};
+      if (WIFSIGNALED(status)) return {128 + WTERMSIG(status), WTERMSIG(status)};
+      is_stopped = WIFSTOPPED(status);
+    }
+    // The shell waits for us to stop, which we do only if the program does.
+    if (is_stopped && stop_request != 0) take_default_action(std::exchange(stop_request, 0));
+    const siginfo_t received = signals.next(kLookPeriod);
+    if (received.si_signo == 0) descendants.look();
+    if (received.si_signo == 0 || received.si_signo == SIGCHLD) continue;
+    if (is_stop_request(received.si_signo)) stop_request = received.si_signo;
+    if (received.si_signo == SIGCONT) stop_request = 0;
+    was_asked_to_end = was_asked_to_end || is_end_request(received.si_signo);
+    pass_on(received, child, witness);
+  }
+}
+
+// Helpers end soon after the program, and a trainer that was just started shows itself.
+void wait_for_leftovers(const BlockedSignals& signals, Descendants& descendants) {
+  const auto deadline = std::chrono::steady_clock::now() + kLeftoverPatience;
+  while (descendants.are_busy() && std::chrono::steady_clock::now() < deadline) {
+    if (is_end_request(signals.next(kLeftoverPeriod).si_signo)) return;
+    while (waitpid(-1, nullptr, WNOHANG) > 0) continue;
+  }
+}
 
 }  // namespace
 
@@ -119,23 +162,15 @@ std::string from_launcher(const char* name) {
 Ending run_child(const std::vector<std::string>& command) {
   const BlockedSignals signals;
   SignalWitness witness(command);
-  const pid_t child = start_child(command, signals);
-  bool is_stopped = false;
-  int stop_request = 0;
-  while (true) {
-    for (int status = 0; waitpid(child, &status, WNOHANG | WUNTRACED | WCONTINUED) == child;) {
-      if (WIFEXITED(status)) return {WEXITSTATUS(status)};
-      if (WIFSIGNALED(status)) return {128 + WTERMSIG(status), WTERMSIG(status)};
-      is_stopped = WIFSTOPPED(status);
-    }
-    // The shell waits for us to stop, which we do only if the program does.
-    if (is_stopped && stop_request != 0) take_default_action(std::exchange(stop_request, 0));
-    const siginfo_t received = signals.next();
-    if (received.si_signo == SIGCHLD) continue;
-    if (is_stop_request(received.si_signo)) stop_request = received.si_signo;
-    if (received.si_signo == SIGCONT) stop_request = 0;
-    pass_on(received, child, witness);
+  Descendants descendants;
+  Ending ending = wait_for(start_child(command, signals), signals, witness, descendants);
+  if (!was_stopped({.exit_status = ending.status})) {
+    wait_for_leftovers(signals, descendants);
+    descendants.look();
+    ending.leftovers = descendants.leftovers();
   }
+  ending.unwatched = descendants.unwatched();
+  return ending;
 }
 
 int end_like(const Ending& ending) {

@@ -12,6 +12,8 @@
 #include "whynan/blame/verdict.h"
 #include "whynan/cli/child.h"
 #include "whynan/trace/command_line.h"
+#include "whynan/trace/presence.h"
+#include "whynan/trace/roster.h"
 #include "whynan/trace/run_folder.h"
 #include "whynan/trace/writer.h"
 
@@ -36,7 +38,8 @@ void keep_spill(const fs::path& spill, Trace& trace) {
   }
 }
 
-// Every Python process imports sitecustomize from its path as it starts; ours reads the rest.
+// Every Python process imports sitecustomize from its path as it starts; ours reads the rest. One that does
+// not get the path has whynan.pth, if whynan is installed there.
 void prepare_environment(const RunOptions& options, const fs::path& folder, const fs::path& spill) {
   std::string python_path = from_launcher("WHYNAN_PACKAGE") + "/_boot";
   if (const char* own = std::getenv("PYTHONPATH"); own != nullptr && *own != '\0')
@@ -64,6 +67,31 @@ void add_notes(Trace& trace) {
   writer.add(progress);
   writer.flush_journal();
   trace.journals[writer.process()].add(progress);
+}
+
+void note_descendants(const fs::path& folder, const Ending& ending) {
+  // The signal may have gone to the whole job, whose workers have no handler for it.
+  if (ending.handled_stop) note_all_stopped(folder);
+  for (const Descendants::Leftover& process : ending.leftovers) {
+    const std::string_view prefix = process.is_idle ? kIdleLeftoverPrefix : kLeftoverPrefix;
+    note_presence(folder, fmt::format("{}{}", prefix, process.pid), process.pid);
+  }
+  for (const std::string& program : ending.unwatched) {
+    const std::string note = fmt::format(
+        "{}, which loaded a framework without whynan; install whynan there, and do not start it with -S\n",
+        program);
+    (void)append_to_file(folder / kNotesName, note, trace_file_mode(folder));
+  }
+}
+
+// The journal of a process that was stopped has no last record, so only its size can show a later cut.
+void note_sizes(const Trace& trace) {
+  for (const auto& [process, journal] : trace.journals) {
+    if (journal.progress.finished || journal.is_running || journal.sinks.empty()) continue;
+    std::error_code error;
+    const size_t bytes = fs::file_size(trace.folder / (process + ".journal"), error);
+    if (!error) add_to_roster(trace.folder, process, bytes);
+  }
 }
 
 // The files that a command may mean: each word, and the value in --flag=VALUE. A folder among them says
@@ -112,6 +140,7 @@ int run(RunOptions options) {
   writer.add(Run{stored_command});
   writer.flush_journal();
   const Ending ending = run_child(options.command);
+  note_descendants(folder, ending);
   writer.add(Run{stored_command, ending.status, ending.signal});
   writer.flush_journal();
 
@@ -119,6 +148,7 @@ int run(RunOptions options) {
 
   Trace trace = read_abridged({folder}, spill);
   keep_spill(spill, trace);
+  note_sizes(trace);
   add_notes(trace);
   const Report report = analyse(trace);
   const int status = delivery.deliver(report, stderr);

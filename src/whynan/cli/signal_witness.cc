@@ -77,7 +77,9 @@ SignalWitness::SignalWitness(const std::vector<std::string>& command) {
 
 SignalWitness::~SignalWitness() {
   close(socket_);
-  if (process_ > 0 && kill(process_, SIGKILL) == 0) waitpid(process_, nullptr, 0);
+  // If it has ended and been waited for, its pid may be another's.
+  if (process_ > 0 && waitpid(process_, nullptr, WNOHANG) == 0 && kill(process_, SIGKILL) == 0)
+    waitpid(process_, nullptr, 0);
 }
 
 bool SignalWitness::also_got(const siginfo_t& received) {

@@ -26,12 +26,17 @@ bool has_origins(const Operand& operand) {
 }
 const Op& op_of(const CapturedOp& op) { return *static_cast<const Op*>(op.raw.op); }
 
-// Those of forked processes, such as a data loader's, that have met harm since the given sequence number.
+// Those of forked processes, such as a data loader's, that have met harm since the given sequence number, or
+// were killed, or still train.
 std::map<std::string, Journal> journals_of_workers(const std::filesystem::path& folder, uint64_t since) try {
   std::map<std::string, Journal> journals = read_abridged({folder}).journals;
   std::erase_if(journals, [&](const auto& entry) {
     const Journal& journal = entry.second;
-    return !journal.process.forked || journal.sinks.empty() || journal.sinks.back().sequence < since;
+    const Progress& progress = journal.progress;
+    const bool is_open =
+        !progress.finished && !progress.terminated && (!journal.is_running || progress.trains);
+    const bool has_harm = !journal.sinks.empty() && journal.sinks.back().sequence >= since;
+    return !journal.process.forked || !(has_harm || is_open);
   });
   return journals;
 } catch (const Error&) {

@@ -1,6 +1,7 @@
 whynan_layer(trace
   SOURCES codec.cc command_line.cc journal.cc reader.cc run_folder.cc writer.cc
     presence.cc
+    roster.cc
     allowance.cc
     retention.cc
     thinner.cc

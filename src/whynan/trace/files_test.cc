@@ -95,11 +95,11 @@ TEST_F(Files, EveryTruncationKeepsWhatCameBefore) {
     put("p.journal", bytes.substr(0, size));
     Trace trace = read_trace(".");
     EXPECT_EQ(trace.journals["p"].loss_scales.size(), size / frame);
-    ASSERT_EQ(trace.damage.size(), size % frame == 0 ? 0 : 1);
-    if (trace.damage.empty()) continue;
+    ASSERT_EQ(trace.damage.size(), size > 0 && size % frame == 0 ? 0 : 1);
+    if (size % frame == 0) continue;
     EXPECT_EQ(trace.damage[0].what,
               "./p.journal from byte " + std::to_string(size - size % frame) + ": the last record is torn");
-    EXPECT_FALSE(trace.damage[0].whole);
+    EXPECT_TRUE(trace.damage[0].whole);
   }
 }
 

@@ -11,6 +11,7 @@
 #include "whynan/trace/codec.h"
 #include "whynan/trace/presence.h"
 #include "whynan/trace/reader.h"
+#include "whynan/trace/roster.h"
 #include "whynan/trace/run_folder.h"
 
 namespace whynan {
@@ -84,8 +85,9 @@ void remove_part(const fs::path& folder) {
     std::error_code error;
     const bool is_sharing_note =
         file.filename().string().starts_with(kSharingPrefix) && fs::is_empty(file, error);
-    const bool is_ours = (file.filename() == kNotesName && has_notes) || is_sharing_note ||
-                         (is_note && keys.contains(file.stem())) ||
+    const bool is_leftover = file.filename().string().starts_with(kLeftoverPrefix);
+    const bool is_ours = (file.filename() == kNotesName && has_notes) || file.filename() == kRosterName ||
+                         is_sharing_note || (is_note && (keys.contains(file.stem()) || is_leftover)) ||
                          (file.extension() == ".events" && keys.contains(file.stem().stem()));
     if (is_ours && !is_real_folder(file)) remove_or_throw(file);
   }

@@ -10,6 +10,7 @@
 #include "whynan/base/framing.h"
 #include "whynan/trace/codec.h"
 #include "whynan/trace/presence.h"
+#include "whynan/trace/roster.h"
 #include "whynan/trace/run_folder.h"
 
 namespace whynan {
@@ -53,7 +54,7 @@ std::optional<Gap> read_file(const fs::path& path, const RecordHandler& handle, 
   }
   if (frames.damage() == FrameReader::Damage::kNone) return std::nullopt;
   const bool torn = frames.damage() == FrameReader::Damage::kTorn;
-  // A torn record is the last one written. Behind a bad checksum there may be any number of faults.
+  // A torn record may be one that is still being written.
   return Gap{fmt::format("{} from byte {}: {}", path.string(), frames.offset(),
                          torn ? "the last record is torn" : "bad checksum"),
              1, !torn};
@@ -84,11 +85,29 @@ void add_run(Trace& trace, Run run) {
   if (!trace.run || trouble(run) > trouble(*trace.run)) trace.run = std::move(run);
 }
 
+// By process: how its journal shows that it has lost its end, where a fault may have stood.
+using LostEnds = std::map<std::string, std::string>;
+
+// For a file whose process is gone. Empty if nothing is lost.
+std::string check_end(Trace& trace, const fs::path& file) {
+  if (std::error_code error; fs::file_size(file, error) == 0) return file.string() + ": the file is empty";
+  const auto found = trace.journals.find(file.stem());
+  if (found == trace.journals.end() || found->second.process.pid == 0) return "";
+  Progress& progress = found->second.progress;
+  if (progress.finished) return "";
+  const Departure departure = departure_of(file.parent_path(), file.stem());
+  progress.terminated = progress.terminated || departure == Departure::kStopped;
+  const bool is_cut = departure == Departure::kFinished && !progress.terminated;
+  return is_cut ? file.string() + ": the end of the file is missing" : "";
+}
+
 // Returns the processes that it has records of.
-std::set<std::string> add_file(Trace& trace, const fs::path& file, const StackFilter& wants) {
+std::set<std::string> add_file(Trace& trace, const fs::path& file, const StackFilter& wants, LostEnds& lost) {
   std::set<std::string> processes;
+  std::set<std::string, std::less<>> writers;  // those, and launchers
   std::optional<Run> run;
   const RecordHandler add = [&](std::string_view process, Record&& record) {
+    if (!writers.contains(process)) writers.emplace(process);
     if (auto* launched = std::get_if<Run>(&record)) {
       run = std::move(*launched);
     } else {
@@ -98,7 +117,15 @@ std::set<std::string> add_file(Trace& trace, const fs::path& file, const StackFi
   // Asked first: a process that ends meanwhile must not read as killed.
   const bool is_running = is_present(file.parent_path(), file.stem().string());
   std::optional<Gap> gap = read_file(file, add, false, wants);
-  if (gap && (gap->whole || !is_running)) trace.damage.push_back(std::move(*gap));
+  const bool is_spill = file.filename() == kSpillName || file.extension() != ".journal";
+  // A process goes on in the spill with the block that it could not write.
+  if (is_spill) std::erase_if(lost, [&](const auto& entry) { return writers.contains(entry.first); });
+  if (gap && gap->whole) {
+    trace.damage.push_back(std::move(*gap));
+  } else if (!is_running && (gap || file.extension() == ".journal")) {
+    if (std::string how = gap ? gap->what : check_end(trace, file); !how.empty())
+      lost[file.stem()] = std::move(how);
+  }
   if (run) {
     trace.is_running = trace.is_running || (is_running && !run->exit_status);
     add_run(trace, std::move(*run));
@@ -110,13 +137,53 @@ std::set<std::string> add_file(Trace& trace, const fs::path& file, const StackFi
   return processes;
 }
 
-// Workers and helpers may outlive the program.
-void settle_running(Trace& trace) {
-  const bool has_ended = trace.run && trace.run->exit_status;
-  for (auto& [key, journal] : trace.journals) {
-    journal.is_running = journal.is_running && !has_ended;
+void add_losses(Trace& trace, const std::vector<fs::path>& folders, LostEnds lost) {
+  for (const fs::path& folder : folders) {
+    const auto journal_of = [&](const std::string& process) { return folder / (process + ".journal"); };
+    const auto is_missing = [&](const std::string& process) {
+      return !trace.journals.contains(process) && is_gone(journal_of(process));
+    };
+    const auto note_missing = [&](const std::string& process) {
+      lost.try_emplace(process, journal_of(process).string() + ": the file is missing");
+    };
+    for (const auto& [process, bytes] : read_roster(folder)) {
+      if (is_missing(process)) note_missing(process);
+      if (std::error_code error; fs::file_size(journal_of(process), error) < bytes)
+        lost.try_emplace(process, journal_of(process).string() + ": the end of the file is missing");
+    }
+    // A journal that is removed to make room goes after its segments.
+    for (const fs::path& segment : files_ending(folder, ".events")) {
+      if (is_missing(segment.stem().stem()) && !is_gone(segment)) note_missing(segment.stem().stem());
+    }
+  }
+  for (auto& [process, how] : lost) trace.damage.push_back({std::move(how), 1, true});
+}
+
+// Processes may outlive the program. A job that was asked to stop takes a moment to do so.
+void settle_running(Trace& trace, const std::vector<fs::path>& folders) {
+  const bool is_left_behind = trace.run && trace.run->exit_status && !was_stopped(*trace.run);
+  std::map<int64_t, bool> leftovers;  // by pid, whether it may be at work
+  for (const auto& [key, journal] : trace.journals) {
+    if (!journal.is_running) continue;
     const bool is_worker = journal.process.forked && journal.process.ranks == 0;
-    trace.is_running = trace.is_running || (journal.is_running && !is_worker);
+    trace.is_running = trace.is_running || !is_worker;
+    if (is_left_behind && journal.progress.ops > 0) leftovers[journal.process.pid] = true;
+  }
+  for (const fs::path& folder : folders) {
+    for (const fs::path& file : files_ending(folder, kPresenceSuffix)) {
+      const std::string key = file.stem();
+      if (!key.starts_with(kLeftoverPrefix) || !is_present(folder, key)) continue;
+      leftovers.try_emplace(std::strtoll(key.substr(key.rfind('-') + 1).c_str(), nullptr, 10),
+                            !key.starts_with(kIdleLeftoverPrefix));
+    }
+  }
+  for (const auto& [pid, may_work] : leftovers) {
+    trace.is_running = true;
+    if (!may_work) continue;
+    trace.damage.push_back({fmt::format("the rest of process {}, which has outlived the program; wait for it "
+                                        "in the program, or run whynan explain when it has ended",
+                                        pid),
+                            1, true});
   }
 }
 
@@ -140,13 +207,16 @@ const fs::path& home_of(const Trace& trace, const std::string& process) {
 
 Trace read_trace(const fs::path& folder) {
   Trace trace{folder};
-  for (const fs::path& file : journals_in(folder, {})) add_file(trace, file, {});
-  settle_running(trace);
+  LostEnds lost;
+  for (const fs::path& file : journals_in(folder, {})) add_file(trace, file, {}, lost);
+  add_losses(trace, {folder}, std::move(lost));
+  settle_running(trace, {folder});
   return trace;
 }
 
 Trace read_abridged(const std::vector<fs::path>& folders, const fs::path& spill) {
   Trace trace{.folder = folders.at(0), .is_abridged = true};
+  LostEnds lost;
   for (const fs::path& folder : folders) {
     const std::vector<fs::path> files = journals_in(folder, spill);
     std::error_code error;
@@ -156,13 +226,14 @@ Trace read_abridged(const std::vector<fs::path>& folders, const fs::path& spill)
     const StackFilter wants = has_spill ? StackFilter() : [](uint32_t) { return false; };
     for (const fs::path& file : files) {
       if (trace.homes.contains(file.stem())) continue;  // a copy, or a folder that was named twice
-      for (const std::string& process : add_file(trace, file, wants)) {
+      for (const std::string& process : add_file(trace, file, wants, lost)) {
         trace.homes.try_emplace(process, folder);
         if (!has_spill) add_cited_stacks(trace.journals[process], file);
       }
     }
   }
-  settle_running(trace);
+  add_losses(trace, folders, std::move(lost));
+  settle_running(trace, folders);
   return trace;
 }
 

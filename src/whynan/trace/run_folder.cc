@@ -13,6 +13,7 @@
 
 #include "whynan/base/error.h"
 #include "whynan/base/file.h"
+#include "whynan/trace/roster.h"
 
 namespace whynan {
 namespace {
@@ -76,6 +77,7 @@ void prepare_chosen_folder(const fs::path& out, bool joins) {
     refuse_to_write(out, fmt::format("a trace would take its {} for its own", kNotesName));
   make_private_folder(out);
   fs::remove(sharing_note(out), error);
+  fs::remove(out / kRosterName, error);
 }
 
 }  // namespace

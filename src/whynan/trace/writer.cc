@@ -5,6 +5,7 @@
 #include "whynan/base/file.h"
 #include "whynan/base/framing.h"
 #include "whynan/trace/presence.h"
+#include "whynan/trace/roster.h"
 #include "whynan/trace/run_folder.h"
 #include "whynan/trace/thinner.h"
 
@@ -42,6 +43,13 @@ void TraceWriter::add(const Record& record) {
   const bool begins = std::holds_alternative<Run>(record) || std::holds_alternative<Process>(record);
   if (begins && !presence_) presence_ = std::make_unique<Presence>(folder_, process_);
   append_record(journal_, record);
+  // The journal of a worker that meets no non-finite value may be removed to make room.
+  const auto* about = std::get_if<Process>(&record);
+  const bool is_kept = about != nullptr ? !about->forked : begins || std::holds_alternative<Birth>(record);
+  if (is_kept && presence_ && presence_->needs_listing()) {
+    flush_journal();
+    if (!spilling_) add_to_roster(folder_, process_);
+  }
 }
 
 void TraceWriter::add(const EventView& event) {
