@@ -28,6 +28,7 @@ void bind_inspect(nanobind::module_& module);
 void bind_libraries(nanobind::module_& module);
 void bind_tables(nanobind::module_& module);
 void bind_tensorflow(nanobind::module_& module);
+void bind_threads(nanobind::module_& module);
 void bind_onnx(nanobind::module_& module);
 void bind_probe_planner(nanobind::module_& module);
 void bind_proxies(nanobind::module_& module);

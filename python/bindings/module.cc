@@ -5,6 +5,7 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);
   module.attr("version") = WHYNAN_VERSION;
   whynan::python::bind_proxies(module);
+  whynan::python::bind_threads(module);
   whynan::python::bind_graph(module);
   whynan::python::bind_health(module);
   whynan::python::bind_libraries(module);
