@@ -17,6 +17,8 @@ from whynan._source import Position, SourceFacts, facts_of
 _PACKAGE = os.path.dirname(__file__) + os.sep
 _MAX_FRAMES = 48
 _LONGEST_LINE = 400
+# Recursion can make stacks without end. Past this many that differ in nothing else, the first stands for all.
+_MAX_RECURSIVE_STACKS = 5_000
 
 
 class Runtime(Protocol):
@@ -72,19 +74,29 @@ class Stacks:
     def __init__(self, runtime: Runtime | None = None) -> None:
         self._runtime = runtime
         self._ids: dict[int, int] = {}
+        self._recursive = 0
         # The native adapter knows a frame by an address inside its code, which must not be used again.
         self._code: dict[int, CodeType] = {}
 
     def current(self) -> int:
         frames = outside_frames()
-        key: list[Any] = [self._context()]
+        calls: list[tuple[Any, ...]] = []
         for frame in frames:
             self._code[id(frame.f_code)] = frame.f_code
-            key += id(frame.f_code), frame.f_lineno
-            if self._runtime and (module := self._runtime.module_in(frame)) is not None:
-                key += id(module), type(module)
-        digest = hash(tuple(key))  # a long tuple that stayed would fragment the program's heap
-        return self._ids.get(digest) or self._ids.setdefault(digest, self._define(frames))
+            module = self._runtime.module_in(frame) if self._runtime else None
+            calls.append((id(frame.f_code), frame.f_lineno, id(module), type(module)))
+        context = self._context()
+        digest = hash((context, *calls))  # a long tuple that stayed would fragment the program's heap
+        if known := self._ids.get(digest):
+            return known
+        folded = hash((context, None, *dict.fromkeys(calls)))
+        if like := self._ids.get(folded):
+            self._recursive += 1
+            if self._recursive > _MAX_RECURSIVE_STACKS:
+                return like
+        stack = self._ids.setdefault(digest, self._define(frames))
+        self._ids.setdefault(folded, stack)
+        return stack
 
     def _context(self) -> int:
         """What a stack depends on besides its frames."""
