@@ -63,6 +63,13 @@ struct Arguments {
   }
 
   template <class Visit>
+  void for_each_input(const Visit& visit) const {
+    for (size_t index = 0; index < values.size(); ++index) {
+      if (role(index) == kRead || role(index) == kWritten) for_each_tensor(values[index], visit);
+    }
+  }
+
+  template <class Visit>
   void for_each_written(const Visit& visit) const {
     for (size_t index = 0; index < values.size(); ++index) {
       if (role(index) == kWritten || role(index) == kOut) for_each_tensor(values[index], visit);
@@ -86,13 +93,10 @@ struct Arguments {
     const auto storage = [](const at::Tensor& tensor) {
       return tensor.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl();
     };
+    if (storage(result) == nullptr) return false;
     bool shares = false;
-    const auto compare = [&](const at::Tensor& input, uint32_t) {
-      shares = shares || storage(input) == storage(result);
-    };
-    for (size_t index = 0; index < values.size(); ++index) {
-      if (role(index) == kRead || role(index) == kWritten) for_each_tensor(values[index], compare);
-    }
+    for_each_input(
+        [&](const at::Tensor& input, uint32_t) { shares = shares || storage(input) == storage(result); });
     return shares;
   }
 };

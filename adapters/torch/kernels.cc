@@ -88,7 +88,7 @@ bool is_composite(const c10::OperatorHandle& op) {
 OpPlan plan_for(const c10::OperatorHandle& op) {
   OpPlan plan = ask_plan(op.schema().name(), op.schema().overload_name());
   if (plan.op != nullptr && plan.roles.size() != op.schema().arguments().size())
-    return {.gap = "ops that were defined anew with other arguments"};
+    return {.gap = "ops that were defined anew with other arguments; give each a new name"};
   plan.is_collective = plan.roles.find(kGroup) != std::string::npos;
   // On the CPU a foreach op is a loop over plain ones.
   const bool is_loop = op.schema().name().starts_with("aten::_foreach_") && host_device == 0;
@@ -120,7 +120,7 @@ Watching how_to_watch(const c10::OperatorHandle& op, DispatchKeySet keys) {
   const auto key = reinterpret_cast<uintptr_t>(&op.schema());
   const OpPlan** known = thread.plans.find(key);
   const OpPlan* plan = known != nullptr ? *known : thread.plans.insert(key, lasting_plan_for(op));
-  if (!plan->gap.empty()) api->unwatched(plan->gap.c_str(), false);
+  if (!plan->gap.empty()) api->unwatched(plan->gap.c_str(), true);
   if (plan->op == nullptr || (thread.inside_in_place_op && !plan->is_clone)) return {};
   if (plan->is_made_of_ops_on_host && !keys.has_backend(c10::BackendComponent::CUDABit)) return {};
   return {plan, &thread};

@@ -75,20 +75,14 @@ PyObject* watch_thread(PyObject* /*module*/, PyObject* on) {
   return PyBool_FromLong(was_on ? 1 : 0);
 }
 
-PyObject* watch_main_thread(PyObject* /*module*/, PyObject* /*unused*/) {
-  const auto watch = [](void*) { return c10::impl::tls_set_dispatch_key_included(kKey, true), 0; };
-  return PyBool_FromLong(Py_AddPendingCall(watch, nullptr) == 0 ? 1 : 0);
-}
-
 PyObject* storage_address(PyObject* /*module*/, PyObject* tensor_address) {
   const auto* tensor = static_cast<const c10::TensorImpl*>(PyLong_AsVoidPtr(tensor_address));
   return tensor == nullptr ? nullptr : PyLong_FromVoidPtr(pinned_storage_of(*tensor));
 }
 
-std::array<PyMethodDef, 6> methods{{{"attach", attach, METH_VARARGS, nullptr},
+std::array<PyMethodDef, 5> methods{{{"attach", attach, METH_VARARGS, nullptr},
                                     {"activate", activate, METH_O, nullptr},
                                     {"watch_thread", watch_thread, METH_O, nullptr},
-                                    {"watch_main_thread", watch_main_thread, METH_NOARGS, nullptr},
                                     {"storage_address", storage_address, METH_O, nullptr}}};
 PyModuleDef definition{PyModuleDef_HEAD_INIT, "whynan_torch_adapter", nullptr, -1, methods.data()};
 

@@ -1,6 +1,8 @@
 #include "python_bridge.h"
 
+#include <algorithm>
 #include <memory>
+#include <vector>
 
 #include "flat_map.h"
 
@@ -96,8 +98,12 @@ FrameFacts facts_of(const _PyInterpreterFrame* frame) {
 #endif
 
 // Python keeps each code object that it has described alive, so an instruction's address names it for good.
-uint64_t fingerprint(int depth) {
-  uint64_t hash = 1;
+// With kFolded, a call that recursion repeats counts only where it is innermost.
+template <bool kFolded>
+uint64_t fingerprint() {
+  int depth = 200;
+  uint64_t hash = kFolded ? 3 : 1;
+  [[maybe_unused]] std::vector<std::pair<const void*, const void*>> calls;
   const PyThreadState* thread = PyGILState_GetThisThreadState();
   if (thread == nullptr) return hash;
   const auto mix = [&](const void* word) {
@@ -111,8 +117,14 @@ uint64_t fingerprint(int depth) {
 #endif
   for (; frame != nullptr && depth-- > 0; frame = frame->previous) {
     const FrameFacts facts = facts_of(frame);
+    const bool calls_module = facts.code == callbacks.module_call_code;
+    if constexpr (kFolded) {
+      const std::pair call(facts.instruction, calls_module ? facts.first_local : nullptr);
+      if (std::find(calls.begin(), calls.end(), call) != calls.end()) continue;
+      calls.push_back(call);
+    }
     mix(facts.instruction);
-    if (facts.code != callbacks.module_call_code) continue;
+    if (!calls_module) continue;
     mix(facts.first_local);
     mix(static_cast<const PyObject*>(facts.first_local)->ob_type);
   }
@@ -137,7 +149,7 @@ OpPlan ask_plan(const std::string& name, const std::string& overload) {
   int only_first_result = 0;
   if (!fields || PyArg_ParseTuple(fields.get(), "Ksippps", &op, &roles, &training_argument, &can_rerun,
                                   &has_lanes, &only_first_result, &gap) == 0) {
-    return {.gap = "ops whose schema could not be read"};
+    return {.gap = "ops whose schema could not be read; please report this"};
   }
   // NOLINTNEXTLINE(performance-no-int-to-ptr)
   return {reinterpret_cast<const void*>(op),
@@ -153,20 +165,24 @@ OpPlan ask_plan(const std::string& name, const std::string& overload) {
 
 uint32_t current_stack() {
 #ifdef WHYNAN_READS_FRAMES
-  // Recursion can make stacks without end; past this many, new ones are told apart by their top alone.
-  constexpr size_t kMaxStacks = 50'000;
-  constexpr int kWholeDepth = 200;
-  constexpr int kTopDepth = 6;
-  thread_local FlatMap<uint32_t> known;
-  uint64_t key = fingerprint(kWholeDepth);
-  if (const uint32_t* id = known.find(key)) return *id;
-  if (known.size() >= kMaxStacks) {
-    key = fingerprint(kTopDepth);
-    if (const uint32_t* id = known.find(key)) return *id;
-  }
+  // Recursion can make stacks without end. Past this many that differ in nothing else, the first one stands
+  // for the rest. It has the same lines, and so the same innermost line of the program's.
+  constexpr size_t kMaxRecursiveStacks = 5'000;
+  struct Known {
+    FlatMap<uint32_t> ids;
+    size_t recursive = 0;
+  };
+  thread_local Known known;
+  const uint64_t key = fingerprint<false>();
+  if (const uint32_t* id = known.ids.find(key)) return *id;
+  const uint64_t folded_key = fingerprint<true>();
+  const uint32_t* like = known.ids.find(folded_key);
+  if (like != nullptr && ++known.recursive > kMaxRecursiveStacks) return *like;
+  const bool is_first = like == nullptr;
   const uint32_t id = ask_stack();
-  if (id != 0) known.insert(key, id);
-  return id;
+  if (id == 0) return id;
+  if (is_first) known.ids.insert(folded_key, id);
+  return known.ids.insert(key, id);
 #else
   return ask_stack();
 #endif

@@ -78,7 +78,7 @@ void raise_alarm(TapePtr tape, Tensors suspects) {
   bool has_failed_to_recur = false;
   for (const at::Tensor& tensor : suspects) {
     if (are_sound(kWhynanAnyNonFinite, tensor)) continue;
-    const bool was_replayed = is_whole && tape->covers(tensor);
+    const bool was_replayed = is_whole && is_plain(tensor) && tape->covers(tensor);
     has_failed_to_recur |= !account_for(tensor, was_replayed) && was_replayed;
   }
   // Then the replay says nothing of what the program's other tensors hold.

@@ -3,8 +3,10 @@
 #include <ATen/ops/_foreach_norm.h>
 #include <ATen/ops/stack.h>
 
+#include <forward_list>
 #include <map>
 
+#include "layouts.h"
 #include "tensors.h"
 
 namespace whynan::torch_adapter {
@@ -44,10 +46,13 @@ template <class Use>
 bool with_host_operands(c10::ArrayRef<at::Tensor> tensors, const Use& use) {
   c10::SmallVector<WhynanOperand, 32> operands;
   c10::SmallVector<const at::Tensor*, 32> described;
+  std::forward_list<at::Tensor> stored;
   bool touches_device = false;
   {
     const std::lock_guard lock(storage_mutex());
-    for (const at::Tensor& tensor : tensors) {
+    for (const at::Tensor& given : tensors) {
+      const at::Tensor& tensor =
+          !given.defined() || is_plain(given) ? given : stored.emplace_front(stored_values(given));
       WhynanOperand operand;
       if (!has_floats(tensor) || !describe(tensor, false, operand)) continue;
       touches_device |= operand.device != 0;
@@ -72,7 +77,7 @@ bool account_for(const at::Tensor& tensor, bool was_replayed) {
   return with_host_operands(tensor, [&](const WhynanOperand* operand, size_t) {
     const bool has_origins = api->sentinel()->account_for(operand, was_replayed);
     const std::lock_guard lock(storage_mutex());
-    pin(tensor);
+    pin(is_plain(tensor) ? tensor : stored_values(tensor));
     return has_origins;
   });
 }

@@ -6,7 +6,7 @@
 
 namespace whynan::torch_adapter {
 
-// Checks the floating-point ones among plain tensors. Those on a device take a few launches, and one wait.
+// Checks the floating-point ones among the tensors. Those on a device take a few launches, and one wait.
 bool are_sound(WhynanLook look, c10::ArrayRef<at::Tensor> tensors);
 
 // See WhynanSentinelApi::account_for.

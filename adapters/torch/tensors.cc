@@ -29,17 +29,6 @@ bool is_leaf(const c10::TensorImpl& tensor) {
   return meta.requires_grad_ && !meta.grad_fn_;
 }
 
-void count_unreadable(const at::TensorBase& tensor) {
-  if (tensor.is_meta()) return api->unwatched("meta tensors", false);
-  if (!tensor.is_cpu() && !tensor.is_cuda())
-    return api->unwatched(("tensors on " + c10::DeviceTypeName(tensor.device().type(), true)).c_str(), true);
-  const char* what = tensor.is_nested()                             ? "nested tensors"
-                     : tensor.is_quantized()                        ? "quantized tensors"
-                     : tensor.is_sparse() || tensor.is_sparse_csr() ? "sparse tensors"
-                                                                    : "tensors of an unknown type or layout";
-  api->unwatched(what, false);
-}
-
 }  // namespace
 
 void prepare_tensors() {
@@ -143,6 +132,19 @@ void* pinned_storage_of(const c10::TensorImpl& tensor) {
 
 void pin(const at::TensorBase& tensor) { storages->pin(tensor.unsafeGetTensorImpl()->unsafe_storage()); }
 
+uint8_t autograd_flags(const c10::TensorImpl& tensor) {
+  if (tensor.autograd_meta() == nullptr || !tensor.requires_grad()) return 0;
+  return kWhynanDifferentiable | (is_leaf(tensor) ? kWhynanWeight : 0);
+}
+
+void count_unreadable(const at::TensorBase& tensor) {
+  // The ops on what a tensor wraps are seen. A meta tensor has no values, nor has one whose memory is freed.
+  if (is_wrapped(tensor) || tensor.is_meta() || is_plain(tensor)) return;
+  if (!tensor.is_cpu() && !tensor.is_cuda())
+    return api->unwatched(("tensors on " + c10::DeviceTypeName(tensor.device().type(), true)).c_str(), true);
+  api->unwatched("tensors of a layout that whynan cannot read; convert them with to_dense()", true);
+}
+
 bool describe(const at::TensorBase& tensor, bool is_new, WhynanOperand& operand) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   const DispatchKeySet keys = impl.key_set();
@@ -163,10 +165,7 @@ bool describe(const at::TensorBase& tensor, bool is_new, WhynanOperand& operand)
   const bool is_dense =
       (is_on_host || keys.has_all(kOnGpu)) && operand.dtype != 0 && impl.has_storage() && !tensor.is_nested();
   const c10::StorageImpl* storage = is_dense ? impl.unsafe_storage().unsafeGetStorageImpl() : nullptr;
-  if (storage == nullptr || !has_memory(impl)) {
-    count_unreadable(tensor);
-    return false;
-  }
+  if (storage == nullptr || !has_memory(impl)) return false;
   operand.storage = storages->record_of(impl.unsafe_storage(), is_new);
   operand.device = is_on_host ? host_device : static_cast<uint8_t>(1 + storage->device().index());
   operand.offset = impl.storage_offset();
@@ -175,10 +174,7 @@ bool describe(const at::TensorBase& tensor, bool is_new, WhynanOperand& operand)
   operand.shape = impl.sizes().data();
   operand.strides = impl.is_contiguous() ? nullptr : impl.strides().data();
   operand.rank = static_cast<int32_t>(impl.dim());
-
-  if (impl.autograd_meta() != nullptr && impl.requires_grad()) {
-    operand.flags |= kWhynanDifferentiable | (is_leaf(impl) ? kWhynanWeight : 0);
-  }
+  operand.flags = autograd_flags(impl);
   // Memory that is lent, as by NumPy, often comes back at the same address, and no op is seen to make it.
   if (!storage->resizable() || (operand.flags & kWhynanWeight) != 0) pin(tensor);
   return operand.storage != nullptr;

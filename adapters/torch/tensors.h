@@ -54,8 +54,11 @@ std::mutex& storage_mutex();
 // See StorageTable.
 void pin(const at::TensorBase& tensor);
 
-// False, and counted as unwatched, for a tensor whose elements cannot be read. `is_new` if an op just made
-// it.
+// False for a tensor that is not dense, or whose elements cannot be read. `is_new` if an op just made it.
 bool describe(const at::TensorBase& tensor, bool is_new, WhynanOperand& operand);
+// See WhynanOperandFlag.
+uint8_t autograd_flags(const c10::TensorImpl& tensor);
+// Makes the run `unchecked`, if the tensor has values of its own.
+void count_unreadable(const at::TensorBase& tensor);
 
 }  // namespace whynan::torch_adapter

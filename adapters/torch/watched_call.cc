@@ -7,6 +7,7 @@
 #include <torch/csrc/autograd/function.h>
 #endif
 
+#include "layouts.h"
 #include "rerun.h"
 #include "spelling.h"
 #include "tensors.h"
@@ -50,6 +51,8 @@ OpScope::~OpScope() {
 
 CallFacts OpScope::close(uint32_t stack, uint64_t running_node) {
   const uint64_t nodes_after = at::sequence_number::peek();
+  // This is autograd's clone. The node that was made just before it is that of the op in place.
+  if (hide_inner_ops_ && thread_.inside_in_place_op) return {.stack = stack, .running_node = running_node};
   // Nodes that were made out of our sight, for views and custom functions, go to the op that follows them.
   return {stack, nodes_after != nodes_before_,
           node_number(thread_.thread, std::exchange(thread_.next_node, nodes_after)),
@@ -99,24 +102,55 @@ void WatchedCall::finish(Results results) {
   arguments_.for_each_result(op_, results, pin_item);
 }
 
-bool WatchedCall::add(Operands& operands, const at::Tensor& tensor, uint32_t place, bool is_new) {
-  if (describe(tensor, is_new, operands.emplace_back())) {
-    if (arguments_.plan.has_lanes) operands.back().lane = place;
-    return true;
+const at::Tensor* WatchedCall::add(Operands& operands, const at::Tensor& tensor, uint32_t place,
+                                   bool is_new) {
+  WhynanOperand& operand = operands.emplace_back();
+  const at::Tensor* dense = &tensor;
+  if (!describe(tensor, is_new, operand)) {
+    is_complete_ = false;
+    dense = describe_stored_values(tensor, &operands == &inputs_, is_new, operand);
   }
-  operands.pop_back();
-  return is_complete_ = false;
+  if (dense == nullptr) {
+    operands.pop_back();
+  } else if (arguments_.plan.has_lanes) {
+    operand.lane = place;
+  }
+  return dense;
+}
+
+const at::Tensor* WatchedCall::describe_stored_values(const at::Tensor& tensor, bool is_input, bool is_new,
+                                                      WhynanOperand& operand) {
+  at::Tensor values = stored_values(tensor, is_new);
+  if (!values.defined()) return count_unreadable(tensor), nullptr;
+  if (is_input) {
+    c10::SmallVector<at::Tensor, 4> inputs;
+    int64_t rank = 0;
+    arguments_.for_each_input([&](const at::Tensor& input, uint32_t) {
+      inputs.push_back(input);
+      rank = std::max(rank, input.dim());
+    });
+    // The values of a sparse output may have one axis more than the output itself.
+    if (!keeps_order_of_values(inputs)) values = with_rank(values, rank + 2);
+  }
+  const auto shares_values = [&](const at::Tensor& other) { return other.is_alias_of(values); };
+  is_new = is_new && !arguments_.shares_input(values) && std::ranges::none_of(stored_values_, shares_values);
+  const at::Tensor& kept = stored_values_.emplace_front(values);
+  if (!describe(kept, is_new, operand)) return nullptr;
+  operand.flags = autograd_flags(*tensor.unsafeGetTensorImpl());
+  if ((operand.flags & kWhynanWeight) != 0) pin(kept);
+  return &kept;
 }
 
 void WatchedCall::pin_arguments() const {
   const std::lock_guard lock(storage_mutex());
   for (const c10::IValue& value : arguments_.values) for_each_tensor(value, pin_item);
+  for (const at::Tensor& values : stored_values_) pin(values);
 }
 
 void WatchedCall::gather_outputs(Results results) {
   const std::lock_guard lock(storage_mutex());
   const auto add_output = [&](const at::Tensor& tensor, uint32_t place, bool is_new) {
-    if (!add(outputs_, tensor, place, is_new) || outputs_.back().storage != nullptr) return;
+    if (add(outputs_, tensor, place, is_new) == nullptr || outputs_.back().storage != nullptr) return;
     outputs_.pop_back();
     is_complete_ = false;
   };
@@ -137,9 +171,10 @@ void WatchedCall::gather_inputs() {
     const Role role = arguments_.role(index);
     if (role == kRead || role == kWritten) {
       for_each_tensor(value, [&](const at::Tensor& tensor, uint32_t place) {
-        if (!add(inputs_, tensor, place, false)) return;
+        const at::Tensor* dense = add(inputs_, tensor, place, false);
+        if (dense == nullptr) return;
         if (role == kWritten) inputs_.back().flags |= kWhynanWritten;
-        if (inputs_.back().storage != nullptr) memory_.note(inputs_.size() - 1, tensor);
+        if (inputs_.back().storage != nullptr) memory_.note(inputs_.size() - 1, *dense);
       });
     } else if (is_scalar_operand(role, value)) {
       inputs_.push_back(scalar_operand(value));

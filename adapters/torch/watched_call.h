@@ -3,6 +3,7 @@
 #include <ATen/SequenceNumber.h>
 
 #include <atomic>
+#include <forward_list>
 
 #include "arguments.h"
 #include "input_memory.h"
@@ -78,7 +79,10 @@ class WatchedCall {
  private:
   using Operands = c10::SmallVector<WhynanOperand, 6>;
 
-  bool add(Operands& operands, const at::Tensor& tensor, uint32_t place, bool is_new);
+  // Gives the dense tensor that it has added, or null.
+  const at::Tensor* add(Operands& operands, const at::Tensor& tensor, uint32_t place, bool is_new);
+  const at::Tensor* describe_stored_values(const at::Tensor& tensor, bool is_input, bool is_new,
+                                           WhynanOperand& operand);
   void gather_inputs();
   void find_inputs_again();
   void gather_outputs(Results results);
@@ -90,6 +94,7 @@ class WatchedCall {
   Operands inputs_;
   InputMemory memory_;
   Operands outputs_;
+  std::forward_list<at::Tensor> stored_values_;  // of the operands that are not dense
   WhynanCall call_{};
   bool writes_ = false;
   bool takes_gradients_ = false;

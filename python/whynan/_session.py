@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _thread
 import functools
 import importlib
 import os
@@ -10,11 +11,12 @@ import sysconfig
 import threading
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from whynan import _core, _numpy, _signals, _stops
 from whynan._core import recorder
 from whynan._imports import hide_finder, when_imported
-from whynan._patches import Patches, as_whynan, is_interruption, never_throw
+from whynan._patches import Patches, as_program, as_whynan, is_interruption, never_throw
 from whynan._stacks import is_library, locate, outside_frames
 
 # Each framework's module, its name, and the package here that attaches to it.
@@ -34,6 +36,7 @@ class Session:
     def __init__(self, folder: Path, spill: str, settings: _core.Settings) -> None:
         self._folder = folder
         self.level = settings.level
+        self.is_whole_process = False  # and not a block of code
         self.patches = Patches()
         self.stop_since: _core.Mark | None = None
         self.thread_hooks: list[Callable[[], None]] = []
@@ -51,6 +54,7 @@ class Session:
         _signals.defer_handlers(self.patches)
         _stops.note_requests(self.patches, self._folder)
         self.patches.precede(threading.Thread, "_bootstrap_inner", self.enter_thread)
+        self.patches.replace(_thread, "start_new_thread", self._entering_thread)
         # This is how multiprocessing's children leave.
         self.patches.precede(os, "_exit", lambda *_, **__: self.end())
         self.on_import("numpy", self._attach_numpy)
@@ -111,6 +115,17 @@ class Session:
             patches.enter_context(self.patches)
             self.patches = patches
 
+    def _entering_thread(self, start: Any) -> Any:
+        def start_new_thread(*given: Any) -> Any:
+            @as_whynan
+            def run(*args: Any, **kwargs: Any) -> Any:
+                never_throw(self.enter_thread)()
+                return as_program(given[0])(*args, **kwargs)
+
+            return start(run, *given[1:]) if given and callable(given[0]) else start(*given)
+
+        return start_new_thread
+
     def enter_thread(self, *_: object) -> None:
         for hook in self.thread_hooks:
             hook()
@@ -135,6 +150,7 @@ def join_run(environment: dict[str, str]) -> None:
     """Records this process for the `whynan run` that it descends from, and that set these variables."""
     settings = _core.Settings.of_run(environment)
     session = Session(Path(environment["WHYNAN_TRACE"]), environment.get("WHYNAN_SPILL", ""), settings)
+    session.is_whole_process = True
     session.begin()
     if settings.stop_on_fault:
         session.stop_since = recorder.mark()

@@ -103,7 +103,7 @@ def watch(
     modules: str | Iterable[str] | None = None,
     skip_modules: str | Iterable[str] | None = None,
 ) -> Iterator[Run]:
-    """Watches the calling thread, and the threads that it starts, for the length of a `with` block.
+    """Watches the program for the length of a `with` block.
 
     The trace goes to `out`, or by default to the next folder in whynan-runs/. With `join`, a job's other
     ranks write to `out` too. The other arguments are the flags of `whynan run`; one that is None comes from

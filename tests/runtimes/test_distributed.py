@@ -48,7 +48,7 @@ def job(body, count=2, modes=("native",)):
 
 def assert_quiet(report):
     assert (report["verdict"], report["findings"], report["cut_short"]) == ("healthy", [], None), report
-    assert set(gaps(report)) <= {"meta tensors"}
+    assert not gaps(report)
 
 
 @ENGINES

@@ -225,7 +225,7 @@ def test_cuda_graphs_work_and_are_listed_as_unwatched(gpus):
             torch.testing.assert_close(y, model(x).tanh())
     """)
     report = watched(path).report
-    assert report["verdict"] == "healthy", report
+    assert report["verdict"] == "unchecked", report
     assert "ops inside CUDA graphs" in gaps(report)
 
 

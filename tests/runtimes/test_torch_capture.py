@@ -1,7 +1,7 @@
 """Each way that torch runs an op is seen, by both kinds of capture, and none is disturbed."""
 
 import pytest
-from harness import assert_blamed, gaps, script, watch
+from harness import assert_blamed, script, watch
 
 MODEL = """
 class Head(nn.Module):
@@ -184,22 +184,6 @@ def test_the_ignore_mark_silences_its_line_alone(mode):
     report = watch(path, mode)
     assert_blamed(report, path, op="sqrt")
     assert len(report["findings"]) == 1
-
-
-def test_tensors_that_cannot_be_read_are_counted(mode):
-    report = watch(
-        script("""
-            x = torch.eye(3)
-            print((x.to_sparse() * 2).to_dense().sum().item(), (x.to_sparse_csr() @ x).sum().item())
-            print((torch.ones(3, device="meta") + 1).shape)
-            print(torch.quantize_per_tensor(x, 0.5, 0, torch.qint8).relu().dequantize().sum().item())
-            print(torch.nested.nested_tensor([x[0], x[1, :2]]).relu().to_padded_tensor(0).sum().item())
-        """),
-        mode,
-    )
-    assert report["stdout"] == "6.0 3.0\ntorch.Size([3])\n3.0\n2.0\n"
-    assert report["verdict"] == "healthy"
-    assert {f"{kind} tensors" for kind in ("sparse", "meta", "quantized", "nested")} <= set(gaps(report))
 
 
 def test_function_transforms_and_subclasses_work(mode):

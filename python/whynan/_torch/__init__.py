@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
 from typing import TYPE_CHECKING
 
 import torch
 
 from whynan._core import Level, recorder
+from whynan._stacks import outside_frames
 from whynan._torch.capture import Capture
 from whynan._torch.distributed import follow_callbacks, follow_rank
+from whynan._torch.earlier_weights import name_earlier_weights
 from whynan._torch.exits import Exits
 from whynan._torch.native import BuildError, NativeCapture
 from whynan._torch.sentinel import SentinelSinks
@@ -36,6 +37,7 @@ def _capture() -> Capture:
 def attach(session: Session) -> None:
     capture = _capture()
     share_streams()
+    session.patches.precede(torch.cuda.CUDAGraph, "replay", _note_replay)
     if session.level is Level.sentinel and isinstance(capture, NativeCapture):
         sinks: Sinks = SentinelSinks(session, capture, capture.adapter)
     else:
@@ -45,10 +47,16 @@ def attach(session: Session) -> None:
     follow_rank(session.patches)
     follow_callbacks(session.patches, capture)
     session.patches.enter_context(capture.watching())
-    session.thread_hooks.append(capture.watch_new_thread)
-    if threading.current_thread() is not threading.main_thread() and not capture.watch_main_thread():
-        recorder.unwatched("the main thread, since torch was first imported on another", True)
+    session.thread_hooks.append(capture.update_thread)
+    if not session.is_whole_process:
+        name_earlier_weights(session.patches, capture)
     session.on_import("torch._dynamo", lambda: _watch_compiler(session, capture, sinks))
+
+
+def _note_replay(*_: object) -> None:
+    # The results of a compiled call are checked outside its graph.
+    if not outside_frames()[0].f_globals.get("__name__", "").startswith("torch._inductor."):
+        recorder.unwatched("replays of CUDA graphs; run once without the graphs", True)
 
 
 def _watch_compiler(session: Session, capture: Capture, sinks: Sinks) -> None:

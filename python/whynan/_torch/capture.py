@@ -14,14 +14,16 @@ from whynan._torch.graph_stacks import GraphStacks
 
 frames = TorchFrames()
 stacks = GraphStacks(frames)
+_COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
 class Capture(Protocol):
     def watching(self) -> AbstractContextManager[None]: ...
     def paused(self) -> AbstractContextManager[object]: ...
     def watching_callback(self) -> AbstractContextManager[object]: ...
-    def watch_new_thread(self) -> None: ...
-    def watch_main_thread(self) -> bool: ...
+    def update_thread(self) -> None:
+        """Has the calling thread watched if `watching` is open on any thread."""
+
     def storage_address(self, tensor: torch.Tensor) -> int: ...
 
 
@@ -45,13 +47,24 @@ def is_readable(tensor: torch.Tensor) -> bool:
     )
 
 
+def stored_values(tensor: torch.Tensor) -> torch.Tensor:
+    """The dense tensor that holds the values of a sparse or nested one. Any other is given back."""
+    if tensor.layout == torch.sparse_coo:
+        return tensor.detach()._values()
+    return tensor.detach().values() if tensor.layout in _COMPRESSED or tensor.is_nested else tensor
+
+
 def plain_parts(value: object) -> list[torch.Tensor]:
-    """The tensor itself, or those that it wraps, such as a DTensor's local shard."""
+    """The tensor itself, or the dense ones that hold its values, such as a DTensor's local shard."""
     if not isinstance(value, torch.Tensor):
         return []
-    if not hasattr(value, "__tensor_flatten__") or value.is_nested:
+    if hasattr(value, "__tensor_flatten__"):
+        return [part for name in value.__tensor_flatten__()[0] for part in plain_parts(getattr(value, name))]
+    if value.is_nested:
+        return list(value.detach().unbind())  # a view need not cover its buffer
+    if value.layout == torch.strided:
         return [value]
-    return [part for name in value.__tensor_flatten__()[0] for part in plain_parts(getattr(value, name))]
+    return [value.detach().to_dense() if value.is_mkldnn else stored_values(value)]
 
 
 def device_of(tensor: torch.Tensor) -> int:

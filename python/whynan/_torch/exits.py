@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import sys
+import weakref
 from collections.abc import Callable
+from functools import partial
+from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +14,7 @@ import torch
 
 from whynan._core import Sink, recorder
 from whynan._patches import as_program, as_whynan, never_throw
-from whynan._torch.capture import Capture, device_of
+from whynan._torch.capture import Capture, device_of, is_readable
 from whynan._torch.sinks import Named, Sinks
 
 if TYPE_CHECKING:
@@ -47,22 +49,23 @@ class Exits:
     def install(self) -> None:
         session, patches = self._session, self._session.patches
         for owner, name, op in _READERS:
-            patches.precede(
-                owner, name, lambda *given, op=op, **named: self._read(op, *given, *named.values())
-            )
+            patches.precede(owner, name, partial(self._read, op))
         patches.replace(torch.Tensor, "__repr__", self._unwatched_repr)
+        scripted = getattr(torch.jit, "RecursiveScriptModule", None)  # torch is removing TorchScript
         for name in _SCRIPT_WRITERS:
-            patches.precede(torch.jit.RecursiveScriptModule, name, self._save_model)
+            if hasattr(scripted, name):
+                patches.precede(scripted, name, self._save_model)
         self._watch_handoffs()
-        session.on_import("torch.export", lambda: self._watch_exporter("torch.export", "save"))
-        session.on_import("torch.onnx", lambda: self._watch_exporter("torch.onnx", "export"))
+        self._watch_shared_memory()
+        session.on_import("torch.export", partial(self._watch_exporter, "torch.export", "save"))
+        session.on_import("torch.onnx", partial(self._watch_exporter, "torch.onnx", "export"))
         session.on_import("safetensors.torch", self._watch_safetensors)
 
     def _escape(self, op: str, tensors: Named) -> None:
         if self._sinks.judge_leaving(Sink.ESCAPE, op, tensors):
             self._session.stop_if_faulty()
 
-    def _read(self, op: str, tensor: object = None, *_: object) -> None:
+    def _read(self, op: str, tensor: object = None, /, *_: object, **__: object) -> None:
         self._escape(op, [("", tensor)])
 
     def _unwatched_repr(self, original: Any) -> Any:
@@ -109,6 +112,31 @@ class Exits:
             ForkingPickler.register(kind, hand_off)
             self._session.patches.callback(ForkingPickler.register, kind, reduce)
 
+    def _watch_shared_memory(self) -> None:
+        """What a worker has written there by its end is its result. The reader sees no op bring it."""
+        shared: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
+        at_start: list[tuple[torch.Tensor, int]] = []
+
+        def start(process: Any, *_: Any, **__: Any) -> None:
+            given = [
+                *shared.values(),
+                *getattr(process, "_args", ()),
+                *getattr(process, "_kwargs", {}).values(),
+            ]
+            tensors = [value for value in given if type(value) in (torch.Tensor, torch.nn.Parameter)]
+            at_start[:] = [
+                (t, t._version) for t in tensors if is_readable(t) and t.is_shared() and not t.is_inference()
+            ]
+
+        def end() -> None:
+            if written := [("", tensor) for tensor, version in at_start if tensor._version != version]:
+                self._sinks.judge_leaving(Sink.ESCAPE, "shared memory", written)
+
+        patches = self._session.patches
+        patches.precede(torch.Tensor, "share_memory_", lambda tensor: shared.update({id(tensor): tensor}))
+        patches.precede(BaseProcess, "_bootstrap", start)
+        self._session.settle_hooks.append(never_throw(end))
+
 
 def _tensors_of_model(model: Any) -> Named:
     """Not by state_dict, which would run the program's hooks."""
@@ -116,8 +144,7 @@ def _tensors_of_model(model: Any) -> Named:
         yield from model.named_parameters()
         yield from model.named_buffers()
     # Tracing, freezing and exporting turn other tensors into constants.
-    if isinstance(model, torch.jit.ScriptModule):
-        with contextlib.suppress(AttributeError):  # it has no forward
-            yield from model.code_with_constants[1].const_mapping.items()
+    if scripted := getattr(model, "code_with_constants", None):
+        yield from scripted[1].const_mapping.items()
     elif not isinstance(model, torch.nn.Module):
         yield from getattr(model, "constants", {}).items()

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import weakref
+from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any
 
@@ -43,6 +44,9 @@ class TorchFrames:
         # By id, since a module may define its own equality.
         self._names: dict[int, tuple[weakref.ref[torch.nn.Module], str, str]] = {}
         self._roots: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+        self.root_hooks: list[
+            Callable[[torch.nn.Module], None]
+        ] = []  # for a root that is met for the first time
 
     def roots(self) -> list[torch.nn.Module]:
         """The outermost modules that have run and are still alive."""
@@ -108,7 +112,10 @@ class TorchFrames:
         ]
         kind = type(outermost._modules.get(COMPILED, outermost))
         _, label, root = max(holders, key=lambda holder: holder[0], default=(0, kind.__name__, outermost))
+        is_new = id(root) not in self._roots
         self._roots[id(root)] = root
         for name, module in root.named_modules():
             path = ".".join(part for part in name.split(".") if part != COMPILED)
             self._names[id(module)] = (weakref.ref(module), path or label, path)
+        for hook in self.root_hooks if is_new else ():
+            hook(root)

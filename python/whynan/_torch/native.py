@@ -22,7 +22,8 @@ import torch
 
 from whynan import _core
 from whynan._cache import cache_folder
-from whynan._patches import Patches, as_whynan, is_interruption
+from whynan._patches import Patches, as_whynan, is_interruption, never_throw
+from whynan._threads import run_on_other_threads
 from whynan._torch.capture import stacks
 from whynan._torch.frames import MODULE_CALL
 from whynan._torch.schema import plan_for
@@ -107,6 +108,7 @@ def _without_our_key(keys_of: Any) -> Any:
 
 class NativeCapture:
     def __init__(self) -> None:
+        self._is_watching = False
         try:
             self.adapter = _load()
             set_eval_frame = torch._C._dynamo.eval_frame.set_eval_frame
@@ -117,15 +119,19 @@ class NativeCapture:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        self.adapter.activate(True)
-        self.adapter.watch_thread(True)
         try:
             with Patches() as patches:
                 patches.replace(torch._ops, "key_extractor", _without_our_key)
+                self._switch(True)
                 yield
         finally:
-            self.adapter.watch_thread(False)
-            self.adapter.activate(False)
+            self._switch(False)
+
+    def _switch(self, on: bool) -> None:
+        self._is_watching = on
+        self.adapter.activate(on)
+        self.update_thread()
+        never_throw(run_on_other_threads)(self.update_thread)
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         return self._thread_watched(False)
@@ -141,11 +147,8 @@ class NativeCapture:
         finally:
             self.adapter.watch_thread(was_watched)
 
-    def watch_new_thread(self) -> None:
-        self.adapter.watch_thread(True)
-
-    def watch_main_thread(self) -> bool:
-        return bool(self.adapter.watch_main_thread())
+    def update_thread(self) -> None:
+        self.adapter.watch_thread(self._is_watching)
 
     def storage_address(self, tensor: torch.Tensor) -> int:
         return int(self.adapter.storage_address(tensor._cdata))

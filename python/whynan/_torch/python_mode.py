@@ -11,35 +11,55 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 
 from whynan import _core
 from whynan._core import recorder
 from whynan._patches import as_program, as_whynan, never_throw
+from whynan._threads import run_on_other_threads
 from whynan._torch import schema
-from whynan._torch.capture import device_of, is_readable, operand_of, stacks
+from whynan._torch.capture import device_of, is_readable, operand_of, stacks, stored_values
 from whynan._torch.spelling import to_python
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _CUDA = torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA)
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_CLONE = torch.ops.aten.clone.default
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
+_ADVICE = ", in the Python mode; install a C++20 compiler"
 Arguments = list[tuple[Any, str, Any]]  # the schema's entry, its role and its value
 
 
 class _ThreadState(threading.local):
     paused = False
+    is_watched = False
     next_node = 0
+    first_node_of_clone: int | None = None  # if the last op was one
 
 
 class PythonCapture:
     def __init__(self) -> None:
         self._thread = _ThreadState()
+        self._is_watching = False
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        with _Mode(self):
-            yield
+        self._is_watching = True
+        never_throw(run_on_other_threads)(self.update_thread)
+        try:
+            with self._on_this_thread():
+                yield
+        finally:
+            self._is_watching = False
+
+    @contextlib.contextmanager
+    def _on_this_thread(self) -> Iterator[None]:
+        was_watched, self._thread.is_watched = self._thread.is_watched, True
+        try:
+            with contextlib.nullcontext() if was_watched else _Mode(self):
+                yield
+        finally:
+            self._thread.is_watched = was_watched
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -50,13 +70,18 @@ class PythonCapture:
             self._thread.paused = was_paused
 
     def watching_callback(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext() if torch._C._len_torch_dispatch_stack() else self.watching()
+        return contextlib.nullcontext() if torch._C._len_torch_dispatch_stack() else self._on_this_thread()
 
-    def watch_new_thread(self) -> None:
-        _Mode(self).__enter__()  # type: ignore[no-untyped-call]
-
-    def watch_main_thread(self) -> bool:
-        return False
+    def update_thread(self) -> None:
+        """The mode stays for good, and passes ops on outside a recording."""
+        if not self._is_watching or self._thread.is_watched:
+            return
+        modes = _get_current_dispatch_mode_stack()
+        if not modes:
+            self._thread.is_watched = True
+            _Mode(self).__enter__()  # type: ignore[no-untyped-call]
+        elif not any(isinstance(mode, _Mode) for mode in modes):
+            recorder.unwatched(f"a thread that was inside a dispatch mode already{_ADVICE}", True)
 
     def storage_address(self, tensor: torch.Tensor) -> int:
         # A storage keeps its Python object, and so this attribute, for as long as it lives.
@@ -66,9 +91,9 @@ class PythonCapture:
     def call(self, func: Any, args: Any, kwargs: Any) -> Any:
         plan = schema.plan_for(func._schema.name, func._schema.overload_name)
         if plan.gap:
-            recorder.unwatched(plan.gap, False)
+            recorder.unwatched(plan.gap, True)
         if plan.op and len(plan.roles) != len(func._schema.arguments):
-            recorder.unwatched("ops that were defined anew with other arguments", False)
+            recorder.unwatched("ops that were defined anew with other arguments; give each a new name", True)
             return as_program(func)(*args, **kwargs)
         if not plan.op or self._thread.paused:
             return as_program(func)(*args, **kwargs)
@@ -76,25 +101,34 @@ class PythonCapture:
         if schema.GROUP in plan.roles:
             never_throw(self._announce_collective)(plan, arguments)
             return as_program(func)(*args, **kwargs)
-        inputs = [operand for _, role, given in arguments for operand in self._operands(plan, given, role)]
-        call = _core.Call(plan.op, stacks.current(), [i for i in inputs if i], *self._nodes())
+        read = arguments
+        inputs = self._inputs(plan, read)
+        is_complete = all(inputs)
+        if not is_complete:
+            read = _with_stored_inputs(arguments)
+            inputs = self._inputs(plan, read)
+        nodes = self._nodes(func, func._schema.is_mutable and _writes_view(arguments))
+        call = _core.Call(plan.op, stacks.current(), [i for i in inputs if i], *nodes)
         if any(role == schema.WRITTEN for _, role, _ in arguments):
             call.before()
         may_move = func.namespace != "aten" or func._schema.is_mutable
-        places = _places(arguments) if may_move else None
+        places = _places(read) if may_move else None
         try:
             result = as_program(func)(*args, **kwargs)
         except RuntimeError as error:
-            if not may_move or places == _places(arguments):
+            if not may_move or places == _places(read):
                 call.failed(str(error))
             raise
-        if may_move and places != _places(arguments):
+        if may_move and places != _places(read):
             recorder.unwatched("inputs that lost their memory while their op ran", False)
-            inputs = [None]
-            call = _core.Call(plan.op, stacks.current(), [], *self._nodes())
+            is_complete = False
+            call = _core.Call(plan.op, stacks.current(), [], *nodes)
         outputs = _outputs(func, arguments, result)[: 1 if plan.only_first_result else None]
         written = [o for value in outputs for o in self._operands(plan, value, None)]
-        is_complete = all(inputs) and all(written)
+        if not all(written):
+            is_complete = False
+            outputs = _map_tensors(outputs, _readable_values)
+            written = [o for value in outputs for o in self._operands(plan, value, None)]
         call.after(
             [output for output in written if output],
             partial(_rerun, func, arguments) if is_complete and plan.can_rerun else None,
@@ -110,9 +144,12 @@ class PythonCapture:
         given = {role: value for _, role, value in arguments}
         group = torch.distributed.ProcessGroup.unbox(given[schema.GROUP])
         inputs, outputs = operands(schema.READ, schema.WRITTEN), operands(schema.OUT, schema.WRITTEN)
-        _core.Call(plan.op, stacks.current(), inputs, *self._nodes()).exchange(
+        _core.Call(plan.op, stacks.current(), inputs, *self._nodes(None)).exchange(
             outputs, group.group_name, group.rank(), given.get(schema.PEER, -1), given.get(schema.TAG, 0)
         )
+
+    def _inputs(self, plan: schema.Plan, arguments: Arguments) -> list[_core.Operand | None]:
+        return [operand for _, role, given in arguments for operand in self._operands(plan, given, role)]
 
     def _operands(self, plan: schema.Plan, given: Any, role: str | None) -> list[_core.Operand | None]:
         """Of one argument, or with no role of one output."""
@@ -133,12 +170,18 @@ class PythonCapture:
             return _core.Operand.scalar(0)
         if is_readable(value):
             return operand_of(self, value, _core.WRITTEN if role == schema.WRITTEN else 0)
-        _count_unreadable(value)
         return None
 
-    def _nodes(self) -> tuple[int, int, int, bool]:
+    def _nodes(self, func: Any, writes_view: bool = False) -> tuple[int, int, int, bool]:
         # Autograd is above this mode: it has made the op's node already. Python cannot see a node's thread.
         first, end = self._thread.next_node, torch._C._autograd._get_sequence_nr()
+        of_clone = self._thread.first_node_of_clone
+        self._thread.first_node_of_clone = first if func is _CLONE else None
+        # Autograd may make the node of an op in place and then a clone, which has taken both nodes.
+        if of_clone is not None and first == end and end - of_clone > 1 and func and func._schema.is_mutable:
+            first = of_clone
+        if writes_view and end > first:
+            end += 1  # its derivative runs in one more node, which autograd makes once it is done
         self._thread.next_node = end
         node = torch._C._current_autograd_node()
         return first + 1, end + 1, 0 if node is None else node._sequence_nr() % 2**40 + 1, end != first
@@ -163,7 +206,7 @@ class _Mode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if isinstance(func, torch._ops.HigherOrderOperator):
-            recorder.unwatched(f"ops inside {func.__name__}, in the Python mode", False)
+            recorder.unwatched(f"ops inside {func.__name__}{_ADVICE}", True)
             return as_program(func)(*args, **kwargs)
         if not recorder.is_recording() or _is_view(func) or torch._C._get_dispatch_mode(_FAKE) is not None:
             return as_program(func)(*args, **kwargs)
@@ -206,20 +249,35 @@ def _keys_to_take_apart(func: Any, tensors: list[torch.Tensor]) -> torch._C.Disp
     return None if has_own else _CUDA
 
 
-@never_throw
-def _count_unreadable(tensor: torch.Tensor) -> None:
-    if tensor.is_meta:
-        recorder.unwatched("meta tensors", False)
-    elif not tensor.is_cpu and not tensor.is_cuda:
+def _readable_values(tensor: torch.Tensor) -> torch.Tensor:
+    """See adapters/torch/layouts.h. One that cannot be read is given back, and counted if it has values."""
+    if (
+        is_readable(tensor)
+        or tensor.is_meta
+        or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    ):
+        return tensor
+    if not tensor.is_cpu and not tensor.is_cuda:
         recorder.unwatched(f"tensors on {tensor.device.type}", True)
-    else:
-        kinds = {
-            "nested": tensor.is_nested,
-            "quantized": tensor.is_quantized,
-            "sparse": "sparse" in str(tensor.layout),
-        }
-        kind = next((f"{name} tensors" for name, fits in kinds.items() if fits), None)
-        recorder.unwatched(kind or "tensors of an unknown type or layout", False)
+    elif tensor.is_mkldnn:
+        recorder.unwatched(f"mkldnn tensors{_ADVICE}", True)
+    elif tensor.is_quantized:
+        return tensor.int_repr()
+    return stored_values(tensor)
+
+
+def _with_stored_inputs(arguments: Arguments) -> Arguments:
+    # A rank that no output has, so that lineage does not pair stored values with an output's by their places.
+    rank = 2 + max((tensor.dim() for _, _, given in arguments for tensor in _tensors(given)), default=0)
+
+    def read(tensor: torch.Tensor) -> torch.Tensor:
+        values = _readable_values(tensor)
+        return tensor if values is tensor else values[(None,) * (rank - values.dim())]
+
+    return [
+        (entry, role, _map_tensors(given, read) if role in (schema.READ, schema.WRITTEN) else given)
+        for entry, role, given in arguments
+    ]
 
 
 def _bind(func: Any, plan: schema.Plan, args: Any, kwargs: Any) -> Arguments:
@@ -234,6 +292,12 @@ def _bind(func: Any, plan: schema.Plan, args: Any, kwargs: Any) -> Arguments:
         (entry, schema.SCALAR if role == schema.READ and isinstance(value, int | float) else role, value)
         for entry, role, value in zip(entries, roles, values, strict=True)
     ]
+
+
+def _writes_view(arguments: Arguments) -> bool:
+    """In a way that autograd records."""
+    written = (t for _, role, given in arguments if role == schema.WRITTEN for t in _tensors(given))
+    return torch.is_grad_enabled() and any(t._is_view() and t.requires_grad for t in written)
 
 
 def _places(arguments: Arguments) -> list[object]:

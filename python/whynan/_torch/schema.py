@@ -46,7 +46,7 @@ class Plan(NamedTuple):
     can_rerun: bool = False
     has_lanes: bool = False  # it does the same to each place in its lists of tensors
     only_first_result: bool = False  # the others are for its derivative alone, and hold infinite padding
-    gap: str = ""
+    gap: str = ""  # why its results go unchecked
 
 
 def neutral_name(name: str) -> str:
@@ -76,7 +76,7 @@ def _plan_collective(name: str, overload: str) -> Plan:
     base = name.partition("::")[2].replace("_", "")
     op = next((op for start, op in _COLLECTIVES.items() if base.startswith(start)), None)
     if op is None:
-        return Plan(0, gap="" if "barrier" in base else f"the collective {name}")
+        return Plan(0, gap="" if "barrier" in base or base == "checkfornan" else f"the collective {name}")
     tensor_roles = {"input": READ, "output": OUT, "tensors": {"send": READ, "recv": OUT}.get(op, WRITTEN)}
     roles = (
         tensor_roles.get(argument.name.partition("_")[0], OTHER)

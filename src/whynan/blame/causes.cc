@@ -69,6 +69,13 @@ Cause from_outside(const Case& found) {
     return {"non-finite-argument", format("a plain number that {} was given is {}", found.site().op, value),
             "check the learning rate, weight or factor that this line uses, where it is computed"};
   }
+  if (found.op_is({"parameter", "buffer"})) {
+    return {
+        "non-finite-weight",
+        format("the {} {} was already {} when whynan first saw it, in element {}{}", found.site().op,
+               found.stack().name, value, subscript(found.birth.index), found.share()),
+        "create or load the model and its optimizer again, and watch the code that first trains or loads it"};
+  }
   if (found.stack().role == Role::kLoading) {
     return {"non-finite-in-checkpoint", format("{} was already {} in the file", where, value),
             "load an earlier checkpoint, and watch the run that wrote this one"};

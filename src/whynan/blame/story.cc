@@ -174,6 +174,17 @@ std::vector<Stop> path_of(const Case& found, const Sink& sink) {
   return path;
 }
 
+// A loader knows no module, and on a thread of its own no line of the program's. The first use knows both.
+void add_first_use(const Case& found, Finding& finding) {
+  const auto use = std::ranges::find_if(
+      found.sink.path, [&](const Hop& hop) { return !found.journal.stack_of(hop.site).name.empty(); });
+  if (use == found.sink.path.end() || !finding.stack.name.empty()) return;
+  const Stack& stack = found.journal.stack_of(use->site);
+  if (stack.names_node()) return;
+  finding.explanation += "; it was first used by the module " + stack.name;
+  if (std::ranges::all_of(finding.stack.frames, &Frame::library)) finding.stack = stack;
+}
+
 }  // namespace
 
 Stop stop_at(const Stack& stack, std::string text) {
@@ -224,6 +235,7 @@ Finding tell(const Case& found, const Sink& worst, Severity severity) {
   if (found.birth.kind == BirthKind::kExternal && found.birth.operands.empty()) {
     finding.op = found.stack().role == Role::kLoading ? "load" : "input";
     finding.phase = Phase::kInput;
+    if (found.stack().role == Role::kLoading) add_first_use(found, finding);
   }
   if (found.birth.kind == BirthKind::kUnrecorded) {
     // The op where the value was first seen is innocent. With no graph, its node is all there is to go by.

@@ -158,23 +158,42 @@ void add_growth_site(const Trace& trace, const Home& home, Growth& growth, Journ
 }
 
 // A value from outside may have been born in another of the run's processes, such as a data loader's worker.
-std::optional<Culprit> sender_of(const Trace& trace, const Culprit& culprit, const Home& home) {
-  if (culprit.birth->kind != BirthKind::kExternal || !culprit.birth->operands.empty()) return std::nullopt;
+// `time` is that of one of its sinks.
+std::optional<Culprit> sender_of(const Trace& trace, const Birth& birth, const Journal& receiver,
+                                 int64_t time) {
   std::optional<Culprit> sender;
-  const int64_t time = (home.departure != nullptr ? home.departure : culprit.first)->time;
   for (const auto& [process, journal] : trace.journals) {
     // A rank's workers share its clock, and no other process need.
-    if (journal.process.rank != home.journal->process.rank) continue;
+    if (&journal == &receiver || journal.process.rank != receiver.process.rank) continue;
     for (const Sink& sink : journal.sinks) {
       const bool matches = sink.kind == SinkKind::kHandoff && !is_expected(sink) &&
-                           &journal != home.journal && sink.elements == element_count(culprit.birth->shape) &&
-                           sink.time <= time && std::isnan(sink.value) == std::isnan(culprit.birth->value);
+                           sink.elements == element_count(birth.shape) && sink.time <= time &&
+                           std::isnan(sink.value) == std::isnan(birth.value);
       if (matches && birth_of(journal, sink) != nullptr && (!sender || sink.time < sender->first->time)) {
         sender = Culprit{&process, &journal, birth_of(journal, sink), &sink, &sink};
       }
     }
   }
   return sender;
+}
+
+// By itself, a process takes what it receives for a marker or a mask. The sender knows if it was computed.
+void take_intents_from_senders(Trace& trace) {
+  for (auto& [process, journal] : trace.journals) {
+    for (Sink& sink : journal.sinks) {
+      const auto found = journal.births.find(sink.birth);
+      if ((sink.intent != Intent::kMarker && sink.intent != Intent::kMask) || found == journal.births.end())
+        continue;
+      Birth& birth = found->second;
+      const SourceFacts& source = journal.stack_of(birth.site).source;
+      if (journal.site(birth.site).op != "input" || source.writes_nan || source.writes_infinity) continue;
+      const std::optional<Culprit> sender = sender_of(trace, birth, journal, sink.time);
+      if (!sender || sender->first->intent == Intent::kMarker || sender->first->intent == Intent::kLoadedNan)
+        continue;
+      sink.intent = sender->first->intent;
+      birth.kind = BirthKind::kExternal;
+    }
+  }
 }
 
 Finding finding_for(Trace& trace, const Culprit& culprit, bool is_root) {
@@ -187,7 +206,10 @@ Finding finding_for(Trace& trace, const Culprit& culprit, bool is_root) {
   Finding finding = tell(found, *culprit.worst, culprit.judgement.severity);
   finding.rank = home.journal->process.rank;
   finding.reproducer = reproducer_of(trace, *home.process, *home.birth);
-  const std::optional<Culprit> sender = sender_of(trace, culprit, home);
+  if (culprit.birth->kind != BirthKind::kExternal || !culprit.birth->operands.empty()) return finding;
+  const std::optional<Culprit> sender =
+      sender_of(trace, *culprit.birth, *home.journal,
+                (home.departure != nullptr ? home.departure : culprit.first)->time);
   if (!sender) return finding;
   Finding source = tell({*sender->journal, *sender->birth, *sender->first}, *sender->first, finding.severity);
   source.path.back() = {"another process"};
@@ -311,6 +333,7 @@ void drop_the_guilty(Report& report) {
 Report analyse(Trace& trace, const AnalysisOptions& options) {
   Report report{.ranks = call_roll(trace), .trace = trace.folder.string()};
   join_exchanges(trace, report.ranks.missing.empty() && trace.damage.empty());
+  take_intents_from_senders(trace);
   std::vector<Culprit> culprits;
   for (const auto& [process, journal] : trace.journals) {
     try_sinks(process, journal, options, culprits, report.ignored);

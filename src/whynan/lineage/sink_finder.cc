@@ -60,6 +60,13 @@ int64_t count_non_finite(const Operand& tensor) {
   return health.knows(Health::kNonFiniteCounts) ? health.nan + health.pos_inf + health.neg_inf : 0;
 }
 
+// Zeros and -inf alone, as -1e9 and 0 give in float16. To save or show it is to keep it, as a buffer does.
+bool is_overflowed_mask(const Origin& origin, const Operand& tensor) {
+  if (!origin.is_overflowed_infinity() || intent_of(origin) != Intent::kComputedMask) return false;
+  const Health health = summary_of(tensor);
+  return health.zero > 0 && health.zero + health.neg_inf == tensor.elements();
+}
+
 // The position of a row of the last axis that is wholly -inf.
 std::optional<size_t> empty_row_of(const Operand& scores) {
   const Health health = summary_of(scores);
@@ -89,6 +96,7 @@ void SinkFinder::inspect_arrival(const Operand& tensor, OriginPtr origin, const 
   // With more elements it is no loss, but a tensor whose gradient is given.
   if (sink.kind == SinkKind::kLoss && origin->is_deliberate_infinity() && tensor.elements() == 1)
     origin = blame_carrier(*origin, tensor, now, ledger_);
+  if (sink.kind == SinkKind::kEscape && is_overflowed_mask(*origin, tensor)) sink.kind = SinkKind::kBuffer;
   const Birth& birth = origin->birth->record;
   const bool was_all_nan = origin->value_class == kNan && birth.count == element_count(birth.shape);
   if (sink.kind == SinkKind::kEscape && (was_all_nan || !is_expected(intent_of(*origin), sink.kind)))

@@ -40,7 +40,8 @@ Rules decisions() {
        .onnx = "CastLike",
        .overflow = {"cast-overflow", "{overflow}",
                     "scale or clamp the values before the cast, or keep them in a wider type"}},
-      {.names = "quantize_per_* quantize_tensor* fake_quantize_*_affine fake_quantize_*_cachemask*",
+      {.names = "quantize_per_* quantize_tensor* fake_quantize_*_affine fake_quantize_*_cachemask* "
+                "linear_dynamic linear_relu_dynamic conv*d_dynamic",
        .traits = {kDecides}},
 
       {.names = "hardmax linear_classifier svm_classifier non_max_suppression", .traits = {kDecides}},

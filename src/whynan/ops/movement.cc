@@ -7,7 +7,7 @@ namespace whynan::op_family {
 Rules movement() {
   static constexpr auto kRules = std::to_array<OpRule>({
       {.names = "input", .traits = {kIntroduces | kTemplate}, .torch = "lift_fresh lift_fresh_copy set"},
-      {.names = "load", .traits = {kIntroduces | kTemplate}, .onnx = "Constant"},
+      {.names = "load parameter buffer", .traits = {kIntroduces | kTemplate}, .onnx = "Constant"},
       {.names = "empty empty_* new_empty new_empty_strided", .traits = {kAllocates | kTemplate}},
       {.names = "full scalar_tensor",
        .traits = {kElementwise | kMoves},
