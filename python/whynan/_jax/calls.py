@@ -109,7 +109,9 @@ class Calls:
         given = dict(zip(program.inputs, inputs, strict=True))
         arguments = [given.get(index) or _unused(var.aval) for index, var in enumerate(program.jaxpr.invars)]
         closed = core.ClosedJaxpr(program.jaxpr, program.consts)
-        results = Replay(self._training).run(closed, arguments, context, ())
+        replay = Replay(self._training)
+        results = replay.run(closed, arguments, context, ())
+        program.replays.count_ops(replay.ops)
         return [_as_tensor(results[index], context) for index in program.outputs]
 
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from whynan._core import LOOP_OPS_TO_REPLAY, Place, Replays, define_op, recorder, xla_calls
+from whynan._core import Place, Replays, define_op, recorder, xla_calls
 from whynan._jax import internals
 from whynan._jax.context import Context, live_context
 from whynan._jax.gradients import accumulated_rounds, gradients_in, other_readers, weights_in
 from whynan._jax.internals import core, jax, scopes_of
-from whynan._jax.jaxprs import all_eqns, dtype_code, inner_jaxprs, is_jax_function
+from whynan._jax.jaxprs import all_eqns, dtype_code, is_jax_function
 from whynan._jax.ops import neutral_name
 from whynan._jax.probes import probed
 
@@ -30,11 +30,11 @@ class Program:
         self.jaxpr, self.consts = closed.jaxpr, closed.consts
         self.inputs, self.outputs = inputs, outputs  # the positions of those that the check is given
         self.gradients = gradients_in(self.jaxpr)
-        self.replays = Replays(_ops_run_by(self.jaxpr))
         self.bad_state: set[int] = set()  # hashes of what the model last returned that was not finite
         self.contexts: dict[object, Context] = {}
         names = [eqn.primitive.name for eqn in all_eqns(self.jaxpr)]
         self.ops = len(names)
+        self.replays = Replays(self.ops)
         is_own = is_jax_function(self.jaxpr)
         self.name = neutral_name(self.jaxpr.debug_info.func_name) if is_own else "jit"
         is_layer = "dot_general" in names or "conv_general_dilated" in names
@@ -68,16 +68,6 @@ class Program:
             )
         )
         by_number[int(self.number)] = self
-
-
-def _ops_run_by(jaxpr: Any) -> int:
-    """By a replay, at most."""
-    ops = len(jaxpr.eqns)
-    for eqn in jaxpr.eqns:
-        inner = sum(map(_ops_run_by, inner_jaxprs(eqn)))
-        turns = LOOP_OPS_TO_REPLAY if eqn.primitive.name == "while" else eqn.params.get("length", 1)
-        ops += max(inner, min(inner * turns, LOOP_OPS_TO_REPLAY)) if inner else 0
-    return ops
 
 
 def _shown_by_others(jaxpr: Any, results: list[Any]) -> set[Any]:
