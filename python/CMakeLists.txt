@@ -10,7 +10,7 @@ nanobind_add_module(_core NOSTRIP NB_DOMAIN whynan NB_SUPPRESS_WARNINGS
   bindings/health.cc bindings/inspect.cc bindings/libraries.cc
   bindings/module.cc bindings/onnx.cc bindings/probe_planner.cc bindings/region.cc bindings/tables.cc
   bindings/tensorflow.cc bindings/tensorflow_eager.cc bindings/values.cc bindings/xla.cc ../adapters/xla/calls.cc
-  ../adapters/xla/gradient_steps.cc bindings/proxies.cc bindings/threads.cc)
+  ../adapters/xla/gradients.cc bindings/proxies.cc bindings/threads.cc bindings/training.cc)
 target_compile_definitions(_core PRIVATE WHYNAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_core PRIVATE whynan_replay whynan_debug_ops whynan_debug_server whynan_graph
   whynan_inspect whynan_models whynan_report whynan_tables whynan_tensorflow)

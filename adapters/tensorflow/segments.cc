@@ -92,8 +92,7 @@ class Divider {
       case OpType::kComputes:
         return gives_floats || (takes_floats && site.type->judges_inputs());
       default:
-        return gives_floats || takes_floats || site.variable.count != Variable::kNothing ||
-               !site.function.empty();
+        return gives_floats || takes_floats || site.variable.counts_steps() || !site.function.empty();
     }
   }
 

@@ -1,5 +1,7 @@
 #include "site.h"
 
+#include <set>
+
 #include "whynan/base/words.h"
 #include "whynan/formats/import/tf_ops.h"
 
@@ -110,27 +112,23 @@ void follow_constant(const Place& place, Value& value) {
   values.introduce(place.stack, value);
 }
 
-std::atomic<int> late_steps = 0;
-std::atomic<int64_t> rounds_in_step = 1;
-std::atomic<int64_t> rounds_so_far = 0;
+// Spares most calls the recorder's lock.
+std::atomic<bool> has_reported_write = false;
 
-void count(const OpSite& site, std::span<Value> inputs) {
-  Recorder& recorder = Recorder::instance();
-  if (site.variable.count == Variable::kNothing) {
-    const auto is_from_gradient = [](Value& input) {
-      Values::instance().identify(input, false);
-      return input.storage && input.storage->from_gradient;
-    };
-    if (site.place.reads_gradient ? *site.place.reads_gradient
-                                  : std::any_of(inputs.begin(), inputs.end(), is_from_gradient))
-      recorder.weight_updated();
-    return;
-  }
-  if (site.variable.count == Variable::kSkippedStep && !inputs.empty())
-    recorder.scaler_skipped(2 * load_at(inputs[0].view, 0));
-  if (site.variable.count == Variable::kStep && !ends_step()) return;
-  ++late_steps;
-  if (!site.counts_late) count_late_steps();
+void report_write(const OpSite& site, std::span<Value> inputs) {
+  const Variable& variable = site.variable;
+  const bool reads_gradient = site.place.reads_gradient.value_or(false);
+  if (variable.use == Variable::kOther && !reads_gradient) return;
+  Recorder::instance().with_training([&](TrainingTracker& training) {
+    if (reads_gradient) training.gradient_taken();
+    if (variable.use == Variable::kParameter) training.parameter_written(site.order);
+    if (variable.use == Variable::kStepCounter)
+      training.optimizer_stepped(variable.optimizer, site.counts_late);
+    if (variable.use == Variable::kLoweredScale && !inputs.empty())
+      training.scaler_skipped_optimizer(2 * load_at(inputs[0].view, 0), site.counts_late);
+  });
+  has_reported_write = true;
+  if (variable.counts_steps() && !site.counts_late) Values::instance().next_step();
 }
 
 void follow_write(const OpSite& site, const Place& place, std::span<Value> inputs, std::span<Value> outputs) {
@@ -153,7 +151,7 @@ void follow_write(const OpSite& site, const Place& place, std::span<Value> input
         values.judge(*site.variable.sink, place.stack, "assign", {&value, 1}, std::span(names).first(1));
     }
   }
-  count(site, inputs);
+  report_write(site, inputs);
   // The variable may keep this memory, and is no gradient.
   for (const Value& value : site.type->arithmetic == OpType::kNone && outputs.empty() ? inputs : outputs) {
     if (value.storage) value.storage->from_gradient = false;
@@ -237,18 +235,33 @@ void follow(const OpSite& site, const Place& place, std::span<Value> inputs, std
     values.judge(SinkKind::kLoss, place.stack, "backward", outputs, {}, true);
 }
 
-void accumulates(int64_t rounds) {
-  rounds_in_step = std::max<int64_t>(rounds, 1);
-  rounds_so_far = 0;
+void report_whole_call(const std::vector<Variable>& written, bool takes_gradient) {
+  if (written.empty() && !takes_gradient) return;
+  Recorder::instance().with_training([&](TrainingTracker& training) {
+    if (takes_gradient) {
+      training.forward_began();
+      training.gradient_taken();
+    }
+    // Both branches of a `cond` may write one counter.
+    std::set<uint64_t> stepped;
+    for (const Variable& variable : written) {
+      if (variable.use == Variable::kParameter) training.parameter_written();
+      if (variable.use == Variable::kStepCounter && stepped.insert(variable.optimizer.id).second)
+        training.optimizer_stepped(variable.optimizer);
+    }
+    training.forward_began();
+  });
 }
 
-bool ends_step() { return ++rounds_so_far % rounds_in_step == 0; }
-
-void count_late_steps() {
-  for (int steps = late_steps.exchange(0); steps > 0; --steps) {
-    Recorder::instance().optimizer_stepped();
-    Values::instance().next_step();
-  }
+void report_end_of_graph() {
+  if (!has_reported_write.exchange(false)) return;
+  bool has_stepped = false;
+  Recorder::instance().with_training([&](TrainingTracker& training) {
+    const int64_t before = training.step();
+    training.graph_ended();
+    has_stepped = training.step() != before;
+  });
+  if (has_stepped) Values::instance().next_step();
 }
 
 void note_failure(std::string_view reason) {

@@ -36,11 +36,16 @@ struct OpType {
 
 // What the variable of a write is to the program.
 struct Variable {
-  enum Count : uint8_t { kNothing, kStep, kSkippedStep };
+  // kLoweredScale is that of a loss scaler, as it skips a step.
+  enum Use : uint8_t { kOther, kParameter, kStepCounter, kLoweredScale };
 
   std::optional<SinkKind> sink;
   std::string name;
-  Count count = kNothing;  // kSkippedStep is a loss scaler lowering its scale
+  Use use = kOther;
+  TrainingTracker::Optimizer optimizer;  // of a step counter
+
+  // Whether a write to it matters even if it holds no floats.
+  [[nodiscard]] bool counts_steps() const { return use == kStepCounter || use == kLoweredScale; }
 };
 
 // One op of a graph, or of an eager program.
@@ -67,13 +72,10 @@ const Op& op_as_written(const OpType& written, const OpType& run);
 // Tells the recorder of an op that has run. The outputs of a write are its variable, if that was read back.
 void follow(const OpSite& site, const Place& place, std::span<Value> inputs, std::span<Value> outputs);
 
-// The optimizer that counts the steps gathers so many gradients for each update.
-void accumulates(int64_t rounds);
-// That optimizer has taken a gradient. Whether it made an update.
-bool ends_step();
-
+// For a call whose ops are not followed: all that its function writes.
+void report_whole_call(const std::vector<Variable>& written, bool takes_gradient);
 // After a graph has run.
-void count_late_steps();
+void report_end_of_graph();
 
 // Records that something went unwatched by a fault of whynan's.
 void note_failure(std::string_view reason);

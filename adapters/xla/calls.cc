@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "gradients.h"
+
 namespace whynan::xla {
 namespace {
 
@@ -97,14 +99,15 @@ void Calls::check(int64_t number, std::span<ffi::Buffer* const> buffers) {
     std::vector<Value> weights;
     weights.reserve(program.weights.size());
     for (const size_t index : program.weights) weights.push_back(values.at(index));
-    steps.weights_are(program.gradients.at(0).first, weights);
+    weights_are(program.gradients.at(0).first, weights);
   }
-  const bool decides = !program.gradients.empty() && steps.undecided;
+  const bool decides = !program.gradients.empty() && is_undecided();
   if (!tripped.empty() || decides || !passes(program, ends.first(program.inputs), ends.last(program.outputs)))
     return keep_suspect(number, ends, std::move(tripped));
   for (const auto& [site, times] : program.gradients) {
-    for (int64_t time = 0; time < times; ++time) steps.begin(site, true);
-    steps.end(site, program.updates);
+    gradients_began(site, times);
+    Recorder::instance().with_training(
+        [&, site = site](TrainingTracker& training) { training.gradient_ended(site, program.updates); });
   }
 }
 
@@ -159,7 +162,6 @@ void Calls::set_watching(bool watching) {
   has_ended = false;
   take_suspects();
   set_weights({});
-  steps.clear();
 }
 
 }  // namespace whynan::xla

@@ -3,7 +3,6 @@
 #include <deque>
 
 #include "ffi.h"
-#include "gradient_steps.h"
 #include "whynan/record/values.h"
 
 namespace whynan::xla {
@@ -47,8 +46,6 @@ class Calls {
   static bool take_ended();
   // Programs that were compiled under a watch may outlive it.
   void set_watching(bool watching);
-
-  GradientSteps steps;
 
  private:
   Calls();

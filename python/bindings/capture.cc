@@ -295,14 +295,9 @@ void bind_hooks(nb::module_& module) {
           NoGil())
       .def("outside_error", &Recorder::outside_error, NoGil())
       .def("crashed", &Recorder::crashed, NoGil())
-      .def("expect_optimizer", &Recorder::expect_optimizer, NoGil())
-      .def("optimizer_stepped", &Recorder::optimizer_stepped, NoGil())
-      .def("weight_updated", &Recorder::weight_updated, NoGil())
-      .def("update_over", &Recorder::update_over, NoGil())
       .def("count_ops", &Recorder::count_ops, NoGil())
       .def_static("rehearse", &Recorder::rehearse)
       .def("step", &Recorder::step, NoGil())
-      .def("scaler_found", &Recorder::scaler_found, NoGil())
       .def(
           "scaler_stepped",
           [](Recorder& recorder, int64_t step, const std::vector<OwnedOperand*>& tensors) {

@@ -13,6 +13,7 @@ NB_MODULE(_core, module) {
   whynan::python::bind_capture(module);
   whynan::python::bind_values(module);
   whynan::python::bind_tensorflow(module);
+  whynan::python::bind_training(module);
   whynan::python::bind_xla(module);
   whynan::python::bind_debug_ops(module);
   whynan::python::bind_dump_files(module);

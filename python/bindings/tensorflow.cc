@@ -77,15 +77,22 @@ OpSite make_site(std::string_view type, std::string_view written_type, uint32_t 
 }
 
 void bind_node_sites(nb::module_& module) {
-  nb::enum_<Variable::Count>(module, "Count")
-      .value("NOTHING", Variable::kNothing)
-      .value("STEP", Variable::kStep)
-      .value("SKIPPED_STEP", Variable::kSkippedStep);
+  nb::enum_<Variable::Use>(module, "Use")
+      .value("OTHER", Variable::kOther)
+      .value("PARAMETER", Variable::kParameter)
+      .value("STEP_COUNTER", Variable::kStepCounter)
+      .value("LOWERED_SCALE", Variable::kLoweredScale);
   nb::class_<Variable>(module, "Variable")
-      .def(nb::init<std::optional<SinkKind>, std::string, Variable::Count>(), nb::arg("sink").none(),
-           nb::arg("name"), nb::arg("count"))
+      .def(
+          "__init__",
+          [](Variable* variable, std::optional<SinkKind> sink, std::string name, Variable::Use use,
+             uint64_t optimizer, int64_t rounds) {
+            new (variable) Variable{sink, std::move(name), use, {optimizer, rounds}};
+          },
+          nb::arg("sink").none(), nb::arg("name"), nb::arg("use"), nb::arg("optimizer") = 0,
+          nb::arg("rounds") = 0)
       .def_ro("sink", &Variable::sink)
-      .def_ro("count", &Variable::count);
+      .def_ro("use", &Variable::use);
   nb::class_<OpSite>(module, "OpSite")
       .def_ro("place", &OpSite::place)
       .def_rw("variable", &OpSite::variable)
@@ -128,12 +135,11 @@ void bind_tensorflow(nb::module_& parent) {
       "end_run",
       [] {
         --own_runs;
-        count_late_steps();
+        report_end_of_graph();
       },
       NoGil());
   module.def("forget_stored_values", forget_stored_values);
-  module.def("accumulates", accumulates);
-  module.def("ends_step", ends_step);
+  module.def("report_whole_call", report_whole_call, NoGil());
 }
 
 }  // namespace whynan::python

@@ -41,6 +41,7 @@ struct Forward {
 // The GIL guards these.
 std::unordered_map<uint64_t, StackHere> known_stacks;
 std::unordered_map<const void*, Forward> forward_ops;
+std::unordered_map<uint32_t, bool> writes_parameter;  // by stack, since asking Python is slow
 
 struct Thread {
   int pauses = 0;
@@ -110,9 +111,14 @@ void follow_tensors(OpSite& site, nb::handle given, nb::handle results, bool ask
       variable = callbacks.read_variable(given[0], tf::data_type_of(written.view.dtype));
       outputs.add(variable);
     }
-    if (asks_variable && (Values::instance().holds_origins() || !outputs.empty() ||
-                          (written.view.shape.empty() && stack_here().in_optimizer)))
+    const auto known = writes_parameter.find(site.place.stack);
+    if (asks_variable && (known == writes_parameter.end() || Values::instance().holds_origins() ||
+                          !outputs.empty() || (written.view.shape.empty() && stack_here().in_optimizer))) {
       site.variable = nb::cast<Variable>(callbacks.variable_here());
+      writes_parameter[site.place.stack] |= site.variable.use == Variable::kParameter;
+    } else if (asks_variable && known->second) {
+      site.variable.use = Variable::kParameter;
+    }
   } else if (!outputs.has_floats() &&
              !(inputs.has_floats() && (type.judges_inputs() || type.kind != OpType::kComputes))) {
     return;
@@ -196,6 +202,7 @@ void bind_tensorflow_eager(nb::module_& module) {
   module.def("use_eager_callbacks", [](nb::object stack, nb::object variable, nb::object read) {
     callbacks = {std::move(stack), std::move(variable), std::move(read)};
     known_stacks.clear();
+    writes_parameter.clear();
   });
   module.def("op_callback", op_callback, "op_type"_a, "inputs"_a, "attrs"_a.none(), "outputs"_a.none(),
              "op_name"_a.none() = nb::none(), "graph"_a.none() = nb::none());

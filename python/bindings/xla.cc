@@ -3,7 +3,6 @@
 
 #include "../../adapters/xla/calls.h"
 #include "bindings.h"
-#include "held_value.h"
 #include "no_gil.h"
 
 namespace whynan::python {
@@ -38,28 +37,8 @@ nb::list take_suspects(Calls& calls) {
 }  // namespace
 
 void bind_xla(nb::module_& module) {
-  nb::class_<xla::GradientSteps>(module, "GradientSteps")
-      .def("repeats", &xla::GradientSteps::repeats, NoGil())
-      .def(
-          "weights_are",
-          [](xla::GradientSteps& steps, int64_t site, const std::vector<HeldValue*>& held) {
-            std::vector<Value> weights;
-            weights.reserve(held.size());
-            for (const HeldValue* weight : held) weights.push_back(weight->value);
-            steps.weights_are(site, weights);
-          },
-          NoGil())
-      .def("accumulates", &xla::GradientSteps::accumulates, NoGil())
-      .def("is_gathering", &xla::GradientSteps::is_gathering, NoGil())
-      .def("scaler_skipped", &xla::GradientSteps::scaler_skipped, NoGil())
-      .def("expect", &xla::GradientSteps::expect, NoGil())
-      .def("finish", &xla::GradientSteps::finish, NoGil())
-      .def("begin", &xla::GradientSteps::begin, NoGil())
-      .def("end", &xla::GradientSteps::end, NoGil())
-      .def("set_undecided", [](xla::GradientSteps& steps, bool undecided) { steps.undecided = undecided; });
   nb::class_<Calls>(module, "XlaCalls")
       .def_prop_ro("handler", [](Calls&) { return nb::capsule(reinterpret_cast<void*>(&Calls::handle)); })
-      .def_prop_ro("steps", [](Calls& calls) { return &calls.steps; })
       .def("define", define)
       .def("set_weights", &Calls::set_weights)
       .def("is_weight", &Calls::is_weight)

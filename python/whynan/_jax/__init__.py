@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from whynan import _core
 from whynan._core import xla_calls
 from whynan._jax import internals, programs
 from whynan._jax.boundary import Boundary
@@ -37,4 +38,4 @@ def attach(session: Session) -> None:
     internals.on_gradient(patches, boundary.around_gradient)
     internals.on_read(patches, boundary.escape)
     internals.on_arrival(patches, boundary.arrive)
-    session.settle_hooks += never_throw(calls.finish), never_throw(training.finish)
+    session.settle_hooks += never_throw(calls.finish), never_throw(_core.training.no_gradient_follows)

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from whynan._core import LibraryRole, Place, Sink, values, xla_calls
+from whynan._core import LibraryRole, Place, Sink, training, values, xla_calls
 from whynan._jax import internals
 from whynan._jax.calls import Calls
 from whynan._jax.context import Context, live_context
 from whynan._jax.internals import FOLDER, Array, concrete, jax, thread
 from whynan._jax.jaxprs import LOSS, WEIGHTS, is_float
 from whynan._jax.ops import op_for
-from whynan._jax.slots import Slot, held_slot, kept
+from whynan._jax.slots import Slot, held_slot
 from whynan._jax.training import Training
 from whynan._patches import as_program, as_whynan, never_throw
 from whynan._stacks import has_role, is_library, outside_frames
@@ -26,10 +26,10 @@ if TYPE_CHECKING:
 
 
 class Boundary:
-    def __init__(self, session: Session, calls: Calls, training: Training) -> None:
+    def __init__(self, session: Session, calls: Calls, gradients: Training) -> None:
         self._session = session
         self._calls = calls
-        self._training = training
+        self._training = gradients
         self._contexts: dict[object, Context] = {}
         self._sites: dict[object, int] = {}
 
@@ -59,7 +59,7 @@ class Boundary:
             return
         slot = held_slot(array)
         if not slot.is_finite or not is_float(array.aval):  # indices may have been picked by a NaN
-            is_loss = self._training.is_loss(slot)
+            is_loss = training.is_bad_loss(slot.value)
             values.judge(Sink.ESCAPE, self._stack(), "item", [slot.value], differentiable=is_loss)
             self._session.stop_if_faulty()
 
@@ -96,22 +96,21 @@ class Boundary:
         self._calls.finish()
         slots = _readable(weights)
         xla_calls.set_weights([slot.value.home for slot in slots])
-        xla_calls.steps.weights_are(site, [slot.value for slot in slots])
-        self._training.begin(site, [kept(slot) for slot in slots], self._stack())
+        training.weights_are(site, [slot.value for slot in slots])
+        self._training.begin(site, slots, self._stack())
         self._session.stop_if_faulty()
 
     def _judge_loss(self, loss: Any) -> None:
-        for slot in map(kept, _readable(loss)):
+        for slot in _readable(loss):
             if not slot.is_finite:
-                values.identify(slot.value)
-                self._training.saw_loss(slot, self._stack())
+                training.loss_seen(slot.value, 0, self._stack())
 
     def _end(self, site: int, gradients: Any) -> None:
         slots = _readable(gradients)
         finite = [slot.value for slot in slots if slot.is_finite]
         values.passes(Place(op_for("grad"), 0, backward=True), finite, 1)
-        if len(finite) == len(slots) and not self._training.is_undecided:
-            xla_calls.steps.end(site, False)
+        if len(finite) == len(slots):
+            training.gradient_ended(site, False)
 
 
 def _is_inside_gradient() -> bool:

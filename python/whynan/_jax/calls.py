@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from whynan._core import Place, recorder, values, xla_calls
+from whynan._core import Place, recorder, training, values, xla_calls
 from whynan._jax import programs
 from whynan._jax.context import Context, live_context
 from whynan._jax.internals import Array, core, jax, own_work
@@ -30,9 +30,9 @@ _NEGATIVE_INFINITY = 2
 
 
 class Calls:
-    def __init__(self, session: Session, training: Training) -> None:
+    def __init__(self, session: Session, gradients: Training) -> None:
         self._session = session
-        self._training = training
+        self._training = gradients
         self._lock = threading.RLock()
 
     def after_call(self, results: list[Any]) -> None:
@@ -100,7 +100,7 @@ class Calls:
                 for output, twin in zip(outputs, twins, strict=True)
                 if twin.is_from_model and not output.is_finite
             }
-            self._training.saw_results(twins)
+            training.call_returned([twin.value for twin in twins])
             if all(twin.is_finite or not twin.value.is_from_gradient for twin in twins):
                 self._training.end(program.gradients, program.updates)
         return outputs

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from whynan._core import Place, Replays, define_op, recorder, xla_calls
+from whynan._core import Place, Replays, define_op, recorder, training, xla_calls
 from whynan._jax import internals
 from whynan._jax.context import Context, live_context
 from whynan._jax.gradients import accumulated_rounds, gradients_in, other_readers, weights_in
@@ -47,7 +47,7 @@ class Program:
         self.updates = not readers.isdisjoint(("add", "sub"))
         is_only_gradient = not readers and weights <= set(checked[: len(inputs)])
         if rounds := accumulated_rounds(self.jaxpr):
-            xla_calls.steps.accumulates(rounds)
+            training.optimizer_gathers(rounds)
         self.number = np.int64(
             xla_calls.define(
                 Place(define_op("jit", False), stack, backward=_returns_gradients(self.jaxpr)),

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from whynan._core import Sink, Value, values
+from whynan._core import Sink, Value, training, values
 from whynan._jax import loops, shards
 from whynan._jax.context import Context
 from whynan._jax.evaluate import evaluate
@@ -39,8 +39,8 @@ _IDENTITIES = {
 
 
 class Replay:
-    def __init__(self, training: Training) -> None:
-        self.training = training
+    def __init__(self, gradients: Training) -> None:
+        self.training = gradients
         self.ops = 0
         self.bodies: dict[Any, loops.Body] = {}
 
@@ -136,7 +136,7 @@ class Replay:
         if kind == WEIGHTS and not context.is_differentiated:
             self.training.begin(site, operands, context.stack)
         elif kind == LOSS and not context.is_differentiated:
-            self.training.saw_loss(operands[0], context.stack)
+            training.loss_seen(operands[0].value, operands[0].scale, context.stack)
 
     def _follow_training(self, eqn: Any, operands: list[Slot], results: list[Slot], context: Context) -> None:
         name = eqn.primitive.name
@@ -160,13 +160,13 @@ class Replay:
             result.scale = next((float(o.array) for o in operands if not o.is_differentiated), 0)
         elif context.is_differentiated or context.is_transposed:
             if context.is_transposed and result.array.dtype == np.float16 and np.isinf(result.array).any():
-                self.training.saw_half_overflow()
+                training.half_gradient_overflowed()
         elif name in ("add", "sub") and any(operand.is_weight for operand in operands):
-            if not result.is_finite and result.value.is_from_gradient:
-                self.training.saw_update(result, context.stack)
+            if not result.is_finite:
+                training.weight_moved(result.value, context.stack)
             result.is_weight = result.is_finite and operands[0].is_weight  # a decay may precede the update
         elif name in TESTS and not operands[0].is_finite and not context.tests_for_itself:
-            self.training.saw_test(operands[0], context.stack)
+            training.tensor_tested(operands[0].value, context.stack)
 
 
 def _fill(eqn: Any, operands: list[Slot], context: Context, at: Iteration) -> list[Slot]:

@@ -57,8 +57,3 @@ def held_slot(array: Any) -> Slot:
         is_key = isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
         held = np.asarray(jax.random.key_data(array) if is_key else array, order="C")
     return slot_of(held, held.ctypes.data)
-
-
-def kept(slot: Slot) -> Slot:
-    """A copy with the same origins: a view would stop the program from donating its array."""
-    return slot_of(slot.array.copy(), slot.value.home)

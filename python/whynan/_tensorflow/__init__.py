@@ -44,11 +44,10 @@ def attach(session: Session) -> None:
     global _graphs
     _load_plugin()
     native.forget_stored_values()
-    variables = frames.Variables()
-    tracing = Tracing(variables)
+    tracing = Tracing()
     _graphs = graphs = Graphs(tracing, session.stop_if_faulty)
     patches = session.patches
-    _watch_eager_ops(session, variables)
+    _watch_eager_ops(session)
     _watch_gradients(session, tracing)
     _watch_escapes(session)
     _clean_run_metadata(session)
@@ -81,7 +80,7 @@ def _clean_run_metadata(session: Session) -> None:
     session.patches.follow(*private.EXPORT_METADATA, clean)
 
 
-def _watch_eager_ops(session: Session, variables: frames.Variables) -> None:
+def _watch_eager_ops(session: Session) -> None:
     def watch_thread() -> None:
         if native.op_callback not in private.op_callbacks():
             private.op_callbacks().append(native.op_callback)
@@ -99,7 +98,7 @@ def _watch_eager_ops(session: Session, variables: frames.Variables) -> None:
             values.failed(place, inputs, error.message.rpartition("}} ")[2])
 
     native.use_eager_callbacks(
-        as_whynan(frames.stack_here), as_whynan(variables.being_written), as_whynan(read_variable)
+        as_whynan(frames.stack_here), as_whynan(frames.variable_being_written), as_whynan(read_variable)
     )
     patches = session.patches
     patches.replace(*private.EXECUTE, lambda _: functools.partial(as_program(private.execute_with_callbacks)))

@@ -62,15 +62,15 @@ class Compiled:
         self.can_replay = has_only_variables and all(map(is_repeatable, ops))
         self._op_count = len(ops)
         writes = [place.variable for op in ops if (place := tracing.birthplace(op)).variable is not None]
-        self._counts_step = any(write.count == native.Count.STEP for write in writes)
-        self._scales_loss = any(write.count == native.Count.SKIPPED_STEP for write in writes)
+        self._training_writes = [write for write in writes if write.use == native.Use.STEP_COUNTER]
+        self._training_writes += [write for write in writes if write.use == native.Use.PARAMETER][:1]
+        self._takes_gradient = any(tracing.birthplace(op).is_backward for op in ops)
+        self._scales_loss = any(write.use == native.Use.LOWERED_SCALE for write in writes)
         self._draws = any("Random" in op.type or op.type == "Multinomial" for op in ops)
         self._has_float16 = any(output.dtype == tf.float16 for op in ops for output in op.outputs)
-        self._updates = any(write.sink == Sink.WEIGHT for write in writes)
         # A training step shows its harm in the loss or the weights, and a spot check would count it twice.
-        trains = self._counts_step or (
-            self._updates and any(tracing.birthplace(op).is_backward for op in ops)
-        )
+        uses = {write.use for write in writes}
+        trains = native.Use.STEP_COUNTER in uses or (native.Use.PARAMETER in uses and self._takes_gradient)
         self._risk = Risk.NONE if trains else risk_of(ops)
         self._replays = Replays(len(ops), self._risk)
         read_only = private.read_only_inputs(graph) if any(is_resource) else ()
@@ -136,12 +136,7 @@ class Compiled:
         return passes
 
     def _count_step(self) -> None:
-        if self._counts_step:
-            if native.ends_step():
-                recorder.optimizer_stepped()
-        elif self._updates:
-            recorder.weight_updated()
-            recorder.update_over()
+        native.report_whole_call(self._training_writes, self._takes_gradient)
 
     def _explain(
         self,

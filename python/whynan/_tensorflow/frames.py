@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import os
 import sys
-import weakref
 from collections.abc import Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
 import tensorflow as tf
 
-from whynan._core import LibraryRole, Role, Runtime, Sink, recorder
+from whynan._core import LibraryRole, Role, Runtime, Sink, training
 from whynan._core import tensorflow as native
+from whynan._optimizers import optimizer_id
 from whynan._stacks import Line, define_stack, has_role, line_has_role, outside_frames
 from whynan._tensorflow import private
 
@@ -67,40 +67,29 @@ def is_asked_by_program() -> bool:
     )
 
 
-class Variables:
-    def __init__(self) -> None:
-        self._counter: weakref.ref[Any] | None = None
-
-    def being_written(self, frames: Sequence[FrameType] | None = None) -> native.Variable:
-        frames = frames or outside_frames()
-        lines = lines_of(frames)
-        role = role_of(lines)
-        variable = next(_variables_in(frames), None)
-        name = getattr(variable, "_handle_name", None) or getattr(variable, "name", "")
-        name = name.removesuffix(":0")
-        count = native.Count.NOTHING
-        if _runs_through(LibraryRole.INITIALIZER, lines[:8]):
-            return native.Variable(None, name, count)
-        if role == Role.OPTIMIZER and variable is not None:
-            if _is_step_counter(name, lines) and self._is_first_counter(variable, frames):
-                count = native.Count.STEP
-            elif variable.dtype.is_floating and _runs_through(LibraryRole.SCALER_SKIP, lines):
-                count = native.Count.SKIPPED_STEP
-        if variable is None or variable.trainable:
-            sink = Sink.WEIGHT
-        elif _runs_through(LibraryRole.METRIC, lines):
-            sink = None  # it is judged when the program reads it
-        else:
-            sink = Sink.OPTIMIZER_STATE if role == Role.OPTIMIZER else Sink.BUFFER
-        return native.Variable(sink, name, count)
-
-    def _is_first_counter(self, variable: Any, frames: Sequence[FrameType]) -> bool:
-        counter = self._counter() if self._counter else None
-        if counter is None:
-            self._counter = weakref.ref(counter := variable)
-            recorder.expect_optimizer()
-            native.accumulates(_accumulated_rounds(frames))
-        return counter is variable
+def variable_being_written(frames: Sequence[FrameType] | None = None) -> native.Variable:
+    frames = frames or outside_frames()
+    lines = lines_of(frames)
+    variable = next(_variables_in(frames), None)
+    name = getattr(variable, "_handle_name", None) or getattr(variable, "name", "")
+    name = name.removesuffix(":0")
+    if _runs_through(LibraryRole.INITIALIZER, lines[:8]):
+        return native.Variable(None, name, native.Use.OTHER)
+    in_optimizer = role_of(lines) == Role.OPTIMIZER
+    sink: Sink | None = Sink.OPTIMIZER_STATE if in_optimizer else Sink.BUFFER
+    use = native.Use.OTHER
+    if variable is None or variable.trainable:
+        sink, use = Sink.WEIGHT, native.Use.PARAMETER
+    elif _runs_through(LibraryRole.METRIC, lines):
+        sink = None  # it is judged when the program reads it
+    if in_optimizer and variable is not None:
+        if _is_step_counter(name, lines):
+            training.optimizer_made()
+            rounds = _accumulated_rounds(frames)
+            return native.Variable(sink, name, native.Use.STEP_COUNTER, optimizer_id(variable), rounds)
+        if variable.dtype.is_floating and _runs_through(LibraryRole.SCALER_SKIP, lines):
+            use = native.Use.LOWERED_SCALE
+    return native.Variable(sink, name, use)
 
 
 def _is_step_counter(name: str, lines: Sequence[Line]) -> bool:

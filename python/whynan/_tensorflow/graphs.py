@@ -141,7 +141,6 @@ class Graphs:
 
     @never_throw
     def _before_session(self, feeds: dict[Any, Any]) -> None:
-        recorder.update_over()
         for fed in _array_values(feeds.values()):
             if not fed.is_finite():
                 values.introduce(native.stack_here(), fed)

@@ -16,7 +16,7 @@ from whynan._core import Role
 from whynan._core import tensorflow as native
 from whynan._stacks import Line, is_library, outside_frames
 from whynan._tensorflow import private
-from whynan._tensorflow.frames import Variables, lines_of, role_of, stack_of
+from whynan._tensorflow.frames import lines_of, role_of, stack_of, variable_being_written
 
 # A scalar loss is finite only if these operands are.
 _TERMS = {
@@ -62,10 +62,9 @@ class _Derivative(threading.local):
 
 
 class Tracing:
-    def __init__(self, variables: Variables) -> None:
+    def __init__(self) -> None:
         self.pipelines: list[weakref.ref[Any]] = []
         self._pipeline_names: dict[str, int] = {}
-        self._variables = variables
         self._places: weakref.WeakKeyDictionary[Any, dict[str, Birthplace]] = weakref.WeakKeyDictionary()
         self._taped: dict[int, _Forward] = {}
         self._derivative = _Derivative()
@@ -94,7 +93,7 @@ class Tracing:
                 place.lines = forward.lines or place.lines
                 place.derivative_of, place.forward_node = forward.op_type, forward.node
         if native.is_write(op.type):
-            place.variable = self._variables.being_written(frames)
+            place.variable = variable_being_written(frames)
         if getattr(op.graph, "name", "").startswith("Dataset_"):
             self._note_pipeline_op(op)
         self._places.setdefault(op.graph, {})[op.name] = place

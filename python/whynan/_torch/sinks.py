@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from whynan._core import Held, Sink, recorder
+from whynan._core import Held, Sink, recorder, training
+from whynan._optimizers import optimizer_id
 from whynan._patches import never_throw
 from whynan._torch.capture import Capture, frames, is_readable, operand_of, plain_parts, stacks
 from whynan._torch.frames import STEP_WRAPPER
@@ -28,7 +29,6 @@ class Sinks:
     def __init__(self, session: Session, capture: Capture) -> None:
         self._session = session
         self._capture = capture
-        self._counted: weakref.ref[torch.optim.Optimizer] | None = None
         self._scaler_noted = False
         self._updates = 0
         self._held: weakref.WeakKeyDictionary[object, list[Held]] = weakref.WeakKeyDictionary()
@@ -36,9 +36,7 @@ class Sinks:
     def install(self) -> None:
         patches = self._session.patches
         patches.replace(torch.autograd, "_engine_run_backward", self._watched_backward)
-        patches.precede(
-            torch.optim.Optimizer, "add_param_group", lambda *_, **__: recorder.expect_optimizer()
-        )
+        patches.precede(torch.optim.Optimizer, "add_param_group", lambda *_, **__: training.optimizer_made())
         patches.callback(register_optimizer_step_pre_hook(never_throw(self._before_step)).remove)
         patches.callback(register_optimizer_step_post_hook(never_throw(self.after_step)).remove)
         patches.precede(torch.amp.GradScaler, "scale", self._note_scaler)
@@ -118,11 +116,8 @@ class Sinks:
         return [self._judge(Sink.WEIGHT, "step", weights), self._judge(Sink.OPTIMIZER_STATE, "step", states)]
 
     def _count_step(self, optimizer: torch.optim.Optimizer) -> None:
-        counted = self._counted() if self._counted else None
-        if counted is None:
-            self._counted = weakref.ref(counted := optimizer)
-        if counted is optimizer and not _is_nested_step(optimizer):
-            recorder.optimizer_stepped()
+        if not _is_nested_step(optimizer):
+            training.optimizer_stepped(optimizer_id(optimizer))
 
     def _judge_modules(self) -> None:
         def judge() -> list[Held]:
@@ -140,7 +135,7 @@ class Sinks:
     def _note_scaler(self, scaler: torch.amp.GradScaler, *_: Any, **__: Any) -> None:
         if not self._scaler_noted and scaler.is_enabled():
             self._scaler_noted = True
-            recorder.scaler_found(recorder.step(), scaler._init_scale)
+            training.scaler_found(scaler._init_scale)
 
     def _scaled_step(self, original: Any) -> Any:
         @never_throw

@@ -10,6 +10,10 @@ namespace whynan::threshold {
 
 // A loss scale has collapsed once it is below 1, after at least this fall. A healthy one moves by 2 or 4.
 inline constexpr double kScaleCollapse = 256;
+// A smaller factor of the loss is a weight of the model's. Scalers start at 2^15 or so.
+inline constexpr double kLeastFirstLossScale = 128;
+// A scaler that has halved its scale this many times in a row has long passed 1, so it is none.
+inline constexpr int64_t kMaxScaleHalvings = 32;
 // No scale cures an overflow in the forward pass, so this many steps of it in a row are a fault.
 inline constexpr size_t kForwardOverflowSteps = 4;
 // Skipping this many batches with no update between them is no longer training.

@@ -19,7 +19,7 @@ whynan_layer(conversions
     import/run_results.cc import/tf_ops.cc import/v1_import.cc
     import/v2_import.cc export/to_tensorboard.cc export/to_tfdbg2.cc
   TESTS import/import_test.cc
-  USES whynan_formats whynan_lineage nlohmann_json::nlohmann_json)
+  USES whynan_formats whynan_training nlohmann_json::nlohmann_json)
 if(WHYNAN_TESTS)
   target_compile_definitions(conversions_test PRIVATE WHYNAN_REFERENCE="${PROJECT_SOURCE_DIR}/tests/reference")
 endif()

@@ -80,7 +80,7 @@ void Recorder::start(RecordingOptions options, Filters filters) {
   ++recording_number_;
   forked_ = false;  // a recording that starts in a forked process is no worker's
   journal_writer_.reset();
-  steps_ = {};
+  training_ = TrainingTracker([this](const LossScale& scale) { journal_writer().add_loss_scale(scale); });
   sampling_ = false;
   lineage_.forget();
   lineage_.forget_outside_errors();
@@ -95,9 +95,9 @@ void Recorder::finish() {
     wait_for_devices();
     recording_ = false;
     if (!journal_writer_) return;
-    steps_.update_over();
+    training_.finish();
     note_missed_filters();
-    journal_writer_->set_steps(steps_.step(), steps_.trains());
+    journal_writer_->set_steps(training_.step(), training_.trains());
     reproducers_.settle(*journal_writer_, 0);
     journal_writer_->flush(true);
   });
@@ -156,7 +156,7 @@ void Recorder::add_sink(const Birth& birth, Sink sink) {
 }
 
 void Recorder::note_finite_loss(const Moment& now) {
-  journal_writer().note_finite_loss(now.sequence, steps_.has_optimizer());
+  journal_writer().note_finite_loss(now.sequence, training_.has_optimizer());
 }
 
 void Recorder::enrol(std::span<Operand> operands) {
@@ -210,27 +210,16 @@ OpCall Recorder::prepare(const CapturedOp& op) {
 OpCall Recorder::next_call(const CapturedOp& op) {
   ++sequence_;
   OpCall call = prepare(op);
-  follow_training(op, call.moment);
+  for (size_t index = 0; index < op.raw.input_count; ++index) {
+    if ((op.raw.inputs[index].flags & kWhynanWeight) != 0)
+      training_.parameter_read(tracked(op.inputs[index]));
+  }
+  // Few of a graph's ops are reported, so its backward pass may show only in what reads the result.
+  if (op.place != nullptr && op.place->reads_gradient.value_or(false)) training_.gradient_taken();
+  training_.op_ran(call, op.raw.differentiable);
+  publish_steps();
   call.moment = now(call.moment.site, call.moment.phase);
   return call;
-}
-
-void Recorder::follow_training(const CapturedOp& op, const Moment& moment) {
-  for (size_t index = 0; index < op.raw.input_count; ++index) {
-    if ((op.raw.inputs[index].flags & kWhynanWeight) == 0) continue;
-    TrackedStorage& storage = tracked(op.inputs[index]);
-    // w = (w - rate * gradient).detach().requires_grad_()
-    if (!storage.weight && std::exchange(storage.from_gradient, false)) steps_.weight_updated();
-    storage.weight = true;
-  }
-  if (moment.phase == Phase::kBackward) steps_.backward_ran();
-  if (moment.phase == Phase::kForward && op.raw.differentiable) steps_.update_over();
-  for (const Operand& output : op.outputs) {
-    TrackedStorage& storage = tracked(output);
-    storage.from_gradient = moment.phase != Phase::kForward && !storage.weight && steps_.trains();
-    if (storage.weight && moment.phase == Phase::kOptimizer) steps_.weight_updated();
-  }
-  publish_steps();
 }
 
 void Recorder::measure(Operand& output, bool is_checked, std::optional<uint64_t>& hash) const {
@@ -368,7 +357,8 @@ std::shared_ptr<HeldTensors> Recorder::judge(SinkKind kind, uint32_t stack, cons
   while_recording([&] {
     enrol(tensors);
     Moment moment = sink_moment(stack, op);
-    if (kind == SinkKind::kWeight) moment.step = steps_.step();  // that of the update, not of what follows it
+    // That of the update, not of what follows it.
+    if (kind == SinkKind::kWeight) moment.step = training_.step_of(Phase::kOptimizer);
     std::vector<Operand> here;
     std::vector<Operand> there;
     std::vector<std::string> names_here;
@@ -404,40 +394,13 @@ void Recorder::crashed() {
   });
 }
 
-void Recorder::expect_optimizer() {
-  while_recording([&] { steps_.expect_optimizer(); });
-}
-
-void Recorder::optimizer_stepped() {
-  while_recording([&] {
-    steps_.expect_optimizer();
-    steps_.optimizer_stepped();
-    sampling_ = steps_.step() % kSamplePeriod == 1;
-    if (sampling_ || std::has_single_bit(static_cast<uint64_t>(steps_.step()))) suspect_skipped_ops();
-    publish_steps();
-  });
-}
-
-void Recorder::backward_ran() {
-  while_recording([&] { steps_.backward_ran(); });
-}
-
-void Recorder::weight_updated() {
-  while_recording([&] {
-    steps_.backward_ran();
-    steps_.weight_updated();
-  });
-}
-
-void Recorder::update_over() {
-  while_recording([&] {
-    steps_.update_over();
-    publish_steps();
-  });
+void Recorder::after_optimizer_step() {
+  sampling_ = training_.step() % kSamplePeriod == 1;
+  if (sampling_ || std::has_single_bit(static_cast<uint64_t>(training_.step()))) suspect_skipped_ops();
 }
 
 void Recorder::publish_steps() {
-  journal_writer().set_steps(steps_.step(), steps_.trains());
+  journal_writer().set_steps(training_.step(), training_.trains());
   wants_steps_until_ = journal_writer().live_alerts().wants_steps_until();
 }
 
@@ -445,15 +408,7 @@ void Recorder::rehearse(bool on) { rehearsing = on; }
 
 int64_t Recorder::step() {
   const std::lock_guard lock(mutex_);
-  return steps_.step();
-}
-
-void Recorder::scaler_found(int64_t step, double scale) {
-  while_recording([&] { journal_writer().add_loss_scale({step, scale, false}); });
-}
-
-void Recorder::scaler_skipped(double scale) {
-  while_recording([&] { journal_writer().add_loss_scale({steps_.step(), scale, true}); });
+  return training_.step();
 }
 
 void Recorder::unwatched(const std::string& what, bool whole) {

@@ -11,7 +11,7 @@
 #include "whynan/record/journal_writer.h"
 #include "whynan/record/repro/reproducers.h"
 #include "whynan/record/scope.h"
-#include "whynan/training/step_counter.h"
+#include "whynan/training/training_tracker.h"
 
 namespace whynan {
 
@@ -103,19 +103,21 @@ class Recorder final : private Ledger {
   void judge_again(std::shared_ptr<HeldTensors> tensors, uint32_t stack, const std::string& op);
   void outside_error(uint32_t stack, const std::string& op, BirthKind kind);
   void crashed();
-  void expect_optimizer();
-  void optimizer_stepped();
-  // For updates written by hand, where no op shows them.
-  void backward_ran();
-  void weight_updated();
-  void update_over();
+  // Calls `work(TrainingTracker&)` under the lock, if a recording is going on.
+  template <class Work>
+  void with_training(Work work) {
+    while_recording([&] {
+      const int64_t step = training_.step();
+      work(training_);
+      if (training_.step() != step && training_.has_optimizer()) after_optimizer_step();
+      publish_steps();
+    });
+  }
   // Until it is turned off, what the calling thread's values do is what they would have done elsewhere.
   static void rehearse(bool on);
   // Ops whose results were checked together, and have no events.
   void count_ops(int64_t count);
   int64_t step();
-  void scaler_found(int64_t step, double scale);
-  void scaler_skipped(double scale);
   // `tensors` are the scale, and then the flags of which any that is set skips the step.
   void scaler_stepped(int64_t step, std::span<Operand> tensors);
   void unwatched(const std::string& what, bool whole);
@@ -158,12 +160,11 @@ class Recorder final : private Ledger {
   bool skip(const CapturedOp& op);
   void count_left_out(int64_t ops);
   void note_missed_filters();
-  void follow_training(const CapturedOp& op, const Moment& moment);
+  void after_optimizer_step();
   bool wants_histogram(const OpCall& call);
   void measure(Operand& output, bool is_checked, std::optional<uint64_t>& hash) const;
   [[nodiscard]] Moment now(uint32_t site, Phase phase) const {
-    const bool is_update = phase == Phase::kBackward || phase == Phase::kOptimizer;
-    return {site, sequence_, is_update ? steps_.step() : steps_.forward_step(), phase};
+    return {site, sequence_, training_.step_of(phase), phase};
   }
 
   std::mutex mutex_;
@@ -184,7 +185,7 @@ class Recorder final : private Ledger {
   SiteTable sites_;
   Lineage lineage_{*this};
   Reproducers reproducers_{sites_, options_};
-  StepCounter steps_;
+  TrainingTracker training_;
   Scope scope_;
   std::atomic<bool> filters_ = false;  // whether the scope leaves anything out
   std::atomic<bool> has_skipped_ = false;

@@ -143,7 +143,7 @@ void Recorder::scaler_stepped(int64_t step, std::span<Operand> tensors) {
     enrol(tensors);
     const auto note = [this, step](std::span<const double> values) {
       if (std::any_of(values.begin() + 1, values.end(), [](double flag) { return flag != 0; }))
-        journal_writer().add_loss_scale({step, values[0], true});
+        training_.scaler_skipped(step, values[0]);
     };
     if (std::none_of(tensors.begin(), tensors.end(), std::mem_fn(&Operand::is_on_device))) {
       std::vector<double> values;

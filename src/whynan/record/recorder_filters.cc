@@ -46,7 +46,7 @@ void Recorder::count_left_out(int64_t ops) {
 void Recorder::count_ops(int64_t count) {
   while_recording([&] {
     if (!filters_) return journal_writer().count_ops(count);
-    if (!scope_.has_step(steps_.forward_step())) return count_left_out(count);
+    if (!scope_.has_step(training_.step_of(Phase::kForward))) return count_left_out(count);
     scope_.note_watched_step();
     // The sentinel level has shown every module in its first steps. Compiled code does not show its own.
     if (options_.level != Level::kSentinel) scope_.note_nameless_ops();
@@ -61,7 +61,7 @@ void Recorder::suspect_skipped_ops() {
 
 void Recorder::note_missed_filters() {
   if (!filters_) return;
-  for (const std::string& miss : scope_.misses(steps_.step(), steps_.trains()))
+  for (const std::string& miss : scope_.misses(training_.step(), training_.trains()))
     journal_writer().add_gap(miss, false);
 }
 

@@ -1,13 +1,13 @@
 #pragma once
 
 #include "whynan/lineage/needs.h"
+#include "whynan/training/training_tracker.h"
 
 namespace whynan {
 
 // A storage as adapters hold it.
-struct TrackedStorage : Storage {
+struct TrackedStorage : TrainingStorage {
   uint32_t recording = 0;      // what it remembers holds only for this one
-  bool from_gradient = false;  // a gradient, or what an update made of one
   bool from_model = false;     // computed from a weight, and so no part of a batch
   uint32_t batch_pass = 0;     // the forward pass that last took it for part of its batch
   uint64_t batch_version = 0;  // and its version then

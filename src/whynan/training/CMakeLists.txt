@@ -1,1 +1,4 @@
-add_library(whynan_training INTERFACE)
+whynan_layer(training
+  SOURCES bad_rounds.cc rounds.cc training_tracker.cc
+  TESTS training_tracker_test.cc
+  USES whynan_lineage)

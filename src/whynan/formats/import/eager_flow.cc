@@ -87,14 +87,19 @@ uint32_t EagerFlow::derivative_site(const BriefExecution& execution, uint32_t si
                                          .inner_op = journal.site(site).op});
 }
 
-// An update may take many ops; it is over once a forward op follows.
-void EagerFlow::count_step(const BriefExecution& execution, const TfOp& op, Phase phase) {
+void EagerFlow::report_training(const BriefExecution& execution, const TfOp& op, Phase phase) {
   if (op.kind == TfOp::kUpdates && !execution.input_ids.empty()) {
-    if (first_weight_ < 0) first_weight_ = execution.input_ids[0];
-    updating_ = updating_ || execution.input_ids[0] == first_weight_;
-  } else if (phase == Phase::kForward && std::exchange(updating_, false) && journal_.step) {
-    ++*journal_.step;
+    training_.variable_updated(execution.input_ids[0]);
+  } else if (phase == Phase::kForward) {
+    begin_forward();
   }
+}
+
+// The journal's steps also have those of calls.
+void EagerFlow::begin_forward() {
+  const int64_t before = training_.step();
+  training_.forward_began();
+  if (journal_.step) *journal_.step += training_.step() - before;
 }
 
 void EagerFlow::judge_inputs(const BriefExecution& execution, const TfOp& op, const Moment& now) {
@@ -173,7 +178,7 @@ void EagerFlow::record(const BriefExecution& execution, const TfOp& op, const In
 
   uint32_t site = site_of(execution, op);
   const Phase phase = journal_.journal().site(site).phase;
-  count_step(execution, op, phase);
+  report_training(execution, op, phase);
   journal_.next_sequence();
   const auto is_bad = [](const Observation& seen) {
     return seen.reading.flagged || seen.reading.health.has_non_finite();
@@ -240,7 +245,7 @@ void EagerFlow::record(const BriefExecution& execution, const TfOp& op, const In
 
 void EagerFlow::retire(const Tensor& tensor) {
   // A program that trains shows a harmful gradient in its weights; the rest are ones that it had no use for.
-  if (!tensor.may_be_result || (tensor.made.phase == Phase::kBackward && first_weight_ >= 0)) return;
+  if (!tensor.may_be_result || (tensor.made.phase == Phase::kBackward && training_.trains())) return;
   journal_.lineage.judge(SinkKind::kEscape, tensor.made, tensor.value);
 }
 
@@ -256,7 +261,7 @@ void EagerFlow::forget_old_tensors() {
 
 void EagerFlow::finish() {
   while (!bad_.empty()) forget_old_tensors();
-  if (updating_ && journal_.step) ++*journal_.step;
+  begin_forward();
 }
 
 }  // namespace whynan::tfdbg

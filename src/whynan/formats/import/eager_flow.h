@@ -4,6 +4,7 @@
 
 #include "whynan/formats/import/dump_journal.h"
 #include "whynan/formats/import/frames.h"
+#include "whynan/training/training_tracker.h"
 
 namespace whynan::tfdbg {
 
@@ -40,7 +41,8 @@ class EagerFlow {
   [[nodiscard]] Origins passed_by_identity(int64_t id, bool in_update) const;
   uint32_t site_of(const BriefExecution& execution, const TfOp& op);
   uint32_t derivative_site(const BriefExecution& execution, uint32_t site);
-  void count_step(const BriefExecution& execution, const TfOp& op, Phase phase);
+  void report_training(const BriefExecution& execution, const TfOp& op, Phase phase);
+  void begin_forward();
   void judge_inputs(const BriefExecution& execution, const TfOp& op, const Moment& now);
   std::vector<Inflow> inflows_of(const BriefExecution& execution, const TfOp& op, bool in_update);
   void note_aliases(const BriefExecution& execution, std::span<const Inflow> inflows);
@@ -58,8 +60,7 @@ class EagerFlow {
   std::vector<Tensor> outputs_;
   int64_t last_bad_id_ = -1;
   int64_t loss_candidate_ = -1;
-  int64_t first_weight_ = -1;
-  bool updating_ = false;
+  TrainingTracker training_;
 };
 
 }  // namespace whynan::tfdbg

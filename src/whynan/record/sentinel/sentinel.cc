@@ -187,7 +187,7 @@ const WhynanSentinelApi* Sentinel::api() {
             for (void* record : std::span(gradients, gradient_count)) {
               if (record != nullptr) static_cast<TrackedStorage*>(record)->from_gradient = true;
             }
-            Recorder::instance().backward_ran();
+            Recorder::instance().with_training([](TrainingTracker& training) { training.gradient_taken(); });
           },
       .recall =
           [](const WhynanCall* call) {
