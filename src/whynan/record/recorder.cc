@@ -8,16 +8,10 @@
 
 #include "whynan/base/error.h"
 #include "whynan/blame/verdict.h"
-#include "whynan/record/content_hash.h"
 #include "whynan/trace/sinks.h"
 
 namespace whynan {
 namespace {
-
-// At the level `ops`, one step in so many has every output summarised. Step 0 is not among them, since a
-// program that never trains stays there.
-constexpr int64_t kSamplePeriod = 128;
-constexpr int64_t kLeastParallelElements = 1 << 14;
 
 thread_local bool rehearsing = false;
 
@@ -81,7 +75,9 @@ void Recorder::start(RecordingOptions options, Filters filters) {
   forked_ = false;  // a recording that starts in a forked process is no worker's
   journal_writer_.reset();
   training_ = TrainingTracker([this](const LossScale& scale) { journal_writer().add_loss_scale(scale); });
-  sampling_ = false;
+  measurements_.context.level = options_.level;
+  measurements_.context.recording = recording_number_;
+  measurements_.begin_step(0);
   lineage_.forget();
   lineage_.forget_outside_errors();
   reproducers_.forget();
@@ -136,8 +132,8 @@ uint32_t Recorder::define_stack(Stack stack) {
 }
 
 void Recorder::use_pool(int (*threads)(), ParallelFor parallel_for) {
-  pool_threads_ = threads;
-  parallel_for_ = parallel_for;
+  measurements_.context.pool_threads = threads;
+  measurements_.context.parallel_for = parallel_for;
 }
 
 void Recorder::add_birth(Birth& birth) {
@@ -222,28 +218,6 @@ OpCall Recorder::next_call(const CapturedOp& op) {
   return call;
 }
 
-void Recorder::measure(Operand& output, bool is_checked, std::optional<uint64_t>& hash) const {
-  const bool is_full = options_.level == Level::kFull;
-  if (!is_full && !is_inexact(output.view.dtype)) {
-    output.health = {.known = Health::kCount | Health::kFlags, .count = output.elements()};
-    return;
-  }
-  const bool is_large = parallel_for_ != nullptr && output.elements() >= kLeastParallelElements;
-  const ScanOptions options{is_large ? pool_threads_() : 1, parallel_for_};
-  if (!is_full && !sampling_ && !is_checked) output.health = check(output.view, options);
-  if (is_full || sampling_ || output.health.has_non_finite()) output.health = summarize(output.view, options);
-  if (is_full) hash = content_hash(output.view);
-}
-
-bool Recorder::wants_histogram(const OpCall& call) {
-  // Often at first, so that a short run has some too.
-  const auto step = static_cast<uint64_t>(call.moment.step);
-  const bool is_early = step == 0 || (step < kSamplePeriod && std::has_single_bit(step));
-  if (!is_early && step % kSamplePeriod != 1 && options_.level != Level::kFull) return false;
-  return !call.outputs.empty() && is_inexact(call.outputs[0].view.dtype) &&
-         sites_.take_sample(call.moment.site, call.moment.step, recording_number_);
-}
-
 bool Recorder::has_clean_inputs(const WhynanCall& call) {
   const std::lock_guard lock(mutex_);
   return std::all_of(call.inputs, call.inputs + call.input_count, [&](const WhynanOperand& input) {
@@ -272,12 +246,13 @@ bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
   }
   bool holds_origins = false;
   // The scans take most of the time, and need no lock.
-  std::vector<std::optional<uint64_t>> hashes(options_.level == Level::kFull ? op.outputs.size() : 0);
-  std::optional<uint64_t> no_hash;
+  thread_local std::vector<OutputView> room;
+  room.assign(op.outputs.size(), {});
+  const std::span<OutputView> stored = room;
   const bool writes_values = !Lineage::skips_check(op_of(op).traits);
   for (size_t index = 0; index < op.outputs.size(); ++index) {
     if (writes_values) {
-      measure(op.outputs[index], op.place != nullptr, hashes.empty() ? no_hash : hashes[index]);
+      measurements_.scan(op.outputs[index], op.place != nullptr, stored[index]);
     } else {
       op.outputs[index].health = {};
     }
@@ -300,32 +275,30 @@ bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
     reproducers_.begin(op, call);
     lineage_.after(call, saved);
     // For comparing runs. A loader may fill its tensors later.
-    if (!hashes.empty() && op.place == nullptr && sites_.facts(op.raw.stack).role != Role::kLoading) {
+    if (options_.level == Level::kFull && op.place == nullptr &&
+        sites_.facts(op.raw.stack).role != Role::kLoading) {
       for (size_t index = 0; index < op.outputs.size(); ++index) {
         Operand& output = op.outputs[index];
         if (output.has_values() && Lineage::scans_on_arrival(call.op, output))
-          measure(output, false, hashes[index]);
+          measurements_.scan(output, false, stored[index]);
       }
     }
 
-    // A module's later outputs are mostly workspaces.
-    std::optional<Histogram> histogram;
-    if (writes_values && wants_histogram(call))
-      histogram = sampled_histogram_of(op.outputs[0].view, kHistogramSample);
+    if (writes_values) measurements_.sample(call, stored);
     input_ids_.clear();
-    output_views_.clear();
     for (const Operand& input : op.inputs) {
       if (input.storage != nullptr) input_ids_.push_back(input.storage->id);
     }
     for (size_t index = 0; index < op.outputs.size(); ++index) {
       const Operand& output = op.outputs[index];
       if (writes_values || op.exchange != nullptr) ++output.storage->id.version;
-      output_views_.push_back({output.storage->id, output.view.dtype, output.view.shape, &output.health,
-                               hashes.empty() ? no_hash : hashes[index],
-                               index == 0 && histogram ? &*histogram : nullptr});
+      stored[index].value = output.storage->id;
+      stored[index].dtype = output.view.dtype;
+      stored[index].shape = output.view.shape;
+      stored[index].health = &output.health;
     }
     if (is_watched(op, call.moment)) {
-      add_event({sequence_, call.moment.site, call.moment.step, input_ids_, output_views_});
+      add_event({sequence_, call.moment.site, call.moment.step, input_ids_, stored});
     } else {
       count_left_out(1);
     }
@@ -395,8 +368,9 @@ void Recorder::crashed() {
 }
 
 void Recorder::after_optimizer_step() {
-  sampling_ = training_.step() % kSamplePeriod == 1;
-  if (sampling_ || std::has_single_bit(static_cast<uint64_t>(training_.step()))) suspect_skipped_ops();
+  measurements_.begin_step(training_.step());
+  if (measurements_.context.is_sampled_step || std::has_single_bit(static_cast<uint64_t>(training_.step())))
+    suspect_skipped_ops();
 }
 
 void Recorder::publish_steps() {

@@ -9,6 +9,7 @@
 #include "whynan/record/c_api.h"
 #include "whynan/record/device/device_ops.h"
 #include "whynan/record/journal_writer.h"
+#include "whynan/record/measurements.h"
 #include "whynan/record/repro/reproducers.h"
 #include "whynan/record/scope.h"
 #include "whynan/training/training_tracker.h"
@@ -161,15 +162,12 @@ class Recorder final : private Ledger {
   void count_left_out(int64_t ops);
   void note_missed_filters();
   void after_optimizer_step();
-  bool wants_histogram(const OpCall& call);
-  void measure(Operand& output, bool is_checked, std::optional<uint64_t>& hash) const;
   [[nodiscard]] Moment now(uint32_t site, Phase phase) const {
     return {site, sequence_, training_.step_of(phase), phase};
   }
 
   std::mutex mutex_;
   std::atomic<bool> recording_ = false;
-  std::atomic<bool> sampling_ = false;
   std::atomic<uint64_t> births_ = 0;
   std::atomic<int64_t> sinks_ = 0;
   std::atomic<int64_t> wants_steps_until_ = 0;
@@ -179,12 +177,11 @@ class Recorder final : private Ledger {
   RecordingOptions options_;
   uint32_t recording_number_ = 0;
   bool forked_ = false;
-  int (*pool_threads_)() = nullptr;
-  ParallelFor parallel_for_ = nullptr;
 
   SiteTable sites_;
   Lineage lineage_{*this};
   Reproducers reproducers_{sites_, options_};
+  Measurements measurements_{sites_};
   TrainingTracker training_;
   Scope scope_;
   std::atomic<bool> filters_ = false;  // whether the scope leaves anything out
@@ -202,7 +199,6 @@ class Recorder final : private Ledger {
   uint64_t storages_ = 0;
   const Place* place_ = nullptr;  // of the op that lineage is following
   std::vector<ValueId> input_ids_;
-  std::vector<OutputView> output_views_;
 };
 
 }  // namespace whynan

@@ -91,7 +91,8 @@ void Recorder::after_on_device(const CapturedOp& op, std::shared_ptr<PendingDevi
     if (skip(op)) return;
     OpCall call = next_call(op);
     const bool is_full = options_.level == Level::kFull;
-    const device::Depth depth = is_full || sampling_ ? device::Depth::kSummary : device::Depth::kCheck;
+    const device::Depth depth =
+        is_full || measurements_.context.is_sampled_step ? device::Depth::kSummary : device::Depth::kCheck;
     if (!can_probe(op.inputs, op.outputs)) return;
     const bool has_event = is_watched(op, call.moment);
     if (!has_event) count_left_out(1);
