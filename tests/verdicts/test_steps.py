@@ -253,3 +253,10 @@ def test_the_last_parameter_is_updated_in_the_same_step_as_the_first(mode):
     )
     finding = assert_blamed(watch(path, mode), path, op="div", phase="optimizer", step=2)
     assert finding["harm"].endswith("at step 2")
+
+
+def test_the_sentinel_level_counts_steps_that_retain_their_graph():
+    start = TORCH + "optimizer = torch.optim.SGD([w, b], lr=0.1)\n"
+    path = four_times(start, "loss_of(w, b).backward(retain_graph=True)\noptimizer.step()\n")
+    report = watch(path, "sentinel")
+    assert (report["verdict"], report["steps"]) == ("healthy", 4)

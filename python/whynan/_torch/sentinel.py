@@ -64,7 +64,7 @@ class SentinelSinks(Sinks):
         def after(gradients: Any, retains_graph: bool, creates_graph: bool) -> None:
             if torch._C._current_graph_task_id() == -1:
                 # Without an optimizer, nothing else would end the tape before the update.
-                keeps_graph = creates_graph or (retains_graph and self._counted is not None)
+                keeps_graph = creates_graph or (retains_graph and self._has_stepped)
                 self._adapter.after_backward(gradients, bool(keeps_graph))
 
         def run_backward(roots: Any, *args: Any, **kwargs: Any) -> Any:

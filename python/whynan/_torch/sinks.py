@@ -29,6 +29,7 @@ class Sinks:
     def __init__(self, session: Session, capture: Capture) -> None:
         self._session = session
         self._capture = capture
+        self._has_stepped = False
         self._scaler_noted = False
         self._updates = 0
         self._held: weakref.WeakKeyDictionary[object, list[Held]] = weakref.WeakKeyDictionary()
@@ -116,6 +117,7 @@ class Sinks:
         return [self._judge(Sink.WEIGHT, "step", weights), self._judge(Sink.OPTIMIZER_STATE, "step", states)]
 
     def _count_step(self, optimizer: torch.optim.Optimizer) -> None:
+        self._has_stepped = True
         if not _is_nested_step(optimizer):
             training.optimizer_stepped(optimizer_id(optimizer))
 
