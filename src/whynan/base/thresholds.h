@@ -60,8 +60,10 @@ inline constexpr int64_t kLoopOpsToReplay = 20'000;
 // Other rounding or other random numbers may keep a replay in a loop that the real call left.
 inline constexpr int64_t kMaxReplayedIterations = 1 << 18;
 
-// Growth may slow down on the way. A forecast stands for this many times the steps that it gave.
+// Growth may slow down on the way, so an overflow bears a forecast out within this many times its steps.
 inline constexpr double kForecastLateness = 4;
+// A run that is still finite after this many times its steps has proved it wrong.
+inline constexpr double kForecastWithdrawal = 2;
 
 // A process that outlives the program is idle once it was asleep at this many looks in a row. One that only
 // waits for a disk or for a child of its own wakes sooner.

@@ -81,12 +81,12 @@ Growth growth_in(const Alert& alert) {
   return Growth{alert.first_step, alert.step, alert.from, alert.to, alert.site};
 }
 
-// Whether a run that has come to this step has gone far past the one that was forecast.
-bool is_overdue(const Alert& alert, int64_t step) {
+// Whether a run that has come to `step` has taken more than `times` the steps that were forecast.
+bool is_overdue(const Alert& alert, int64_t step, double times) {
   const auto after = [&](int64_t later) {
     return static_cast<double>(later) - static_cast<double>(alert.step);
   };
-  return alert.limit_step && after(step) > threshold::kForecastLateness * after(*alert.limit_step);
+  return alert.limit_step && after(step) > times * after(*alert.limit_step);
 }
 
 bool came_true(const Alert& alert, const Finding& finding) {
@@ -121,7 +121,9 @@ void add_alerts(const Trace& trace, uint64_t since, std::vector<Finding>& findin
   for (const auto& [process, journal] : trace.journals) {
     for (const Alert& alert : journal.alerts) {
       const auto foretold = [&](const Finding& finding) { return came_true(alert, finding); };
-      if (alert.kind == AlertKind::kGrowth && is_overdue(alert, journal.progress.steps)) continue;
+      if (alert.kind == AlertKind::kGrowth &&
+          is_overdue(alert, journal.progress.steps, threshold::kForecastWithdrawal))
+        continue;
       if (alert.sequence >= since && std::none_of(findings.begin(), findings.end(), foretold))
         by_kind[alert.kind].emplace_back(&journal, &alert);
     }
@@ -142,7 +144,7 @@ void add_alerts(const Trace& trace, uint64_t since, std::vector<Finding>& findin
 std::optional<Growth> foretold_growth(const Journal& journal, int64_t step) {
   for (const Alert& alert : journal.alerts) {
     if (alert.kind != AlertKind::kGrowth || !alert.limit_step || step < alert.step) continue;
-    if (!is_overdue(alert, step)) return growth_in(alert);
+    if (!is_overdue(alert, step, threshold::kForecastLateness)) return growth_in(alert);
   }
   return std::nullopt;
 }

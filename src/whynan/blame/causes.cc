@@ -209,7 +209,9 @@ Cause from_division(const Case& found, const OpTraits& op) {
             "drop the rows or columns that hold no number, or give their mean a default with nan_to_num"};
   }
   const std::string source = underflow_of(found, divisor).append(lost_eps(found, divisor));
-  if (found.is_nan() && !found.op_is({"remainder", "fmod"})) {
+  // A complex number over 0 is NaN too.
+  const bool is_complex = info(found.birth.dtype).kind == DTypeKind::kComplex;
+  if (found.is_nan() && !found.op_is({"remainder", "fmod"}) && (!is_complex || found.operand(0) == 0.0)) {
     return {"zero-over-zero", format("{} and so is the dividend, and 0/0 is NaN{}", zero, source), fix};
   }
   return {"division-by-zero", format("{}, which gives {}{}", zero, found.value(), source), fix};

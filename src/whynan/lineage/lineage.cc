@@ -180,7 +180,9 @@ void Lineage::store(const OpCall& call, const Operand& output, const Labels& lab
   if (!storage.taint) storage.taint = std::make_unique<Taint>();
   storage.taint->write(output, labels);
   note_overwrite(output);
-  const bool updates_weight = storage.weight && call.moment.phase == Phase::kOptimizer &&
+  // Results from a device come late, and by then a new tensor may have been made a leaf.
+  const bool is_old = storage.producer != 0 || call.overwrites(output);
+  const bool updates_weight = storage.weight && is_old && call.moment.phase == Phase::kOptimizer &&
                               !ledger_.hints(call.moment.site).in_optimizer;
   const auto look_at = [&](const OriginPtr& origin) {
     if (!origin || is_expected(intent_of(*origin), SinkKind::kBuffer)) return;

@@ -97,7 +97,11 @@ Rules layers() {
        .nan = kNoAlignment,
        .pole = kNoAlignment},
 
-      {.names = "fused_adam fused_adamw fused_adagrad fused_sgd standard_gamma sample_dirichlet"},
+      {.names = "fused_adam fused_adamw fused_adagrad",
+       .nan = {"zero-over-zero",
+               "the update is 0/0{share}: the gradient has been 0 there, and eps is 0 or rounds to it",
+               "pass an eps above 0 that the weights' type can hold, such as {tiny}"}},
+      {.names = "fused_sgd standard_gamma sample_dirichlet"},
       // A birth in one of these is explained by the `slope` of the forward op's rule.
       {.names = "*_backward *_backward_* standard_gamma_grad dirichlet_grad"},
   });
