@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import random
 import subprocess
 import sys
 import textwrap
@@ -20,6 +21,25 @@ TIMEOUT = 500
 CAPPED = ["prlimit", f"--as={10**9}", "--cpu=10"]
 # A label may name the library call, and whynan the op inside it.
 OPS_INSIDE = {"norm": ["sqrt", "linalg_vector_norm"], "std": ["var"]}
+# A label may put its cause in other words than docs/causes.md.
+CAUSES_MEANT = {
+    "acos-out-of-range": "argument-out-of-range",
+    "adam-eps-zero": "zero-over-zero",
+    "epsilon-folded-away": "compiled-code-only",
+    "finite-masks-overflow": "fully-masked-row",
+    "fp16-cast-overflow": "cast-overflow",
+    "infinity-over-infinity": "mask-turned-nan",
+    "logsumexp-of-masked-row": "mask-turned-nan",
+    "mean-of-empty": "empty-reduction",
+    "nan-in-checkpoint": "non-finite-in-checkpoint",
+    "optimizer-state-overflow": "overflow",
+    "poisoned-running-statistics": "overflow",
+    "second-derivative-at-zero": "pow-gradient-at-zero",
+    "std-of-one-element": "empty-reduction",
+    "target-is-masked": "masked-value-in-loss",
+    "where-gradient": "where-gradient-trap",
+    "zero-times-infinity": "mask-turned-nan",
+}
 PRELOADED = {
     "torch": ["torch", "torch._dynamo", "transformers.modeling_utils", "pytest"],
     "distributed": ["torch._dynamo", "torch.distributed.fsdp", "torch.distributed.tensor.parallel"],
@@ -113,6 +133,23 @@ def labels(folder, framework="torch"):
     ]
 
 
+def all_labels():
+    """Those of every runtime, as parameters `framework`, `path` and `label`."""
+    folders = {name: f"programs/{name}" for name in ("tensorflow", "jax", "onnxruntime")} | {
+        "torch": "programs"
+    }
+    return [
+        pytest.param(framework, *case.values, id=case.id)
+        for framework, folder in folders.items()
+        for case in labels("zoo", framework) + labels(folder, framework)
+    ]
+
+
+def sample_of(cases, count):
+    """All of them under `./dev invariance`, and otherwise the same few each time."""
+    return cases if os.environ.get("WHYNAN_ALL_PROGRAMS") else random.Random(0).sample(cases, count)
+
+
 def labels_for_a_device():
     """PyTorch's, but for those that compile: there a compiled call is not replayed, so no op is named."""
     cases = labels("zoo") + labels("programs")
@@ -141,3 +178,7 @@ def assert_as_labelled(report, path, label):
     assert found["phase"] in [label["phase"], *label.get("also_phases", [])], found
     assert label["step"] in (None, found["step"]), found
     assert found["cause"] and found["explanation"] and found["fix"]
+    cause = label.get("cause") or found["cause"]
+    # Whatever went wrong in NumPy has one cause, since only its warning is seen.
+    is_in_numpy = label["phase"] == "input" and label["op"] not in ("input", "load")
+    assert found["cause"] == ("born-in-numpy" if is_in_numpy else CAUSES_MEANT.get(cause, cause)), found

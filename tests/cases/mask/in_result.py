@@ -1,0 +1,10 @@
+"""An infinity that the program wrote may leave it."""
+
+import numpy as np
+
+VALUES = np.array([0, 2], np.float32)
+EXPECTED = {"verdict": "healthy"}
+
+
+def compute(ops, x):
+    return ops.where(x > 1.0, x, ops.like(x, -np.inf)) + 1.0

@@ -1,0 +1,46 @@
+"""Each program in cases/RULE/ has one expected answer, which holds in every runtime, eager or compiled."""
+
+import re
+import runpy
+
+import pytest
+from harness import TESTS, script, watch
+
+from whynan import _core
+
+RUNTIMES = [(name, compiled) for name in ("torch", "tensorflow", "jax") for compiled in (False, True)]
+RUNTIMES.append(("onnxruntime", True))
+DRIVER = """
+    import runpy, sys, numpy
+    sys.path.insert(0, {tests!r})
+    import any_runtime
+    case = runpy.run_path({path!r})
+    result = any_runtime.run_{runtime}(case["compute"], case["VALUES"], {compiled})
+    case["use"](result) if "use" in case else print(numpy.asarray(result))
+"""
+CASES = {path: runpy.run_path(str(path)) for path in sorted((TESTS / "cases").glob("*/*.py"))}
+
+
+@pytest.mark.parametrize(
+    ("path", "runtime", "compiled"),
+    [
+        pytest.param(path, runtime, compiled, id=f"{path.parent.name}/{path.stem}-{runtime}-{compiled}")
+        for path, case in CASES.items()
+        for runtime, compiled in RUNTIMES
+        if runtime not in case.get("NOT_IN", ())
+    ],
+)
+def test_case(path, runtime, compiled):
+    driver = DRIVER.format(tests=str(TESTS), path=str(path), runtime=runtime, compiled=compiled)
+    report = watch(script(driver, prelude=""), framework=runtime)
+    found = {"verdict": report["verdict"], **(report["findings"] or [{}])[0]}
+    expected = CASES[path]["EXPECTED"]
+    assert {key: found.get(key) for key in expected} == expected
+    # Compiled code is not replayed for a value that can do no harm, so it may list none.
+    if expected["verdict"] == "healthy" and not compiled:
+        assert path.parent.name in [source["rule"] for source in report["ignored"]]
+
+
+def test_the_docs_list_every_rule_in_its_order():
+    documented = re.findall(r"^\| `([a-z-]+)` \|", (TESTS.parent / "docs/blame.md").read_text(), re.M)
+    assert documented == [*_core.policy_rules(), "unused"]
