@@ -53,7 +53,7 @@ class Exits:
         patches.replace(torch.Tensor, "__repr__", self._unwatched_repr)
         scripted = getattr(torch.jit, "RecursiveScriptModule", None)  # torch is removing TorchScript
         for name in _SCRIPT_WRITERS:
-            if hasattr(scripted, name):
+            if scripted is not None and hasattr(scripted, name):
                 patches.precede(scripted, name, self._save_model)
         self._watch_handoffs()
         self._watch_shared_memory()

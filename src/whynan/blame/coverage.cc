@@ -105,6 +105,7 @@ void add_coverage(const Trace& trace, const AnalysisOptions& options, Report& re
   for (const auto& [key, journal] : trace.journals) {
     const Progress& progress = journal.progress;
     report.ops += progress.ops;
+    report.has_raised = report.has_raised || progress.raised;
     report.thinned_events += progress.thinned_events;
     report.steps = std::max(report.steps, progress.steps);
     report.has_ranks = report.has_ranks || journal.process.rank != 0 || journal.process.ranks > 1;

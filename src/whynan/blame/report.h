@@ -90,6 +90,7 @@ struct Report {
   int64_t steps = 0;
   int64_t thinned_events = 0;
   bool is_running = false;
+  bool has_raised = false;
   bool has_ranks = false;
   Roll ranks;
   std::string trace;                // or what was scanned or compared

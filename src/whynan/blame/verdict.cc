@@ -375,6 +375,9 @@ std::vector<Finding> settled_faults(Journal journal, uint64_t settled) {
   for (const Sink& sink : journal.sinks) {
     if (sink.kind == SinkKind::kWeight && may_be_harm(sink)) settled = std::max(settled, sink.sequence);
   }
+  // With no optimizer, a bad loss may be a trial that is rejected many passes later.
+  if (!journal.progress.has_optimizer && !Conduct(journal, true).has_harmed_state)
+    std::erase_if(journal.sinks, [](const Sink& sink) { return sink.kind == SinkKind::kLoss; });
   // A later test can only excuse, and nothing excuses harm to the state.
   std::erase_if(journal.sinks, [&](const Sink& sink) {
     const bool is_final = sink.kind == SinkKind::kTest || sink.kind == SinkKind::kFiltered ||

@@ -8,8 +8,15 @@
 
 namespace whynan {
 
-// Follows every non-finite value from its birth to the places where it may do harm. It knows no runtime, and
-// is not thread-safe.
+// Follows every non-finite value from its birth to its sinks.
+//
+// Each non-finite element has an origin, which is kept with the tensor's memory, so that views share it and
+// overwriting clears it. After an op, each bad element of the output takes the origin of the input element
+// that it follows from. If there is none, the op has given birth. Where an op mixes elements, it is run again
+// with one birth at a time, to see which reaches what. A finite tensor has no origins, and costs nothing
+// here.
+//
+// It enters births and sinks in a Ledger, and judges neither. It knows no runtime, and is not thread-safe.
 class Lineage {
  public:
   explicit Lineage(Ledger& ledger) : ledger_(ledger), arrivals_(ledger), sinks_(ledger) {}

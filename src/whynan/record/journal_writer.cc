@@ -189,10 +189,15 @@ void JournalWriter::add_sink(const Birth& birth, Sink sink) {
   live_alerts_.see(sink);
 }
 
-void JournalWriter::note_finite_loss(uint64_t sequence, bool has_optimizer) {
+void JournalWriter::note_loss(std::optional<uint64_t> finite_at, bool has_optimizer) {
   const std::lock_guard lock(mutex_);
-  progress_.last_finite_loss = sequence;
+  progress_.last_finite_loss = finite_at.value_or(progress_.last_finite_loss);
   progress_.has_optimizer = has_optimizer;
+}
+
+void JournalWriter::note_exception(bool raised) {
+  const std::lock_guard lock(mutex_);
+  progress_.raised = raised;
 }
 
 void JournalWriter::add_loss_scale(const LossScale& scale) {

@@ -35,7 +35,8 @@ class JournalWriter {
   // A repeated birth is only counted, unless it reaches a sink.
   void count_birth(const Birth& birth);
   void add_sink(const Birth& birth, Sink sink);
-  void note_finite_loss(uint64_t sequence, bool has_optimizer);
+  void note_loss(std::optional<uint64_t> finite_at, bool has_optimizer);
+  void note_exception(bool raised);
   void add_loss_scale(const LossScale& scale);
   void add_alert(const Alert& alert);
   void add_reproducer(const Reproducer& reproducer);

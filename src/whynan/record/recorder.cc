@@ -104,6 +104,7 @@ Recorder::Mark Recorder::mark() {
   wait_for_devices();
   lineage_.forget();
   journal_writer().forget_repeats();
+  journal_writer().note_exception(false);
   journal_writer().flush();
   return {++sequence_, journal_writer().ops()};
 }
@@ -145,6 +146,7 @@ void Recorder::add_birth(Birth& birth) {
 
 void Recorder::add_sink(const Birth& birth, Sink sink) {
   if (may_be_harm(sink)) ++sinks_;
+  if (sink.kind == SinkKind::kLoss) journal_writer().note_loss(std::nullopt, training_.has_optimizer());
   sink.exchanges = exchanges_;
   if (rehearsing && may_be_harm(sink)) sink.kind = SinkKind::kLatent;
   reproducers_.note_sink(birth, sink, journal_writer());
@@ -152,7 +154,7 @@ void Recorder::add_sink(const Birth& birth, Sink sink) {
 }
 
 void Recorder::note_finite_loss(const Moment& now) {
-  journal_writer().note_finite_loss(now.sequence, training_.has_optimizer());
+  journal_writer().note_loss(now.sequence, training_.has_optimizer());
 }
 
 void Recorder::enrol(std::span<Operand> operands) {
@@ -364,6 +366,7 @@ void Recorder::crashed() {
   while_recording([&] {
     wait_for_devices();
     lineage_.crashed(now(0, Phase::kForward));
+    journal_writer().note_exception(true);
   });
 }
 

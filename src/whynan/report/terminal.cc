@@ -141,12 +141,10 @@ class Page {
     if (!report_.cut_short.empty()) parts.push_back("the run was cut short: " + report_.cut_short);
     if (report_.is_running) parts.emplace_back("the run is still going");
     parts.push_back("trace " + report_.trace + thinned());
-    if (report_.program_status.value_or(0) == 0)
-      return add_headline(kGreen, "healthy", format("{}", fmt::join(parts, "; ")));
     // Under a traceback, "healthy" would be taken to speak of the whole program.
-    add_headline(
-        kYellow, "no numerical fault",
-        format("the program failed with status {}; {}", *report_.program_status, fmt::join(parts, "; ")));
+    if (report_.has_raised) parts.insert(parts.begin(), "the program ended in an exception");
+    add_headline(report_.has_raised ? kYellow : kGreen, report_.has_raised ? "no numerical fault" : "healthy",
+                 format("{}", fmt::join(parts, "; ")));
   }
 
   void add_findings() {

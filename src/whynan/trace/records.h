@@ -289,6 +289,7 @@ struct Progress {
   int64_t thinned_events = 0;  // old ones, dropped to keep the trace within its cap
   bool has_optimizer = false;
   uint64_t last_finite_loss = 0;  // its sequence number, if it came after a birth
+  bool raised = false;            // the program ended in an exception
 };
 
 // The position in this list, plus kFirstRecordField, is the stored field number: add at the end.

@@ -60,7 +60,7 @@ WHYNAN_MEMBERS(LossScale, &T::step, &T::scale, &T::skipped);
 WHYNAN_MEMBERS(Gap, &T::what, &T::count, &T::whole);
 WHYNAN_MEMBERS(BirthCount, &T::site, &T::count);
 WHYNAN_MEMBERS(Progress, &T::ops, &T::steps, &T::trains, &T::finished, &T::lost_events, &T::gaps, &T::births,
-               &T::terminated, &T::thinned_events, &T::has_optimizer, &T::last_finite_loss);
+               &T::terminated, &T::thinned_events, &T::has_optimizer, &T::last_finite_loss, &T::raised);
 WHYNAN_MEMBERS(Alert, &T::kind, &T::sequence, &T::site, &T::step, &T::first_step, &T::from, &T::to, &T::dtype,
                &T::limit_site, &T::limit_step);
 WHYNAN_MEMBERS(Reproducer, &T::birth, &T::folder);
