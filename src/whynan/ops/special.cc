@@ -17,7 +17,12 @@ Rules special() {
   constexpr std::string_view kGammaFix = "keep the input above 0, as in {x_above_margin}";
   static constexpr auto kRules = std::to_array<OpRule>({
       {.names = "sin cos tan sinc atan asinh erf", .traits = {kElementwise}},
-      {.names = "sinh cosh", .traits = {kElementwise | kArithmetic | kNeverMasks}},
+      {.names = "sinh", .traits = {kElementwise | kArithmetic | kNeverMasks}},
+      {.names = "cosh",
+       .traits = {kElementwise | kArithmetic | kNeverMasks},
+       .overflow = {"exp-overflow", "{operand} is {exact}{share}, and cosh grows like exp: {overflow}",
+                    "for log(cosh({x})), use abs({x}) + softplus(-2 * abs({x})) - log(2); otherwise clamp "
+                    "the input"}},
       {.names = "erfc", .traits = {kElementwise | kUnderflows}},
       {.names = "acos asin atanh",
        .traits = {kPartial},
