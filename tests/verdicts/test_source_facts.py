@@ -35,6 +35,7 @@ def facts(body):
         ("best = math.inf\nbest = load()\ntorch.tensor(best)  # here", set()),
         ("low = -math.inf\ndef f(low):\n    torch.tensor(low)  # here", set()),
         ("while error > 1e-3:  # here\n    step()", {"is_loop_test"}),
+        ("while not error <= 1e-3:  # here\n    step()", set()),
         ("while True:\n    done = error < 1e-3  # here", set()),
     ],
 )
@@ -53,6 +54,8 @@ def test_literals_and_loops(body, expected):
         "v = np.where(np.isnan(v), 0, v)\nprint(v)",
         "for x in v:\n    if math.isnan(x):\n        continue\n    print(x)",
         "def show(values):\n    print(np.nanmax(values))\nshow(v * 100)",
+        "print([row['a'] for row in [{'a': v}] if not math.isnan(row['a'])])",
+        "if v <= best:\n    accept()",
         "rows = []\nrows.append(v)\nprint(np.nanmean(rows))",
     ],
 )
@@ -67,6 +70,7 @@ def test_a_value_that_is_cleaned(later):
         "print(np.nanmean(w))\nnp.save('v', v)",
         "if np.isnan(v).any():\n    print('oh')",
         "print(np.isnan(v).sum())",
+        "print(v > 0.5)",
         "print([x for x in v if math.isnan(x)])",
         "print(v[np.isnan(v)])",
         "print(w[~np.isnan(w)], v)",

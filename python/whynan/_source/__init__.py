@@ -46,4 +46,11 @@ def _fate(own: tuple[Position, ...]) -> tuple[bool, bool, bool, bool]:
             flow.from_statement(tree, statement)
         except RecursionError:
             flow.is_used = True
-    return flow.is_dropped, flow.is_tested, flow.is_used, isinstance(statement, ast.While)
+    return flow.is_dropped, flow.is_tested, flow.is_used, _ends_at_nan(statement)
+
+
+def _ends_at_nan(statement: ast.stmt) -> bool:
+    """A comparison with NaN is false, which ends `while a > b`, and keeps `while not a <= b` going."""
+    return isinstance(statement, ast.While) and not any(
+        isinstance(node, ast.Not | ast.Invert | ast.NotEq) for node in ast.walk(statement.test)
+    )

@@ -69,6 +69,8 @@ class Flow:
                 self._follow_target(tree, target, user)
         elif isinstance(user, ast.Return):
             self._follow_return(tree, user)
+        elif isinstance(user, ast.Compare) and isinstance(tree.parents[user], ast.If):
+            self.is_dropped = True  # the branch is not taken, as for a trial that a search rejects
         elif isinstance(user, ast.expr):
             self._follow(tree, user)
         else:
@@ -158,6 +160,8 @@ def _shows_variable(tree: Tree, node: ast.AST) -> bool:
 
 def _is_filter_test(tree: Tree, use: ast.AST) -> bool:
     test = tree.parents[use]
+    while isinstance(test, ast.Subscript) and test.slice is not use:  # an entry of a record
+        use, test = test, tree.parents[test]
     callee = tree.callee_of(test)
     return callee in _TRUE_FOR_NUMBERS and _filters(tree, test, _TRUE_FOR_NUMBERS[callee])
 

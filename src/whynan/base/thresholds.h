@@ -26,6 +26,8 @@ inline constexpr uint64_t kOpsFromTestToCrash = 16;
 
 // A bound above this share of the type's limit stands in for a value that did not fit. A lower one is meant.
 inline constexpr double kSaturatingBound = 0.5;
+// A clamped overflow is wrong if it is off by this share. Rounding to a narrow type explains less.
+inline constexpr double kWrongBound = 0.1;
 // Padding and gaps in data can fill most of a tensor. Past this share, next to nothing of the data is left.
 inline constexpr double kErasedShare = 0.9;
 // A sum of squares overflows from values this many times below the root of the limit, if it has 256 terms.

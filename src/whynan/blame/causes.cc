@@ -167,8 +167,7 @@ Cause from_overflow(const Case& found) {
             widen};
   }
   if (found.sink.kind == SinkKind::kSaturated) {
-    return {"clamped-overflow",
-            format("{}; it is then clamped to the limit, which hides the wrong value", why), widen};
+    return {"clamped-overflow", format("{}; it is then clamped, which hides the wrong value", why), widen};
   }
   if (found.growth)
     return {"divergence", why,

@@ -77,14 +77,18 @@ bool is_infinite_metric(const Arrival& it) {
          std::none_of(it.birth.operands.begin(), it.birth.operands.end(), underflowed);
 }
 
-// The mean of nothing but missing values, or a table of ratios whose gaps the program knows of.
+// The mean of nothing but missing values, a table of ratios whose gaps the program knows of, or a logged 0/0.
 bool is_undefined_metric(const Arrival& it) {
   if (!it.is_untrained_escape() || it.sink.differentiable || it.sink.entered_layers) return false;
   const bool is_empty_mean =
       !it.birth.operands.empty() && it.journal.site(it.birth.operands[0].producer).op == "nansum";
   const bool is_known_gap = it.sink.tested && it.is_partial() && !it.sink.spread &&
                             it.traits_of(it.birth.site).is(op_flag::kDivides);
-  return is_empty_mean || is_known_gap;
+  // Such as a precision, before the model predicts any positive.
+  const bool is_passing_ratio = it.birth.kind == BirthKind::kDomain && element_count(it.birth.shape) == 1 &&
+                                it.traits_of(it.birth.site).divisor == 1 && it.journal.progress.trains &&
+                                it.conduct.went_on(it.birth) && !it.conduct.has_stalled(it.birth);
+  return is_empty_mean || is_known_gap || is_passing_ratio;
 }
 
 // A sampler or a search looks at each trial, drops a bad one, and tries again. It has no weights to spoil.
@@ -178,9 +182,12 @@ constexpr auto kRules = std::to_array<Rule>({
      },
      kHarmless, "a comparison is used to leave it out"},
     {"ends-loop", [](It it) { return it.sink.kind == kCompared && it.sink_stack().source.is_loop_test; },
-     kDoubtful},
+     kHarmful},
     {"fails-a-condition",
-     [](It it) { return it.sink.kind == kCompared && it.sink.elements == 1 && !it.sink.entered_layers; },
+     [](It it) {
+       return it.sink.kind == kCompared && it.sink.elements == 1 && !it.sink.entered_layers &&
+              !it.journal.progress.has_optimizer;
+     },
      kHarmless, "it only made a condition false"},
     {"counted-as-false",
      [](It it) {

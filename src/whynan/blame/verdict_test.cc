@@ -188,6 +188,8 @@ TEST_F(Analysis, AnAlertIsAWarningUntilItsFaultComes) {
   other.process.rank = 1;
   other.add(alert);
   other.add(Alert{.kind = AlertKind{99}});
+  EXPECT_EQ(verdict(), "healthy");  // after 20 steps, it has not come true
+  journal->progress.steps = other.progress.steps = 12;
   EXPECT_EQ(verdict(), "warning");
   ASSERT_EQ(report.findings.size(), 1);
   EXPECT_EQ(root().cause, "steady-growth");
@@ -208,6 +210,8 @@ TEST_F(Analysis, AFaultIsSettledOnceItsStepCannotBeSkipped) {
   const uint64_t birth = born(kLog);
   reaches(birth, kLoss);
   const uint64_t loss = clock;
+  EXPECT_EQ(settled_faults(*journal, loss).size(), 0);  // it may be a sampler's trial
+  journal->progress.has_optimizer = true;
   EXPECT_EQ(settled_faults(*journal, loss - 1).size(), 0);
   EXPECT_EQ(settled_faults(*journal, loss).size(), 1);
   reaches(birth, kTest);

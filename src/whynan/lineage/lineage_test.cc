@@ -7,6 +7,8 @@
 
 #include "whynan/health/scan.h"
 
+#include "whynan/trace/sinks.h"
+
 namespace whynan {
 namespace {
 
@@ -86,7 +88,9 @@ class Program : public testing::Test, public Ledger {
     birth.id = births.size();
     births.push_back(birth);
   }
-  void add_sink(const Birth& /*birth*/, Sink sink) override { sinks.push_back(std::move(sink)); }
+  void add_sink(const Birth& /*birth*/, Sink sink) override {
+    if (!is_expected(sink)) sinks.push_back(std::move(sink));
+  }
 
  protected:
   Moment next(std::string_view op) {

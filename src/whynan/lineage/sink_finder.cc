@@ -67,6 +67,17 @@ bool is_overflowed_mask(const Origin& origin, const Operand& tensor) {
   return health.zero > 0 && health.zero + health.neg_inf == tensor.elements();
 }
 
+bool differs_from_true_result(const OpCall& call) {
+  const Operand& result = call.outputs[0];
+  if (result.is_on_device() || result.health.has_non_finite()) return false;
+  const std::vector<double> wide = true_output(call, 0);
+  return !wide.empty() &&
+         !std::ranges::equal(wide, values_of(result.view, result.view.shape), [](double a, double b) {
+           return !(std::abs(a - b) > threshold::kWrongBound * std::max(std::abs(a), std::abs(b)) +
+                                          info(DType::kFloat16).smallest_normal);
+         });
+}
+
 // The position of a row of the last axis that is wholly -inf.
 std::optional<size_t> empty_row_of(const Operand& scores) {
   const Health health = summary_of(scores);
@@ -110,7 +121,7 @@ std::shared_ptr<const Comparison> SinkFinder::follow_comparison(const OpCall& ca
   };
   const auto outcome = std::find_if(call.inputs.begin(), call.inputs.end(), has_outcome);
   if (outcome == call.inputs.end()) {
-    if (!call.op.is(kCompares) || call.moment.phase != Phase::kForward || is_test(call)) return nullptr;
+    if (!call.op.is(kCompares) || call.moment.phase == Phase::kBackward || is_test(call)) return nullptr;
     for (const Source& source : call.sources) {
       if (source.origin->value_class != kNan || !is_computed(*source.origin)) continue;
       const Operand& input = call.inputs[source.operand];
@@ -126,7 +137,7 @@ std::shared_ptr<const Comparison> SinkFinder::follow_comparison(const OpCall& ca
     return input.storage != nullptr && input.has_values() && !has_outcome(input) &&
            (input.elements() > 1 || input.storage->taint);
   });
-  if (!picks) return call.moment.phase == Phase::kForward ? comparison : nullptr;
+  if (!picks) return call.moment.phase != Phase::kBackward ? comparison : nullptr;
   report(*comparison->origin, call.moment, {.kind = SinkKind::kFiltered, .elements = comparison->elements});
   return nullptr;
 }
@@ -224,9 +235,11 @@ void SinkFinder::inspect_overflow(const OpCall& call, const Source& source) {
   const Operand& result = call.outputs[0];
   const DTypeInfo& type = info(result.view.dtype);
   if (call.op.is(kClamps | kReplaces)) {
-    // A bound at the type's limit stands in for the value that did not fit; a smaller one is meant.
-    if (source.origin->value_class == kPosInf && !result.health.has_pos_inf &&
-        result.health.largest > type.largest * threshold::kSaturatingBound) {
+    // A bound at the type's limit stands in for the value that did not fit. A smaller one is meant, unless
+    // the true value lies inside it.
+    const bool is_at_limit = source.origin->value_class == kPosInf && !result.health.has_pos_inf &&
+                             result.health.largest > type.largest * threshold::kSaturatingBound;
+    if (is_at_limit || (call.op.is(kClamps) && differs_from_true_result(call))) {
       report(*source.origin, call.moment, {.kind = SinkKind::kSaturated, .elements = result.elements()});
     }
     return;

@@ -77,12 +77,16 @@ TEST(Terminal, AHealthyRunIsOneLine) {
   report.verdict = Verdict::kHealthy;
   report.findings.clear();
   report.unwatched = {{"an op", 3}};
+  report.ignored.at(0).rule = "mask";
   EXPECT_EQ(
       to_terminal(report),
       "whynan: healthy  1,234 ops checked in 17 steps; 1 harmless source ignored; unwatched: an op (3); "
       "trace runs/7\n");
-  EXPECT_THAT(to_terminal(report, {.show_ignored = true}),
-              HasSubstr("train.py:13  -inf from masked_fill, in module head, 2 times: a deliberate value\n"));
+  EXPECT_THAT(
+      to_terminal(report, {.show_ignored = true}),
+      HasSubstr("train.py:13  -inf from masked_fill, in module head, 2 times: a deliberate value [mask]\n"));
+  report.has_raised = true;
+  EXPECT_THAT(to_terminal(report), testing::Not(HasSubstr("healthy")));
 }
 
 TEST(Terminal, AFaultSaysWhereWhyAndWhatToDo) {
