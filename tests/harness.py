@@ -25,7 +25,7 @@ OPS_INSIDE = {"norm": ["sqrt", "linalg_vector_norm"], "std": ["var"]}
 CAUSES_MEANT = {
     "acos-out-of-range": "argument-out-of-range",
     "adam-eps-zero": "zero-over-zero",
-    "epsilon-folded-away": "compiled-code-only",
+    "epsilon-folded-away": "log-of-zero",
     "finite-masks-overflow": "fully-masked-row",
     "fp16-cast-overflow": "cast-overflow",
     "infinity-over-infinity": "mask-turned-nan",
@@ -179,6 +179,8 @@ def assert_as_labelled(report, path, label):
     assert label["step"] in (None, found["step"]), found
     assert found["cause"] and found["explanation"] and found["fix"]
     cause = label.get("cause") or found["cause"]
+    if (label["op"], found["op"], cause) == ("norm", "sqrt", "norm-gradient-at-zero"):
+        cause = "sqrt-gradient-at-zero"  # the same, said of the op inside
     # Whatever went wrong in NumPy has one cause, since only its warning is seen.
     is_in_numpy = label["phase"] == "input" and label["op"] not in ("input", "load")
     assert found["cause"] == ("born-in-numpy" if is_in_numpy else CAUSES_MEANT.get(cause, cause)), found

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "gradients.h"
+#include "whynan/lineage/intent.h"
 
 namespace whynan::xla {
 namespace {
@@ -17,6 +18,12 @@ Health check_if_inexact(const Value& value) {
 }
 
 bool is_finite(const Value& value) { return !check_if_inexact(value).has_non_finite(); }
+
+bool holds_computed_value(Value& value) {
+  return std::ranges::any_of(Values::instance().origins_of(value), [](const OriginPtr& origin) {
+    return origin && intent_of(*origin) == Intent::kComputed;
+  });
+}
 
 uintptr_t home_of(const Value& value) { return reinterpret_cast<uintptr_t>(value.home); }
 
@@ -124,6 +131,9 @@ bool Calls::passes(const Program& program, std::span<Value> inputs, std::span<Va
   if (!program.is_one_op || (program.adds && std::any_of(inputs.begin(), inputs.end(), is_weight)))
     return Values::instance().passes(program.place, outputs, program.ops);
   if (!std::all_of(outputs.begin(), outputs.end(), is_finite)) return false;
+  // Only a replay knows which op this is, and so whether it has replaced or clamped such a value.
+  if (Values::instance().holds_origins() && std::any_of(inputs.begin(), inputs.end(), holds_computed_value))
+    return false;
   Values::instance().observe(program.place, inputs, outputs);
   return true;
 }

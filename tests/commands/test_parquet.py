@@ -58,7 +58,7 @@ PROGRAM = f"""
     with whynan.watch(out="odd"):
         layers = nn.Sequential(collections.OrderedDict([("größe", Head())]))
         layers(torch.ones(2))
-        torch.ones(2, device="meta") + 1
+        whynan._core.recorder.unwatched("a blind spot", False)
     assert "pyarrow" not in sys.modules
 """
 
@@ -164,7 +164,7 @@ def test_a_long_healthy_run_is_written_in_batches(traces):
 def test_odd_text_and_blind_spots(traces):
     out = os.fsdecode(b"s3:\xff")
     outcome = export(traces / "odd", out=out)
-    assert outcome.status == 0 and "meta" in outcome.stderr
+    assert outcome.status == 0 and "a blind spot" in outcome.stderr
     os.rename(out, "tables")
     query = tables()
     [(name, file)] = query("SELECT name, file FROM sites WHERE op = 'sqrt'")

@@ -355,7 +355,7 @@ def test_missing_hook_leaves_the_program_running_and_unchecked():
     )
     outcome = run(script("import onnxruntime\nprint(onnxruntime.InferenceSession().run())", prelude=""))
     assert (outcome.status, outcome.stdout, outcome.report["verdict"]) == (2, "ran\n", "unchecked")
-    assert "_create_inference_session" in outcome.stderr
+    assert "ONNX Runtime 99, which whynan cannot hook (AttributeError" in outcome.stderr
 
 
 MINILM = """

@@ -104,5 +104,18 @@ def test_a_line_that_guards_its_own_division():
     assert facts("v = np.log(x)  # here, where x is in dollars\nprint(v)") == {"is_used"}
 
 
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("print(torch.where(m, a, b).log())", {"is_used"}),
+        ("print(torch.nan_to_num(a) / b)", {"is_used"}),
+        ("print(float(np.nanmean(a)))", {"is_dropped"}),
+        ("print(np.log(np.where(m, a, b)))", {"is_dropped", "is_used"}),
+    ],
+)
+def test_only_what_numpy_does_last_cleans_a_value(line, expected):
+    assert facts(line + "  # here") == expected
+
+
 def test_a_file_that_does_not_parse_has_no_facts():
     assert facts("v = np.nanmean(float('inf')  # here") == set()

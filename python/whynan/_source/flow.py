@@ -35,15 +35,20 @@ class Flow:
     def from_statement(self, tree: Tree, statement: ast.stmt) -> None:
         parts = [part for part in expressions_of(statement) if not _is_target(part)]
         calls = [(node, tree.callee_of(node)) for part in parts for node in ast.walk(part)]
-        if conversions := [node for node, callee in calls if callee in _CONVERSIONS]:
+        drops = [node for node, _ in calls if _is_numpys_drop(tree, node)]
+        around_drops = {outer for drop in drops for outer in tree.ancestors(drop)}
+        conversions = [node for node, callee in calls if callee in _CONVERSIONS and node not in around_drops]
+        if conversions:
             for conversion in conversions:
                 self._follow(tree, conversion)
             return
         # The value is made or converted somewhere in the statement, so any of its variables may be it.
-        self.is_dropped = any(callee in _DROPS or callee == "where" for _, callee in calls)
+        self.is_dropped = bool(drops)
         self.is_tested = any(callee in _TRUE_FOR_NUMBERS for _, callee in calls)
+        # What NumPy computes from a cleaned value may be the one that went bad.
+        is_computed_on = any(_is_numpys(tree, node) and node not in drops for node in around_drops)
         for part in parts:
-            if _shows_variable(tree, part):
+            if not drops or is_computed_on or _shows_variable(tree, part):
                 self._follow(tree, part)
 
     def _follow(self, tree: Tree, node: ast.AST) -> None:
@@ -143,12 +148,24 @@ def _is_added_to(tree: Tree, use: ast.AST) -> bool:
     return isinstance(parent, ast.Attribute) and parent.attr in _COLLECTS
 
 
+def _is_numpys(tree: Tree, node: ast.AST) -> bool:
+    function = node.func if isinstance(node, ast.Call) else None
+    while isinstance(function, ast.Attribute):
+        function = function.value
+    is_numpys = isinstance(function, ast.Name) and tree.packages.get(function.id) == "numpy"
+    return is_numpys and tree.callee_of(node) not in _CONVERSIONS
+
+
+def _is_numpys_drop(tree: Tree, node: ast.AST) -> bool:
+    """A framework's own `where` or `nanmean` has run before the value left it, and so has not cleaned it."""
+    return _is_numpys(tree, node) and (tree.callee_of(node) in _DROPS or tree.callee_of(node) == "where")
+
+
 def _shows_variable(tree: Tree, node: ast.AST) -> bool:
     """Whether some variable reaches the expression's value without being cleaned or only tested."""
     if isinstance(node, ast.Name):
         return node.id not in tree.imported
-    callee = tree.callee_of(node)
-    if callee in _DROPS or callee in _TRUE_FOR_NUMBERS or callee == "where":
+    if _is_numpys_drop(tree, node) or tree.callee_of(node) in _TRUE_FOR_NUMBERS:
         return False
     parts = ast.iter_child_nodes(node)
     return any(

@@ -24,13 +24,18 @@ class Tree:
         self.root = root
         self.parents: dict[ast.AST, ast.AST] = {}
         self.imported: dict[str, str] = {}  # each name that an import binds, and the name that it had
+        self.packages: dict[str, str] = {}  # and the package that it came from
         self.functions: dict[str, ast.FunctionDef | ast.AsyncFunctionDef] = {}
         self._statements: dict[int, ast.stmt] = {}
         self._uses: dict[ast.AST, dict[str, list[Variable]]] = {}
         for node in ast.walk(root):  # outer ones first, so that a line gets its innermost statement
             self.parents.update(dict.fromkeys(ast.iter_child_nodes(node), node))
             if isinstance(node, ast.alias):
-                self.imported[node.asname or node.name.partition(".")[0]] = node.name
+                name = node.asname or node.name.partition(".")[0]
+                self.imported[name] = node.name
+                self.packages[name] = (getattr(self.parents[node], "module", "") or node.name).partition(".")[
+                    0
+                ]
             elif isinstance(node, FUNCTIONS):
                 self.functions[node.name] = node
             if isinstance(node, ast.stmt):

@@ -185,6 +185,13 @@ Cause from_overflow(const Case& found) {
   return {"overflow", why, widen};
 }
 
+bool is_dividend_zero(const Case& found) {
+  if (found.birth.operands.empty()) return false;
+  const Evidence& dividend = found.birth.operands[0];
+  return dividend.value ? *dividend.value == 0
+                        : dividend.health.knows(Health::kLargest) && dividend.health.largest == 0;
+}
+
 Cause from_division(const Case& found, const OpTraits& op) {
   const auto divisor = static_cast<size_t>(op.divisor);
   const bool is_half = found.birth.dtype == DType::kFloat16;
@@ -210,7 +217,7 @@ Cause from_division(const Case& found, const OpTraits& op) {
   const std::string source = underflow_of(found, divisor).append(lost_eps(found, divisor));
   // A complex number over 0 is NaN too.
   const bool is_complex = info(found.birth.dtype).kind == DTypeKind::kComplex;
-  if (found.is_nan() && !found.op_is({"remainder", "fmod"}) && (!is_complex || found.operand(0) == 0.0)) {
+  if (found.is_nan() && !found.op_is({"remainder", "fmod"}) && (!is_complex || is_dividend_zero(found))) {
     return {"zero-over-zero", format("{} and so is the dividend, and 0/0 is NaN{}", zero, source), fix};
   }
   return {"division-by-zero", format("{}, which gives {}{}", zero, found.value(), source), fix};

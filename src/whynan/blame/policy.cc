@@ -48,8 +48,13 @@ bool is_scale_collapse(const Arrival& it) {
 bool is_pole_in_table(const Arrival& it) {
   const bool is_set_up = it.birth_stack().name.empty() && it.birth.step.value_or(0) == 0 &&
                          it.journal.site(it.birth.site).phase == Phase::kForward;
-  return it.sink.kind == kBuffer && it.birth.kind == BirthKind::kPole && std::isinf(it.sink.value) &&
-         !it.sink.spread && it.is_partial() && is_set_up;
+  const auto is_constructor = [](const Frame& frame) { return frame.function == "__init__"; };
+  // A file does not say which of its tensors are buffers, but what a constructor computes is no result.
+  const bool is_table =
+      it.sink.kind == kBuffer ||
+      (it.sink.kind == kEscape && std::ranges::any_of(it.birth_stack().frames, is_constructor));
+  return is_table && it.birth.kind == BirthKind::kPole && std::isinf(it.sink.value) && !it.sink.spread &&
+         it.is_partial() && is_set_up;
 }
 
 // The function made the value itself, with no model, as its way to meet a special case.

@@ -52,8 +52,9 @@ size_t ProbePlanner::add_op(std::string neutral_name, OpTraits traits, std::vect
 std::optional<double> ProbePlanner::constant_in(size_t value) const {
   while (!values_[value].constant && values_[value].producer) {
     const GraphOp& op = ops_[*values_[value].producer];
-    if (op.operands.empty() || !(op.traits.is(kCasts) || only_rearranges(op.name))) break;
-    value = op.operands[0];
+    const bool fills = is_one_of(op.name, {"full", "full_like", "new_full"});
+    if (op.operands.empty() || !(fills || op.traits.is(kCasts) || only_rearranges(op.name))) break;
+    value = fills ? op.operands.back() : op.operands[0];
   }
   return values_[value].constant;
 }

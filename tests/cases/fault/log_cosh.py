@@ -7,4 +7,4 @@ EXPECTED = {"verdict": "fault", "op": "cosh", "cause": "exp-overflow"}
 
 
 def compute(ops, x):
-    return ops.sum(ops.log(ops.cosh(x)))
+    return ops.sum(ops.log(ops.cosh(x) + x))

@@ -7,4 +7,4 @@ EXPECTED = {"verdict": "fault", "op": "log", "cause": "log-of-negative"}
 
 
 def compute(ops, x):
-    return ops.argmax(ops.log(x))
+    return ops.argmax(ops.log(x) + x)
