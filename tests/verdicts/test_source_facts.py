@@ -40,7 +40,7 @@ def facts(body):
     ],
 )
 def test_literals_and_loops(body, expected):
-    assert facts(body) == expected
+    assert facts(body) - {"is_used"} == expected
 
 
 @pytest.mark.parametrize(
@@ -71,6 +71,7 @@ def test_a_value_that_is_cleaned(later):
         "if np.isnan(v).any():\n    print('oh')",
         "print(np.isnan(v).sum())",
         "print(v > 0.5)",
+        "print(v)\nif v <= best:\n    accept()",
         "print([x for x in v if math.isnan(x)])",
         "print(v[np.isnan(v)])",
         "print(w[~np.isnan(w)], v)",

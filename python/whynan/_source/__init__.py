@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from whynan._source import literals
-from whynan._source.flow import Flow, mentions_handler
+from whynan._source.flow import Flow
 from whynan._source.tree import Position, tree_of
 
 __all__ = ["Position", "SourceFacts", "facts_of"]
@@ -41,11 +41,10 @@ def _fate(own: tuple[Position, ...]) -> tuple[bool, bool, bool, bool]:
     if tree is None or statement is None:
         return False, False, False, False
     flow = Flow(own[1:])
-    if any(mentions_handler(position.file) for position in own):
-        try:
-            flow.from_statement(tree, statement)
-        except RecursionError:
-            flow.is_used = True
+    try:
+        flow.from_statement(tree, statement)
+    except RecursionError:
+        flow.is_used = True
     return flow.is_dropped, flow.is_tested, flow.is_used, _ends_at_nan(statement)
 
 

@@ -22,13 +22,14 @@ _HANDLER = re.compile("|".join([*_DROPS, *_TRUE_FOR_NUMBERS, "where"]))
 
 
 @functools.cache
-def mentions_handler(file: str) -> bool:
+def _mentions_handler(file: str) -> bool:
     return bool(_HANDLER.search(text_of(file)))
 
 
 class Flow:
     def __init__(self, callers: Sequence[Position]) -> None:
         self.is_dropped = self.is_tested = self.is_used = False
+        self._fails_condition = False
         self._callers = list(callers)
         self._seen: set[ast.AST] = set()
 
@@ -41,6 +42,12 @@ class Flow:
         if conversions:
             for conversion in conversions:
                 self._follow(tree, conversion)
+            # A number that only keeps a branch from being taken is like a trial that a search rejects.
+            self.is_dropped |= self._fails_condition and not self.is_used
+            return
+        files = tree.file, *(caller.file for caller in self._callers)
+        if not any(map(_mentions_handler, files)):
+            self.is_used = True
             return
         # The value is made or converted somewhere in the statement, so any of its variables may be it.
         self.is_dropped = bool(drops)
@@ -75,7 +82,7 @@ class Flow:
         elif isinstance(user, ast.Return):
             self._follow_return(tree, user)
         elif isinstance(user, ast.Compare) and isinstance(tree.parents[user], ast.If):
-            self.is_dropped = True  # the branch is not taken, as for a trial that a search rejects
+            self._fails_condition = True
         elif isinstance(user, ast.expr):
             self._follow(tree, user)
         else:

@@ -20,7 +20,8 @@ class Position(NamedTuple):
 
 
 class Tree:
-    def __init__(self, root: ast.Module) -> None:
+    def __init__(self, file: str, root: ast.Module) -> None:
+        self.file = file
         self.root = root
         self.parents: dict[ast.AST, ast.AST] = {}
         self.imported: dict[str, str] = {}  # each name that an import binds, and the name that it had
@@ -105,7 +106,7 @@ def text_of(file: str) -> str:
 def parse(file: str) -> Tree | None:
     try:
         # Python has warned of a string's invalid escapes once already, and no fact depends on them.
-        return Tree(ast.parse(_ESCAPE.sub(lambda found: found[1] or "_", text_of(file)), file))
+        return Tree(file, ast.parse(_ESCAPE.sub(lambda found: found[1] or "_", text_of(file)), file))
     except (SyntaxError, ValueError, RecursionError):
         return None
 

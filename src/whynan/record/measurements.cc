@@ -15,6 +15,7 @@ constexpr int64_t kLeastParallelElements = 1 << 14;
 
 // Lineage reads this one, so it goes to the operand.
 struct HealthScan : Measurement {
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
   void scan(const MeasurementContext& context, Operand& output, bool is_checked,
             OutputView& /*stored*/) const {
     const bool is_full = context.level == Level::kFull;
@@ -31,6 +32,7 @@ struct HealthScan : Measurement {
 };
 
 struct ContentHash : Measurement {
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
   void scan(const MeasurementContext& context, Operand& output, bool /*is_checked*/,
             OutputView& stored) const {
     if (context.level == Level::kFull) stored.hash = content_hash(output.view);
@@ -39,6 +41,7 @@ struct ContentHash : Measurement {
 
 class ModuleHistogram : public Measurement {
  public:
+  // NOLINTNEXTLINE(bugprone-derived-method-shadowing-base-method)
   void sample(const MeasurementContext& context, const OpCall& call, std::span<OutputView> stored) {
     // Often at first, so that a short run has some too.
     const auto step = static_cast<uint64_t>(call.moment.step);
