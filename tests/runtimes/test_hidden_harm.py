@@ -58,12 +58,12 @@ JAX = {
     "low_bound": ("jnp.minimum(x * x, 6.0)", "jnp.float16([300, 2])", "healthy"),
     "threshold": ("jnp.log(x) > 0.5", "-jnp.ones(3)", "fault"),
     "filter": ("jnp.where(jnp.log(x) > 0.5, x, 0)", "-jnp.ones(3)", "healthy"),
-    "loop": (SOLVER, "2.0", "warning"),
-    "mapped_loop": (f"jax.vmap(lambda x: {SOLVER})(x)", "jnp.float32([121, 2])", "warning"),
+    "loop": (SOLVER, "2.0", "fault"),
+    "mapped_loop": (f"jax.vmap(lambda x: {SOLVER})(x)", "jnp.float32([121, 2])", "fault"),
     "carried_error": (
         "lax.while_loop(lambda c: c[1] > 1e-3, lambda c: (c[0] - 1, jnp.sqrt(c[0])), (x, 1.0))[0]",
         "2.5",
-        "warning",
+        "fault",
     ),
     "loop_that_ends": (SOLVER, "121.0", "healthy"),
 }
