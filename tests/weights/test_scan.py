@@ -180,6 +180,11 @@ def test_zero_weights_and_outliers_are_warnings():
     assert (outcome.status, outcome.report["verdict"]) == (0, "warning")
 
 
+def test_the_word_mask_excuses_only_the_values_of_one():
+    tensors = {"padding_mask": planted(weight(64), 5, -1e9), "mask_head.bias": planted(weight(64), 5, 3e7)}
+    assert causes(scan(tensors)) == {"mask_head.bias": "extreme-outlier"}
+
+
 def test_what_real_checkpoints_hold_is_quiet():
     model = nn.Sequential(nn.Embedding(64, 16), nn.Linear(16, 16), nn.BatchNorm1d(16), nn.Linear(16, 4))
     optimizer = torch.optim.AdamW(model.parameters())

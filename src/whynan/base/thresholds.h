@@ -35,6 +35,19 @@ inline constexpr double kMarginBelowRoot = 16;
 // In a type whose limit is below this, such as float16, ordinary activations can overflow.
 inline constexpr double kNarrowLimit = 1e6;
 
+// The smallest number in common use as a stand-in for infinity: -1e4, which fits float16.
+inline constexpr double kLeastMask = 1e4;
+// No computed value of a sound run is so large, so it is a mask even if it is not round.
+inline constexpr double kSureMask = 1e30;
+// A round number moves by less than this share when it is stored in bfloat16.
+inline constexpr double kMaskRounding = 1.0 / 256;
+// Scores that are added to a mask move it by less than this share.
+inline constexpr double kMaskDrift = 0.01;
+// A mask is still one after it is divided by this, as by the root of a head's size.
+inline constexpr double kMaxMaskShrinking = 100;
+// From this share of a tensor on, -inf is a pattern and no stray.
+inline constexpr int64_t kMaskedOneIn = 16;
+
 // A replay costs as much as this many ops before it has run any. Each of its ops counts once more for this
 // many elements in the call's inputs.
 inline constexpr int64_t kOpsToStartReplay = 16;

@@ -7,15 +7,13 @@
 
 #include "whynan/base/words.h"
 #include "whynan/blame/phrases.h"
+#include "whynan/health/masks.h"
 
 namespace whynan::scan {
 namespace {
 
 using fmt::format;
 using weights::StoredTensor;
-
-// From this share on, -inf is a pattern and no stray.
-constexpr int64_t kMaskedOneIn = 16;
 
 // An outlier is this many times the 99th percentile of the magnitudes, where those are normally distributed.
 constexpr double kOutlierRatio = 1000;
@@ -39,7 +37,8 @@ class Key {
 
   [[nodiscard]] bool is_weight() const { return mentions(last_, {"weight", "kernel", "w"}); }
   [[nodiscard]] bool is_bias() const { return mentions(last_, {"bias", "biases"}); }
-  [[nodiscard]] bool is_mask() const { return mentions(whole_, {"mask", "masks"}) && !is_weight(); }
+  // Asked only where the values fit both a mask and a fault.
+  [[nodiscard]] bool names_mask() const { return mentions(whole_, {"mask", "masks"}) && !is_weight(); }
 
   // An optimizer's state, or a running statistic.
   [[nodiscard]] bool is_statistic() const {
@@ -66,7 +65,7 @@ class Key {
   }
 
   [[nodiscard]] bool may_be_zero() const {
-    if (is_bias() || is_mask() || is_statistic() ||
+    if (is_bias() || names_mask() || is_statistic() ||
         mentions(whole_, {"lora", "adapter", "controlnet", "cache", "pos", "position", "positional"}) ||
         (mentions(whole_, {"zero"}) && mentions(whole_, {"point", "conv", "convs"}))) {
       return true;
@@ -136,7 +135,8 @@ std::optional<Problem> find_outlier(const StoredTensor& tensor, const Health& he
   const int64_t non_zero = health.negative + health.positive;
   if (health.largest < kLeastOutlier || non_zero < kFewestForOutlier) return {};
   const Key key(tensor);
-  if (key.is_mask() || key.is_bound(health.count)) return {};
+  if ((holds_finite_mask(health, health.largest) && key.names_mask()) || key.is_bound(health.count))
+    return {};
   // With at most an eighth of the values far above the rest, the largest is well above their RMS.
   const long double squares =
       health.m2 + static_cast<long double>(health.mean) * health.mean * health.finite();
@@ -165,20 +165,22 @@ std::string_view excuse_for_infinities(const StoredTensor& tensor, const Health&
   const Key key(tensor);
   if (key.is_bound(health.count)) return "a bound or a best score, which starts at an infinity";
   if (health.has_pos_inf) return {};
-  const bool is_pattern = health.neg_inf > 1 && health.neg_inf >= health.count / kMaskedOneIn;
-  if (key.is_mask() && (is_pattern || health.largest == 0)) return "a mask";
-  if (health.finite() == 0)
-    return health.count == 1 && !key.is_weight() && !key.is_bias() && !key.is_statistic() ? "a mask's fill"
-                                                                                          : "";
-  if (health.largest == 0 && (is_pattern || !key.is_weight())) return "a mask of 0 and -inf";
-  return is_pattern && health.positive == 0 && !key.is_weight() ? "masked log-probabilities or penalties"
-                                                                : "";
+  const bool is_pattern = has_mask_pattern(health);
+  if (health.finite() == 0) {
+    if (key.names_mask()) return "a mask";
+    const bool is_fill = health.count == 1 && !key.is_weight() && !key.is_bias() && !key.is_statistic();
+    return is_fill ? "a mask's fill" : "";
+  }
+  if (is_additive_mask(health) && (is_pattern || !key.is_weight())) return "a mask";
+  if (!is_pattern || key.is_weight()) return {};
+  if (health.positive == 0) return "masked log-probabilities or penalties";
+  return key.names_mask() ? "a mask" : "";
 }
 
 Problem non_finite_problem(const StoredTensor& tensor, const Health& health) {
   // In a mask that a NaN has got into, the first -inf is not the place to look.
   const bool seeks_nan = health.has_nan && health.largest == 0 && health.zero > 0;
-  const bool spares_mask = !health.has_nan && health.has_pos_inf && health.largest == 0;
+  const bool spares_mask = health.has_pos_inf && is_zero_or_infinite(health);
   const Located at = find_first(
       tensor, health.count, [](const Health& part) { return part.has_non_finite(); },
       [&](double value) {

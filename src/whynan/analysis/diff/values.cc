@@ -6,6 +6,8 @@
 #include <cmath>
 
 #include "whynan/analysis/event_walk.h"
+#include "whynan/base/thresholds.h"
+#include "whynan/health/masks.h"
 
 namespace whynan::diff {
 namespace {
@@ -15,23 +17,21 @@ constexpr double kWideEpsilon = 1e-6;
 constexpr double kSummationLoss = 64;
 // Twice what docs/health.md allows a mean or a variance.
 constexpr double kMomentError = 2e-6;
-constexpr double kLeastMask = 1e9;
-constexpr double kLeastWideLimit = 1e38;
 
 bool is_flagged(const Output& output) { return output.flagged || output.health.has_non_finite(); }
 
 // finfo.min differs from type to type, and becomes -inf in a narrower one.
 bool is_limit(const Output& output) {
   const double largest = largest_of(output.health).value_or(0);
-  return largest >= kLeastWideLimit || std::abs(largest / info(DType::kFloat16).largest - 1) < 0.005;
+  return largest >= threshold::kSureMask || is_near_mask(largest, info(DType::kFloat16).largest) ||
+         is_near_mask(largest, info(output.dtype).largest);
 }
 
 bool holds_mask(const Output& output) {
   const double largest = largest_of(output.health).value_or(0);
   if (!is_inexact(output.dtype)) return false;
-  if (output.health.knows(Health::kRange) && output.health.min > -largest) return output.health.has_neg_inf;
-  return output.health.has_neg_inf || is_limit(output) ||
-         largest >= std::min(kLeastMask, 0.99 * info(output.dtype).largest);
+  return output.health.has_neg_inf || holds_finite_mask(output.health, largest) ||
+         (is_limit(output) && may_peak_below_zero(output.health, largest));
 }
 
 bool differs_in_class(const Output& a, const Output& b, bool forgives_masks) {

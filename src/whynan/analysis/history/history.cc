@@ -10,6 +10,7 @@
 #include "whynan/analysis/tensor_table.h"
 #include "whynan/base/error.h"
 #include "whynan/blame/phrases.h"
+#include "whynan/health/masks.h"
 #include "whynan/ops/op_rule.h"
 
 namespace whynan {
@@ -30,29 +31,15 @@ uint8_t non_finite_in(const Output& output) {
 // Tells the large finite constants that stand in for an infinity, such as -1e9, from computed magnitudes.
 class FiniteMasks {
  public:
-  // A round number is taken for a constant only if `may_be_new`. Scores that are added to one barely move it.
+  // A round number is taken for a constant only if `may_be_new`.
   bool holds(double largest, bool may_be_new) {
-    if (largest < kLeast) return false;
-    const auto is_near = [&](double mask) { return std::abs(largest / mask - 1) < kDrift; };
-    if (std::any_of(masks_.begin(), masks_.end(), is_near)) return true;
-    const double power = std::pow(10, std::round(std::log10(largest)));
-    const bool is_mask = is_limit(largest) || (may_be_new && std::abs(largest / power - 1) < kRounding);
+    if (std::ranges::any_of(masks_, [&](double mask) { return is_near_mask(largest, mask); })) return true;
+    const bool is_mask = may_be_new ? is_mask_constant(largest) : is_type_limit(largest);
     if (is_mask) masks_.push_back(largest);
     return is_mask;
   }
 
  private:
-  static constexpr double kLeast = 9900;
-  static constexpr double kRounding = 1.0 / 256;  // of bfloat16
-  static constexpr double kDrift = 0.01;
-
-  static bool is_limit(double largest) {
-    constexpr std::array kTypes = {DType::kFloat16, DType::kBFloat16, DType::kFloat32, DType::kFloat64};
-    return std::any_of(kTypes.begin(), kTypes.end(), [&](DType type) {
-      return largest == info(type).largest || largest == info(type).largest / 2;
-    });
-  }
-
   std::vector<double> masks_;
 };
 

@@ -6,8 +6,10 @@
 
 #include "whynan/analysis/event_walk.h"
 #include "whynan/base/source_lines.h"
+#include "whynan/base/thresholds.h"
 #include "whynan/base/words.h"
 #include "whynan/blame/phrases.h"
+#include "whynan/health/masks.h"
 #include "whynan/ops/op_rule.h"
 
 namespace whynan {
@@ -15,11 +17,6 @@ namespace {
 
 using namespace op_flag;
 
-constexpr double kLeastMaskConstant = 1e4;
-// No computed value of a sound run is so large.
-constexpr double kSureMask = 1e30;
-// A mask is still one after it is scaled, as by the root of a head's size.
-constexpr double kMaxMaskShrinking = 100;
 constexpr int64_t kMaxLinesBack = 12;
 
 bool asks_for_float32(std::string_view source) {
@@ -56,14 +53,6 @@ bool is_forced_wide(const Frame& frame, const std::vector<std::string>& lines) {
     seen.push_back(variable);
   }
   return false;
-}
-
-// -1e4, -1e9, or the limit of a type.
-bool is_mask_constant(double value) {
-  if (value < kLeastMaskConstant) return false;
-  const double power = std::pow(10.0, std::round(std::log10(value)));
-  return std::abs(value / power - 1) < info(DType::kBFloat16).epsilon ||
-         value == info(DType::kFloat16).largest;
 }
 
 struct TrackedValue {
@@ -153,13 +142,14 @@ class Survey {
 
   static bool is_masked(const Place& place, const Health& health, double largest, const TrackedValue& inputs,
                         double largest_mask) {
-    if (health.knows(Health::kRange) && health.min > -largest) return false;
-    if (largest_mask > 0) return largest * kMaxMaskShrinking >= largest_mask;
+    if (!may_peak_below_zero(health, largest)) return false;
+    if (largest_mask > 0) return largest * threshold::kMaxMaskShrinking >= largest_mask;
     const bool is_literal =
         place.traits.is(kMoves | kCasts) ? largest > inputs.largest : place.is_mul && inputs.largest <= 1;
     // A mask that was made outside the runtime is first seen where it is added.
-    const bool is_sudden = place.traits.is(kKeepsMasks) && largest > kMaxMaskShrinking * inputs.largest;
-    return (is_literal || is_sudden) && (largest >= kSureMask || is_mask_constant(largest));
+    const bool is_sudden =
+        place.traits.is(kKeepsMasks) && largest > threshold::kMaxMaskShrinking * inputs.largest;
+    return (is_literal || is_sudden) && holds_finite_mask(health, largest);
   }
 
   void add(const Place& place, const Event& event) {
