@@ -190,6 +190,26 @@ def a_flag_picks_a_class(wrap):
     nan_picks_a_class.function(wrap)
 
 
+@program("warning", hows=[HOWS[0], HOWS[3]])
+def an_overflow_ties_in_argmax(wrap):
+    wrap(lambda x: tf.argmax(tf.exp(x), -1))(tf.constant(batches(at=0, row=500)[0]))
+
+
+@program("fault", op="pow", cause="overflow", hows=[HOWS[2], HOWS[4]])
+def a_power_overflows_beside_zeros(wrap):
+    total = wrap(lambda x: tf.reduce_sum((x * 1e20) ** 2))  # born
+    total(tf.constant(batches(at=0, row=0)[0]))
+
+
+@program("fault", op="mul", cause="mask-turned-nan", hows=[HOWS[0], *HOWS[2:]])
+def a_mask_times_zero(wrap):
+    def loss(w, x):
+        scores = tf.where(x > 0, x @ w, -np.inf)
+        return tf.reduce_mean(scores * x)  # born
+
+    train(wrap, loss, batches(at=1, row=0))
+
+
 @program("fault", op="input")
 def data_with_nan_is_summed(wrap):
     total = wrap(lambda x: tf.reduce_sum(x * 2))

@@ -44,6 +44,12 @@ bool is_scale_collapse(const Arrival& it) {
          it.conduct.collapsing_steps.contains(it.sink.step.value_or(-1));
 }
 
+// A dump has no record of a loss scaler, but this is how one finds its scale.
+bool is_scale_search_in_dump(const Arrival& it) {
+  return it.journal.is_from_dump && (it.sink.kind == kEscape || it.sink.kind == kTest) && it.sink.tested &&
+         it.sink.through_derivative && it.birth.kind == BirthKind::kOverflow;
+}
+
 // Such as a noise schedule. If the entry is ever read, it reaches a sink of its own.
 bool is_pole_in_table(const Arrival& it) {
   const bool is_set_up = it.birth_stack().name.empty() && it.birth.step.value_or(0) == 0 &&
@@ -160,6 +166,8 @@ constexpr auto kRules = std::to_array<Rule>({
     // Loss scalers.
     {"scale-collapse", is_scale_collapse, kHarmful, "", Reason::kScaleCollapse},
     {"skipped-by-scaler", is_in_skipped_step, kHarmless, "the loss scaler skipped the step"},
+    {"scaler-in-dump", is_scale_search_in_dump, kHarmless,
+     "an overflow of gradients that the program tests for"},
 
     {"unread-table-entry", is_pole_in_table, kHarmless, "an entry of a table that was never read"},
 
@@ -177,6 +185,9 @@ constexpr auto kRules = std::to_array<Rule>({
      [](It it) { return it.sink.kind == kErased || it.sink.kind == kSaturated || it.sink.kind == kLatent; },
      kDoubtful},
     {"tie", [](It it) { return it.sink.kind == kDecision && !std::isnan(it.sink.value); }, kDoubtful},
+    // It may stand for a log-probability of -inf.
+    {"flag-decides", [](It it) { return it.sink.kind == kDecision && it.birth.detail == BirthDetail::kFlag; },
+     kDoubtful},
 
     // Comparisons, which are false for NaN.
     {"filtered",

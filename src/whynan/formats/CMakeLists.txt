@@ -15,8 +15,8 @@ whynan_layer(models
 
 # Between those formats and traces.
 whynan_layer(conversions
-  SOURCES import/dataflow.cc import/dump_journal.cc import/eager_flow.cc import/frames.cc import/import.cc
-    import/run_results.cc import/tf_ops.cc import/v1_import.cc
+  SOURCES import/dataflow.cc import/dump_journal.cc import/dumped_ops.cc import/eager_flow.cc import/frames.cc
+    import/import.cc import/run_results.cc import/tf_ops.cc import/v1_import.cc
     import/v2_import.cc export/to_tensorboard.cc export/to_tfdbg2.cc
   TESTS import/import_test.cc
   USES whynan_formats whynan_training nlohmann_json::nlohmann_json)

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "whynan/health/masks.h"
 #include "whynan/lineage/birth.h"
 #include "whynan/lineage/exchange.h"
 #include "whynan/lineage/operand_values.h"
@@ -22,8 +23,7 @@ bool could_have_made(const OpTraits& op, double nan) {
 
 bool is_written_out(ValueClass kind, const Health& health, const SiteHints& hints) {
   if (kind == kNan) return hints.names_nan && !hints.loads_weights;
-  const bool is_mask = health.finite() == health.zero && !health.has_nan;
-  return hints.names_infinity || is_mask;
+  return hints.names_infinity || is_zero_or_infinite(health);
 }
 
 }  // namespace
@@ -54,14 +54,14 @@ const OutsideError* Arrivals::cause_of(double value, const Moment& arrival) cons
 OriginPtr Arrivals::receive(const Receipt& receipt, const Operand& operand, ValueClass kind,
                             size_t position) {
   if (receipt.own[kind]) return receipt.own[kind];
-  LiveBirth birth{.record = describe_birth(operand.view, summary_of(operand), kind, position)};
+  LiveBirth birth{.record = describe_birth(operand, summary_of(operand), kind, position)};
   birth.record.kind = BirthKind::kReceived;
   birth.record.received = receipt.exchange;
   return ledger_.give_birth(std::move(birth), receipt.moment);
 }
 
 void Arrivals::replace_hidden_origins(const Operand& operand) {
-  if (operand.is_on_device() || !operand.view.strides.empty()) return;
+  if (!operand.is_readable() || !operand.view.strides.empty()) return;
   const int size = info(operand.view.dtype).size;
   for (Receipt& receipt : operand.storage->receipts) {
     const int64_t begin = std::max(receipt.begin, operand.offset);
@@ -94,11 +94,10 @@ void Arrivals::adopt(const Operand& operand, ValueClass kind, const Moment& now)
   if (storage.scanned) moment = {moment.site, now.sequence, now.step};  // written behind the runtime's back
   const SiteHints hints = ledger_.hints(moment.site);
   const Health health = summary_of(operand);
-  LiveBirth birth{.record = describe_birth(operand.view, health, kind, *position),
-                  .loaded = hints.loads_weights};
+  LiveBirth birth{.record = describe_birth(operand, health, kind, *position), .loaded = hints.loads_weights};
   birth.record.kind = storage.arrival_kind;
   // With no op to go by, -inf alone among finite values is far more often a mask than a fault.
-  const bool may_be_mask = kind == kNegInf && !health.has_nan && !health.has_pos_inf && health.finite() > 0;
+  const bool may_be_mask = kind == kNegInf && is_partly_masked(health);
   if (storage.arrival_kind == BirthKind::kUnchecked) {
     const bool is_named = kind == kNan ? hints.names_nan : hints.names_infinity;
     if (is_named || (may_be_mask && moment.phase == Phase::kForward)) birth.record.kind = BirthKind::kLiteral;
@@ -138,7 +137,7 @@ OriginPtr Arrivals::adopt_scalar(const OpCall& call, double value) {
 }
 
 void Arrivals::scan(const Operand& operand, const Moment& now) {
-  if (operand.is_on_device() && !operand.health.knows(Health::kFlags)) return;
+  if (!operand.is_readable() && !operand.health.knows(Health::kFlags)) return;
   if (!operand.storage->taint) {
     const Health health = check_of(operand);
     for (const ValueClass kind : kBadClasses) {

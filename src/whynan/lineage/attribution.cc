@@ -19,19 +19,30 @@ using Picks = std::vector<uint8_t>;
 constexpr size_t kMaxSources = Labels::kMaxOrigins / 3 - 1;
 constexpr size_t kMaxReruns = 6;
 
+// Finds which of an op's sources each non-finite element of one output follows from. Where none can give it,
+// the op has given birth.
+//
+// It uses the best evidence that there is: the elements themselves, or reruns for an op that mixes them; a
+// device's witnesses; or only the counts of each class. `can_give` and the order of blame hold for all three.
 class Attribution {
  public:
-  Attribution(const OpCall& call, size_t output, Ledger& ledger)
-      : call_(call), output_(output), result_(call.outputs[output]), ledger_(ledger), sources_(call.sources) {
+  Attribution(const OpCall& call, size_t output, Ledger& ledger, const UnseenOrigin& unseen)
+      : call_(call),
+        output_(output),
+        result_(call.outputs[output]),
+        ledger_(ledger),
+        unseen_(unseen),
+        sources_(call.sources) {
     std::stable_sort(sources_.begin(), sources_.end(), [&](const Source& a, const Source& b) {
       if (blameless(a) != blameless(b)) return blameless(b);
+      if (a.is_guess != b.is_guess) return b.is_guess;
       return blamed_before(*a.origin, *b.origin);
     });
   }
 
   Labels run(bool roughly) {
     if (roughly || sources_.empty() || is_plain()) return with_other_masks(by_class());
-    if (result_.is_on_device())
+    if (!result_.is_readable())
       return with_proven_births(call_.witnesses.empty() ? by_alternatives() : by_witness());
     classes_ = classes_of(result_.view, shape());
     const Picks picks = pick();
@@ -49,7 +60,7 @@ class Attribution {
       return true;
     if (call_.op.is(kMoves) || from == kNan) return from == kind;
     // With no rerun to tell, a mask is taken to be added to what the op mixes, and so to keep its sign.
-    if (result_.is_on_device() && blameless(source) && !call_.op.is(kElementwise) && from != kind)
+    if (!result_.is_readable() && blameless(source) && !call_.op.is(kElementwise) && from != kind)
       return false;
     return !blameless(source) || (kind != kNan && !call_.op.is(kLoss));
   }
@@ -77,7 +88,12 @@ class Attribution {
 
   [[nodiscard]] uint8_t likeliest(ValueClass kind) const {
     const auto find = [&](auto fits) { return std::find_if(sources_.begin(), sources_.end(), fits); };
-    auto found = find([&](const Source& s) { return can_give(s, kind) && s.origin->value_class == kind; });
+    // A computed value that was seen to go in comes before any guess.
+    const bool is_explained = std::ranges::any_of(
+        sources_, [&](const Source& s) { return !s.is_guess && !blameless(s) && can_give(s, kind); });
+    auto found = find([&](const Source& s) {
+      return can_give(s, kind) && s.origin->value_class == kind && !(s.is_guess && is_explained);
+    });
     if (found == sources_.end()) found = find([&](const Source& s) { return can_give(s, kind); });
     return found == sources_.end() ? 0 : pick_of(static_cast<size_t>(found - sources_.begin()));
   }
@@ -88,7 +104,7 @@ class Attribution {
 
   [[nodiscard]] OriginPtr after_filtering(const Source& source) const {
     const Operand& input = call_.inputs[source.operand];
-    if (!source.origin->alternative || !call_.op.is(kMoves) || !input.is_on_device()) return source.origin;
+    if (!source.origin->alternative || !call_.op.is(kMoves) || input.is_readable()) return source.origin;
     const int64_t left = count_of(result_.health, source.origin->value_class);
     const bool has_dropped = left > 0 && left < count_of(summary_of(input), source.origin->value_class);
     return has_dropped
@@ -96,15 +112,28 @@ class Attribution {
                : source.origin;
   }
 
+  [[nodiscard]] OriginPtr carried(const OriginPtr& from, ValueClass kind,
+                                  std::vector<double> operands = {}) const {
+    if (call_.op.is(kContracts) && call_.moment.phase == Phase::kForward) from->birth->entered_layers = true;
+    return pass_through(from, call_.moment, kind, !call_.op.is(kElementwise | kMoves), std::move(operands));
+  }
+
+  OriginPtr unexplained(ValueClass kind, size_t position) {
+    LiveBirth birth = examine_birth(call_, output_, kind, position);
+    OriginPtr brought = unseen_ ? unseen_(birth.record) : nullptr;
+    if (!brought) return ledger_.give_birth(std::move(birth), call_.moment);
+    const Birth& first = brought->birth->record;
+    const bool begins_here = first.sequence == call_.moment.sequence && first.site == call_.moment.site;
+    return begins_here && brought->value_class == kind ? brought : carried(brought, kind);
+  }
+
   OriginPtr origin_for(uint8_t pick, ValueClass kind, std::optional<size_t> position) {
     const auto locate = [&] { return position ? *position : first_of(result_, kind).value_or(0); };
-    if (pick == 0) return ledger_.give_birth(examine_birth(call_, output_, kind, locate()), call_.moment);
+    if (pick == 0) return unexplained(kind, locate());
     const Source& source = sources_[pick - 1];
     // A scalar argument has its origin in this very op.
     if (call_.inputs[source.operand].storage == nullptr && source.origin->value_class == kind)
       return source.origin;
-    if (call_.op.is(kContracts) && call_.moment.phase == Phase::kForward)
-      source.origin->birth->entered_layers = true;
     std::vector<double> operands;
     if (kind == kNan && source.origin->value_class != kNan && call_.op.is(kElementwise)) {
       const size_t at = locate();
@@ -113,8 +142,7 @@ class Attribution {
           operands.push_back(*value);
       }
     }
-    return pass_through(after_filtering(source), call_.moment, kind, !call_.op.is(kElementwise | kMoves),
-                        std::move(operands));
+    return carried(after_filtering(source), kind, std::move(operands));
   }
 
   Labels by_class(Labels labels = {}) {
@@ -179,14 +207,16 @@ class Attribution {
   // An elementwise op that leaves more non-finite elements than it was given has made some of them.
   Labels with_proven_births(Labels labels) {
     if (!call_.op.is(kElementwise) || call_.op.is(kMoves)) return labels;
-    std::array<int64_t, 3> gained{};
-    for (const ValueClass kind : kBadClasses) gained[kind] = count_of(result_.health, kind);
+    std::array<double, 3> gained{};  // a damaged dump's counts may overflow an integer
+    for (const ValueClass kind : kBadClasses)
+      gained[kind] = static_cast<double>(count_of(result_.health, kind));
     for (const Source& source : sources_) {
       const Operand& input = call_.inputs[source.operand];
       const Health health = summary_of(input);
-      if (!health.knows(Health::kNonFiniteCounts)) return labels;
+      if (source.is_guess || !health.knows(Health::kNonFiniteCounts) || input.elements() == 0) return labels;
       const ValueClass kind = source.origin->value_class;
-      gained[kind] -= count_of(health, kind) * (result_.elements() / input.elements());
+      const int64_t copies = std::max<int64_t>(result_.elements() / input.elements(), 1);
+      gained[kind] -= static_cast<double>(count_of(health, kind)) * static_cast<double>(copies);
     }
     if (gained[kNan] + gained[kPosInf] + gained[kNegInf] <= 0) return labels;
     for (const ValueClass kind : kBadClasses) {
@@ -203,7 +233,8 @@ class Attribution {
     for (size_t index = 0; index < std::min(sources_.size(), kMaxSources); ++index) {
       const Origin& from = *sources_[index].origin;
       OriginPtr& kept = labels.by_class[from.value_class];
-      if (kept && kept->birth != from.birth && can_give(sources_[index], from.value_class))
+      if (kept && kept->birth != from.birth && !sources_[index].is_guess &&
+          can_give(sources_[index], from.value_class))
         kept = either(kept, origin_for(pick_of(index), from.value_class, std::nullopt));
     }
     return labels;
@@ -342,14 +373,16 @@ class Attribution {
   size_t output_;
   const Operand& result_;
   Ledger& ledger_;
+  const UnseenOrigin& unseen_;
   std::vector<Source> sources_;  // in the order of blame
   std::vector<ValueClass> classes_;
 };
 
 }  // namespace
 
-Labels attribute(const OpCall& call, size_t output, Ledger& ledger, bool roughly) {
-  return Attribution(call, output, ledger).run(roughly);
+Labels attribute(const OpCall& call, size_t output, Ledger& ledger, bool roughly,
+                 const UnseenOrigin& unseen) {
+  return Attribution(call, output, ledger, unseen).run(roughly);
 }
 
 }  // namespace whynan

@@ -12,6 +12,9 @@ namespace {
 
 using namespace op_flag;
 
+// The operands that a birth records.
+constexpr size_t kMaxEvidence = 6;
+
 Evidence evidence_of(const OpCall& call, size_t index, ShapeView shape, size_t position) {
   const Operand& input = call.inputs[index];
   Evidence evidence;
@@ -35,7 +38,10 @@ BirthKind kind_of_division(const OpTraits& op, const Birth& birth) {
     return index < birth.operands.size() ? birth.operands[index].value : std::nullopt;
   };
   if (std::isnan(birth.value)) return BirthKind::kDomain;
-  const std::optional<double> divisor = operand(static_cast<size_t>(op.divisor));
+  const auto index = static_cast<size_t>(op.divisor);
+  const std::optional<double> divisor = operand(index);
+  const Health health = index < birth.operands.size() ? birth.operands[index].health : Health{};
+  if (!divisor && health.knows(Health::kSignCounts) && health.zero == 0) return BirthKind::kOverflow;
   // Where an in-place op overwrote it: only a positive power overflows at all readily.
   const bool at_zero = divisor ? *divisor == 0 : operand(1).value_or(-1) < 0;
   return at_zero ? BirthKind::kPole : BirthKind::kOverflow;
@@ -72,13 +78,17 @@ std::vector<uint32_t> mask_sites(const OpCall& call) {
 
 // Whether the masks among the inputs, rather than finite values, made the bad element.
 bool is_from_masks(const OpCall& call, const Birth& birth) {
-  if (!call.op.is(kElementwise)) {
-    if (call.op.is(kNormalisesRow | kLoss) || !birth.true_value)
-      return std::isnan(birth.value) || call.op.is(kLoss);
-    return !std::isfinite(*birth.true_value);
-  }
-  return std::any_of(birth.operands.begin(), birth.operands.end(),
-                     [](const Evidence& operand) { return std::isinf(operand.value.value_or(0)); });
+  const bool is_likely = std::isnan(birth.value) || call.op.is(kLoss);
+  if (!call.op.is(kElementwise))
+    return call.op.is(kNormalisesRow | kLoss) || !birth.true_value ? is_likely
+                                                                   : !std::isfinite(*birth.true_value);
+  const auto is_infinite = [](const Evidence& operand) { return std::isinf(operand.value.value_or(0)); };
+  const auto is_unseen_mask = [&](const Source& source) {
+    return is_blameless(call.op, *source.origin) && source.operand < birth.operands.size() &&
+           !birth.operands[source.operand].value;
+  };
+  return std::ranges::any_of(birth.operands, is_infinite) ||
+         (is_likely && std::ranges::any_of(call.sources, is_unseen_mask));
 }
 
 }  // namespace
@@ -88,17 +98,19 @@ bool is_blameless(const OpTraits& op, const Origin& origin) {
          (op.is(kNormalisesRow) && origin.value_class == kNegInf && !origin.birth->quantity);
 }
 
-Birth describe_birth(const TensorView& tensor, const Health& health, ValueClass kind, size_t position) {
+Birth describe_birth(const Operand& tensor, const Health& health, ValueClass kind, size_t position) {
+  const ShapeView shape = tensor.view.shape;
   return {.value = value_of(kind),
-          .dtype = tensor.dtype,
-          .shape = Shape(tensor.shape.begin(), tensor.shape.end()),
-          .index = index_of(position, tensor.shape),
-          .count = count_of(health, kind)};
+          .dtype = tensor.view.dtype,
+          .shape = Shape(shape.begin(), shape.end()),
+          .index = tensor.detail == BirthDetail::kElement ? index_of(position, shape) : Shape{},
+          .count = count_of(health, kind),
+          .detail = tensor.detail};
 }
 
 LiveBirth examine_birth(const OpCall& call, size_t output, ValueClass kind, size_t position) {
   const Operand& result = call.outputs[output];
-  Birth birth = describe_birth(result.view, result.health, kind, position);
+  Birth birth = describe_birth(result, result.health, kind, position);
   for (size_t input = 0; input < std::min(call.inputs.size(), kMaxEvidence); ++input) {
     birth.operands.push_back(evidence_of(call, input, result.view.shape, position));
     const bool is_unseen =
@@ -109,7 +121,7 @@ LiveBirth examine_birth(const OpCall& call, size_t output, ValueClass kind, size
   if (output == 0 && !call.op.is(kHasPoles | kNormalisesRow)) {
     const std::vector<double> wide = true_output(call, output);
     if (!wide.empty()) birth.true_value = wide[position];
-    if (result.is_on_device()) birth.true_value = true_value_at(call, result.view.shape, position);
+    if (!result.is_readable()) birth.true_value = true_value_at(call, result.view.shape, position);
   }
   birth.inferred = birth.inferred || !(call.op.is(kElementwise | kNormalisesRow) || birth.true_value);
 

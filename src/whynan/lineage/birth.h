@@ -4,11 +4,8 @@
 
 namespace whynan {
 
-// The operands that a birth records.
-inline constexpr size_t kMaxEvidence = 6;
-
 // The tensor, the index and the count of a birth; not yet its kind.
-Birth describe_birth(const TensorView& tensor, const Health& health, ValueClass kind, size_t position);
+Birth describe_birth(const Operand& tensor, const Health& health, ValueClass kind, size_t position);
 
 // Why an op's output is non-finite at `position`, where no computed non-finite input explains it.
 LiveBirth examine_birth(const OpCall& call, size_t output, ValueClass kind, size_t position);

@@ -46,7 +46,8 @@ void note_exchange(OpCall& call, Ledger& ledger) {
   });
   Receipt receipt{*call.exchange, call.moment};
   std::set<std::pair<const LiveBirth*, ValueClass>> sent;
-  for (const auto& [operand, origin] : call.sources) {
+  for (const Source& source : call.sources) {
+    const OriginPtr& origin = source.origin;
     const Intent intent = intent_for_receiver(*origin);
     const bool is_first_of_class =
         std::none_of(sent.begin(), sent.end(),
@@ -55,7 +56,7 @@ void note_exchange(OpCall& call, Ledger& ledger) {
     if (!sent.emplace(origin->birth.get(), origin->value_class).second) continue;
     ledger.add_sink(origin->birth->record, sink_for(*origin, call.moment,
                                                     {.kind = SinkKind::kSent,
-                                                     .elements = call.inputs[operand].elements(),
+                                                     .elements = call.inputs[source.operand].elements(),
                                                      .sent = *call.exchange,
                                                      .intent = intent}));
     // A marker of ours must not hide another rank's fault.

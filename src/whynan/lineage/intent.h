@@ -17,7 +17,4 @@ inline Intent intent_of(const Origin& origin) {
   return is_as_born ? Intent::kComputedMask : Intent::kComputed;
 }
 
-// Completes the sink and enters it, unless the birth has had its like already.
-void enter_sink(Ledger& ledger, const Origin& origin, const Moment& now, Sink sink);
-
 }  // namespace whynan

@@ -120,7 +120,7 @@ void Lineage::find_sources(OpCall& call, bool in_place) {
     const bool is_due = in_place || call.op.is(kDecides | kCasts) || input.covers_storage() ||
                         !input.storage->receipts.empty() ||
                         input.storage->arrival_kind == BirthKind::kUnchecked;
-    if (input.is_on_device() || (!input.storage->scanned && is_due)) {
+    if (!input.is_readable() || (!input.storage->scanned && is_due)) {
       arrivals_.scan(input, call.moment);
     }
     if (input.storage->taint) arrivals_.collect(input, index, call.moment, call.sources);
@@ -139,7 +139,7 @@ void Lineage::look_again(OpCall& call) {
     if (!is_tensor_with_values(input)) continue;
     const Taint* taint = input.storage->taint.get();
     // Where a device did not read it, the view may hold whatever its storage does.
-    if (taint != nullptr && input.is_on_device() && !input.health.knows(Health::kFlags) &&
+    if (taint != nullptr && !input.is_readable() && !input.health.knows(Health::kFlags) &&
         !taint->describes(input)) {
       for (const ValueClass kind : kBadClasses) {
         if (taint->origin_of(kind)) call.sources.push_back({index, taint->origin_of(kind)});
@@ -206,7 +206,7 @@ void Lineage::follow(OpCall& call) {
     labels[index] = attribute(call, index, ledger_, roughly);
     if (roughly) continue;
     true_values[index] = true_values_of(call, index, labels[index]);
-    if (call.outputs[index].is_on_device()) true_sizes[index] = estimate_true_size(call, call.outputs[index]);
+    if (!call.outputs[index].is_readable()) true_sizes[index] = estimate_true_size(call, call.outputs[index]);
   }
   sinks_.inspect(call);
   for (size_t index = 0; index < call.outputs.size(); ++index) {
@@ -226,11 +226,11 @@ SavedInputs Lineage::before(OpCall& call) {
   find_sources(call, true);
   SavedInputs saved{std::move(call.sources)};
   for (const Operand& input : call.inputs) {
-    if (input.written && input.is_on_device() && input.storage->taint) input.storage->taint->give_up(input);
+    if (input.written && !input.is_readable() && input.storage->taint) input.storage->taint->give_up(input);
   }
   if (saved.sources.empty() || sinks_.weights_are_ruined()) return saved;
   for (size_t index = 0; index < call.inputs.size(); ++index) {
-    if (is_overwritten(call, call.inputs[index]) && !call.inputs[index].is_on_device())
+    if (is_overwritten(call, call.inputs[index]) && call.inputs[index].is_readable())
       saved.copies.push_back(copy_of(call.inputs[index], index));
   }
   return saved;
@@ -285,7 +285,7 @@ void Lineage::judge(SinkKind kind, const Moment& now, std::span<Operand> tensors
     const BirthKind arrival = tensor.storage->arrival_kind;
     const bool is_due = kind != SinkKind::kEscape || !tensor.storage->receipts.empty() ||
                         arrival == BirthKind::kUnchecked || arrival == BirthKind::kUnrepeated;
-    if ((!tensor.storage->scanned || tensor.is_on_device()) && is_due) arrivals_.scan(tensor, now);
+    if ((!tensor.storage->scanned || !tensor.is_readable()) && is_due) arrivals_.scan(tensor, now);
     arrivals_.collect(tensor, index, now, sources);
   }
   if (kind == SinkKind::kLoss && sources.empty()) ledger_.note_finite_loss(now);

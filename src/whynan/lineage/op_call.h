@@ -47,7 +47,7 @@ struct Storage {
   [[nodiscard]] bool has_origins() const { return taint || decided_by || compared; }
 };
 
-// Where a device found the first element of each class, in row-major order.
+// Where the first element of each class was, in row-major order, in an operand that cannot be read.
 struct Landmarks {
   std::array<size_t, 3> first{};
   double first_nan = 0;
@@ -59,14 +59,17 @@ struct Operand {
   int64_t offset = 0;          // of view.data in the storage, in bytes
   int64_t storage_bytes = 0;
   bool differentiable = false;
-  bool written = false;                  // an input that the op writes in place
-  bool unread = false;                   // an input that the op does not read
-  bool lost = false;                     // an input whose values are gone by the time the op has run
-  Health health;                         // of an output, and of an input on a device as far as it was read
-  const Landmarks* landmarks = nullptr;  // of an operand on a device that was examined
+  bool written = false;                        // an input that the op writes in place
+  bool unread = false;                         // an input that the op does not read
+  bool lost = false;                           // an input whose values are gone by the time the op has run
+  bool summarised = false;                     // only a record of it is left, as in a dump
+  BirthDetail detail = BirthDetail::kElement;  // how much that record says
+  Health health;  // of an output, and of an input that cannot be read, as far as it is known
+  const Landmarks* landmarks = nullptr;
 
-  // Its elements were on a device, and cannot be read.
   [[nodiscard]] bool is_on_device() const { return view.device != Device::kCpu; }
+  // If not, lineage goes by `health`, `landmarks` and the call's witnesses.
+  [[nodiscard]] bool is_readable() const { return !is_on_device() && !summarised; }
   [[nodiscard]] int64_t elements() const { return element_count(view.shape); }
   [[nodiscard]] bool has_values() const { return !unread && is_inexact(view.dtype); }
   [[nodiscard]] bool covers_storage() const;
@@ -76,6 +79,7 @@ struct Operand {
 struct Source {
   size_t operand = 0;
   OriginPtr origin;
+  bool is_guess = false;  // it may have come by a way that nobody saw
 };
 
 // Runs the op again in float64, with no side effect, and fills `result` with one of its outputs. `inputs` has

@@ -2,10 +2,10 @@
 
 #include "whynan/lineage/op_call.h"
 
-// What can be told of an operand's values: from the elements, or on a device from what its scan kept.
+// What can be told of an operand's values: from the elements, or else from its summary.
 namespace whynan {
 
-// Of an operand on a device, these may know less than their names promise, or nothing.
+// Of an operand that cannot be read, these may know less than their names promise, or nothing.
 Health check_of(const Operand& operand);
 Health summary_of(const Operand& operand);
 

@@ -65,7 +65,7 @@ struct Origin {
   Phase phase = Phase::kForward;
   bool through_derivative = false;
   bool spread = false;
-  // On a device: another birth that gave values of this class to the same tensor. Which are whose is unknown.
+  // Where elements cannot be read: another birth that gave values of this class to the same tensor.
   std::shared_ptr<const Origin> alternative;
   std::vector<uint32_t> other_masks;  // for a mask: the sites of those that were added to it
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "whynan/base/thresholds.h"
+#include "whynan/health/masks.h"
 #include "whynan/lineage/birth.h"
 #include "whynan/lineage/estimates.h"
 #include "whynan/lineage/intent.h"
@@ -54,7 +55,7 @@ OriginPtr blame_carrier(const Origin& mask, const Operand& loss, const Moment& n
                            moment);
 }
 
-// 0 where a device has not counted them.
+// 0 where they were not counted.
 int64_t count_non_finite(const Operand& tensor) {
   const Health health = summary_of(tensor);
   return health.knows(Health::kNonFiniteCounts) ? health.nan + health.pos_inf + health.neg_inf : 0;
@@ -63,13 +64,12 @@ int64_t count_non_finite(const Operand& tensor) {
 // Zeros and -inf alone, as -1e9 and 0 give in float16. To save or show it is to keep it, as a buffer does.
 bool is_overflowed_mask(const Origin& origin, const Operand& tensor) {
   if (!origin.is_overflowed_infinity() || intent_of(origin) != Intent::kComputedMask) return false;
-  const Health health = summary_of(tensor);
-  return health.zero > 0 && health.zero + health.neg_inf == tensor.elements();
+  return is_additive_mask(summary_of(tensor));
 }
 
 bool differs_from_true_result(const OpCall& call) {
   const Operand& result = call.outputs[0];
-  if (result.is_on_device() || result.health.has_non_finite()) return false;
+  if (!result.is_readable() || result.health.has_non_finite()) return false;
   const std::vector<double> wide = true_output(call, 0);
   return !wide.empty() &&
          !std::ranges::equal(wide, values_of(result.view, result.view.shape), [](double a, double b) {
@@ -84,7 +84,7 @@ std::optional<size_t> empty_row_of(const Operand& scores) {
   const int64_t length = scores.view.shape.back();
   if (!health.knows(Health::kNonFiniteCounts) || health.neg_inf < length) return std::nullopt;
   if (health.neg_inf == scores.elements()) return 0;
-  if (scores.is_on_device()) return std::nullopt;
+  if (!scores.is_readable()) return std::nullopt;
   const std::vector<ValueClass> classes = classes_of(scores.view, scores.view.shape);
   for (auto row = classes.begin(); row != classes.end(); row += length) {
     if (std::count(row, row + length, kNegInf) == length) return row - classes.begin();
@@ -94,11 +94,18 @@ std::optional<size_t> empty_row_of(const Operand& scores) {
 
 }  // namespace
 
-void SinkFinder::report(const Origin& origin, const Moment& now, Sink sink) {
-  sink.intent = intent_of(origin);
+void SinkFinder::report(const Origin& origin, const Moment& now, Sink sink, std::optional<Intent> intent) {
+  sink.intent = intent.value_or(intent_of(origin));
   if (sink.kind == SinkKind::kWeight && origin.value_class == kNan && !is_expected(sink))
     weights_are_ruined_ = true;
-  enter_sink(ledger_, origin, now, std::move(sink));
+  // A birth enters each kind of sink once. But a marker that was kept must not speak for the same value once
+  // it has been computed with.
+  LiveBirth& birth = *origin.birth;
+  uint32_t& entered = is_expected(sink) ? birth.expected_sinks : birth.reported_sinks;
+  if ((entered & bit_of(sink.kind)) != 0) return;
+  // An escape is judged by what escapes, so an infinite one does not speak for a later NaN.
+  if (sink.kind != SinkKind::kEscape || origin.value_class == kNan) entered |= bit_of(sink.kind);
+  ledger_.add_sink(birth.record, sink_for(origin, now, std::move(sink)));
 }
 
 void SinkFinder::inspect_arrival(const Operand& tensor, OriginPtr origin, const Moment& now, Sink sink) {
@@ -161,7 +168,7 @@ void SinkFinder::inspect_empty_row(const OpCall& call) {
     return;
   const std::optional<size_t> row = empty_row_of(scores);
   if (!row) return;
-  Birth birth = describe_birth(scores.view, summary_of(scores), kNegInf, *row);
+  Birth birth = describe_birth(scores, summary_of(scores), kNegInf, *row);
   birth.kind = BirthKind::kDomain;
   for (const Source& source : call.sources) {
     birth.masks.push_back(source.origin->birth->record.site);
@@ -251,7 +258,7 @@ void SinkFinder::inspect_overflow(const OpCall& call, const Source& source) {
   // The inverse of a norm is only a factor: what is lost is its product with the values in that norm.
   if (result.elements() == call.inputs[source.operand].elements() && birth.scaled_size > 1)
     least /= birth.scaled_size;
-  if (result.is_on_device()) {
+  if (!result.is_readable()) {
     if (estimate_lost_quotient(call, source) >= least)
       report(*source.origin, call.moment,
              {.kind = SinkKind::kWrongZero, .elements = result.elements(), .inferred = true});

@@ -27,7 +27,8 @@ class SinkFinder {
   void inspect_crash(const Moment& now);
   // `sink` says what `tensor` is to the program.
   void inspect_arrival(const Operand& tensor, OriginPtr origin, const Moment& now, Sink sink);
-  void report(const Origin& origin, const Moment& now, Sink sink);
+  // `intent` is for a caller that knows more than the origin shows.
+  void report(const Origin& origin, const Moment& now, Sink sink, std::optional<Intent> intent = {});
 
   // From then on nearly every value is NaN, and following each one would tell nothing more.
   [[nodiscard]] bool weights_are_ruined() const { return weights_are_ruined_; }

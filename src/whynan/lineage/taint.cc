@@ -38,7 +38,7 @@ void Taint::write(const Operand& written, const Labels& labels) {
   const bool covers = written.covers_storage();
   if (covers) labels_ = {};
   whole_ = covers && labels.slots.empty();
-  if (written.is_on_device()) {
+  if (!written.is_readable()) {
     const bool is_first = std::none_of(kBadClasses.begin(), kBadClasses.end(),
                                        [&](ValueClass kind) { return origin_of(kind) != nullptr; });
     if (covers || (is_first && written.storage->scanned)) counts_.emplace();
@@ -107,14 +107,14 @@ Taint::Contents Taint::contents(const Operand& view) const {
     };
     origin ? add_once(contents.origins, origin) : add_once(contents.unattributed, kind);
   };
-  if (describes(view) && !(view.is_on_device() && view.health.knows(Health::kFlags))) {
+  if (describes(view) && (view.is_readable() || !view.health.knows(Health::kFlags))) {
     for (const ValueClass kind : kBadClasses) {
       if (labels_.by_class[kind]) add(labels_.by_class[kind], kind);
     }
     return contents;
   }
   const Health found = check_of(view);
-  if (labels_.slots.empty() || !found.has_non_finite() || view.is_on_device()) {
+  if (labels_.slots.empty() || !found.has_non_finite() || !view.is_readable()) {
     for (const ValueClass kind : kBadClasses) {
       if (holds(found, kind)) add(labels_.by_class[kind], kind);
     }

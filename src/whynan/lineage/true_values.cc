@@ -10,7 +10,7 @@ constexpr int64_t kMaxRerunElements = int64_t{1} << 25U;
 constexpr int64_t kMaxTrueValues = int64_t{1} << 18U;
 
 bool has_formula(const OpCall& call) {
-  return call.op.formula != nullptr && call.op.is(op_flag::kElementwise) && !call.outputs[0].is_on_device() &&
+  return call.op.formula != nullptr && call.op.is(op_flag::kElementwise) && call.outputs[0].is_readable() &&
          call.inputs.size() <= 2 &&
          std::none_of(call.inputs.begin(), call.inputs.end(), std::mem_fn(&Operand::unread));
 }

@@ -28,7 +28,8 @@ struct Journal {
   std::map<uint64_t, std::string> reproducers;  // by birth
   Progress progress;
   std::map<uint64_t, Birthplace> born_elsewhere;
-  bool is_running = false;  // its process was, when it was read
+  bool is_running = false;    // its process was, when it was read
+  bool is_from_dump = false;  // another tool recorded it, and knew nothing of loss scalers
 
   void add(Record record);
   // Drops the sites that no birth, sink or alert names.

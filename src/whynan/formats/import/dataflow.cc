@@ -23,11 +23,6 @@ bool passes_on(const Node& node) {
   return is(node, TfOp::kForwards) || is(node, TfOp::kBranches) || is(node, TfOp::kEntersLoop);
 }
 
-bool is_computed(const Origins& origins) {
-  return std::any_of(origins.begin(), origins.end(),
-                     [](const OriginPtr& origin) { return origin && !origin->is_deliberate_infinity(); });
-}
-
 // The name that the user gave, where the runtime has put a node of its own in that one's place.
 std::string own_name(const Node& node) {
   if (node.name.starts_with("__copy_") && !node.inputs.empty()) return node.inputs[0].node->name;
@@ -302,7 +297,7 @@ void Dataflow::retire(Edge output) {
             ? is_integer(cast.outputs[0].value.dtype)
             : cast.last_run == 0 && node.graph->traces_all_floats && !journal_.lost_records;
     if (gave_integers)
-      journal_.lineage.judge(SinkKind::kDecision, journal_.now(site_of(*user.node)), slot.value);
+      journal_.lineage.read_by(cast.op->traits.flags, journal_.now(site_of(*user.node)), slot.value);
   }
   // Later outputs are mostly workspaces, and a branch passes on much that it does not use.
   const bool may_be_result = output.slot == 0 && !is(node, TfOp::kBranches) && !is(node, TfOp::kEntersLoop);
@@ -310,11 +305,11 @@ void Dataflow::retire(Edge output) {
     // No record says which tensor is the loss, but a single number that gradients follow hardly is anything
     // else.
     if (slot.value.health.count <= 1 && ran_gradients_)
-      journal_.lineage.judge(SinkKind::kLoss, made, slot.value);
+      journal_.lineage.use_as(SinkKind::kLoss, made, slot.value);
     journal_.add_dead_end(made, slot.value);
   }
   if (node.graph->outer == nullptr && (slot.fetched || (may_be_result && !was_used(output, false)))) {
-    journal_.lineage.judge(SinkKind::kEscape, made, slot.value);
+    journal_.lineage.use_as(SinkKind::kEscape, made, slot.value);
   }
 }
 
@@ -366,7 +361,7 @@ Origins Dataflow::end_call() {
 void Dataflow::end_run(bool inside_call) {
   // In a session, its own graph shows what became of them.
   if (inside_call && !has_session_)
-    journal_.lineage.judge(SinkKind::kEscape, journal_.now(0), {.origins = handed_over_});
+    journal_.lineage.use_as(SinkKind::kEscape, journal_.now(0), {.origins = handed_over_});
   end_call();
   run_start_ = journal_.sequence();
 }

@@ -49,7 +49,9 @@ void Observation::store_in(SummarisedValue& value) const {
   }
 }
 
-DumpJournal::DumpJournal(Journal& journal, const EventHandler* events) : journal_(journal), events_(events) {}
+DumpJournal::DumpJournal(Journal& journal, const EventHandler* events) : journal_(journal), events_(events) {
+  journal_.is_from_dump = true;
+}
 
 const TfOp& DumpJournal::op(std::string_view type) {
   const auto known = ops_.find(type);
@@ -105,20 +107,21 @@ void DumpJournal::judge_use(const TfOp& user, const Moment& now, const Summarise
         if (origin && !in_variables[kind]) in_variables[kind] = pass_through(origin, now, kind, false);
       }
     }
-    lineage.judge(user.kind == TfOp::kUpdates ? SinkKind::kWeight : SinkKind::kBuffer, now, value, variable);
+    lineage.use_as(user.kind == TfOp::kUpdates ? SinkKind::kWeight : SinkKind::kBuffer, now, value, variable);
   } else if (user.kind == TfOp::kAsserts) {
-    lineage.judge(SinkKind::kCrash, now, value);
+    lineage.use_as(SinkKind::kCrash, now, value);
   } else if (user.traits.is(op_flag::kDecides) && !user.traits.is(op_flag::kElementwise)) {
-    lineage.judge(SinkKind::kDecision, now, value);
+    // No record says whether the indices of a maximum or a sort are used. Its values keep an infinity.
+    if (!user.traits.is(op_flag::kMoves) || value.origins[kNan])
+      lineage.read_by(op_flag::kDecides, now, value);
   } else if (user.traits.is(op_flag::kTests)) {
-    for (const OriginPtr& origin : value.origins) {
-      if (origin) origin->birth->tested = true;
-    }
+    lineage.read_by(op_flag::kTests, now, value);
   }
 }
 
 void DumpJournal::add_birth(Birth& birth) {
   birth.id = ++births_;
+  birth.inferred = true;
   if (birth_counts_[birth.site]++ == 0) journal_.add(birth);
 }
 

@@ -4,9 +4,9 @@
 #include <map>
 #include <unordered_map>
 
+#include "whynan/formats/import/dumped_ops.h"
 #include "whynan/formats/import/tf_ops.h"
 #include "whynan/formats/tfdbg/summary_vectors.h"
-#include "whynan/lineage/summary_lineage.h"
 #include "whynan/trace/reader.h"
 
 namespace whynan::tfdbg {
@@ -68,7 +68,7 @@ class DumpJournal final : private Ledger {
   void end_call() { ruined_ = lineage.weights_are_ruined(); }
   void finish();
 
-  SummaryLineage lineage{*this};
+  DumpedOps lineage{*this};
   std::optional<int64_t> step;
   Origins in_variables;       // what was written to any variable
   Origins in_data_sets;       // what their own functions returned

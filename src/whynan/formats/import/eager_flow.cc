@@ -106,8 +106,8 @@ void EagerFlow::judge_inputs(const BriefExecution& execution, const TfOp& op, co
   // No record says which tensor is the loss: it is the one that is left over as the gradients begin.
   if (now.phase == Phase::kBackward) {
     const auto loss = bad_.find(std::exchange(loss_candidate_, -1));
-    if (loss != bad_.end() && loss->second.may_be_result) {
-      journal_.lineage.judge(SinkKind::kLoss, journal_.now(loss->second.made.site), loss->second.value);
+    if (loss != bad_.end() && loss->second.may_be_result && is_computed(loss->second.value.origins)) {
+      journal_.lineage.use_as(SinkKind::kLoss, journal_.now(loss->second.made.site), loss->second.value);
     }
   }
   for (const int64_t id : execution.input_ids) {
@@ -121,7 +121,7 @@ void EagerFlow::judge_inputs(const BriefExecution& execution, const TfOp& op, co
         execution.tensors.size() == 1 &&
         (execution.tensors[0].type == 0 || is_integer(tf::dtype_of(execution.tensors[0].type)));
     if (op.traits.is(op_flag::kCasts) && gives_integers)
-      journal_.lineage.judge(SinkKind::kDecision, now, tensor.value);
+      journal_.lineage.read_by(op.traits.flags, now, tensor.value);
     const bool filters = op.traits.is(op_flag::kCompares) && tensor.value.health.count > 1;
     if (op.kind != TfOp::kDescribes || filters) tensor.may_be_result = false;
   }
@@ -246,7 +246,7 @@ void EagerFlow::record(const BriefExecution& execution, const TfOp& op, const In
 void EagerFlow::retire(const Tensor& tensor) {
   // A program that trains shows a harmful gradient in its weights; the rest are ones that it had no use for.
   if (!tensor.may_be_result || (tensor.made.phase == Phase::kBackward && training_.trains())) return;
-  journal_.lineage.judge(SinkKind::kEscape, tensor.made, tensor.value);
+  journal_.lineage.use_as(SinkKind::kEscape, tensor.made, tensor.value);
 }
 
 void EagerFlow::forget_old_tensors() {

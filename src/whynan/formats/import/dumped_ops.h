@@ -2,18 +2,20 @@
 
 #include <span>
 
-#include "whynan/lineage/ledger.h"
-#include "whynan/ops/op_rule.h"
+#include "whynan/lineage/sink_finder.h"
 
-// Lineage for runs of which only each tensor's summary is left. A tensor has one origin for each class of
-// value, so every claim is an inference.
-namespace whynan {
+namespace whynan::tfdbg {
 
 using Origins = std::array<OriginPtr, 3>;  // by ValueClass
 
 // Keeps, for each class, the origin that takes the blame.
 void absorb(Origins& origins, const Origins& more);
 inline bool any(const Origins& origins) { return origins[kNan] || origins[kPosInf] || origins[kNegInf]; }
+// Whether any is more than a mask.
+inline bool is_computed(const Origins& origins) {
+  return std::ranges::any_of(origins,
+                             [](const OriginPtr& one) { return one && !one->is_deliberate_infinity(); });
+}
 
 struct SummarisedValue {
   ValueId id;
@@ -51,24 +53,30 @@ struct SummarisedOp {
   const TensorView* elements = nullptr;  // of the output, if they were recorded
 };
 
-class SummaryLineage {
+// Hands a dump's ops and uses to lineage, as calls whose operands are only summaries.
+//
+// Lineage finds the origins, the births and the sinks, as it does for a watched program. This adds what only
+// a dump leaves open: whether a flag stands for NaN or an infinity, and whether a value came in with an input
+// that has no record. A tensor has one origin for each class of value, so every claim is an inference.
+class DumpedOps {
  public:
-  explicit SummaryLineage(Ledger& ledger) : ledger_(ledger) {}
+  explicit DumpedOps(Ledger& ledger) : ledger_(ledger), sinks_(ledger) {}
 
   // Gives an origin to each class of non-finite value in `output`.
   void follow(const SummarisedOp& op, SummarisedValue& output);
+  // An op with these flags turns `value` into indices or truth values, of which a dump has no summary.
+  void read_by(uint32_t flags, const Moment& now, const SummarisedValue& value);
   // The program uses `value` as `kind`.
-  void judge(SinkKind kind, const Moment& now, const SummarisedValue& value, const std::string& name = "");
+  void use_as(SinkKind kind, const Moment& now, const SummarisedValue& value, const std::string& name = "");
 
-  [[nodiscard]] bool weights_are_ruined() const { return weights_are_ruined_; }
+  [[nodiscard]] bool weights_are_ruined() const { return sinks_.weights_are_ruined(); }
 
  private:
-  OriginPtr origin_of(const SummarisedOp& op, const SummarisedValue& output, ValueClass kind);
-  OriginPtr give_birth(const SummarisedOp& op, const SummarisedValue& output, ValueClass kind);
+  OriginPtr unseen_origin(const SummarisedOp& op, const SummarisedValue& output, const Birth& examined);
 
   Ledger& ledger_;
+  SinkFinder sinks_;
   OriginPtr unrecorded_;  // one lost birth is all that can be told apart
-  bool weights_are_ruined_ = false;
 };
 
-}  // namespace whynan
+}  // namespace whynan::tfdbg
