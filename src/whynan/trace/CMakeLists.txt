@@ -9,3 +9,7 @@ whynan_layer(trace
   TESTS files_test.cc trace_test.cc
     thinner_test.cc
   USES whynan_base whynan_health)
+
+# For other tools. whynan itself goes by schema.h.
+install(FILES trace.proto DESTINATION whynan/_native/include/whynan/trace COMPONENT python)
+install(FILES trace.proto DESTINATION include/whynan/trace COMPONENT library)

@@ -10,7 +10,7 @@
 #include "whynan/health/health.h"
 #include "whynan/tensor/tensor_view.h"
 
-// The records of a trace; docs/trace-format.md specifies them. Every enum's numbers are stored.
+// The records of a trace; trace.proto specifies them. Every enum's numbers are stored.
 namespace whynan {
 
 inline constexpr uint32_t kTraceVersion = 1;

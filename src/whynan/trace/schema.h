@@ -4,7 +4,7 @@
 
 #include "whynan/trace/records.h"
 
-// The field number of every stored member. A number is never reused.
+// The field number of every stored member. A number is never reused. trace.proto must say the same.
 namespace whynan::schema {
 
 inline constexpr uint32_t kVersionField = 1;
