@@ -13,11 +13,7 @@ namespace {
 
 thread_local bool has_ended = false;
 
-Health check_if_inexact(const Value& value) {
-  return is_inexact(value.view.dtype) ? whynan::check(value.view, {.threads = 1}) : Health{};
-}
-
-bool is_finite(const Value& value) { return !check_if_inexact(value).has_non_finite(); }
+bool is_finite(const Value& value) { return !check_if_inexact(value.view).has_non_finite(); }
 
 bool holds_computed_value(Value& value) {
   return std::ranges::any_of(Values::instance().origins_of(value), [](const OriginPtr& origin) {
@@ -26,17 +22,6 @@ bool holds_computed_value(Value& value) {
 }
 
 uintptr_t home_of(const Value& value) { return reinterpret_cast<uintptr_t>(value.home); }
-
-std::vector<int64_t> tripped_among(std::span<const Value> probes) {
-  std::vector<int64_t> tripped;
-  for (size_t index = 0; index < probes.size(); ++index) {
-    const Health health = check_if_inexact(probes[index]);
-    for (const ValueClass kind : kBadClasses) {
-      if (holds(health, kind)) tripped.push_back(static_cast<int64_t>(index * kBadClasses.size() + kind));
-    }
-  }
-  return tripped;
-}
 
 }  // namespace
 
@@ -96,7 +81,7 @@ void Calls::check(int64_t number, std::span<ffi::Buffer* const> buffers) {
     values.push_back({{buffer->data, program.dtypes[values.size()], shape}, buffer->data});
   }
   const std::span<Value> ends = std::span(values).first(program.inputs + program.outputs);
-  std::vector<int64_t> tripped = tripped_among(std::span(values).subspan(ends.size()));
+  Trips tripped = trips_among(std::span(values).subspan(ends.size()));
   if (program.place.backward && !program.gradients.empty()) {
     std::vector<uintptr_t> homes(program.inputs);
     std::transform(ends.begin(), ends.begin() + std::ssize(homes), homes.begin(), home_of);
@@ -149,7 +134,7 @@ void Calls::set_weights(std::vector<uintptr_t> homes) {
   weights_ = std::move(homes);
 }
 
-void Calls::keep_suspect(int64_t number, std::span<const Value> values, std::vector<int64_t> tripped) {
+void Calls::keep_suspect(int64_t number, std::span<const Value> values, Trips tripped) {
   Suspect suspect{.program = number, .tripped = std::move(tripped)};
   for (const Value& value : values) {
     suspect.contents.emplace_back(static_cast<const char*>(value.view.data),

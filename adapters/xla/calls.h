@@ -3,9 +3,11 @@
 #include <deque>
 
 #include "ffi.h"
-#include "whynan/record/values.h"
+#include "whynan/replay/value_call.h"
 
 namespace whynan::xla {
+
+using Trips = std::vector<CompiledCall::Trip>;
 
 // A compiled program, which ends by handing its inputs, its outputs and its probed values to `handle`.
 struct Program {
@@ -27,7 +29,7 @@ struct Suspect {
   int64_t program = 0;
   std::vector<std::string> contents;  // the inputs, then the outputs
   std::vector<uintptr_t> homes;
-  std::vector<int64_t> tripped;  // each non-finite class of each probe, as one number
+  Trips tripped;
 };
 
 class Calls {
@@ -52,7 +54,7 @@ class Calls {
 
   void check(int64_t number, std::span<ffi::Buffer* const> buffers);
   bool passes(const Program& program, std::span<Value> inputs, std::span<Value> outputs);
-  void keep_suspect(int64_t number, std::span<const Value> values, std::vector<int64_t> tripped);
+  void keep_suspect(int64_t number, std::span<const Value> values, Trips tripped);
 
   std::mutex mutex_;
   std::deque<Program> programs_;

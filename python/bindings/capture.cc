@@ -296,7 +296,6 @@ void bind_hooks(nb::module_& module) {
       .def("outside_error", &Recorder::outside_error, NoGil())
       .def("crashed", &Recorder::crashed, NoGil())
       .def("count_ops", &Recorder::count_ops, NoGil())
-      .def_static("rehearse", &Recorder::rehearse)
       .def("step", &Recorder::step, NoGil())
       .def(
           "scaler_stepped",
@@ -321,7 +320,6 @@ void bind_capture(nb::module_& module) {
   bind_sites(module);
   bind_settings(module);
   bind_hooks(module);
-  bind_region(module);
 }
 
 }  // namespace whynan::python

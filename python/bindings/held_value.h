@@ -24,6 +24,25 @@ struct HeldValue {
   nanobind::object owner;
 };
 
+using Held = const std::vector<HeldValue*>&;
+
+// The values side by side. Their storages go back to the holders.
+class Lent : public std::vector<Value> {
+ public:
+  explicit Lent(Held holders) : holders_(holders) {
+    for (const HeldValue* holder : holders) push_back(holder->value);
+  }
+  Lent(const Lent&) = delete;
+  Lent& operator=(const Lent&) = delete;
+  ~Lent() {
+    for (size_t index = 0; index < size(); ++index) holders_[index]->value.storage = at(index).storage;
+  }
+  operator std::span<Value>() && { return {data(), size()}; }  // NOLINT(google-explicit-constructor)
+
+ private:
+  Held holders_;
+};
+
 // A digest of where each of the calling thread's frames stands. It holds while their code is kept alive.
 uint64_t call_site_key();
 

@@ -25,7 +25,4 @@ inline std::vector<WhynanOperand> raw_operands(const std::vector<OwnedOperand*>&
   return raw;
 }
 
-// Called by bind_capture, once it has bound the operands.
-void bind_region(nanobind::module_& module);
-
 }  // namespace whynan::python

@@ -5,6 +5,17 @@
 
 namespace whynan {
 
+// Once Python is ending, it unwinds each daemon thread that asks for the GIL. Our destructors would then
+// abort the process, so the thread waits for the end, as it does from Python 3.14 on.
+template <class Work>
+auto wait_if_unwound(Work calls_python) {
+  try {
+    return calls_python();
+  } catch (...) {
+    for (;;) pause();
+  }
+}
+
 // Lets go of the GIL while it lives. PyTorch's adapter uses it too.
 class ReleasedGil {
  public:
@@ -12,13 +23,7 @@ class ReleasedGil {
   ReleasedGil(const ReleasedGil&) = delete;
   ReleasedGil& operator=(const ReleasedGil&) = delete;
   ~ReleasedGil() {
-    try {
-      PyEval_RestoreThread(thread_);
-    } catch (...) {
-      // Python is ending, and unwinds each daemon thread that asks for the GIL. In a destructor that would
-      // abort the process, so the thread waits for the end, as it does from Python 3.14 on.
-      for (;;) pause();
-    }
+    wait_if_unwound([this] { PyEval_RestoreThread(thread_); });
   }
 
  private:

@@ -4,7 +4,6 @@
 #include "bindings.h"
 #include "held_value.h"
 #include "no_gil.h"
-#include "whynan/replay/replays.h"
 
 namespace whynan::python {
 namespace nb = nanobind;
@@ -47,25 +46,6 @@ uint64_t call_site_key() {
 }
 
 namespace {
-
-using Held = const std::vector<HeldValue*>&;
-
-// The values side by side. Their storages go back to the holders.
-class Lent : public std::vector<Value> {
- public:
-  explicit Lent(Held holders) : holders_(holders) {
-    for (const HeldValue* holder : holders) push_back(holder->value);
-  }
-  Lent(const Lent&) = delete;
-  Lent& operator=(const Lent&) = delete;
-  ~Lent() {
-    for (size_t index = 0; index < size(); ++index) holders_[index]->value.storage = at(index).storage;
-  }
-  operator std::span<Value>() && { return {data(), size()}; }  // NOLINT(google-explicit-constructor)
-
- private:
-  Held holders_;
-};
 
 struct PythonRerun {
   nb::handle function;
@@ -147,31 +127,8 @@ void bind_types(nb::module_& module) {
                               std::move(iteration)};
           },
           nb::arg("op"), nb::arg("stack"), nb::arg("derivative_of") = 0, nb::arg("backward") = false,
-          nb::arg("differentiable") = false, nb::arg("iteration") = Shape());
-  nb::class_<Replays>(module, "Replays")
-      .def(
-          "__init__",
-          [](Replays* replays, int64_t ops, Risk risk, int64_t held_elements) {
-            new (replays) Replays({ops, risk, held_elements});
-          },
-          nb::arg("ops"), nb::arg("risk") = Risk::kNone, nb::arg("held_elements") = 0)
-      .def("count_ops", &Replays::count_ops, NoGil())
-      .def(
-          "is_spot_check_due",
-          [](Replays& replays, Held inputs) { return replays.is_spot_check_due(Lent(inputs)); }, NoGil())
-      .def(
-          "is_due",
-          [](Replays& replays, const Place& call, Held inputs, Held outputs, const Shape& tripped) {
-            return replays.is_due({call, Lent(inputs), Lent(outputs), tripped});
-          },
-          NoGil())
-      .def(
-          "settle",
-          [](Replays& replays, const Place& call, Held inputs, Held outputs, const Shape& tripped,
-             Held replayed) {
-            replays.settle({call, Lent(inputs), Lent(outputs), tripped}, Lent(replayed));
-          },
-          NoGil());
+          nb::arg("differentiable") = false, nb::arg("iteration") = Shape())
+      .def_ro("stack", &Place::stack);
 }
 
 }  // namespace

@@ -9,8 +9,8 @@ from whynan._core import xla_calls
 from whynan._jax import internals, programs
 from whynan._jax.boundary import Boundary
 from whynan._jax.calls import Calls
+from whynan._jax.interpreter import ENTERED
 from whynan._jax.marks import unmarked
-from whynan._jax.replay import ENTERED
 from whynan._jax.training import Training
 from whynan._patches import never_throw
 

@@ -4,29 +4,29 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from whynan._core import Place, recorder, training, values, xla_calls
+from whynan._core import Outcome, Trial, Trip, recorder, training, values, xla_calls
 from whynan._jax import programs
 from whynan._jax.context import Context, live_context
 from whynan._jax.internals import Array, core, jax, own_work
+from whynan._jax.interpreter import Interpreter
 from whynan._jax.jaxprs import dtype_code, is_float, stored
 from whynan._jax.loops import CannotReplay
-from whynan._jax.ops import op_for, place_of
+from whynan._jax.ops import place_of
 from whynan._jax.programs import Program
-from whynan._jax.replay import Replay
 from whynan._jax.slots import Slot, held_slot, literal_slot, slot_of
 from whynan._jax.training import Training
+from whynan._replay import Replay
 
 if TYPE_CHECKING:
     from whynan._session import Session
 
 # A function of so few ops is replayed every time.
 _FEW_OPS = 8
-# A tripped probe is told as three times its number, plus the class of the value.
-_NEGATIVE_INFINITY = 2
 
 
 class Calls:
@@ -56,7 +56,7 @@ class Calls:
                     _follow_copies(program, outputs, results)
 
     def _examine(
-        self, program: Program, context: Context, buffers: list[tuple[bytes, int]], tripped: list[int]
+        self, program: Program, context: Context, buffers: list[tuple[bytes, int]], tripped: list[Trip]
     ) -> list[Slot]:
         jaxpr = program.jaxpr
         avals = [jaxpr.invars[i].aval for i in program.inputs] + [
@@ -72,29 +72,23 @@ class Calls:
         for slot in inputs if program.bad_state else ():
             slot.is_state = not slot.is_finite and hash(slot.array.tobytes()) in program.bad_state
         outputs = slots[count:]
-        place = Place(op_for("jit"), context.stack)
-        call = place, [slot.value for slot in inputs], [slot.value for slot in outputs], tripped
         is_decisive = (
             bool(program.gradients) and self._training.is_undecided and all(o.is_finite for o in outputs)
         )
-        if not program.replays.is_due(*call) and program.ops > _FEW_OPS and not is_decisive:
+        twins: list[Slot] = []
+        outcome = program.compiled.examine(
+            place_of(program.name, context, ()),
+            [slot.value for slot in inputs],
+            [slot.value for slot in outputs],
+            partial(self._replay, program, inputs, context, twins),
+            is_decisive or program.ops <= _FEW_OPS,
+            tripped,
+            is_flagged=True,
+        )
+        if outcome is Outcome.STOOD_IN:
             self._training.count(program.gradients)
             self._training.end(program.gradients, program.updates)
-            return outputs
-        try:
-            twins = self._replay(program, inputs, context)
-        except Exception as error:
-            what = f"with {error}" if isinstance(error, CannotReplay) else f"({type(error).__name__})"
-            # What the outputs hold is still followed. What a probe has seen, unless it is a mask, is lost.
-            is_lost = any(probe % 3 != _NEGATIVE_INFINITY for probe in tripped)
-            advice = "; run with JAX_DISABLE_JIT=1" if is_lost else ""
-            recorder.unwatched(
-                f"the inside of a JAX function that could not be replayed {what}{advice}", is_lost
-            )
-            values.observe(place_of(program.name, context, ()), call[1], call[2], None)
-            return outputs
-        program.replays.settle(*call, [twin.value for twin in twins])
-        if program.gradients:
+        elif program.gradients and outcome is Outcome.EXPLAINED:
             program.bad_state = {
                 hash(output.array.tobytes())
                 for output, twin in zip(outputs, twins, strict=True)
@@ -105,14 +99,19 @@ class Calls:
                 self._training.end(program.gradients, program.updates)
         return outputs
 
-    def _replay(self, program: Program, inputs: list[Slot], context: Context) -> list[Slot]:
+    def _replay(
+        self, program: Program, inputs: list[Slot], context: Context, twins: list[Slot], _: Trial
+    ) -> Replay:
+        """Fills `twins` too."""
         given = dict(zip(program.inputs, inputs, strict=True))
-        arguments = [given.get(index) or _unused(var.aval) for index, var in enumerate(program.jaxpr.invars)]
-        closed = core.ClosedJaxpr(program.jaxpr, program.consts)
-        replay = Replay(self._training)
-        results = replay.run(closed, arguments, context, ())
-        program.replays.count_ops(replay.ops)
-        return [_as_tensor(results[index], context) for index in program.outputs]
+        interpreter = Interpreter(self._training)
+        try:
+            arguments = [given.get(i) or _unused(var.aval) for i, var in enumerate(program.jaxpr.invars)]
+            results = interpreter.run(core.ClosedJaxpr(program.jaxpr, program.consts), arguments, context, ())
+        except Exception as error:
+            return Replay(obstacle=f"at {error}" if isinstance(error, CannotReplay) else type(error).__name__)
+        twins[:] = [_as_tensor(results[index], context) for index in program.outputs]
+        return Replay([twin.value for twin in twins], ops=interpreter.ops)
 
 
 def _as_argument(slot: Slot, aval: Any, context: Context) -> Slot:

@@ -18,7 +18,7 @@ from whynan._jax.slots import Slot, slot_of
 from whynan._values import rerun_by
 
 if TYPE_CHECKING:
-    from whynan._jax.replay import Replay
+    from whynan._jax.interpreter import Interpreter
 
 Iteration = tuple[int, ...]
 
@@ -56,7 +56,7 @@ class Body:
         self._compiled: Any = None
         self._twins: dict[object, list[Slot]] = {}
 
-    def run(self, replay: Replay, arguments: list[Slot], context: Context, at: Iteration) -> list[Slot]:
+    def run(self, replay: Interpreter, arguments: list[Slot], context: Context, at: Iteration) -> list[Slot]:
         looks = None
         if self._is_pure and self._ops > _OPS_BEFORE_COMPILING:
             self._compiled = self._compiled or compiled(folded(self._closed, 0, None))
@@ -83,7 +83,7 @@ class Body:
         return True
 
 
-def _body(replay: Replay, closed: Any) -> Body:
+def _body(replay: Interpreter, closed: Any) -> Body:
     return replay.bodies.get(closed) or replay.bodies.setdefault(closed, Body(closed))
 
 
@@ -103,7 +103,7 @@ def joined(array: Any, parts: list[Slot], context: Context) -> Slot:
     return whole
 
 
-def scan(replay: Replay, eqn: Any, operands: list[Slot], context: Context, at: Iteration) -> list[Slot]:
+def scan(replay: Interpreter, eqn: Any, operands: list[Slot], context: Context, at: Iteration) -> list[Slot]:
     params = eqn.params
     first, carried = params["num_consts"], params["num_carry"]
     consts, carry, sequences = (
@@ -132,7 +132,9 @@ def scan(replay: Replay, eqn: Any, operands: list[Slot], context: Context, at: I
     return carry + stacked
 
 
-def while_loop(replay: Replay, eqn: Any, operands: list[Slot], context: Context, at: Iteration) -> list[Slot]:
+def while_loop(
+    replay: Interpreter, eqn: Any, operands: list[Slot], context: Context, at: Iteration
+) -> list[Slot]:
     params = eqn.params
     first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     test, body = _body(replay, params["cond_jaxpr"]), _body(replay, params["body_jaxpr"])

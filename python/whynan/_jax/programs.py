@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from whynan._core import Place, Replays, define_op, recorder, training, xla_calls
+from whynan._core import CompiledProgram, Place, define_op, recorder, training, xla_calls
 from whynan._jax import internals
 from whynan._jax.context import Context, live_context
 from whynan._jax.gradients import accumulated_rounds, gradients_in, other_readers, weights_in
@@ -34,7 +34,7 @@ class Program:
         self.contexts: dict[object, Context] = {}
         names = [eqn.primitive.name for eqn in all_eqns(self.jaxpr)]
         self.ops = len(names)
-        self.replays = Replays(self.ops)
+        self.compiled = CompiledProgram("a JAX function", "run with JAX_DISABLE_JIT=1", self.ops)
         is_own = is_jax_function(self.jaxpr)
         self.name = neutral_name(self.jaxpr.debug_info.func_name) if is_own else "jit"
         is_layer = "dot_general" in names or "conv_general_dilated" in names

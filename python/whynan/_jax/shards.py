@@ -16,7 +16,7 @@ from whynan._jax.ops import place_of
 from whynan._jax.slots import Slot, slot_of
 
 if TYPE_CHECKING:
-    from whynan._jax.replay import Replay
+    from whynan._jax.interpreter import Interpreter
 
 Shard = dict[str, int]  # its place along each axis of the mesh
 
@@ -28,7 +28,9 @@ _REDUCTIONS: dict[str, tuple[str, Any]] = {
 }
 
 
-def shard_map(replay: Replay, eqn: Any, operands: list[Slot], context: Context, at: Iteration) -> list[Slot]:
+def shard_map(
+    replay: Interpreter, eqn: Any, operands: list[Slot], context: Context, at: Iteration
+) -> list[Slot]:
     params = eqn.params
     mesh = _Mesh(replay, {axis: params["mesh"].shape[axis] for axis in sorted(params["newly_manual_axes"])})
     arguments = [
@@ -49,7 +51,7 @@ def shard_map(replay: Replay, eqn: Any, operands: list[Slot], context: Context, 
 
 
 class _Mesh:
-    def __init__(self, replay: Replay, sizes: dict[str, int]) -> None:
+    def __init__(self, replay: Interpreter, sizes: dict[str, int]) -> None:
         self._replay = replay
         self._sizes = sizes
         places = itertools.product(*map(range, sizes.values()))

@@ -1,40 +1,25 @@
-"""Runs a model step by step, into its branches, loops and functions, and shows each step to an observer."""
+"""Runs a model step by step, into its branches, loops and functions, and shows each step to the recorder."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from whynan._core import MAX_REPLAYED_ITERATIONS, Plan, Step, StepKind
 from whynan._onnxruntime.kernels import Kernels
 from whynan._onnxruntime.model import Model
-from whynan._onnxruntime.slots import Slot
-
-Iteration = tuple[int, ...]
-Inputs = Sequence[Slot | None]  # None for an omitted one
-
-
-class Observer(Protocol):
-    def loaded(self, name: str, slot: Slot) -> None: ...
-    def ran(
-        self,
-        step: Step,
-        at: Iteration,
-        inputs: Inputs,
-        outputs: list[Slot],
-        run: Callable[[Inputs], list[Slot]],
-    ) -> None: ...
-    def moved(self, step: Step, at: Iteration, op: str, inputs: list[Slot], output: Slot) -> None: ...
+from whynan._onnxruntime.slots import Inputs, Slot
+from whynan._onnxruntime.tracer import Iteration, Tracer
 
 
 class Interpreter:
-    def __init__(self, model: Model, kernels: Kernels, observer: Observer) -> None:
-        self._program = model.program()
+    def __init__(self, model: Model, kernels: Kernels, tracer: Tracer) -> None:
+        self._model = model
         self._kernels = kernels
-        self._observer = observer
+        self._tracer = tracer
         self._iterations = 0
         self.nodes_run = 0
         self.scopes: list[dict[str, Slot]] = []  # after a failure, they hold what was live then
@@ -42,6 +27,7 @@ class Interpreter:
 
     def run(self, feeds: dict[str, Slot], fetches: Sequence[str]) -> list[Slot | None]:
         """Nodes that the fetches do not need can do no harm, and are left out."""
+        self._program = self._model.program()
         plan = self._program.main
         needed = set(fetches)
         steps = []
@@ -61,7 +47,7 @@ class Interpreter:
             if name not in scope and name in stored:
                 scope[name] = slot = self._kernels.load(name, stored[name])
                 slot.is_stored = True
-                self._observer.loaded(name, slot)
+                self._tracer.loaded(name, slot)
             return scope.get(name)
 
         self.scopes.append(scope)
@@ -96,7 +82,7 @@ class Interpreter:
                 return outputs
         inputs = [*inputs, *map(captures.get, step.captures)]
         results = self._kernels.run(self._program, step, inputs)
-        self._observer.ran(
+        self._tracer.ran(
             step, at, inputs, results, lambda other: self._kernels.run(self._program, step, other)
         )
         given = iter(results)
@@ -132,7 +118,7 @@ class Interpreter:
             for slot, axis, is_reversed in scanned:
                 piece = slot.data.take(-1 - index if is_reversed else index, axis)
                 slices.append(Slot(np.asarray(piece), slot.type))
-                self._observer.moved(step, (*at, index), "slice", [slot], slices[-1])
+                self._tracer.moved(step, (*at, index), "slice", [slot], slices[-1])
             results = self._iterate(step, [*state, *slices], captures, (*at, index))
             state, row = results[: len(state)], results[len(state) :]
             rows.append(row)
@@ -155,5 +141,5 @@ class Interpreter:
 
     def _stack(self, step: Step, at: Iteration, slots: list[Slot], axis: int) -> Slot:
         stacked = Slot(np.stack([slot.data for slot in slots], axis), slots[0].type)
-        self._observer.moved(step, at, "stack", slots, stacked)
+        self._tracer.moved(step, at, "stack", slots, stacked)
         return stacked

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,9 @@ class Slot:
         if self.is_finite():
             return False
         return not isinstance(self.data, np.ndarray) or bool(np.isnan(self.data).any())
+
+
+Inputs = Sequence[Slot | None]  # None for an omitted one
 
 
 def feed_slot(data: Any, type: str) -> Slot:

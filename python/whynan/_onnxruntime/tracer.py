@@ -10,12 +10,12 @@ import numpy as np
 
 from whynan import _core
 from whynan._core import Place, Role, Step, Value, values
-from whynan._onnxruntime.interpreter import Inputs, Iteration
-from whynan._onnxruntime.slots import Slot
+from whynan._onnxruntime.slots import Inputs, Slot
 from whynan._stacks import Line, define_stack, line_of, outside_frames
-from whynan._values import Rerun, rerun_by, value_of
+from whynan._values import Rerun, rerun_by
 
 Lines = tuple[Line, ...]
+Iteration = tuple[int, ...]
 
 _WIDER_TYPES = {"tensor(double)": np.float64, "tensor(float)": np.float32}
 _SWALLOW_NAN = ("GRU", "GlobalMaxPool", "LSTM", "MaxPool", "RNN", "ReduceMax", "ReduceMin")
@@ -77,15 +77,6 @@ class Tracer:
     def moved(self, step: Step, at: Iteration, op: str, inputs: list[Slot], output: Slot) -> None:
         self._observe(
             Place(op_named(op), stack_at(self._lines, step.name), iteration=at), values_of(inputs), [output]
-        )
-
-    def swallowed(self, name: str, outputs: Inputs) -> None:
-        """These outputs of the replay have a NaN that the real run's fused kernels made a number of."""
-        values.observe(
-            Place(op_named("run", like="argmax"), stack_at(self._lines, name)),
-            values_of(outputs),
-            [value_of(np.empty(0))],
-            None,
         )
 
     def _observe(

@@ -6,13 +6,15 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from whynan._core import Place, Replays, Risk, Sink, Value, define_op, recorder, values
+from whynan._core import CompiledProgram, Outcome, Place, Risk, Sink, Trial, Value, define_op, values
 from whynan._core import tensorflow as native
+from whynan._replay import Replay
 from whynan._stacks import Line
 from whynan._tensorflow import private
 from whynan._tensorflow.interpreter import Interpreter, is_repeatable
@@ -21,11 +23,8 @@ from whynan._tensorflow.risk import risk_of
 from whynan._tensorflow.tracing import Tracing
 
 _CALL = define_op("call", False)
-_INNER_VALUES = "values that stay inside a TensorFlow function with no probes, as under XLA"
-_LOST_NAN = (
-    "what a NaN did in a TensorFlow function that has no probes and cannot be replayed; "
-    "run it with tf.config.run_functions_eagerly(True)"
-)
+_NAME = "a TensorFlow function with no probes"
+_ADVICE = "run it with tf.config.run_functions_eagerly(True)"
 
 
 @contextlib.contextmanager
@@ -67,12 +66,12 @@ class Compiled:
         self._takes_gradient = any(tracing.birthplace(op).is_backward for op in ops)
         self._scales_loss = any(write.use == native.Use.LOWERED_SCALE for write in writes)
         self._draws = any("Random" in op.type or op.type == "Multinomial" for op in ops)
-        self._has_float16 = any(output.dtype == tf.float16 for op in ops for output in op.outputs)
+        has_float16 = any(output.dtype == tf.float16 for op in ops for output in op.outputs)
         # A training step shows its harm in the loss or the weights, and a spot check would count it twice.
         uses = {write.use for write in writes}
         trains = native.Use.STEP_COUNTER in uses or (native.Use.PARAMETER in uses and self._takes_gradient)
-        self._risk = Risk.NONE if trains else risk_of(ops)
-        self._replays = Replays(len(ops), self._risk)
+        risk = Risk.NONE if trains else risk_of(ops)
+        self.program = CompiledProgram(_NAME, _ADVICE, len(ops), risk, has_float16)
         read_only = private.read_only_inputs(graph) if any(is_resource) else ()
         self._written = [i for i, code in enumerate(self.variable_types) if code and i not in read_only]
 
@@ -84,53 +83,31 @@ class Compiled:
         self, arguments: Sequence[Any], before: dict[int, Any], results: Sequence[Any]
     ) -> None:
         outputs = values_of([*results, *self.read_variables(arguments).values()])
-        stack = native.stack_here()
-        if not self._passes(stack, values_of([*before.values()]), outputs):
-            self._explain(stack, list(arguments), before, len(results), outputs)
-        elif self._risk != Risk.NONE and self.is_spot_check_due(values_of(arguments)):
-            self._spot_check(list(arguments), before, len(results), outputs)
+        call = Place(_CALL, native.stack_here())
+        passes = self._passes(call, values_of([*before.values()]), outputs)
+        if not passes or (
+            self.program.can_hide_harm and self.program.is_spot_check_due(values_of(arguments))
+        ):
+            self._examine(call, list(arguments), before, outputs, passes)
 
     def after_call_in_graph(self, stack: int, inputs: list[Value], outputs: list[Value]) -> None:
         """A variable is among the inputs as it was before, and follows the outputs as it is now."""
-        passes = self._passes(stack, list(itertools.compress(inputs, self.variable_types)), outputs)
+        call = Place(_CALL, stack)
+        passes = self._passes(call, list(itertools.compress(inputs, self.variable_types)), outputs)
         given = [value for value, code in zip(inputs, self.variable_types, strict=True) if not code]
-        if not passes or self.is_spot_check_due(given):
-            self.replay_call(stack, inputs, outputs, passes)
+        if not passes or self.program.is_spot_check_due(given):
+            self.examine_values(call, inputs, outputs, passes)
 
-    def replay_call(self, stack: int, inputs: list[Value], outputs: list[Value], passes: bool) -> None:
+    def examine_values(self, call: Place, inputs: list[Value], outputs: list[Value], passes: bool) -> None:
         with private.eager_mode():
             arguments = [_tensor_like(value) for value in inputs]
             before = {index: arguments[index] for index, code in enumerate(self.variable_types) if code}
-            if passes:
-                return self._spot_check(arguments, before, len(outputs) - len(before), outputs)
-            self._explain(stack, arguments, before, len(outputs) - len(before), outputs)
+            self._examine(call, arguments, before, outputs, passes)
 
-    def is_spot_check_due(self, inputs: list[Value]) -> bool:
-        if self.can_replay and self._replays.is_spot_check_due(inputs):
-            return True
-        if self._risk == Risk.COMMON:
-            is_lost = not self.can_replay and values.holds_origins() and any(map(_has_nan, inputs))
-            recorder.unwatched(_LOST_NAN if is_lost else _INNER_VALUES, is_lost)
-        return False
-
-    def _spot_check(
-        self, arguments: list[Any], before: dict[int, Any], result_count: int, outputs: list[Value]
-    ) -> None:
-        with contextlib.suppress(tf.errors.OpError):
-            # XLA may compute float16 in float32. Op by op, it could meet an overflow that the call has not.
-            if self._has_float16:
-                unseen = self._replay(Interpreter(None), list(arguments), before, result_count)
-                if not all(map(_agree, outputs, unseen)):
-                    return recorder.unwatched(_INNER_VALUES, False)
-            replayed = self._replay(Interpreter(self._site_of), arguments, before, result_count)
-            for output, twin in zip(outputs, replayed, strict=True):
-                if twin.has_origins:  # indices that a NaN has picked
-                    values.inherit(output, twin)
-
-    def _passes(self, stack: int, variables_before: list[Value], outputs: list[Value]) -> bool:
+    def _passes(self, call: Place, variables_before: list[Value], outputs: list[Value]) -> bool:
         if self._scales_loss and any(map(_is_halved, reversed(variables_before), reversed(outputs))):
             return False  # the scaler has skipped the step, and only a replay can say why
-        passes = values.passes(Place(_CALL, stack), outputs, self._op_count)
+        passes = values.passes(call, outputs, self._op_count)
         if passes:
             self._count_step()
         return passes
@@ -138,48 +115,33 @@ class Compiled:
     def _count_step(self) -> None:
         native.report_whole_call(self._training_writes, self._takes_gradient)
 
-    def _explain(
-        self,
-        stack: int,
-        arguments: list[Any],
-        before: dict[int, Any],
-        result_count: int,
-        outputs: list[Value],
+    def _examine(
+        self, call: Place, arguments: list[Any], before: dict[int, Any], outputs: list[Value], passes: bool
     ) -> None:
-        call = Place(_CALL, stack)
         inputs = values_of([before.get(index, argument) for index, argument in enumerate(arguments)])
-        if self.can_replay and not self._replays.is_due(call, inputs, outputs, ()):
-            return self._count_step()
+        result_count = len(outputs) - len(before)
+        replay = partial(self._replay, arguments, before, result_count)
+        outcome = self.program.examine(call, inputs, outputs, replay, passes, is_flagged=not passes)
+        if outcome is Outcome.STOOD_IN:
+            self._count_step()
+        elif outcome is Outcome.UNEXPLAINED:
+            values.judge(Sink.BUFFER, call.stack, "call", outputs[result_count:])
+
+    def _replay(self, arguments: list[Any], before: dict[int, Any], result_count: int, _: Trial) -> Replay:
+        if not self.can_replay:
+            return Replay(obstacle="that would repeat an effect, or needs state that is gone")
         interpreter = Interpreter(self._site_of)
         try:
-            replayed = self._replay(interpreter, arguments, before, result_count) if self.can_replay else []
+            with paused():
+                for index, content in before.items():
+                    arguments[index] = _new_variable(content)
+                results = values_of(interpreter.run(self._graph(), arguments))[:result_count]
+                after = [read_variable(arguments[index], self.variable_types[index]) for index in before]
         except tf.errors.OpError as error:
-            replayed = []
             # Where TensorFlow refuses an argument, such as a label out of range, XLA gives NaN.
-            if isinstance(error, tf.errors.InvalidArgumentError) and interpreter.last_site is not None:
-                call = interpreter.last_site.place
-        is_reproduced = all(
-            a.is_finite() or not b.is_finite() for a, b in zip(outputs, replayed, strict=False)
-        )
-        if replayed and (is_reproduced or not self._draws):
-            return self._replays.settle(call, inputs, outputs, (), replayed)
-        recorder.unwatched("ops inside a TensorFlow function that could not be replayed", False)
-        values.observe(call, inputs, outputs, None)
-        values.judge(Sink.BUFFER, stack, "call", outputs[len(outputs) - len(before) :])
-
-    def _replay(
-        self, interpreter: Interpreter, arguments: list[Any], before: dict[int, Any], result_count: int
-    ) -> list[Value]:
-        with paused():
-            for index, content in before.items():
-                arguments[index] = _new_variable(content)
-            results = interpreter.run(self._graph(), arguments)[:result_count]
-            after = [read_variable(arguments[index], self.variable_types[index]) for index in before]
-        self._replays.count_ops(interpreter.ops_run)
-        replayed = values_of(results + after)
-        for value in replayed:
-            values.identify(value)
-        return replayed
+            site = interpreter.last_site if isinstance(error, tf.errors.InvalidArgumentError) else None
+            return Replay(obstacle=type(error).__name__, refused_at=site.place if site else None)
+        return Replay(results + values_of(after), ops=interpreter.ops_run, is_exact=not self._draws)
 
     def _site_of(self, op: Any) -> native.OpSite:
         key = id(op.graph), op.name
@@ -203,14 +165,6 @@ def _all_ops(graph: Any) -> Iterator[Any]:
 
 def _array_of(value: Value) -> Any:
     return np.frombuffer(value.content(), tf.as_dtype(value.dtype).as_numpy_dtype).reshape(value.shape)
-
-
-def _has_nan(value: Value) -> bool:
-    return not value.is_finite() and bool(np.isnan(_array_of(value)).any())
-
-
-def _agree(output: Value, twin: Value) -> bool:
-    return output.shape == twin.shape and np.allclose(_array_of(output), _array_of(twin), 0.1, 0.01)
 
 
 def _is_halved(before: Value, after: Value) -> bool:

@@ -38,8 +38,7 @@ def is_repeatable(op: Any) -> bool:
 
 
 class Interpreter:
-    def __init__(self, site_of: Callable[[Any], native.OpSite] | None) -> None:
-        """With no `site_of`, it tells the recorder nothing."""
+    def __init__(self, site_of: Callable[[Any], native.OpSite]) -> None:
         self.ops_run = 0
         self.last_site: native.OpSite | None = None
         self._site_of = site_of
@@ -86,9 +85,7 @@ class Interpreter:
         if graph not in self._plans:
             given = {tensor.op for tensor in graph.inputs}
             self._plans[graph] = [
-                (op, None, None)
-                if _is_control_flow(op)
-                else (op, _attributes(op), self._site_of(op) if self._site_of else None)
+                (op, None, None) if _is_control_flow(op) else (op, _attributes(op), self._site_of(op))
                 for op in _in_order(graph)
                 if op not in given and op.type not in _EFFECTS
             ]

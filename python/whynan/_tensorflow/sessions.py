@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from whynan._core import Place, Value, define_op, recorder, values
 from whynan._core import tensorflow as native
+from whynan._replay import Replay
 from whynan._stacks import outside_frames
 from whynan._tensorflow import private
 from whynan._tensorflow.compiled import Compiled, paused
@@ -73,19 +74,20 @@ class UnprobedRuns:
         gives_floats = any(tensor.dtype.is_floating for tensor in subgraph.outputs)
         if subgraph.writes and (gives_floats or not private.is_optimised(session)):
             recorder.unwatched(_UNSEEN_STATE, True)
-        stack = native.stack_here()
-        call = Place(_RUN, stack)
+        call = Place(_RUN, native.stack_here())
         feeds = [value_of(np.asarray(array)) for array in fetch.feeds.values()]
         passes = values.passes(call, outputs, len(subgraph.get_operations()))
-        if passes and (subgraph.writes or not compiled.is_spot_check_due(feeds)):
+        if passes and (subgraph.writes or not compiled.program.is_spot_check_due(feeds)):
             return
         with paused():
             arrays = session.run(subgraph.reads) if compiled.can_replay and subgraph.reads else []
         variables = [value_of(np.asarray(array)) for array in arrays]
         # What the run has spoilt must not pass for what it was given.
         if not compiled.can_replay or (subgraph.writes and not all(value.is_finite() for value in variables)):
-            return values.observe(call, feeds, outputs, None)
-        compiled.replay_call(stack, feeds + variables, outputs, passes)
+            obstacle = Replay(obstacle="the session has state that a replay lacks")
+            compiled.program.examine(call, feeds, outputs, lambda _: obstacle, passes)
+        else:
+            compiled.examine_values(call, feeds + variables, outputs, passes)
 
     def _subgraph_for(self, session: Any, fetch: Fetch) -> tuple[_Subgraph, Compiled]:
         graph = session.graph

@@ -70,6 +70,13 @@ inline constexpr double kHugeInput = 1e15;
 inline constexpr int64_t kElementsToSummarise = 1 << 14;
 // How much a call reads of PyTorch inputs whose size no op has shown. More would be frozen weights.
 inline constexpr int64_t kElementsToScan = 1 << 20;
+// A replay has met what the call met if no result is off by more than this share of its largest value. That
+// allows for rounding to float16 after every op.
+inline constexpr double kReplayTolerance = 0.05;
+// A compiler may have random numbers of its own, so a replay gets this many draws to meet the same fault.
+inline constexpr int kMaxDraws = 4;
+// A program that catches its errors may fail in every call, and for the same reason.
+inline constexpr int kMaxReplayedFailures = 4;
 // After so many ops of one loop, an iteration that goes wrong like an earlier one takes that one's origins.
 inline constexpr int64_t kLoopOpsToReplay = 20'000;
 // Other rounding or other random numbers may keep a replay in a loop that the real call left.

@@ -9,7 +9,6 @@
 #include "whynan/base/thresholds.h"
 #include "whynan/blame/phrases.h"
 #include "whynan/ops/op_rule.h"
-#include "whynan/trace/compiled_call.h"
 
 namespace whynan {
 namespace {

@@ -150,7 +150,7 @@ const WhynanApi* whynan_api() {
       .new_storage = whynan::new_storage,
       .clear_storage =
           [](void* storage) {
-            TrackedStorage& record = *static_cast<TrackedStorage*>(storage) = {};
+            TrackedStorage& record = *static_cast<TrackedStorage*>(storage) = TrackedStorage();
             if (whynan::Sentinel::has_rested()) record.arrival_kind = whynan::BirthKind::kUnchecked;
           },
       .before = whynan::before,

@@ -10,6 +10,12 @@
 
 namespace whynan {
 
+// On the calling thread. Integers and truth values pass unread.
+inline Health check_if_inexact(const TensorView& view) {
+  if (is_inexact(view.dtype)) return check(view, {.threads = 1});
+  return {.known = Health::kCount | Health::kFlags, .count = element_count(view.shape)};
+}
+
 // What a measurement may know of the recording.
 struct MeasurementContext {
   SiteTable& sites;

@@ -13,7 +13,7 @@
 namespace whynan {
 namespace {
 
-thread_local bool rehearsing = false;
+thread_local HeldSinks* held_sinks = nullptr;
 
 bool has_origins(const Operand& operand) {
   return operand.storage != nullptr && operand.storage->has_origins();
@@ -145,10 +145,13 @@ void Recorder::add_birth(Birth& birth) {
 }
 
 void Recorder::add_sink(const Birth& birth, Sink sink) {
+  if (held_sinks != nullptr && held_sinks->is_for(birth) && may_be_harm(sink)) {
+    held_sinks->sinks.emplace_back(birth, std::move(sink));
+    return;
+  }
   if (may_be_harm(sink)) ++sinks_;
   if (sink.kind == SinkKind::kLoss) journal_writer().note_loss(std::nullopt, training_.has_optimizer());
   sink.exchanges = exchanges_;
-  if (rehearsing && may_be_harm(sink)) sink.kind = SinkKind::kLatent;
   reproducers_.note_sink(birth, sink, journal_writer());
   journal_writer().add_sink(birth, std::move(sink));
 }
@@ -161,7 +164,7 @@ void Recorder::enrol(std::span<Operand> operands) {
   for (const Operand& operand : operands) {
     if (operand.storage == nullptr || tracked(operand).recording == recording_number_) continue;
     TrackedStorage& storage = tracked(operand);
-    if (storage.recording != 0) storage = {};
+    if (storage.recording != 0) storage = TrackedStorage();
     storage.recording = recording_number_;
     storage.id.storage = ++storages_;
   }
@@ -381,7 +384,11 @@ void Recorder::publish_steps() {
   wants_steps_until_ = journal_writer().live_alerts().wants_steps_until();
 }
 
-void Recorder::rehearse(bool on) { rehearsing = on; }
+void Recorder::hold_sinks(HeldSinks* held) { held_sinks = held; }
+
+void Recorder::release(const Birth& birth, Sink sink) {
+  while_recording([&] { add_sink(birth, std::move(sink)); });
+}
 
 int64_t Recorder::step() {
   const std::lock_guard lock(mutex_);

@@ -39,6 +39,17 @@ struct CapturedOp {
   const Exchange* exchange = nullptr;
 };
 
+// The harm by values that a replay has computed, while it is not known whether the program computed them too.
+struct HeldSinks {
+  uint64_t older_births = 0;
+  std::vector<std::pair<Birth, Sink>> sinks;
+
+  [[nodiscard]] bool is_for(const Birth& birth) const {
+    return birth.id > older_births && (birth.kind == BirthKind::kOverflow || birth.kind == BirthKind::kPole ||
+                                       birth.kind == BirthKind::kDomain);
+  }
+};
+
 // The one recorder of a process. It checks each op's outputs, runs lineage and writes the trace. Thread-safe;
 // outside a recording it does nothing.
 class Recorder final : private Ledger {
@@ -93,6 +104,7 @@ class Recorder final : private Ledger {
   [[nodiscard]] bool suspects_state() const { return lineage_.suspects_state() || doubts_state_; }
   [[nodiscard]] bool weights_are_ruined() const { return lineage_.weights_are_ruined(); }
   [[nodiscard]] Level level() const { return options_.level; }
+  [[nodiscard]] uint64_t birth_count() const { return births_; }
   [[nodiscard]] int64_t sink_count() const { return sinks_; }
   [[nodiscard]] int64_t wants_steps_until() const { return wants_steps_until_; }
   // If a filter has left ops unchecked, `suspects_state` holds until the buffers have been judged.
@@ -114,8 +126,9 @@ class Recorder final : private Ledger {
       publish_steps();
     });
   }
-  // Until it is turned off, what the calling thread's values do is what they would have done elsewhere.
-  static void rehearse(bool on);
+  // Until it is called with null, the calling thread's sinks go to `held`, and the trace gets those released.
+  static void hold_sinks(HeldSinks* held);
+  void release(const Birth& birth, Sink sink);
   // Ops whose results were checked together, and have no events.
   void count_ops(int64_t count);
   int64_t step();

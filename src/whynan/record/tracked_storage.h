@@ -5,8 +5,8 @@
 
 namespace whynan {
 
-// A storage as adapters hold it.
-struct TrackedStorage : TrainingStorage {
+// A storage as adapters hold it. That of a Value is shared by all of its copies.
+struct TrackedStorage : TrainingStorage, std::enable_shared_from_this<TrackedStorage> {
   uint32_t recording = 0;      // what it remembers holds only for this one
   bool from_model = false;     // computed from a weight, and so no part of a batch
   uint32_t batch_pass = 0;     // the forward pass that last took it for part of its batch

@@ -9,16 +9,11 @@
 namespace whynan {
 namespace {
 
-Health check_if_inexact(const Value& value) {
-  if (is_inexact(value.view.dtype)) return check(value.view, {.threads = 1});
-  return {.known = Health::kCount | Health::kFlags, .count = element_count(value.view.shape)};
-}
-
 // Outside any lock, since the scans take most of the time.
 std::span<const Health> check_all(std::span<const Value> values) {
   thread_local std::vector<Health> healths;
   healths.resize(values.size());
-  std::transform(values.begin(), values.end(), healths.begin(), check_if_inexact);
+  std::ranges::transform(values, healths.begin(), check_if_inexact, &Value::view);
   return healths;
 }
 
@@ -69,7 +64,7 @@ void Values::keep(const Value& value) {
 void Values::look_up(Value& value, bool thoroughly) {
   if (value.is_literal) return;
   if (!value.storage) value.storage = table_.find(value);
-  if (!thoroughly || value.has_origins() || !check_if_inexact(value).has_non_finite()) return;
+  if (!thoroughly || value.has_origins() || !check_if_inexact(value.view).has_non_finite()) return;
   // All single infinities look alike, and one with no past is most likely a literal, unless it has
   // no home and so is known to be a copy.
   const bool is_telling =
@@ -183,7 +178,7 @@ bool Values::adopt(Value& value, const Health& health, const Origins& origins) {
 }
 
 bool Values::inherit(Value& value, const Origins& origins) {
-  const Health health = check_if_inexact(value);
+  const Health health = check_if_inexact(value.view);
   bool is_explained = false;
   locked([&] { is_explained = adopt(value, health, origins); });
   return is_explained;

@@ -1,3 +1,4 @@
 whynan_layer(replay
-  SOURCES region.cc replay_cache.cc replays.cc
-  USES whynan_record)
+  SOURCES compiled_call.cc compiled_program.cc in_place_call.cc replay_cache.cc value_call.cc
+  USES whynan_record
+  TESTS compiled_program_test.cc)

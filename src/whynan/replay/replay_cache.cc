@@ -4,7 +4,6 @@
 
 #include "whynan/base/thresholds.h"
 #include "whynan/health/scan.h"
-#include "whynan/record/c_api.h"
 
 namespace whynan {
 namespace {
@@ -51,19 +50,19 @@ int64_t ReplayCache::cost_of(int64_t elements) const {
          program_.ops * (1 + (elements + program_.held_elements) / threshold::kElementsPerOp);
 }
 
-std::optional<ReplayCache::Outcome> ReplayCache::stand_in_for(const Signature& looks, int64_t elements) {
+std::optional<ReplayCache::Outcome> ReplayCache::stand_in_for(const Signature& signature, int64_t elements) {
   const std::lock_guard lock(mutex_);
-  const auto like = seen_.find(looks);
+  const auto like = seen_.find(signature);
   if (like == seen_.end() || is_scheduled(++like->second.calls)) return std::nullopt;
   if (!like->second.outcome.is_plain && spend(spent_on_repeats_, cost_of(elements), threshold::kReplayBudget))
     return std::nullopt;
   return like->second.outcome;
 }
 
-void ReplayCache::remember(const Signature& looks, Outcome outcome) {
+void ReplayCache::remember(const Signature& signature, Outcome outcome) {
   const std::lock_guard lock(mutex_);
   if (seen_.size() == kMaxOutcomes) seen_.clear();
-  seen_[looks].outcome = std::move(outcome);
+  seen_[signature].outcome = std::move(outcome);
 }
 
 bool ReplayCache::is_spot_check_due(std::span<const Input> inputs) {
@@ -98,10 +97,6 @@ bool ReplayCache::is_spot_check_due(std::span<const Input> inputs) {
   if (is_news || call <= threshold::kFirstSpotChecks || is_scheduled(call)) return true;
   if (is_bad) return spend(spent_on_repeats_, cost, threshold::kReplayBudget);
   return spend(spent_on_spot_checks_, cost, is_rare ? threshold::kRareHarmBudget : threshold::kReplayBudget);
-}
-
-void ReplayCache::count_as_unwatched() {
-  whynan_api()->unwatched("compiled calls that were not replayed, as they looked like earlier ones", false);
 }
 
 }  // namespace whynan

@@ -38,18 +38,15 @@ class ReplayCache {
 
   explicit ReplayCache(Program program) : program_(program) {}
 
-  [[nodiscard]] Risk risk() const { return program_.risk; }
   // Only a replay shows how many ops a program with loops runs.
   void count_ops(int64_t ops);
 
   // Empty if the call, whose inputs have so many `elements`, is to be replayed.
-  std::optional<Outcome> stand_in_for(const Signature& looks, int64_t elements);
+  std::optional<Outcome> stand_in_for(const Signature& signature, int64_t elements);
   // After the replay.
-  void remember(const Signature& looks, Outcome outcome);
+  void remember(const Signature& signature, Outcome outcome);
   // For a call whose results are fine.
   bool is_spot_check_due(std::span<const Input> inputs);
-
-  static void count_as_unwatched();
 
  private:
   struct Entry {

@@ -79,6 +79,8 @@ inline constexpr std::string_view kUnknownOp = "unknown";
 
 // The op of a birth that a compiled program gave, and its replay did not.
 inline constexpr std::string_view kCompiledOp = "compiled_code";
+// The op of one call of a torch.compile region. A birth there is one that no replay could look for.
+inline constexpr std::string_view kCompiledCallOp = "compiled_call";
 
 struct Site {
   uint32_t id = 0;

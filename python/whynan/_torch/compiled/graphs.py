@@ -48,6 +48,7 @@ class Graph:
         inputs = [*map(reads.get, held), *(node for node in module.graph.nodes if node.op == "placeholder")]
         # As far as tracing has shown: a kernel may write a tensor without saying so.
         self.written = {i for i, node in enumerate(inputs) if node and any(map(version_of, _examples(node)))}
+        self.draws = False  # random numbers, as its first call shows
         self.module = _copy(module, list(held))
 
 
@@ -120,7 +121,7 @@ def _is_torch_or_python(function: Any) -> bool:
 
 
 def _stop(*_: Any, **__: Any) -> None:
-    raise CannotRepeatError
+    raise CannotRepeatError("at a collective, or an op that may have an effect")
 
 
 def _skip(*_: Any, **__: Any) -> None:

@@ -6,23 +6,23 @@ import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch._C._autograd import _get_current_graph_task_keep_graph, _get_sequence_nr
 from torch.utils._pytree import tree_leaves
 
 from whynan import _core
-from whynan._core import recorder
+from whynan._core import CompiledProgram, recorder
 from whynan._patches import as_program, as_whynan, never_throw
-from whynan._torch.capture import Capture, is_readable, operand_of, plain_parts, stacks
+from whynan._torch.capture import Capture, operand_of, stacks
 from whynan._torch.compiled import replay
 from whynan._torch.compiled.graphs import Graph
 from whynan._torch.compiled.inputs import Inputs
-from whynan._torch.compiled.replay import Outcome, Tangent
+from whynan._torch.compiled.replay import Replayer, Tangent, parts_of
 
-# Inductor has random numbers of its own, so a replay may need a few draws to meet the same fault.
-_MAX_DRAWS = 4
+_NAME = "a torch.compile region"
+_ADVICE = "run with TORCH_COMPILE_DISABLE=1"
 
 
 class _Thread(threading.local):
@@ -57,20 +57,14 @@ class _Call:
         self.outputs: dict[int, tuple[int, bool]] = {}  # for each of the node's, see Tangent
 
 
-class _Part(NamedTuple):
-    place: int  # of the value that it is, or is part of
-    tensor: torch.Tensor
-
-
 class Region:
     def __init__(self, capture: Capture, graph: Graph, compiled: Callable[..., Any]) -> None:
         self._capture = capture
         self._graph = graph
         self._compiled = as_program(compiled)
-        self._forward = _core.Region(graph.ops, graph.risk)
-        self._backward = _core.Region(graph.ops, _core.Risk.NONE)
+        self._forward = CompiledProgram(_NAME, _ADVICE, graph.ops, graph.risk, graph.has_float16)
+        self._backward = CompiledProgram(_NAME, _ADVICE, graph.ops, _core.Risk.NONE, graph.has_float16)
         self._has_run = False
-        self._draws = False
         self._functions: set[type] = set()
 
     @as_whynan
@@ -95,7 +89,7 @@ class Region:
         with torch._C.DisableTorchFunction():
             # Only the first call shows for certain what is written, and whether random numbers are drawn.
             is_first = not self._has_run
-            inputs = Inputs(self._capture, args, self._draws or is_first)
+            inputs = Inputs(self._capture, args, self._graph.draws or is_first)
             inputs.copy(self._graph.written, range(len(args)) if is_first else ())
             calls.append(_Call(inputs))
 
@@ -122,18 +116,16 @@ class Region:
 
     def _fail(self, call: _Call) -> None:
         """An op may have refused a NaN, as multinomial does. If so, it will refuse it again."""
-        if call.inputs.can_replay:
-            call.inputs.note_written(self._graph.written)
-            with replay.keeping_state(self._capture, call.inputs.generator):
-                replay.apart(
-                    self._graph, call.stack, partial(replay.replay_forward, self._graph, call.inputs, [])
-                )
+        call.inputs.note_written(self._graph.written)
+        again = partial(replay.replay_forward, self._graph, call.inputs, [])
+        self._forward.failed(Replayer(self._capture, self._graph, call.inputs, call.stack, again, 0, []))
 
     def _learn(self, inputs: Inputs) -> None:
         self._has_run = True
         self._graph.written |= inputs.changed()
         with self._capture.paused():
-            self._draws = inputs.generator is not None and not inputs.generator.equal(torch.get_rng_state())
+            state = inputs.generator
+            self._graph.draws = state is not None and not state.equal(torch.get_rng_state())
 
     def _follow_backward(self, call: _Call, outputs: list[Any]) -> bool:
         """AOTAutograd makes one autograd function of the whole region. False if there is no derivative."""
@@ -193,83 +185,30 @@ class Region:
 
     def _check(
         self,
-        side: _core.Region,
+        side: CompiledProgram,
         call: _Call,
         given: Sequence[Any],
         results: Sequence[Any],
-        again: Callable[[], Outcome],
+        again: Callable[[], list[Any]],
         is_differentiable: bool,
     ) -> None:
-        sources = [part.tensor for part in _parts(given)]
+        sources = [part.tensor for part in parts_of(given)]
         known = {self._capture.storage_address(tensor) for tensor in sources}  # a view of one is no news
-        parts = [part for part in _parts(results) if self._capture.storage_address(part.tensor) not in known]
+        parts = [
+            part for part in parts_of(results) if self._capture.storage_address(part.tensor) not in known
+        ]
         outputs = self._operands(part.tensor for part in parts)
-        record = _core.RegionCall(
-            call.stack, self._operands(sources), outputs, side is self._backward, is_differentiable
-        )
         recorder.count_ops(self._graph.ops)
         if self._graph.has_collectives:
             recorder.unwatched("collectives inside torch.compile", False)
-        if side.passes(record):
-            return
-        outcome = Outcome([], [])
-        if self._may_replay(call, results, again):
-            with replay.keeping_state(self._capture, call.inputs.generator):
-                for _ in range(_MAX_DRAWS if self._draws else 1):
-                    outcome = replay.apart(self._graph, call.stack, again)
-                    if not outcome.twins or side.explains(record, *self._line_up(outcome, results, parts)):
-                        break
-        is_same = not (self._draws or call.inputs.lost or call.inputs.changed())
-        is_exact = is_same and len(outcome.twins) == len(results)
-        side.settle(record, *self._line_up(outcome, results, parts), bool(outcome.twins), is_exact)
-
-    def _line_up(
-        self, outcome: Outcome, results: Sequence[Any], parts: list[_Part]
-    ) -> tuple[list[_core.Operand], list[_core.Operand]]:
-        """A twin for each part, if the replay gave as many results; and its other values."""
-        if len(outcome.twins) == len(results):
-            return [self._twin(outcome.twins[part.place]) for part in parts], []
-        return [], self._operands(part.tensor for part in _parts([*outcome.twins, *outcome.others]))
-
-    def _may_replay(self, call: _Call, results: Sequence[Any], again: Callable[[], Outcome]) -> bool:
-        if not call.inputs.can_replay:
-            return False
-        with self._capture.paused():
-            if not self._graph.has_float16 or not all(p.tensor.isfinite().all() for p in _parts(results)):
-                return True
-
-        # Inductor computes float16 in float32. Op by op, it may meet an overflow that the program has not.
-        def unseen() -> Outcome:
-            with self._capture.paused():
-                return again()
-
-        with replay.keeping_state(self._capture, call.inputs.generator), self._capture.paused():
-            twins = replay.apart(self._graph, call.stack, unseen).twins
-            return len(twins) == len(results) and all(map(_agree, twins, results))
+        replayer = Replayer(self._capture, self._graph, call.inputs, call.stack, again, len(results), parts)
+        is_backward = side is self._backward
+        side.check_in_place(
+            call.stack, self._operands(sources), outputs, is_backward, is_differentiable, replayer
+        )
 
     def _storages(self, values: Sequence[Any]) -> set[int]:
-        return {self._capture.storage_address(part.tensor) for part in _parts(values)}
+        return {self._capture.storage_address(part.tensor) for part in parts_of(values)}
 
     def _operands(self, tensors: Iterable[torch.Tensor]) -> list[_core.Operand]:
         return [operand_of(self._capture, tensor) for tensor in tensors]
-
-    def _twin(self, value: Any) -> _core.Operand:
-        return operand_of(self._capture, value) if _parts([value]) else _core.Operand.scalar(0)
-
-
-def _parts(values: Sequence[Any]) -> list[_Part]:
-    # A collective may still be filling a tensor that has `trigger_wait`.
-    ready = ((place, value) for place, value in enumerate(values) if not hasattr(value, "trigger_wait"))
-    return [_Part(place, part) for place, value in ready for part in plain_parts(value) if is_readable(part)]
-
-
-def _agree(twin: Any, result: Any) -> bool:
-    if (
-        not isinstance(twin, torch.Tensor)
-        or not isinstance(result, torch.Tensor)
-        or not twin.is_floating_point()
-    ):
-        return True
-    return twin.shape == result.shape and torch.allclose(
-        twin.detach().float(), result.detach().float(), 0.1, 0.01
-    )

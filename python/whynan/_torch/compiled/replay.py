@@ -6,20 +6,89 @@ import contextlib
 import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn import attention
 from torch.utils._pytree import tree_leaves
 
-from whynan._torch.capture import Capture, stacks
+from whynan._core import Operand, Trial
+from whynan._replay import Replay
+from whynan._torch.capture import Capture, is_readable, operand_of, plain_parts, stacks
 from whynan._torch.compiled.graphs import Graph
 from whynan._torch.compiled.inputs import Inputs
 
 
-class Outcome(NamedTuple):
-    twins: list[Any]  # none if it stopped
-    others: list[Any]  # what was alive then
+class Part(NamedTuple):
+    place: int  # of the value that it is, or is part of
+    tensor: torch.Tensor
+
+
+def parts_of(values: Sequence[Any]) -> list[Part]:
+    # A collective may still be filling a tensor that has `trigger_wait`.
+    ready = ((place, value) for place, value in enumerate(values) if not hasattr(value, "trigger_wait"))
+    return [Part(place, part) for place, value in ready for part in plain_parts(value) if is_readable(part)]
+
+
+@dataclass
+class Replayer:
+    capture: Capture
+    graph: Graph
+    inputs: Inputs
+    caller: int  # a stack
+    run: Callable[[], list[Any]]
+    result_count: int
+    outputs: list[Part]  # of the call's results, those that want a twin
+    trials: int = 0
+    values: Sequence[Any] = ()  # of the last trial, whose operands do not keep them alive
+    obstacle: str = ""
+
+    def __call__(self, trial: Trial) -> Replay:
+        inputs = self.inputs
+        if not inputs.can_replay:
+            return Replay(obstacle="it takes a wrapper of tensors, or another object")
+        with self._keeping_state():
+            _on_new_thread(lambda: self._run(trial))
+        self.trials += 1
+        if self.obstacle or len(self.values) != self.result_count:
+            alive = [operand_of(self.capture, part.tensor) for part in parts_of(self.values)]
+            return Replay(alive=alive, obstacle=self.obstacle, is_exact=False)
+        twins = [self._twin(self.values[part.place]) for part in self.outputs]
+        is_exact = not (self.graph.draws or inputs.lost or inputs.changed())
+        return Replay(twins, is_exact=is_exact, can_redraw=self.graph.draws)
+
+    def _twin(self, value: Any) -> Operand:
+        return operand_of(self.capture, value) if parts_of([value]) else Operand.scalar(0)
+
+    def _run(self, trial: Trial) -> None:
+        trial.join()
+        torch.autocast_increment_nesting()  # so that leaving a block clears no cache
+        torch.set_autocast_cache_enabled(False)
+        try:
+            with stacks.called_from(self.caller), torch.autograd.set_multithreading_enabled(False):
+                self.values = self.run()
+        except Exception as error:
+            frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+            code = self.graph.module.forward.__code__
+            self.values = [v for frame in frames if frame.f_code is code for v in frame.f_locals.values()]
+            self.obstacle = str(error).partition("\n")[0][:200] or type(error).__name__
+
+    @contextlib.contextmanager
+    def _keeping_state(self) -> Iterator[None]:
+        """Puts back what a replay may change for the whole process. The first draws as the call did."""
+        with self.capture.paused():
+            state = torch.get_rng_state()
+            if self.trials:
+                torch.set_rng_state(torch.Generator().manual_seed(self.trials).get_state())
+            elif self.inputs.generator is not None:
+                torch.set_rng_state(self.inputs.generator)
+        try:
+            with attention.sdpa_kernel(attention._cur_sdpa_kernel_backends()):
+                yield
+        finally:
+            with self.capture.paused():
+                torch.set_rng_state(state)
 
 
 class Tangent(NamedTuple):
@@ -30,14 +99,14 @@ class Tangent(NamedTuple):
     value: torch.Tensor
 
 
-def replay_forward(graph: Graph, inputs: Inputs, written: Sequence[int]) -> Outcome:
-    """The twins are the outputs, and then the written inputs."""
+def replay_forward(graph: Graph, inputs: Inputs, written: Sequence[int]) -> list[Any]:
+    """The outputs, and then the written inputs."""
     _, given, outputs = _forward(graph, inputs)
-    return Outcome([*outputs, *(given[index] for index in written)], [])
+    return [*outputs, *(given[index] for index in written)]
 
 
-def replay_backward(graph: Graph, inputs: Inputs, tangents: Sequence[Tangent]) -> Outcome:
-    """The twins are the gradients of the inputs."""
+def replay_backward(graph: Graph, inputs: Inputs, tangents: Sequence[Tangent]) -> list[Any]:
+    """The gradients of the inputs."""
     leaves, _, outputs = _forward(graph, inputs)
     torch.set_autocast_enabled("cpu", False)
     ends = []
@@ -47,7 +116,7 @@ def replay_backward(graph: Graph, inputs: Inputs, tangents: Sequence[Tangent]) -
     wanted = [leaf for leaf, needs in zip(leaves, inputs.needs_gradient, strict=True) if needs]
     values = [tangent.value.detach().reshape(end.shape) for tangent, end in zip(tangents, ends, strict=True)]
     gradients = iter(torch.autograd.grad(ends, wanted, values, allow_unused=True))
-    return Outcome([next(gradients) if needs else None for needs in inputs.needs_gradient], [])
+    return [next(gradients) if needs else None for needs in inputs.needs_gradient]
 
 
 def _forward(graph: Graph, inputs: Inputs) -> tuple[list[Any], list[Any], list[Any]]:
@@ -64,40 +133,12 @@ def _forward(graph: Graph, inputs: Inputs) -> tuple[list[Any], list[Any], list[A
     return leaves, given, tree_leaves(graph.module.forward(*given))
 
 
-@contextlib.contextmanager
-def keeping_state(capture: Capture, generator: torch.Tensor | None) -> Iterator[None]:
-    """Puts back what a replay may change for the whole process. It starts from the given random state."""
-    with capture.paused():
-        state = torch.get_rng_state()
-        torch.set_rng_state(state if generator is None else generator)
-    try:
-        with attention.sdpa_kernel(attention._cur_sdpa_kernel_backends()):
-            yield
-    finally:
-        with capture.paused():
-            torch.set_rng_state(state)
-
-
-def apart(graph: Graph, caller: int, work: Callable[[], Outcome]) -> Outcome:
-    """A new thread has none of the program's hooks, modes or running derivative, and can spoil none."""
-    outcomes = []
-
-    def run() -> None:
-        torch.autocast_increment_nesting()  # so that leaving a block clears no cache
-        torch.set_autocast_cache_enabled(False)
-        try:
-            with stacks.called_from(caller), torch.autograd.set_multithreading_enabled(False):
-                outcomes.append(work())
-        except Exception as error:
-            frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-            code = graph.module.forward.__code__
-            outcomes.append(Outcome([], [v for f in frames if f.f_code is code for v in f.f_locals.values()]))
-
-    thread = threading.Thread(target=run, name="whynan-replay")
+def _on_new_thread(work: Callable[[], None]) -> None:
+    """It has none of the program's hooks, modes or running derivative, and can spoil none."""
+    thread = threading.Thread(target=work, name="whynan-replay")
     thread.start()
     try:
         thread.join()
     except BaseException:
         thread.join()  # after Ctrl-C too, it must not draw from the program's generator
         raise
-    return outcomes[0]

@@ -38,7 +38,7 @@ _IDENTITIES = {
 }
 
 
-class Replay:
+class Interpreter:
     def __init__(self, gradients: Training) -> None:
         self.training = gradients
         self.ops = 0

@@ -1,0 +1,231 @@
+#include "whynan/replay/compiled_program.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "whynan/base/thresholds.h"
+
+namespace whynan {
+namespace {
+
+using Origins = CompiledCall::Origins;
+using Outcome = CompiledProgram::Outcome;
+
+bool covers(const Origins& origins, const Operand& output) {
+  return std::ranges::all_of(kBadClasses,
+                             [&](ValueClass kind) { return !holds(output.health, kind) || origins[kind]; });
+}
+
+bool has_origins(const Operand& tensor) { return tensor.storage != nullptr && tensor.storage->taint; }
+
+// Which values hold which classes, and where those of the inputs were born.
+ReplayCache::Signature signature_of(const CompiledCall& call) {
+  // A library's function is called from many lines.
+  ReplayCache::Signature signature{call.place.stack, call.variant, std::ssize(call.outputs)};
+  for (const Operand& output : call.outputs) {
+    for (const ValueClass kind : kBadClasses) signature.push_back(holds(output.health, kind) ? 1 : 0);
+    // An output that is nothing but NaN is judged otherwise than one with gaps.
+    signature.push_back(output.health.has_nan && output.health.largest == 0 ? 1 : 0);
+  }
+  for (const auto& [probe, kind] : call.trips) signature.insert(signature.end(), {probe, kind});
+  for (int64_t index = 0; index < std::ssize(call.inputs); ++index) {
+    for (const OriginPtr& origin : origins_in(call.inputs.subspan(index, 1)))
+      signature.insert(signature.end(), {-1 - index, origin->birth->record.site});
+  }
+  return signature;
+}
+
+// Whether the replay has met the call's fault. Rounding may turn its infinity into the call's NaN.
+bool reproduces(const Replay& replay, const CompiledCall& call) {
+  const std::vector<OriginPtr> met = origins_in(replay.twins);
+  Origins masks;
+  for (const OriginPtr& origin : met) masks[origin->value_class] = origin;
+  return !are_masks(met) ||
+         std::ranges::all_of(call.outputs, [&](const Operand& output) { return covers(masks, output); });
+}
+
+// Whether the replay too has a bad value, from an op that it did not see.
+bool has_unseen_birth(const Replay& replay) {
+  return std::ranges::any_of(replay.twins, [](const Operand& twin) {
+    return origins_in({&twin, 1}).empty() && check_if_inexact(twin.view).has_non_finite();
+  });
+}
+
+bool is_close(const Operand& output, const Operand& twin) {
+  if (twin.storage == nullptr || output.view.dtype == DType::kUnknown) return true;
+  if (!std::ranges::equal(output.view.shape, twin.view.shape)) return false;
+  const double share = is_inexact(output.view.dtype) ? threshold::kReplayTolerance : 0;
+  return std::ranges::equal(values_of(output.view, output.view.shape), values_of(twin.view, twin.view.shape),
+                            [&](double real, double replayed) {
+                              return std::abs(real - replayed) <= share * output.health.largest;
+                            });
+}
+
+// Indices and truth values change with the least rounding, so they count only where there is nothing else.
+bool agree(const CompiledCall& call, const Replay& replay) {
+  const bool gives_floats = std::ranges::any_of(call.outputs, &Operand::has_values);
+  return std::ranges::equal(call.outputs, replay.twins, [&](const Operand& output, const Operand& twin) {
+    return output.has_values() != gives_floats || is_close(output, twin);
+  });
+}
+
+Replay replay_until_reproduced(const CompiledCall& call, Replayer& replayer, const Trial& trial) {
+  struct Leave {
+    ~Leave() { Recorder::hold_sinks(nullptr); }
+  } const leave;
+  trial.join();
+  for (int draws = 1;; ++draws) {
+    Replay replay = replayer.run(trial);
+    if (replay.twins.size() != call.outputs.size()) {
+      replay.alive.insert(replay.alive.end(), replay.twins.begin(), replay.twins.end());
+      replay.twins.clear();
+      replay.is_exact = false;
+    }
+    if (!replay.can_redraw || draws == threshold::kMaxDraws || replay.twins.empty() ||
+        reproduces(replay, call))
+      return replay;
+  }
+}
+
+void judge_twins(SinkKind kind, const CompiledCall& call, std::vector<Operand> twins) {
+  std::erase_if(twins, [&](const Operand& twin) {
+    return !has_origins(twin) || (kind == SinkKind::kDecision && !origins_by_class(twin)[kNan]);
+  });
+  Recorder::instance().judge(kind, call.place.stack, call.place.op->name, twins,
+                             std::vector<std::string>(twins.size()));
+}
+
+Outcome give_origins(CompiledCall& call, const Replay& replay) {
+  // An exact replay that stays finite proves that the compiler is at fault.
+  const bool is_proof = replay.is_exact && replay.obstacle.empty() && !has_unseen_birth(replay);
+  Place place = replay.refused_at.value_or(call.place);
+  if (is_proof)
+    place.op = &Recorder::instance().define_op(std::string(kCompiledOp), false, place.backward ? "sum" : "");
+
+  call.record();
+  std::vector<size_t> left;
+  for (size_t index = 0; index < call.outputs.size(); ++index) {
+    const Operand* twin = replay.twins.empty() ? nullptr : &replay.twins[index];
+    const Origins origins = twin != nullptr ? origins_by_class(*twin) : Origins{};
+    if (covers(origins, call.outputs[index])) {
+      if (twin != nullptr && twin->storage != nullptr) call.inherit(index, *twin);
+    } else if (!are_masks(origins)) {
+      call.follow(place, {twin, 1}, {&index, 1});
+    } else {
+      left.push_back(index);
+    }
+  }
+  if (left.empty()) return replay.obstacle.empty() ? Outcome::kExplained : Outcome::kUnexplained;
+  std::vector<Operand> sources(call.inputs.begin(), call.inputs.end());
+  std::ranges::copy_if(replay.twins.empty() ? replay.alive : replay.twins, std::back_inserter(sources),
+                       has_origins);
+  call.follow(place, sources, left);
+  return is_proof ? Outcome::kExplained : Outcome::kUnexplained;
+}
+
+void count_as_not_replayed() {
+  Recorder::instance().unwatched("compiled calls that were not replayed, as they looked like earlier ones",
+                                 false);
+}
+
+}  // namespace
+
+bool CompiledProgram::is_spot_check_due(std::span<const ReplayCache::Input> inputs) {
+  if (cache_.is_spot_check_due(inputs)) return true;
+  if (facts_.size.risk == Risk::kCommon) count_as_not_replayed();
+  return false;
+}
+
+bool CompiledProgram::stand_in(CompiledCall& call, const ReplayCache::Signature& signature) {
+  int64_t elements = 0;
+  for (const Operand& input : call.inputs) elements += input.elements();
+  const std::optional<ReplayCache::Outcome> like = cache_.stand_in_for(signature, elements);
+  if (!like || !std::ranges::equal(like->origins, call.outputs, covers)) return false;
+  if (like->is_plain && is_spot_check_due(call.spot_check_inputs())) return false;
+  if (!like->is_plain) count_as_not_replayed();
+  call.record();
+  for (size_t index = 0; index < call.outputs.size(); ++index) call.inherit(index, like->origins[index]);
+  return true;
+}
+
+// For a call whose results were finite. False if the replay has met something that the call has not.
+bool CompiledProgram::accept(const CompiledCall& call, Replay& replay, HeldSinks& held) const {
+  bool has_birth = false;
+  bool has_overflow = false;
+  const auto note = [&](const Birth& birth) {
+    has_birth = has_birth || held.is_for(birth);
+    has_overflow = has_overflow || (held.is_for(birth) && birth.kind == BirthKind::kOverflow);
+  };
+  for (const auto& [birth, sink] : held.sinks) note(birth);
+  for (const Operand& twin : replay.twins) {
+    if (twin.storage == nullptr) continue;
+    for (const OriginPtr& origin : origins_in({&twin, 1})) note(origin->birth->record);
+    if (twin.storage->decided_by) note(twin.storage->decided_by->birth->record);
+    if (twin.storage->compared) note(twin.storage->compared->origin->birth->record);
+  }
+  // A compiler may keep float16 values in float32. In a wider type, only a fused kernel avoids an overflow.
+  const bool may_differ = facts_.has_float16 ? has_birth : has_overflow && replay.is_exact;
+  const bool is_forecast = facts_.has_float16 && facts_.is_portable;
+  // Indices are often equal by chance, so they do not show that float16 has really overflowed.
+  const bool is_unproven =
+      is_forecast && has_overflow && std::ranges::none_of(call.outputs, &Operand::has_values);
+  const bool differs = may_differ && (is_unproven || !agree(call, replay));
+  if (differs && !is_forecast) return false;
+
+  for (auto& [birth, sink] : held.sinks) {
+    if (differs) sink.kind = SinkKind::kLatent;
+    Recorder::instance().release(birth, std::move(sink));
+  }
+  if (differs) {
+    judge_twins(SinkKind::kLatent, call, replay.twins);
+  } else if (facts_.is_portable && replay.is_exact) {
+    // A fused kernel has made a number of a NaN, which is as arbitrary as an index that a NaN has picked.
+    judge_twins(SinkKind::kDecision, call, replay.twins);
+  }
+  return !differs;
+}
+
+void CompiledProgram::note_obstacle(const CompiledCall& call, const std::string& obstacle) const {
+  const bool hides_harm = facts_.size.risk == Risk::kCommon;
+  const bool takes_only_masks = call.takes_only_masks();
+  // What the outputs hold is still followed. What stays inside is lost, unless it looks like a mask.
+  const bool is_lost = (hides_harm && !takes_only_masks) ||
+                       std::ranges::any_of(call.trips, [](const auto& trip) { return trip.kind != kNegInf; });
+  if (is_lost) {
+    Recorder::instance().unwatched(
+        fmt::format("what a non-finite value did inside {}, which could not be replayed ({}); {}",
+                    facts_.name, obstacle, facts_.advice),
+        true);
+  } else if (hides_harm || !takes_only_masks || call.gives_non_finite() || !call.trips.empty()) {
+    Recorder::instance().unwatched(
+        fmt::format("the inside of {}, which could not be replayed ({})", facts_.name, obstacle), false);
+  }
+}
+
+Outcome CompiledProgram::examine(CompiledCall& call, Replayer& replayer, bool is_due) {
+  const ReplayCache::Signature signature = signature_of(call);
+  if (!is_due && stand_in(call, signature)) return Outcome::kStoodIn;
+
+  const bool shows_trouble = call.gives_non_finite() || !call.trips.empty() || call.is_flagged;
+  HeldSinks held{.older_births = Recorder::instance().birth_count()};
+  Replay replay = replay_until_reproduced(call, replayer, {shows_trouble ? nullptr : &held});
+  cache_.count_ops(replay.ops);
+  if (!shows_trouble && !accept(call, replay, held)) replay.twins.clear();
+  if (!replay.obstacle.empty()) note_obstacle(call, replay.obstacle);
+  const Outcome outcome = give_origins(call, replay);
+
+  ReplayCache::Outcome kept{.is_plain = call.gives_non_finite() && call.trips.empty() &&
+                                        call.takes_only_masks() && are_masks(origins_in(call.outputs))};
+  for (const Operand& output : call.outputs) kept.origins.push_back(origins_by_class(output));
+  cache_.remember(signature, std::move(kept));
+  return outcome;
+}
+
+void CompiledProgram::failed(Replayer& replayer) {
+  if (++failures_ <= threshold::kMaxReplayedFailures) replayer.run({});
+}
+
+void follow_as_one_op(CompiledCall& call) { give_origins(call, {.is_exact = false}); }
+
+}  // namespace whynan

@@ -1,0 +1,14 @@
+#pragma once
+
+#include "whynan/record/c_api.h"
+#include "whynan/replay/compiled_program.h"
+
+namespace whynan {
+
+// Checks and records one call of a compiled program, in a runtime whose tensors are written in place.
+//
+// The call's `op` is not used, and any `running_node` marks it as a derivative. What it has written in place
+// is among its outputs, and no output shares its storage with an input.
+void check_call(CompiledProgram& program, const WhynanCall& call, Replayer& replayer);
+
+}  // namespace whynan
