@@ -25,6 +25,7 @@ def run_torch(compute, values, compiled):
 
     ops = Library(0, torch)
     ops.like = torch.full_like
+    ops.integers = lambda x: x.long()
     function = torch.compile(compute, backend="aot_eager") if compiled else compute
     return function(type("Ops", (), vars_of(ops)), torch.from_numpy(values))
 
@@ -34,8 +35,10 @@ def run_tensorflow(compute, values, compiled):
 
     ops = Library(1, tf.math, tf)
     ops.like = lambda x, number: tf.constant(number, x.dtype)
+    ops.integers = lambda x: tf.cast(x, tf.int64)
     function = lambda x: compute(ops, x)  # noqa: E731
-    return (tf.function(function, autograph=False) if compiled else function)(tf.constant(values))
+    graph = tf.function(function, autograph=False, jit_compile=compiled == "xla")
+    return (graph if compiled else function)(tf.constant(values))
 
 
 def run_jax(compute, values, compiled):
@@ -43,13 +46,14 @@ def run_jax(compute, values, compiled):
 
     ops = Library(2, jax.numpy)
     ops.like = lambda x, number: number
+    ops.integers = lambda x: x.astype(int)
     function = lambda x: compute(ops, x)  # noqa: E731
     return (jax.jit(function) if compiled else function)(jax.numpy.asarray(values))
 
 
 def vars_of(ops):
     """Dynamo cannot trace `__getattr__` above."""
-    names = [*NAMES, "like", "log", "exp", "sqrt", "cosh", "tanh", "where"]
+    names = [*NAMES, "like", "integers", "log", "exp", "sqrt", "cosh", "tanh", "where"]
     return {name: staticmethod(getattr(ops, name)) for name in names}
 
 
@@ -76,11 +80,14 @@ class Graph:
         )
         return Node(self, self.constants[-1].name)
 
-    def add(self, op, *operands):
+    def integers(self, x):
+        return self.add("Cast", x, to=7)
+
+    def add(self, op, *operands, **options):
         from onnx import helper
 
         inputs = [(one if isinstance(one, Node) else self.like(None, one)).name for one in operands]
-        options = {"keepdims": 0} if op in ("ArgMax", "ReduceSum") else {}
+        options |= {"keepdims": 0} if op in ("ArgMax", "ReduceSum") else {}
         self.nodes.append(helper.make_node(op, inputs, [f"v{len(self.nodes)}"], **options))
         return Node(self, self.nodes[-1].output[0])
 

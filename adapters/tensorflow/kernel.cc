@@ -135,12 +135,23 @@ class Run {
     outputs_.empty() ? void(++unseen_) : Values::instance().passed(place, outputs_, healths_);
   }
 
+  // The comparison may have been in an earlier probe.
+  bool takes_tainted_outcome(const Probe::Step& step) {
+    if (!step.site.takes_outcome || !Values::instance().holds_origins()) return false;
+    return std::ranges::any_of(step.inputs, [&](int32_t place) {
+      if (probe_.tensors[place].input == Probe::kNone) return false;
+      Value value = held(place);
+      Values::instance().identify(value, false);
+      return value.has_origins() && !is_inexact(value.view.dtype);
+    });
+  }
+
   void take(const Probe::Step& step) {
     const OpSite& site = step.site;
     if (site.is_idle_when_finite() && !Values::instance().holds_origins()) return;
     inputs_.clear();
     outputs_.clear();
-    if (site.type->kind == OpType::kComputes && !is_suspect_ && !is_full_)
+    if (site.type->kind == OpType::kComputes && !is_suspect_ && !is_full_ && !takes_tainted_outcome(step))
       return take_finite(step, site.place);
     gather(step.inputs, inputs_);
     gather(step.outputs, outputs_);

@@ -53,7 +53,7 @@ class ProbeBuilder {
     for (int32_t slot = 0; has_run && slot < std::ssize(op.outputs); ++slot) {
       const Type type = op.outputs[slot].type;
       const bool is_wanted = type.kind == Type::kNumber && exposure_.is_read(index, slot) &&
-                             (is_float(type) || step.site.type->judges_inputs());
+                             (is_float(type) || step.site.takes_outcome || step.site.type->judges_inputs());
       if (!is_wanted && !is_compiled) continue;
       Probe::Tensor& output = probe.tensors[step.outputs.emplace_back(take(edits_.output_of(index, slot)))];
       output.is_checked |=
@@ -74,12 +74,12 @@ class ProbeBuilder {
   std::vector<int32_t> awaited;  // nodes that no input says have run; the first ties the probe to its branch
 
  private:
-  // Of the other inputs, lineage needs a select's condition, and indices that a NaN may have picked.
+  // Of the other inputs, lineage needs a comparison's outcome, and indices that a NaN may have picked.
   [[nodiscard]] bool wants_input(const OpSite& site, const Input& input) const {
     if (site.type->kind == OpType::kIgnored) return false;  // a loop's exit has its input in another frame
     const Type type = type_of(body_, input);
     if (type.kind != Type::kNumber || (type.is_reference && site.type->kind == OpType::kWrites)) return false;
-    return is_float(type) || site.place.op->traits.is(op_flag::kElementwise) ||
+    return is_float(type) || site.takes_outcome || site.place.op->traits.is(op_flag::kElementwise) ||
            request_.sites[input.node].type->op->traits.is(op_flag::kDecides);
   }
 

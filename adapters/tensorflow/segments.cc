@@ -24,7 +24,7 @@ bool is_finite_constant(const Node& node) try {
 class Divider {
  public:
   Divider(const graph::Body& body, Request& request)
-      : body_(body), request_(request), from_gradient_(body.nodes.size()) {
+      : body_(body), request_(request), from_gradient_(body.nodes.size()), is_outcome_(body.nodes.size()) {
     result_.segment_of.resize(body.nodes.size(), -1);
     result_.awaited.resize(body.nodes.size());
     result_.pending.resize(body.nodes.size());
@@ -41,6 +41,7 @@ class Divider {
     const std::vector<bool> needed = needed_nodes();
     for (const int32_t index : order) {
       find_phase(index);
+      find_outcomes(index);
       request_.sites[index].counts_late = liveness_[index].loop_depth == 0;
       if (needed[index]) visit(index);
     }
@@ -76,6 +77,26 @@ class Divider {
     from_gradient_[index] = place.backward || (*place.reads_gradient && !place.differentiable);
   }
 
+  // A NaN that has decided a comparison does its harm where the outcome is used.
+  void find_outcomes(int32_t index) {
+    const Node& node = body_.nodes[index];
+    OpSite& site = request_.sites[index];
+    bool compares_floats = false;
+    for (const Input& input : node.inputs) {
+      if (input.is_control()) continue;
+      const bool holds_floats = is_float(type_of(body_, input));
+      compares_floats |= holds_floats && site.type->op->traits.is(op_flag::kCompares);
+      site.takes_outcome |= !holds_floats && is_outcome_[input.node];
+    }
+    // A Switch only steers a value by its second input.
+    const bool is_steered = node.op.ends_with("Switch") && !is_outcome_[node.inputs[0].node];
+    is_outcome_[index] = compares_floats || (site.takes_outcome && !is_steered);
+    if (node.op != "LoopCond") return;
+    int32_t test = node.inputs[0].node;
+    while (body_.nodes[test].op == "Identity") test = body_.nodes[test].inputs[0].node;
+    request_.sites[test].is_loop_test = true;
+  }
+
   [[nodiscard]] bool is_worth_probing(int32_t index) const {
     const Node& node = body_.nodes[index];
     const OpSite& site = request_.sites[index];
@@ -90,7 +111,7 @@ class Divider {
       case OpType::kConstant:
         return gives_floats && !is_finite_constant(node);
       case OpType::kComputes:
-        return gives_floats || (takes_floats && site.type->judges_inputs());
+        return gives_floats || site.takes_outcome || (takes_floats && site.type->judges_inputs());
       default:
         return gives_floats || takes_floats || site.variable.counts_steps() || !site.function.empty();
     }
@@ -152,6 +173,7 @@ class Divider {
   const bool is_full_ = Recorder::instance().level() == Level::kFull;
   std::vector<Liveness> liveness_;
   std::vector<bool> from_gradient_;
+  std::vector<bool> is_outcome_;
   std::map<std::pair<int32_t, std::string_view>, size_t> last_segments_;  // by context and device
   Segments result_;
 };

@@ -19,7 +19,8 @@ OpType::Kind kind_of(const TfOp& op) {
                  ? OpType::kIgnored
                  : OpType::kComputes;
     case TfOp::kDescribes:
-      return op.traits.is(kTests | kCompares) || is_one_of(op.name, {"zeros_like", "ones_like"})
+      return op.traits.is(kTests | kCompares) || op.name.starts_with("logical_") ||
+                     is_one_of(op.name, {"zeros_like", "ones_like", "all", "any", "nonzero"})
                  ? OpType::kComputes
                  : OpType::kIgnored;
     case TfOp::kConstant:
@@ -231,6 +232,8 @@ void follow(const OpSite& site, const Place& place, std::span<Value> inputs, std
     case OpType::kIgnored:
       break;
   }
+  if (site.is_loop_test && values.holds_origins() && !outputs.empty())
+    values.loop_tested(place.stack, outputs[0]);
   if (site.is_loss && values.holds_origins())
     values.judge(SinkKind::kLoss, place.stack, "backward", outputs, {}, true);
 }

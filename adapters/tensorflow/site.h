@@ -54,6 +54,8 @@ struct OpSite {
   Place place;
   Variable variable;
   bool is_loss = false;
+  bool takes_outcome = false;    // of a comparison of floats, or what ops on integers have made of one
+  bool is_loop_test = false;     // it gives a loop's condition
   bool checks_gradient = false;  // for a loss scaler
   bool counts_late = false;      // nothing orders a graph's step counter after the rest of its step
   int64_t order = 0;             // in which the program made it

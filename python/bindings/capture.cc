@@ -166,7 +166,7 @@ void bind_sites(nb::module_& module) {
   module.def(
       "define_stack",
       [](const std::vector<FrameFields>& frames, std::string name, Role role,
-         const std::array<bool, 6>& source, Runtime runtime) {
+         const std::array<bool, 7>& source, Runtime runtime) {
         Stack stack{.name = std::move(name),
                     .role = role,
                     .runtime = runtime,
@@ -222,6 +222,7 @@ void bind_hooks(nb::module_& module) {
       .value("OPTIMIZER_STATE", SinkKind::kOptimizerState)
       .value("BUFFER", SinkKind::kBuffer)
       .value("GRADIENT", SinkKind::kGradient)
+      .value("DECISION", SinkKind::kDecision)
       .value("ESCAPE", SinkKind::kEscape)
       .value("HANDOFF", SinkKind::kHandoff);
   nb::enum_<BirthKind>(module, "Birth")

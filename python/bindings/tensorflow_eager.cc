@@ -120,6 +120,7 @@ void follow_tensors(OpSite& site, nb::handle given, nb::handle results, bool ask
       site.variable.use = Variable::kParameter;
     }
   } else if (!outputs.has_floats() &&
+             !(type.kind == OpType::kComputes && Values::instance().holds_origins()) &&
              !(inputs.has_floats() && (type.judges_inputs() || type.kind != OpType::kComputes))) {
     return;
   }

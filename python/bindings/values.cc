@@ -104,6 +104,10 @@ void bind_types(nb::module_& module) {
       .def_prop_ro(
           "is_from_gradient",
           [](const HeldValue& held) { return held.value.storage && held.value.storage->from_gradient; })
+      .def("mark_as_weight",
+           [](HeldValue& held) {
+             if (held.value.storage) held.value.storage->weight = true;
+           })
       .def_prop_ro("shape", [](const HeldValue& held) { return held.shape; })
       .def_prop_ro("dtype",
                    [](const HeldValue& held) { return std::string(info(held.value.view.dtype).name); })
@@ -160,6 +164,10 @@ void bind_values(nb::module_& module) {
       .def(
           "introduce",
           [](Values& values, uint32_t stack, HeldValue& held) { values.introduce(stack, held.value); },
+          NoGil())
+      .def(
+          "loop_tested",
+          [](Values& values, uint32_t stack, HeldValue& held) { values.loop_tested(stack, held.value); },
           NoGil())
       .def(
           "judge",

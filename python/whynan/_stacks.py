@@ -135,9 +135,8 @@ def define_stack(
     runtime: _core.Runtime,
     name: str = "",
     role: _core.Role = _core.Role.PLAIN,
-    is_loop_test: bool = False,
 ) -> int:
-    """`lines` are innermost first. Each call defines a new stack. A graph's loop has no `while` to read."""
+    """`lines` are innermost first. Each call defines a new stack."""
     shown = [line for line in lines if not line.file.startswith(_PACKAGE)]
     own = [line for line in shown if not is_library(line.file)]
     if len(shown) > _MAX_FRAMES:
@@ -145,7 +144,6 @@ def define_stack(
         shown = (shown[:half] + [line for line in shown[half:] if not is_library(line.file)])[:_MAX_FRAMES]
     positions = [Position(line.file, line.number) for line in [*shown[:1], *own]]
     source = facts_of(positions[0], positions[1:]) if shown else SourceFacts()
-    source = source._replace(is_loop_test=source.is_loop_test or is_loop_test)
     described = [
         (
             _recorded_path(line.file),

@@ -36,6 +36,32 @@ def test_torch_compile(case):
     assert_blamed(watch(path), path, verdict)
 
 
+def test_a_divisor_that_shrinks_for_hundreds_of_calls():
+    path = script("""
+        @torch.compile(backend="aot_eager")
+        def f(x, temperature):
+            weights = torch.exp(x / temperature)  # born
+            return (weights / weights.sum() > 0.1).sum()
+
+        for call in range(500):
+            f(torch.ones(3), torch.tensor(0.988**call)).item()
+        """)
+    assert_blamed(watch(path), path, op="exp")
+
+
+def test_a_package_of_aot_inductor_is_unchecked():
+    path = script("""
+        from torch._inductor import aoti_compile_and_package, aoti_load_package
+
+        x = torch.ones(2) + 1
+        package = aoti_compile_and_package(torch.export.export(nn.ReLU(), (x,)), package_path="model.pt2")
+        print(aoti_load_package(package)(x))
+        """)
+    report = watch(path)
+    assert report["verdict"] == "unchecked"
+    assert any("AOTInductor" in what for what in gaps(report))
+
+
 def test_a_nan_in_a_region_that_cannot_be_replayed_is_unchecked():
     path = script("""
         from torch.testing._internal.two_tensor import TwoTensor
@@ -116,12 +142,49 @@ def test_xla(case):
     assert_blamed(watch(path, framework="tensorflow"), path, verdict)
 
 
+def test_a_variable_that_grows_under_xla():
+    path = script(
+        """
+        total = tf.Variable(tf.zeros(2))
+
+        @tf.function(jit_compile=True, autograph=False)
+        def f():
+            odds = tf.exp(total.assign_add([0.3, 0.3]))  # born
+            return odds / tf.reduce_sum(odds) > 0.4
+
+        for _ in range(500):
+            f().numpy()
+        """,
+        prelude=TF_PRELUDE,
+    )
+    assert_blamed(watch(path, framework="tensorflow"), path, op="exp")
+
+
+TF_SOLVER = (
+    "tf.while_loop(lambda y: tf.sqrt({} - y * y) > 1e-3, lambda y: [y + 1], [10.0], maximum_iterations=9)[0]"
+)
+
+
+@pytest.mark.parametrize("wrap", ["tf.function", "tf.function(jit_compile=True)"])
+@pytest.mark.parametrize(("limit", "verdict"), [(2.0, "fault"), (121.0, "healthy")])
+def test_a_nan_that_ends_a_tensorflow_loop(wrap, limit, verdict):
+    path = script(
+        f"{wrap}(lambda x: {TF_SOLVER.format('x')})(tf.constant({limit})).numpy()", prelude=TF_PRELUDE
+    )
+    report = watch(path, framework="tensorflow")
+    assert report["verdict"] == verdict, report
+
+
 @pytest.mark.parametrize("wrap", ["(lambda f: f)", "tf.function"])
 @pytest.mark.parametrize(
     ("body", "verdict"),
     [
         ("tf.cast(tf.math.log(x) > 0.5, tf.float32)", "fault"),
         ("tf.where(tf.math.log(x) > 0.5, x, 0.0)", "healthy"),
+        ("tf.reduce_any(tf.logical_and(tf.math.log(x) > 0.5, x < 0))", "fault"),
+        ("tf.reduce_mean(tf.cast(tf.equal(tf.math.log(x) > 0.5, [True, False, True]), tf.float32))", "fault"),
+        ("tf.where(tf.logical_and(tf.math.log(x) > 0.5, x < 0), x, 0.0)", "healthy"),
+        ("tf.io.serialize_tensor(tf.math.log(x))", "fault"),
         ("x * (x * x + 1) ** -0.5", "fault"),
     ],
 )
@@ -191,6 +254,13 @@ ONNX = {
     "nothing_but_gaps": ("'z = Mul(x, c) y = Sigmoid(z)', 'float[3]', *[gaps] * 300, nothing", "warning"),
     "some_gaps": ("'z = Mul(x, c) y = Sigmoid(z)', 'float[3]', gaps", "healthy"),
     "threshold": ("'z = Log(x) y = Greater(z, c)', 'bool[3]', [1] * 3, [-1] * 3", "fault"),
+    "loop": (
+        """'''n = Constant <value = int64 {9}> () go = Constant <value = bool {1}> ()
+        s = ReduceSum <keepdims = 0> (x)
+        y = Loop(n, go, s) <body = b (int64 i, bool on, float v) => (bool more, float w) {
+            w = Sub(v, c) r = Sqrt(w) zero = Sub(c, c) more = Greater(r, zero) }>''', 'float', [1] * 3""",
+        "fault",
+    ),
     "late_maximum": ("'z = Sqrt(x) y = ReduceMax(z)', 'float[1]', *[[1] * 3] * 300, [1, -1, 1]", "fault"),
 }
 

@@ -9,13 +9,13 @@ from harness import TESTS, script, watch
 from whynan import _core
 
 RUNTIMES = [(name, compiled) for name in ("torch", "tensorflow", "jax") for compiled in (False, True)]
-RUNTIMES.append(("onnxruntime", True))
+RUNTIMES += [("tensorflow", "xla"), ("onnxruntime", True)]
 DRIVER = """
     import runpy, sys, numpy
     sys.path.insert(0, {tests!r})
     import any_runtime
     case = runpy.run_path({path!r})
-    result = any_runtime.run_{runtime}(case["compute"], case["VALUES"], {compiled})
+    result = any_runtime.run_{runtime}(case["compute"], case["VALUES"], {compiled!r})
     case["use"](result) if "use" in case else print(numpy.asarray(result))
 """
 CASES = {path: runpy.run_path(str(path)) for path in sorted((TESTS / "cases").glob("*/*.py"))}

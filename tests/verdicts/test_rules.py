@@ -83,3 +83,9 @@ def test_an_undefined_metric_is_a_warning(metric):
             optimizer.step()
     """)
     assert_blamed(watch(path), path, "warning")
+
+
+@pytest.mark.parametrize(("kind", "verdict"), [("nn.Parameter(table)", "fault"), ("table", "healthy")])
+def test_a_nan_marks_a_gap_in_data_but_not_in_a_weight(kind, verdict):
+    path = script(f"table = torch.tensor([1.0, math.nan])\nprint((torch.ones(2) * {kind}).tolist())")
+    assert watch(path)["verdict"] == verdict

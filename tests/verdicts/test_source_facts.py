@@ -83,6 +83,36 @@ def test_a_value_that_is_not(later):
     assert "is_dropped" not in facts("v = t.numpy()  # here\n" + later)
 
 
+@pytest.mark.parametrize(
+    ("later", "is_dropped"),
+    [
+        ("print(v[:count].mean())", True),
+        ("print(v[(radius > 0) & (radius < 1), 0])", True),
+        ("print(v[:5])", False),
+        ("print(v[:-1])", False),
+        ("print(v[index])", False),
+        ("print(v[:count], v.mean())", False),
+    ],
+)
+@pytest.mark.parametrize("first", ["v = t.numpy()", "(v,) = session.run(None, feeds)"])
+def test_a_value_of_which_rows_are_cut_off(first, later, is_dropped):
+    assert facts(f"{first}  # here\n{later}") == {"is_used", *["is_dropped"] * is_dropped}
+
+
+@pytest.mark.parametrize(
+    ("test", "is_retried"),
+    [
+        ("if np.isfinite(v).all():\n        break", True),
+        ("if not np.any(np.isnan(v)):\n        break", True),
+        ("if np.isnan(v).any():\n        grow()\n    else:\n        break", True),
+        ("if np.isnan(v).any():\n        break", False),
+        ("if np.isfinite(v).all():\n        print('fine')", False),
+    ],
+)
+def test_a_value_that_is_computed_until_it_is_finite(test, is_retried):
+    assert ("is_retried" in facts(f"for _ in tries:\n    v = t.numpy()  # here\n    {test}")) == is_retried
+
+
 def test_a_value_that_is_both_cleaned_and_used():
     assert facts("v = t.numpy()  # here\nprint(np.nanmean(v))\nnp.save('v', v)") == {"is_dropped", "is_used"}
     assert facts("print(t, np.nanmean(w))  # here") == {"is_dropped", "is_used"}

@@ -13,7 +13,6 @@ from whynan._stacks import Line, define_stack, has_role, line_has_role, line_of,
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MAX_CALL_SITES = 256
-_LOOP_TEST = OWN_SCOPE + "loop_test"
 
 
 class Context:
@@ -29,11 +28,6 @@ class Context:
         return self._inner[eqn]
 
     @cached_property
-    def loop_test(self) -> Context:
-        """That of the condition of the `while_loop` that stands here."""
-        return Context(self._lines, (*self._scopes, _LOOP_TEST))
-
-    @cached_property
     def stack(self) -> int:
         shown = tuple(
             line
@@ -43,7 +37,7 @@ class Context:
         modules = [scope for scope in self._scopes if _is_module(scope)]
         updates = bool(shown) and line_has_role(LibraryRole.OPTIMIZER, shown[0])
         role = Role.OPTIMIZER if updates else Role.PLAIN
-        return _stack_for(shown, "/".join(modules), role, _LOOP_TEST in self._scopes)
+        return _stack_for(shown, "/".join(modules), role)
 
     @cached_property
     def _inside_jax(self) -> list[Line]:
@@ -122,5 +116,5 @@ def _is_module(scope: str) -> bool:
 
 
 @cache
-def _stack_for(lines: tuple[Line, ...], name: str, role: Role, is_loop_test: bool) -> int:
-    return define_stack(lines, Runtime.JAX, name, role, is_loop_test)
+def _stack_for(lines: tuple[Line, ...], name: str, role: Role) -> int:
+    return define_stack(lines, Runtime.JAX, name, role)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from whynan._core import LOOP_OPS_TO_REPLAY, MAX_REPLAYED_ITERATIONS, Sink, recorder, values
+from whynan._core import LOOP_OPS_TO_REPLAY, MAX_REPLAYED_ITERATIONS, recorder, values
 from whynan._jax.context import Context
 from whynan._jax.evaluate import compiled
 from whynan._jax.gradients import gradients_in, keeps_weights
@@ -140,11 +140,10 @@ def while_loop(
     test, body = _body(replay, params["cond_jaxpr"]), _body(replay, params["body_jaxpr"])
     carry = operands[second:]
     for index in range(MAX_REPLAYED_ITERATIONS):
-        (outcome,) = test.run(replay, operands[:first] + carry, context.loop_test, (*at, index))
-        if outcome.value.has_origins:  # the loop reads it, as Python's would
-            values.judge(Sink.ESCAPE, context.stack, "while", [outcome.value])
+        (outcome,) = test.run(replay, operands[:first] + carry, context, (*at, index))
         goes_on = outcome.array
         if not goes_on.any():
+            values.loop_tested(context.stack, outcome.value)
             return carry
         results = body.run(replay, operands[first:second] + carry, context, (*at, index))
         # Under vmap, the cases that have finished keep their values.

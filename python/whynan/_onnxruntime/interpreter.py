@@ -95,6 +95,7 @@ class Interpreter:
         rows = []
         for index in range(limit.data.item()) if limit else itertools.count():
             if not condition.data.item():
+                self._tracer.loop_tested(step, condition)
                 break
             counter = Slot(np.array(index, np.int64), "tensor(int64)")
             condition, *results = self._iterate(step, [counter, condition, *state], captures, (*at, index))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from whynan import _core
-from whynan._core import Place, Role, Step, Value, values
+from whynan._core import Place, Role, Sink, Step, Value, values
 from whynan._onnxruntime.slots import Inputs, Slot
 from whynan._stacks import Line, define_stack, line_of, outside_frames
 from whynan._values import Rerun, rerun_by
@@ -19,7 +19,6 @@ Iteration = tuple[int, ...]
 
 _WIDER_TYPES = {"tensor(double)": np.float64, "tensor(float)": np.float32}
 _SWALLOW_NAN = ("GRU", "GlobalMaxPool", "LSTM", "MaxPool", "RNN", "ReduceMax", "ReduceMin")
-_APPLY_WEIGHTS = ("add", "sub", "mul", "div", "gather")
 
 
 def current_lines() -> Lines:
@@ -32,8 +31,8 @@ def stack_at(lines: Lines, name: str = "", role: Role = Role.PLAIN) -> int:
 
 
 @cache
-def op_named(name: str, like: str = "") -> int:
-    return _core.define_op(name, False, like)
+def op_named(name: str) -> int:
+    return _core.define_op(name, False)
 
 
 def values_of(slots: Iterable[Slot | None]) -> list[Value]:
@@ -49,6 +48,8 @@ class Tracer:
     def loaded(self, name: str, slot: Slot) -> None:
         place = Place(op_named("load"), stack_at(self._lines, name, Role.LOADING))
         self._observe(place, [], [slot])
+        for value in slot.values:
+            value.mark_as_weight()
 
     def ran(
         self,
@@ -58,7 +59,7 @@ class Tracer:
         outputs: list[Slot],
         run: Callable[[Inputs], list[Slot]],
     ) -> None:
-        name, like = _core.neutral_name(_core.Runtime.ONNX, step.op_type), ""
+        name = _core.neutral_name(_core.Runtime.ONNX, step.op_type)
         if name == "load":  # a Constant that lists its numbers
             outputs[0].is_stored = True
             return self.loaded(step.name, outputs[0])
@@ -66,13 +67,14 @@ class Tracer:
         operands = [value for slot in given for value in _operands_for(slot, name)]
         if (fill := step.non_finite_fill()) is not None:
             operands = [Value(fill)]
-        if name in _APPLY_WEIGHTS and any(slot.is_stored and slot.has_nan() for slot in given):
-            like = "sum"  # a NaN in a weight is no placeholder for a missing sample, so it counts as spread
-        if _has_swallowed_nan(step, inputs, outputs):
-            like = "argmax"  # the result is as arbitrary as an index that NaN has picked
         can_rerun = name not in ("cast", "full") and all(isinstance(slot.data, np.ndarray) for slot in given)
-        place = Place(op_named(name, like), stack_at(self._lines, step.name), iteration=at)
+        place = Place(op_named(name), stack_at(self._lines, step.name), iteration=at)
         self._observe(place, operands, outputs, _wide_rerun(inputs, run) if can_rerun else None)
+        if _has_swallowed_nan(step, inputs, outputs):
+            values.judge(Sink.DECISION, place.stack, name, given[0].values)
+
+    def loop_tested(self, step: Step, condition: Slot) -> None:
+        values.loop_tested(stack_at(self._lines, step.name), condition.values[0])
 
     def moved(self, step: Step, at: Iteration, op: str, inputs: list[Slot], output: Slot) -> None:
         self._observe(

@@ -23,6 +23,7 @@ class SourceFacts(NamedTuple):
     is_tested: bool = False
     is_used: bool = False
     is_loop_test: bool = False
+    is_retried: bool = False
 
 
 # How many callers a returned value is followed through.
@@ -35,17 +36,17 @@ def facts_of(innermost: Position, own: Sequence[Position]) -> SourceFacts:
 
 
 @functools.lru_cache(1 << 14)
-def _fate(own: tuple[Position, ...]) -> tuple[bool, bool, bool, bool]:
+def _fate(own: tuple[Position, ...]) -> tuple[bool, ...]:
     tree = tree_of(own[0].file) if own else None
     statement = tree.statement_at(own[0].line) if tree else None
     if tree is None or statement is None:
-        return False, False, False, False
+        return ()
     flow = Flow(own[1:])
     try:
         flow.from_statement(tree, statement)
     except RecursionError:
         flow.is_used = True
-    return flow.is_dropped, flow.is_tested, flow.is_used, _ends_at_nan(statement)
+    return flow.is_dropped, flow.is_tested, flow.is_used, _ends_at_nan(statement), flow.is_retried
 
 
 def _ends_at_nan(statement: ast.stmt) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -28,7 +29,7 @@ def _mentions_handler(file: str) -> bool:
 
 class Flow:
     def __init__(self, callers: Sequence[Position]) -> None:
-        self.is_dropped = self.is_tested = self.is_used = False
+        self.is_dropped = self.is_tested = self.is_used = self.is_retried = False
         self._fails_condition = False
         self._callers = list(callers)
         self._seen: set[ast.AST] = set()
@@ -48,6 +49,8 @@ class Flow:
         files = tree.file, *(caller.file for caller in self._callers)
         if not any(map(_mentions_handler, files)):
             self.is_used = True
+            if isinstance(statement, ast.Assign):
+                self._follow(tree, statement.value)  # to see whether it is cut
             return
         # The value is made or converted somewhere in the statement, so any of its variables may be it.
         self.is_dropped = bool(drops)
@@ -72,6 +75,7 @@ class Flow:
         elif callee in _TRUE_FOR_NUMBERS:
             self.is_tested = True
             self.is_dropped |= _filters(tree, user, _TRUE_FOR_NUMBERS[callee])
+            self.is_retried |= _tries_again(tree, user, _TRUE_FOR_NUMBERS[callee])
         elif callee in _DESCRIPTIONS:
             pass
         elif isinstance(user, ast.Call):
@@ -120,6 +124,9 @@ class Flow:
 
     def _follow_uses(self, tree: Tree, uses: list[Variable]) -> None:
         is_filtered = any(_is_filter_test(tree, use) for use in uses)
+        reads = list(itertools.takewhile(lambda use: not _is_target(use), uses))
+        # Which elements it keeps shows only when it runs.
+        self.is_dropped |= bool(reads) and all(_is_cut(tree, use) for use in reads)
         for use in uses:
             parent = tree.parents[use]
             is_picked = isinstance(parent, ast.Subscript) or tree.callee_of(parent) == "where"
@@ -180,6 +187,36 @@ def _shows_variable(tree: Tree, node: ast.AST) -> bool:
         for p in parts
         if not isinstance(p, ast.Name) or p is not getattr(node, "func", None)
     )
+
+
+def _is_cut(tree: Tree, use: ast.AST) -> bool:
+    """Whether only the rows that pass a condition are read, or those up to a computed length."""
+    parent = tree.parents[use]
+    if not isinstance(parent, ast.Subscript) or parent.value is not use or _is_target(parent):
+        return False
+    index = (
+        parent.slice.elts[0] if isinstance(parent.slice, ast.Tuple) and parent.slice.elts else parent.slice
+    )
+    if isinstance(index, ast.Slice):
+        return index.lower is None and not isinstance(index.upper, ast.Constant | ast.UnaryOp | None)
+    return any(isinstance(node, ast.Compare) for node in ast.walk(index))
+
+
+def _tries_again(tree: Tree, test: ast.AST, is_true_for_numbers: bool) -> bool:
+    """Whether a test's outcome keeps a loop going until the value is finite."""
+    parent = tree.parents[test]
+    if isinstance(parent, ast.UnaryOp):
+        return _tries_again(tree, parent, not is_true_for_numbers)
+    name = parent.attr if isinstance(parent, ast.Attribute) else tree.callee_of(parent)
+    if name in ("all", "any"):
+        return _tries_again(tree, parent, is_true_for_numbers)
+    if isinstance(parent, ast.While):
+        return not is_true_for_numbers
+    is_in_loop = any(isinstance(outer, ast.For | ast.While) for outer in tree.ancestors(parent))
+    if not isinstance(parent, ast.If) or not is_in_loop:
+        return False
+    if_finite = parent.body if is_true_for_numbers else parent.orelse
+    return bool(if_finite) and isinstance(if_finite[-1], ast.Break | ast.Return)
 
 
 def _is_filter_test(tree: Tree, use: ast.AST) -> bool:

@@ -86,7 +86,8 @@ class Compiled:
         call = Place(_CALL, native.stack_here())
         passes = self._passes(call, values_of([*before.values()]), outputs)
         if not passes or (
-            self.program.can_hide_harm and self.program.is_spot_check_due(values_of(arguments))
+            self.program.can_hide_harm
+            and self.program.is_spot_check_due(values_of([*arguments, *before.values()]))
         ):
             self._examine(call, list(arguments), before, outputs, passes)
 
@@ -94,8 +95,7 @@ class Compiled:
         """A variable is among the inputs as it was before, and follows the outputs as it is now."""
         call = Place(_CALL, stack)
         passes = self._passes(call, list(itertools.compress(inputs, self.variable_types)), outputs)
-        given = [value for value, code in zip(inputs, self.variable_types, strict=True) if not code]
-        if not passes or self.program.is_spot_check_due(given):
+        if not passes or self.program.is_spot_check_due(inputs):
             self.examine_values(call, inputs, outputs, passes)
 
     def examine_values(self, call: Place, inputs: list[Value], outputs: list[Value], passes: bool) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from whynan._core import MAX_REPLAYED_ITERATIONS
+from whynan._core import MAX_REPLAYED_ITERATIONS, values
 from whynan._core import tensorflow as native
 from whynan._tensorflow import private
 from whynan._tensorflow.nodes import CALLS, callee
@@ -49,7 +49,7 @@ class Interpreter:
         for op, attributes, site in self._plan(graph):
             inputs = [results[tensor.op][tensor.value_index] for tensor in op.inputs]
             self.ops_run += 1
-            if attributes is None:
+            if attributes is None or site is None:
                 results[op] = self._run_control_flow(op, inputs, iteration)
                 continue
             if op.type == "Const":
@@ -57,8 +57,7 @@ class Interpreter:
             else:
                 self.last_site = site
                 results[op] = private.run_op(op.type, inputs, attributes, len(op.outputs))
-            if site is not None:
-                native.follow(site, inputs, results[op], iteration)
+            native.follow(site, inputs, results[op], iteration)
         return [results[tensor.op][tensor.value_index] for tensor in graph.outputs]
 
     def _run_control_flow(self, op: Any, inputs: list[Any], iteration: tuple[int, ...]) -> list[Any]:
@@ -76,7 +75,10 @@ class Interpreter:
             return self.run(callee(op, "branches", index).graph, inputs[1:], iteration)
         condition, body = callee(op, "cond").graph, callee(op, "body").graph
         for turn in range(MAX_REPLAYED_ITERATIONS):
-            if not self.run(condition, inputs, (*iteration, turn))[0]:
+            goes_on = self.run(condition, inputs, (*iteration, turn))[0]
+            if not goes_on:
+                if (value := native.value_of(goes_on)) is not None:
+                    values.loop_tested(self._site_of(op).place.stack, value)
                 return inputs
             inputs = self.run(body, inputs, (*iteration, turn))
         raise tf.errors.AbortedError(None, op, "the loop does not end")

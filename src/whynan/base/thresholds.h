@@ -62,7 +62,7 @@ inline constexpr uint64_t kFirstSampledCall = 64;
 inline constexpr uint64_t kLongestReplayPeriod = 4096;
 // The first call is often a warm-up on dummy data, so the second is spot checked too.
 inline constexpr uint64_t kFirstSpotChecks = 2;
-// An input that is this many times larger than ever before may overflow where the earlier ones did not.
+// An input that is this many times larger or smaller than ever before may overflow where no earlier one did.
 inline constexpr double kGrowthToReplay = 2;
 // From here on, a sum of squares may leave float32.
 inline constexpr double kHugeInput = 1e15;

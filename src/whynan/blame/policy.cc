@@ -105,6 +105,7 @@ bool is_undefined_metric(const Arrival& it) {
 // A sampler or a search looks at each trial, drops a bad one, and tries again. It has no weights to spoil.
 bool is_rejected_trial(const Arrival& it) {
   const Progress& progress = it.journal.progress;
+  if (it.is_untrained_escape() && it.sink_stack().source.is_retried) return true;
   if (it.sink.kind != kLoss && it.sink.kind != kTest) return false;
   return !progress.has_optimizer && !it.conduct.has_harmed_state &&
          it.conduct.last_test >= it.sink.sequence && progress.last_finite_loss > it.sink.sequence;
@@ -197,7 +198,7 @@ constexpr auto kRules = std::to_array<Rule>({
                (it.sink.tested || it.conduct.filtered_sites.contains(it.birth.site)));
      },
      kHarmless, "a comparison is used to leave it out"},
-    {"ends-loop", [](It it) { return it.sink.kind == kCompared && it.sink_stack().source.is_loop_test; },
+    {"ends-loop", [](It it) { return it.sink.kind == kCompared && ends_loop(it.journal, it.sink); },
      kHarmful},
     {"fails-a-condition",
      [](It it) {
@@ -250,6 +251,11 @@ constexpr auto kRules = std::to_array<Rule>({
 });
 
 }  // namespace
+
+bool ends_loop(const Journal& journal, const Sink& sink) {
+  return journal.stack_of(sink.site).source.is_loop_test ||
+         op_traits(journal.site(sink.site).op).is(op_flag::kEndsLoop);
+}
 
 Judgement Policy::judge(const Sink& sink, const Birth& birth) const {
   const Arrival arrival{conduct_, conduct_.journal, sink, birth};

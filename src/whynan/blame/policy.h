@@ -21,6 +21,9 @@ struct Judgement {
   std::string_view excuse;  // that rule's words, for the list of ignored values
 };
 
+// Whether a comparison was the condition of a loop, in Python or in a graph.
+bool ends_loop(const Journal& journal, const Sink& sink);
+
 // The one rulebook: it says whether a value that reached a sink did harm.
 //
 // A trace holds facts alone: where each non-finite value was born, where it arrived, and what the program did

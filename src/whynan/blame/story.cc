@@ -122,8 +122,7 @@ std::string harm_done(const Case& found, const Sink& sink) {
                          ? " was cast to an integer"
                          : " decided an index or a sample");
     case kCompared:
-      return noun + (found.journal.stack_of(sink.site).source.is_loop_test ? " ended a loop"
-                                                                           : " decided a comparison");
+      return noun + (ends_loop(found.journal, sink) ? " ended a loop" : " decided a comparison");
     case kWrongZero:
       return "an overflow became a wrong zero";
     case kErased:

@@ -115,7 +115,17 @@ class Attribution {
   [[nodiscard]] OriginPtr carried(const OriginPtr& from, ValueClass kind,
                                   std::vector<double> operands = {}) const {
     if (call_.op.is(kContracts) && call_.moment.phase == Phase::kForward) from->birth->entered_layers = true;
-    return pass_through(from, call_.moment, kind, !call_.op.is(kElementwise | kMoves), std::move(operands));
+    const bool mixes = !call_.op.is(kElementwise | kMoves) || applies_bad_weight(from);
+    return pass_through(from, call_.moment, kind, mixes, std::move(operands));
+  }
+
+  // A NaN in data may mark a gap, but one in a weight goes to every sample that the weight is applied to.
+  [[nodiscard]] bool applies_bad_weight(const OriginPtr& from) const {
+    if (from->value_class != kNan || (call_.op.is(kCasts | kMoves) && !call_.op.is(kLooksUp))) return false;
+    return std::ranges::any_of(sources_, [&](const Source& source) {
+      const Storage* storage = call_.inputs[source.operand].storage;
+      return source.origin == from && storage != nullptr && storage->weight;
+    });
   }
 
   OriginPtr unexplained(ValueClass kind, size_t position) {

@@ -138,7 +138,11 @@ std::shared_ptr<const Comparison> SinkFinder::follow_comparison(const OpCall& ca
     return nullptr;
   }
   const std::shared_ptr<const Comparison> comparison = outcome->storage->compared;
-  if (call.op.is(kEscapes)) inspect_outcome(*outcome, call.moment);
+  if (call.op.is(kEndsLoop)) {
+    report(*comparison->origin, call.moment, {.kind = SinkKind::kCompared, .elements = comparison->elements});
+  } else if (call.op.is(kEscapes)) {
+    inspect_outcome(*outcome, call.moment);
+  }
   // Where it meets other numbers it picks among them, unless they are labels to compare it with.
   const bool picks = !call.op.is(kCompares) && std::ranges::any_of(call.inputs, [&](const Operand& input) {
     return input.storage != nullptr && input.has_values() && !has_outcome(input) &&

@@ -58,6 +58,9 @@ Rules decisions() {
       {.names = "bernoulli", .traits = {kDecides | kOverwrites}},
       {.names = "item", .traits = {kEscapes}, .torch = "local_scalar_dense"},
       {.names = "save", .traits = {kEscapes}, .tensorflow = "save_slices"},
+      {.names = "serialize_tensor serialize_sparse serialize_many_sparse as_string encode_wav",
+       .traits = {kEscapes}},
+      {.names = "end_of_loop", .traits = {kEscapes | kEndsLoop}},
 
       // These give truth values or counts, and take NaN for one more value.
       {.names =

@@ -34,15 +34,16 @@ Rules movement() {
       {.names = "broadcast_to", .traits = {kMoves}, .jax = "broadcast_in_dim", .onnx = "Expand"},
       {.names = "expand_dims", .traits = {kMoves}, .onnx = "Unsqueeze"},
       {.names = "reverse", .traits = {kMoves}, .jax = "rev"},
+      {.names = "embedding", .traits = {kMoves | kLooksUp}},
       {.names = "gather",
-       .traits = {kMoves},
+       .traits = {kMoves | kLooksUp},
        .tensorflow = "gather_nd",
        .nan = {"domain-error",
                "an index is out of range{share}, and JAX gives NaN there in place of an error",
                "check the ids or labels against the size of the axis; replace an ignored label such as -100 "
                "before the lookup"}},
       {.names =
-           "index unsafe_index unsafe_masked_index index_select take masked_select embedding gather_elements "
+           "index unsafe_index unsafe_masked_index index_select take masked_select gather_elements "
            "gather_nd compress select slice strided_slice dynamic_slice narrow_copy split split_v split_copy "
            "split_with_sizes_copy unsafe_split* unbind_copy unpack unstack diag_part matrix_diag_part "
            "dynamic_partition unique unique2 unique_* lu_unpack",

@@ -48,6 +48,8 @@ enum Flag : uint32_t {
   kLogarithm = 1U << 27,
   kPicksLargest = 1U << 28,
   kFactorises = 1U << 29,  // it may refuse a matrix that is singular, or not positive definite
+  kEndsLoop = 1U << 30,    // a loop of a graph has ended, since its operand is false
+  kLooksUp = 1U << 31,     // it picks rows of a table, by indices that are data
 };
 }  // namespace op_flag
 

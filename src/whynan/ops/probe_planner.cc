@@ -76,16 +76,16 @@ bool ProbePlanner::may_saturate(const GraphOp& op) const {
 Hazard ProbePlanner::hazard_in(const GraphOp& op) const {
   const Hazard hazard =
       hazard_of(op.traits, op.results.size() == 1 ? values_[op.results[0]].dtype : DType::kUnknown);
-  const std::optional<double> second = op.operands.size() > 1 ? constant_in(op.operands[1]) : std::nullopt;
+  const double second = op.operands.size() > 1 ? constant_in(op.operands[1]).value_or(NAN) : NAN;
   switch (hazard) {
     case Hazard::kComparison:
       // x != x and |x| == inf are how runtimes spell their tests.
       if (op.operands.size() == 2 && is_one_of(op.name, {"eq", "ne"}) &&
-          (op.operands[0] == op.operands[1] || std::isinf(second.value_or(0))))
+          (op.operands[0] == op.operands[1] || std::isinf(second)))
         return Hazard::kTest;
       return !op.results.empty() && outcome_leaves(op.results[0]) ? hazard : Hazard::kNone;
     case Hazard::kWrongZero:
-      return op.name == "pow" && second.value_or(-1) >= 0 ? Hazard::kNone : hazard;
+      return op.name == "pow" && second >= 0 ? Hazard::kNone : hazard;
     case Hazard::kSaturation:
       return may_saturate(op) ? hazard : Hazard::kNone;
     default:

@@ -137,6 +137,17 @@ void Values::introduce(uint32_t stack, Value& value) {
   });
 }
 
+void Values::loop_tested(uint32_t stack, Value& condition) {
+  static const Op& end = Recorder::instance().define_op("end_of_loop", false);
+  const bool has_ended = condition.view.dtype == DType::kBool && element_count(condition.view.shape) > 0 &&
+                         load_at(condition.view, 0) == 0;
+  if (!has_ended) return;
+  locked([&] {
+    look_up(condition, false);
+    if (condition.has_origins()) record({.op = &end, .stack = stack}, {&condition, 1}, {}, {}, {});
+  });
+}
+
 void Values::judge(SinkKind kind, uint32_t stack, const std::string& op, std::span<Value> values,
                    std::span<const std::string> names, bool differentiable) {
   locked([&] {

@@ -25,6 +25,8 @@ class Values {
   void passed(const Place& place, std::span<Value> outputs, std::span<const Health> healths);
   // A value from outside the runtime, such as a batch.
   void introduce(uint32_t stack, Value& value);
+  // A graph's loop has read its condition, which is one truth value.
+  void loop_tested(uint32_t stack, Value& condition);
   // `names` is empty, or has one for each value.
   void judge(SinkKind kind, uint32_t stack, const std::string& op, std::span<Value> values,
              std::span<const std::string> names = {}, bool differentiable = false);

@@ -81,6 +81,10 @@ bool ReplayCache::is_spot_check_due(std::span<const Input> inputs) {
       is_news = true;
       is_huge = is_huge || health.largest > threshold::kHugeInput;
     }
+    // What shrinks may be a divisor, as a temperature is.
+    if (health.largest > 0 &&
+        (range.least_largest == 0 || threshold::kGrowthToReplay * health.largest < range.least_largest))
+      is_news = std::exchange(range.least_largest, health.largest) != 0 || is_news;
     const uint32_t features = range.features | features_of(health);
     is_news = std::exchange(range.features, features) != features || is_news;
     is_bad = is_bad || health.has_nan || health.has_pos_inf;

@@ -57,6 +57,7 @@ class ReplayCache {
   // What one input has held in any call so far.
   struct Range {
     double largest = 1;
+    double least_largest = 0;  // of the calls in which it was not all zero
     uint32_t features = 0;
   };
 

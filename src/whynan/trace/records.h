@@ -55,6 +55,7 @@ struct SourceFacts {
   bool is_tested = false;
   bool is_used = false;       // with those elements still in it
   bool is_loop_test = false;  // the statement is the condition of a loop
+  bool is_retried = false;    // a loop tests the value, and tries again until it is finite
   bool operator==(const SourceFacts&) const = default;
 };
 

@@ -40,7 +40,7 @@ WHYNAN_MEMBERS(Process, &T::pid, &T::rank, &T::level, &T::forked, &T::ranks);
 WHYNAN_MEMBERS(Exchange, &T::channel, &T::turn);
 WHYNAN_MEMBERS(Frame, &T::file, &T::line, &T::function, &T::source, &T::library);
 WHYNAN_MEMBERS(SourceFacts, &T::writes_infinity, &T::writes_nan, &T::is_dropped, &T::is_tested, &T::is_used,
-               &T::is_loop_test);
+               &T::is_loop_test, &T::is_retried);
 WHYNAN_MEMBERS(Stack, &T::id, &T::frames, &T::name, &T::role, &T::following, &T::runtime, &T::source);
 WHYNAN_MEMBERS(Site, &T::id, &T::stack, &T::op, &T::phase, &T::inner_op);
 WHYNAN_MEMBERS(ValueId, &T::storage, &T::version);

@@ -28,6 +28,7 @@ _FOREIGN_CODE = (
     "Inductor code that was not compiled by torch.compile under whynan; "
     "begin the watch before it is compiled, or run with TORCH_COMPILE_DISABLE=1"
 )
+_PACKAGE = "a model that AOTInductor compiled; run the exported program's module() in its place"
 
 
 class Compiler:
@@ -43,6 +44,7 @@ class Compiler:
         patches.replace(OutputGraph, "_call_user_compiler", self._compile_graph)
         patches.precede(DDPOptimizer, "compile_fn", self._watch_buckets)
         when_imported("torch._inductor.output_code", never_throw(lambda: _count_foreign_code(patches)))
+        when_imported("torch.export.pt2_archive._package", never_throw(lambda: _count_packages(patches)))
 
     def _unwatched(self, original: Any) -> Any:
         def trace_frame(*args: Any, **kwargs: Any) -> Any:
@@ -126,3 +128,10 @@ def _count_foreign_code(patches: Patches) -> None:
 
     if recorder.is_recording():
         patches.precede(CompiledFxGraph, "__call__", count)
+
+
+def _count_packages(patches: Patches) -> None:
+    from torch.export.pt2_archive._package import AOTICompiledModel
+
+    if recorder.is_recording():
+        patches.precede(AOTICompiledModel, "__call__", lambda *_, **__: recorder.unwatched(_PACKAGE, True))
