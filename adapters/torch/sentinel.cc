@@ -109,7 +109,7 @@ bool end_tape(TapePtr tape, Tensors gradients) {
   }
   if (tape->has_lost_memory()) disable("a program that frees the memory under its tensors");
   if (!tape->is_empty()) {
-    rules().rested();
+    rules().skipped_checks();
     const std::lock_guard lock(shared->mutex);
     std::vector<WhynanCall>& nodes = shared->earlier_nodes[shared->tapes++ % kTapesRemembered];
     nodes.clear();
@@ -196,7 +196,7 @@ void start(bool on) {
   shared->watched_ops = 0;
   rules().start(on);
   is_on = on;
-  rest();
+  skip_checks_if_due();
 }
 
 void disable(const char* why) {
@@ -210,7 +210,7 @@ void wake() {
   if (TapePtr tape = take_tape()) raise_alarm(std::move(tape), {});
 }
 
-void rest() {
+void skip_checks_if_due() {
   if (!is_on || shared->is_taping) return;
   shared->watched_ops = 0;
   if (rules().may_skip_checks(0)) start_tape();

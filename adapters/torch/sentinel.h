@@ -26,12 +26,12 @@ bool after_update(Tensors weights, Tensors state);
 // True if the update runs unwatched, in which case `after_update` must follow.
 bool before_update(Tensors weights, bool is_ordinary);
 // Between steps: goes back to the tape, if that is safe.
-void rest();
+void skip_checks_if_due();
 // Checks what the tape's ops have written, and ends it.
 void settle();
 void before_collective(const Arguments& arguments);
 
-// One op: taped if the sentinel rests, and else a WatchedCall.
+// One op: taped while checks are skipped, and else a WatchedCall.
 class Call {
  public:
   Call(const c10::OperatorHandle& op, const Arguments& arguments, ThreadState& thread);

@@ -99,7 +99,7 @@ PyMethodDef* sentinel_methods() {
   static std::array methods{method<start_sentinel>("start_sentinel"),
                             method<disable>("disable"),
                             method<with_nothing<sentinel::wake>>("wake"),
-                            method<with_nothing<sentinel::rest>>("rest"),
+                            method<with_nothing<sentinel::skip_checks_if_due>>("skip_checks_if_due"),
                             method<with_nothing<sentinel::settle>>("settle"),
                             method<with_tensors<sentinel::check>>("check"),
                             method<with_tensors<sentinel::before_backward>>("before_backward"),

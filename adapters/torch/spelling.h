@@ -4,7 +4,7 @@
 
 namespace whynan::torch_adapter {
 
-// WhynanCall::spell, for a RerunContext; whynan/record/repro/repro_case.h gives the form.
+// WhynanCall::to_python, for a RerunContext; whynan/record/repro/repro_case.h gives the form.
 const char* call_as_python(void* context);
 
 }  // namespace whynan::torch_adapter

@@ -32,7 +32,7 @@ struct OwnedCall {
   nb::object rerun = nb::none();
   nb::object to_python = nb::none();
   std::string spelling;
-  std::exception_ptr raised;  // by `spell`: a Ctrl-C, which belongs to the program
+  std::exception_ptr raised;  // by `to_python`: a Ctrl-C, which belongs to the program
 
   template <class Send>
   void send(Send to) {

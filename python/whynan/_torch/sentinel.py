@@ -96,7 +96,7 @@ class SentinelSinks(Sinks):
 
     def _end_step(self, optimizer: optim.Optimizer) -> None:
         super()._end_step(optimizer)
-        self._adapter.rest()
+        self._adapter.skip_checks_if_due()
 
     def _settle(self) -> None:
         # The program may have tested a value in a way that no sink shows, and raised.

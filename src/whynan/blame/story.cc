@@ -237,7 +237,8 @@ Finding tell(const Case& found, const Sink& worst, Severity severity) {
     if (found.stack().role == Role::kLoading) add_first_use(found, finding);
   }
   if (found.birth.kind == BirthKind::kUnrecorded) {
-    // The op where the value was first seen is innocent. With no graph, its node is all there is to go by.
+    // The op where the value was first seen did not make it. With no graph, its node is all there is to go
+    // by.
     finding.stack = {.name = site.op == kUnknownOp ? finding.stack.name : ""};
     finding.op = kUnknownOp;
     finding.step.reset();

@@ -7,7 +7,7 @@ namespace whynan {
 
 Stop stop_at(const Stack& stack, std::string text);
 
-// The finding for a case. `worst` is the gravest sink that the same birth reached.
+// The finding for a case. `worst` is the most severe sink that the same birth reached.
 Finding tell(const Case& found, const Sink& worst, Severity severity);
 
 // The script that a process wrote for a birth, or else the note that says why it has none. Empty if neither

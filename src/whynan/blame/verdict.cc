@@ -18,7 +18,7 @@ namespace {
 
 constexpr size_t kMaxFindings = 10;
 
-// The first birth at one site that did the site's gravest kind of harm.
+// The first birth at one site that did the site's worst kind of harm.
 struct Culprit {
   const std::string* process = nullptr;
   const Journal* journal = nullptr;
@@ -359,13 +359,13 @@ Report analyse(Trace& trace, const AnalysisOptions& options) {
   if (report.ranks.count > 1) drop_the_guilty(report);
   add_alerts(trace, options.since, report.findings);
   add_coverage(trace, options, report);
-  const Severity gravest = report.findings.empty() ? Severity::kNone : report.findings.front().severity;
+  const Severity worst = report.findings.empty() ? Severity::kNone : report.findings.front().severity;
   const bool is_blind =
       std::any_of(report.unwatched.begin(), report.unwatched.end(), [](const Gap& gap) { return gap.whole; });
-  report.verdict = gravest == Severity::kFault     ? Verdict::kFault
-                   : is_blind                      ? Verdict::kUnchecked
-                   : gravest == Severity::kWarning ? Verdict::kWarning
-                                                   : Verdict::kHealthy;
+  report.verdict = worst == Severity::kFault     ? Verdict::kFault
+                   : is_blind                    ? Verdict::kUnchecked
+                   : worst == Severity::kWarning ? Verdict::kWarning
+                                                 : Verdict::kHealthy;
   return report;
 }
 

@@ -151,7 +151,7 @@ const WhynanApi* whynan_api() {
       .clear_storage =
           [](void* storage) {
             TrackedStorage& record = *static_cast<TrackedStorage*>(storage) = TrackedStorage();
-            if (whynan::Sentinel::has_rested()) record.arrival_kind = whynan::BirthKind::kUnchecked;
+            if (whynan::Sentinel::has_skipped_checks()) record.arrival_kind = whynan::BirthKind::kUnchecked;
           },
       .before = whynan::before,
       .after = whynan::after,

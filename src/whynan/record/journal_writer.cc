@@ -202,7 +202,7 @@ void JournalWriter::note_exception(bool raised) {
 
 void JournalWriter::add_loss_scale(const LossScale& scale) {
   std::unique_lock lock(mutex_);
-  // A verdict needs only the skips that pardon a written sink, and those of a collapse.
+  // A verdict needs only the skips that excuse a written sink, and those of a collapse.
   const bool is_lowest = !lowest_scale_ || scale.scale < *lowest_scale_;
   if (is_lowest) lowest_scale_ = scale.scale;
   withheld_scale_.reset();

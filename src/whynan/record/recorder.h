@@ -50,8 +50,12 @@ struct HeldSinks {
   }
 };
 
-// The one recorder of a process. It checks each op's outputs, runs lineage and writes the trace. Thread-safe;
-// outside a recording it does nothing.
+// The one recorder of a process. It passes each op that an adapter reports through the same stages, and
+// decides nothing itself: Measurements scans the outputs, SiteTable names the place, TrainingTracker gives
+// the step, Lineage follows what is not finite, and JournalWriter stores the facts. An op on a device waits
+// in DeviceOps for its measurements, and then takes the same way.
+//
+// Thread-safe; outside a recording it does nothing.
 class Recorder final : private Ledger {
  public:
   static Recorder& instance();
@@ -66,7 +70,7 @@ class Recorder final : private Ledger {
   void finish();
   [[nodiscard]] bool is_recording() const { return recording_; }
   Mark mark();
-  // With `live`, what the program may yet skip or a loss scaler pardon is not a fault.
+  // With `live`, what the program or a loss scaler may yet skip is not a fault.
   Report report(const Mark& since, bool live);
 
   const Op& define_op(const std::string& name, bool elementwise, const std::string& like = "");

@@ -11,7 +11,7 @@ namespace whynan {
 // Tells each finding of a growing trace once. Thread-safe.
 class News {
  public:
-  // A report of its own for each finding that is new, or graver than it was.
+  // A report of its own for each finding that is new, or more severe than it was.
   std::vector<Report> in(const Report& report) {
     const std::scoped_lock lock(mutex_);
     std::vector<Report> news;

@@ -17,7 +17,7 @@ struct Spot {
   OpTraits traits;
   bool is_random = false;
   size_t line = 0;               // a hash of the text that called the op
-  std::array<size_t, 4> keys{};  // ever looser likenesses
+  std::array<size_t, 4> keys{};  // each matches more loosely than the one before
 
   [[nodiscard]] const std::string& op() const { return site.inner_op.empty() ? site.op : site.inner_op; }
   [[nodiscard]] bool loads() const { return stack.role == Role::kLoading; }

@@ -163,10 +163,10 @@ void DumpedOps::follow(const SummarisedOp& op, SummarisedValue& output) {
 OriginPtr DumpedOps::unseen_origin(const SummarisedOp& op, const SummarisedValue& output,
                                    const Birth& examined) {
   const ValueClass kind = class_of(examined.value);
-  const auto gravest = std::max_element(op.inputs.begin(), op.inputs.end(),
-                                        [](const Inflow& a, const Inflow& b) { return a.doubt < b.doubt; });
+  const auto worst = std::max_element(op.inputs.begin(), op.inputs.end(),
+                                      [](const Inflow& a, const Inflow& b) { return a.doubt < b.doubt; });
   const Inflow::Doubt doubt =
-      gravest == op.inputs.end() || !examined.masks.empty() ? Inflow::kNone : gravest->doubt;
+      worst == op.inputs.end() || !examined.masks.empty() ? Inflow::kNone : worst->doubt;
   Birth birth = examined;
   birth.true_value.reset();
   if (doubt == Inflow::kUnrecorded && !surely_makes(op, output, kind)) {
@@ -181,7 +181,7 @@ OriginPtr DumpedOps::unseen_origin(const SummarisedOp& op, const SummarisedValue
                        !readily_makes(op, output, kind);
   if (!came_in && !op.is_constant) return nullptr;
   Moment moment = op.moment;
-  if (came_in && gravest->entry != 0) moment.site = gravest->entry;
+  if (came_in && worst->entry != 0) moment.site = worst->entry;
   const bool is_mask = kind == kNegInf && op.traits.is(kElementwise | kMoves);
   const bool is_literal = op.is_constant && (kind != kNan || ledger_.hints(moment.site).names_nan);
   birth.kind = is_mask || is_literal ? BirthKind::kLiteral : BirthKind::kExternal;

@@ -34,7 +34,7 @@ struct SummarisedValue {
 
 // What is known of one input of an op.
 struct Inflow {
-  // Why the input may hold a non-finite value that no record shows; the later, the graver.
+  // Why the input may hold a non-finite value that no record shows; later ones are more serious.
   enum Doubt : uint8_t { kNone, kFromCaller, kFromOutside, kUnrecorded };
 
   const SummarisedValue* value = nullptr;  // the operand, if it was recorded

@@ -8,7 +8,7 @@ namespace whynan {
 
 inline constexpr int64_t kMaxCaseBytes = int64_t{32} << 20U;
 
-// What WhynanCall::spell gives: a line with a name for each input that has a storage, each followed by a
+// What WhynanCall::to_python gives: a line with a name for each input that has a storage, each followed by a
 // space, and then a Python expression in those names.
 struct Spelling {
   std::vector<std::string> names;
@@ -55,7 +55,7 @@ struct ReproCase {
   Shape index;                   // there, after any cut
   std::optional<Window> window;
   std::optional<ForwardCall> forward;
-  std::weak_ptr<const Batch> batch;  // which many exhibits may share
+  std::weak_ptr<const Batch> batch;  // which many cases may share
 
   [[nodiscard]] int64_t bytes() const;
 };

@@ -17,16 +17,16 @@ namespace {
 constexpr int kMaxReproducers = 32;  // in a trace
 constexpr size_t kMaxForOneVerdict = 10;
 
-// The births at one site that did its gravest harm. A finding tells of the first.
-struct GuiltySite {
+// The births at one site that did its worst harm. A finding tells of the first.
+struct BlamedSite {
   Severity severity = Severity::kNone;
   std::vector<const Birth*> births;
 };
 
 // Faults first, each in the order of its harm.
-std::vector<GuiltySite> guilty_sites(const Journal& journal, uint64_t since, bool live) {
+std::vector<BlamedSite> blamed_sites(const Journal& journal, uint64_t since, bool live) {
   const Policy policy(journal, live);
-  std::vector<GuiltySite> sites;
+  std::vector<BlamedSite> sites;
   std::map<uint32_t, size_t> places;
   uint64_t ruin = UINT64_MAX;
   for (const Sink& sink : journal.sinks) {
@@ -39,12 +39,12 @@ std::vector<GuiltySite> guilty_sites(const Journal& journal, uint64_t since, boo
     if (sink.kind == SinkKind::kWeight) ruin = std::min(ruin, sink.sequence);
     if (birth.kind == BirthKind::kReceived) continue;
     const size_t place = places.try_emplace(birth.site, sites.size()).first->second;
-    GuiltySite& site = place < sites.size() ? sites[place] : sites.emplace_back();
+    BlamedSite& site = place < sites.size() ? sites[place] : sites.emplace_back();
     if (severity > site.severity) site = {severity};
     if (severity == site.severity) site.births.push_back(&birth);
   }
   std::stable_partition(sites.begin(), sites.end(),
-                        [](const GuiltySite& site) { return site.severity == Severity::kFault; });
+                        [](const BlamedSite& site) { return site.severity == Severity::kFault; });
   sites.resize(std::min(sites.size(), kMaxForOneVerdict));
   return sites;
 }
@@ -121,23 +121,23 @@ class Reproducers::State {
   }
 
   void write_due(const Journal& journal, uint64_t since, bool live, JournalWriter& journal_writer) {
-    for (const GuiltySite& guilty : guilty_sites(journal, since, live)) {
-      const Birth& first = *guilty.births[0];
+    for (const BlamedSite& blamed : blamed_sites(journal, since, live)) {
+      const Birth& first = *blamed.births[0];
       if (journal.reproducers.contains(first.id)) continue;
       served_sites_.insert(first.site);
       const Site site = sites.site(first.site);
       const Stack stack = sites.stack(site.stack);
       // If its own inputs are gone, those of a later birth there that did the same harm will do.
-      const auto kept = std::find_if(guilty.births.begin(), guilty.births.end(),
+      const auto kept = std::find_if(blamed.births.begin(), blamed.births.end(),
                                      [&](const Birth* birth) { return cache_.find(*birth) != nullptr; });
-      if (kept == guilty.births.end() && stack.runtime != Runtime::kTorch) continue;
+      if (kept == blamed.births.end() && stack.runtime != Runtime::kTorch) continue;
       const ReproCase from_record =
           repro_case_from_record(first, site.inner_op.empty() ? site.op : site.inner_op);
       const std::string folder = claim_repro_folder(options.folder);
       if (folder.empty()) return;
       try {
         write_reproducer(options.folder / folder,
-                         kept != guilty.births.end() ? *cache_.find(**kept) : from_record, site, stack);
+                         kept != blamed.births.end() ? *cache_.find(**kept) : from_record, site, stack);
         journal_writer.add_reproducer({first.id, folder});
       } catch (const Error&) {
         // The disk is full, and the journal needs it more.

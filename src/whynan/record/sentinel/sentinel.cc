@@ -94,7 +94,7 @@ void Sentinel::start(bool on) {
   const std::lock_guard lock(mutex_);
   // Tests turn the samples off, or a short program would never reach the tape.
   state_ = {.samples = !on || std::getenv("WHYNAN_NO_SAMPLES") == nullptr, .sinks = sinks};
-  has_rested_ = false;
+  has_skipped_checks_ = false;
 }
 
 bool Sentinel::are_sound(WhynanLook look, std::span<const Operand> tensors) {
@@ -138,7 +138,7 @@ bool Sentinel::may_skip_checks(int64_t watched_ops) {
                       (state_.samples && is_sampled(step)) || state_.gradients.is_near_limit ||
                       state_.weights.is_near_limit;
   if (is_due && watched_ops < kMaxWatchedOps * state_.patience) return false;
-  return has_rested_ = true;
+  return has_skipped_checks_ = true;
 }
 
 bool Sentinel::may_hide_update() {
@@ -169,7 +169,7 @@ const WhynanSentinelApi* Sentinel::api() {
           },
       .may_skip_checks = [](int64_t watched_ops) { return instance().may_skip_checks(watched_ops); },
       .may_hide_update = [] { return instance().may_hide_update(); },
-      .rested =
+      .skipped_checks =
           [] {
             Recorder::instance().count_ops(1);
             whynan_api()->unwatched("passes of which --level sentinel checked only the sinks", false);

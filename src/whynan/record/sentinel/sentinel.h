@@ -15,7 +15,7 @@ class Sentinel {
 
   void start(bool on);
   // If so, a tensor that no op was seen to make need not have come from outside.
-  static bool has_rested() { return has_rested_; }
+  static bool has_skipped_checks() { return has_skipped_checks_; }
 
   bool are_sound(WhynanLook look, std::span<const Operand> tensors);
   bool may_skip_checks(int64_t watched_ops);
@@ -46,7 +46,7 @@ class Sentinel {
 
   std::mutex mutex_;
   State state_;
-  static inline std::atomic<bool> has_rested_ = false;
+  static inline std::atomic<bool> has_skipped_checks_ = false;
 };
 
 }  // namespace whynan

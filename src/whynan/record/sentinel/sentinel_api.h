@@ -36,8 +36,8 @@ struct WhynanSentinelApi {
   bool (*may_skip_checks)(int64_t watched_ops);
   // Whether an ordinary optimizer can do no harm with the gradients and weights that were last looked at.
   bool (*may_hide_update)();
-  void (*rested)();   // a tape ended with sound sinks
-  void (*alarmed)();  // one is about to be replayed
+  void (*skipped_checks)();  // a tape ended with sound sinks
+  void (*alarmed)();         // one is about to be replayed
   // After a replay, for a sink that was bad. False if some of its bad values still have no origin.
   bool (*account_for)(const WhynanOperand* tensor, bool was_replayed);
   // The records, or nulls, of a taped pass's leaves and gradients. An update by hand is known by them.
