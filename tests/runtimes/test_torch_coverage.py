@@ -214,6 +214,12 @@ WORKERS = {
         child = context.Process(target=lambda: result.copy_(work(-1.0)))
         child.start(); child.join(); print(result.tolist())
     """,
+    "shared memory among nested arguments": """
+        result = torch.zeros(2)
+        result.untyped_storage().share_memory_()
+        child = context.Process(target=lambda given: given[0].copy_(work(-1.0)), args=((result,),))
+        child.start(); child.join(); print(result.tolist())
+    """,
 }
 
 

@@ -89,3 +89,18 @@ def test_an_undefined_metric_is_a_warning(metric):
 def test_a_nan_marks_a_gap_in_data_but_not_in_a_weight(kind, verdict):
     path = script(f"table = torch.tensor([1.0, math.nan])\nprint((torch.ones(2) * {kind}).tolist())")
     assert watch(path)["verdict"] == verdict
+
+
+@pytest.mark.parametrize(("datum", "verdict"), [(-1.0, "warning"), (1.0, "healthy")])
+def test_a_sampler_that_rejects_some_proposals_or_all(datum, verdict):
+    path = script(f"""
+        logs = torch.tensor([2.0, {datum}]).log()
+        density = lambda scale: -(logs / scale).square().sum() - scale.log()
+        scale = torch.tensor(0.5)
+        for _ in range(100):
+            proposal = scale + torch.randn(())
+            if torch.rand(()).log() < density(proposal) - density(scale):
+                scale = proposal
+        print(scale.item())
+        """)
+    assert watch(path)["verdict"] == verdict

@@ -23,6 +23,7 @@ from whynan._jax.jaxprs import (
     live_eqns,
     mark_of,
     opened,
+    search_in,
     stored,
 )
 from whynan._jax.loops import CannotReplay, Iteration
@@ -46,6 +47,9 @@ class Interpreter:
 
     def run(self, closed: Any, arguments: Sequence[Slot], context: Context, at: Iteration) -> list[Slot]:
         jaxpr = opened(closed)
+        if search := search_in(jaxpr):
+            undefined = [slot for slot in arguments if not slot.is_finite and np.isnan(slot.array).any()]
+            values.judge(Sink.DECISION, context.stack, search, _tensors(undefined))
         slots = self.bind(closed, arguments)
         eqns = live_eqns(jaxpr)
         last_uses = {var: eqn for eqn in eqns for var in eqn.invars if isinstance(var, core.Var)}

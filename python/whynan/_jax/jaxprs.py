@@ -77,6 +77,12 @@ def is_jax_function(jaxpr: Any) -> bool:
     return str(jaxpr.debug_info.func_filename or FOLDER).startswith(FOLDER)
 
 
+def search_in(jaxpr: Any) -> str:
+    """The name of JAX's own function, if it searches. Its comparisons take NaN for the largest number."""
+    name = str(jaxpr.debug_info.func_name)
+    return name if name in ("searchsorted", "digitize") and is_jax_function(jaxpr) else ""
+
+
 def is_float(aval: Any) -> bool:
     return isinstance(aval, core.ShapedArray) and bool(jax.dtypes.issubdtype(aval.dtype, np.inexact))
 

@@ -11,6 +11,7 @@ from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from whynan._core import Sink, recorder
 from whynan._patches import as_program, as_whynan, never_throw
@@ -118,11 +119,7 @@ class Exits:
         at_start: list[tuple[torch.Tensor, int]] = []
 
         def start(process: Any, *_: Any, **__: Any) -> None:
-            given = [
-                *shared.values(),
-                *getattr(process, "_args", ()),
-                *getattr(process, "_kwargs", {}).values(),
-            ]
+            given = [*shared.values(), *tree_leaves(dict(vars(process)))]
             tensors = [value for value in given if type(value) in (torch.Tensor, torch.nn.Parameter)]
             at_start[:] = [
                 (t, t._version) for t in tensors if is_readable(t) and t.is_shared() and not t.is_inference()

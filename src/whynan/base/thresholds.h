@@ -18,6 +18,8 @@ inline constexpr int64_t kMaxScaleHalvings = 32;
 inline constexpr size_t kForwardOverflowSteps = 4;
 // Skipping this many batches with no update between them is no longer training.
 inline constexpr size_t kStalledBatches = 10;
+// A trial that a search rejects fails a condition or two. One birth that fails this many has spoilt them all.
+inline constexpr size_t kRecurringFailures = 10;
 // With no updates to count, a program has gone on if it ran this many more ops. Logging a failure takes
 // fewer.
 inline constexpr uint64_t kOpsToGoOn = 100;

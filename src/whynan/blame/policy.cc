@@ -79,6 +79,8 @@ bool is_infinite_metric(const Arrival& it) {
   // What leaves an ONNX model is its answer, and no metric.
   if (it.sink.kind != kEscape || !std::isinf(it.sink.value) || it.sink_stack().runtime == Runtime::kOnnx)
     return false;
+  // Nor is a tensor with nothing finite left in it.
+  if (it.sink.elements > 1 && it.sink.bad_elements == it.sink.elements) return false;
   if (it.birth.kind == BirthKind::kOverflow)
     return element_count(it.birth.shape) == 1 && it.traits_of(it.birth.site).is(op_flag::kExponential);
   const auto underflowed = [&](const Evidence& operand) {
@@ -100,6 +102,14 @@ bool is_undefined_metric(const Arrival& it) {
                                 it.traits_of(it.birth.site).divisor == 1 && it.journal.progress.trains &&
                                 it.conduct.went_on(it.birth) && !it.conduct.has_stalled(it.birth);
   return is_empty_mean || is_known_gap || is_passing_ratio;
+}
+
+// A program may mean an undefined value, such as 0/0, to count as false. It never means an overflow to.
+bool may_count_as_false(const Arrival& it) {
+  if (it.sink.kind != kCompared) return false;
+  if (!it.is_partial()) return it.sink.elements == 1;
+  const bool is_lookup = it.traits_of(it.birth.site).is(op_flag::kLooksUp);
+  return !it.sink.entered_layers && it.birth.kind != BirthKind::kOverflow && !is_lookup;
 }
 
 // A sampler or a search looks at each trial, drops a bad one, and tries again. It has no weights to spoil.
@@ -203,15 +213,10 @@ constexpr auto kRules = std::to_array<Rule>({
     {"fails-a-condition",
      [](It it) {
        return it.sink.kind == kCompared && it.sink.elements == 1 && !it.sink.entered_layers &&
-              !it.journal.progress.has_optimizer;
+              !it.journal.progress.has_optimizer && !it.sink.recurs;
      },
      kHarmless, "it only made a condition false"},
-    {"counted-as-false",
-     [](It it) {
-       return it.sink.kind == kCompared &&
-              (it.is_partial() ? !it.sink.entered_layers : it.sink.elements == 1);
-     },
-     kDoubtful},
+    {"counted-as-false", may_count_as_false, kDoubtful},
 
     // Results.
     {"dropped",

@@ -254,7 +254,8 @@ void Lineage::after(OpCall& call, SavedInputs* saved) {
     confirm_elementwise(call);
     is_finite ? sinks_.inspect(call) : follow(call);
   }
-  const std::shared_ptr<const Comparison> comparison = sinks_.follow_comparison(call);
+  const bool may_compare = !call.sources.empty() || sinks_.has_met_comparison();
+  const std::shared_ptr<const Comparison> comparison = may_compare ? sinks_.follow_comparison(call) : nullptr;
   for (const Operand& output : call.outputs) {
     note_write(call, output);
     if (comparison || (output.storage->compared && output.covers_storage()))

@@ -72,7 +72,9 @@ struct Operand {
   [[nodiscard]] bool is_readable() const { return !is_on_device() && !summarised; }
   [[nodiscard]] int64_t elements() const { return element_count(view.shape); }
   [[nodiscard]] bool has_values() const { return !unread && is_inexact(view.dtype); }
-  [[nodiscard]] bool covers_storage() const;
+  [[nodiscard]] bool covers_storage() const {
+    return elements() * info(view.dtype).size == storage_bytes && std::ranges::count(view.strides, 0) == 0;
+  }
 };
 
 // A non-finite value among an op's inputs.

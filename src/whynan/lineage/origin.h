@@ -51,10 +51,11 @@ struct LiveBirth {
   bool silenced = false;
   bool routine = false;  // its site gave birth in an earlier step too
   bool tested = false;
-  bool entered_layers = false;  // in the forward pass
-  uint32_t reported_sinks = 0;  // a bit for each SinkKind
-  uint32_t expected_sinks = 0;  // the same, for those where it belongs
-  double scaled_size = 0;       // for a norm that overflowed, the largest of the values in it
+  bool entered_layers = false;   // in the forward pass
+  uint32_t reported_sinks = 0;   // a bit for each SinkKind
+  uint32_t expected_sinks = 0;   // the same, for those where it belongs
+  size_t failed_conditions = 0;  // by single numbers that it has spread to
+  double scaled_size = 0;        // for a norm that overflowed, the largest of the values in it
 };
 
 // A birth, and the way that a value took from there. Shared by all elements that took the same way.

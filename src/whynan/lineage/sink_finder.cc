@@ -132,6 +132,7 @@ std::shared_ptr<const Comparison> SinkFinder::follow_comparison(const OpCall& ca
     for (const Source& source : call.sources) {
       if (source.origin->value_class != kNan || !is_computed(*source.origin)) continue;
       const Operand& input = call.inputs[source.operand];
+      has_met_comparison_ = true;
       return std::make_shared<Comparison>(
           Comparison{source.origin, call.moment.site, input.elements(), count_non_finite(input)});
     }
@@ -158,8 +159,15 @@ void SinkFinder::inspect_outcome(const Operand& tensor, const Moment& now) {
   if (comparison == nullptr) return;
   Moment moment = now;
   moment.site = comparison->site;
+  LiveBirth& birth = *comparison->origin->birth;
+  const bool recurs = comparison->elements == 1 && comparison->origin->spread &&
+                      ++birth.failed_conditions == threshold::kRecurringFailures;
+  if (recurs) birth.reported_sinks &= ~bit_of(SinkKind::kCompared);
   report(*comparison->origin, moment,
-         {.kind = SinkKind::kCompared, .elements = comparison->elements, .bad_elements = comparison->nans});
+         {.kind = SinkKind::kCompared,
+          .elements = comparison->elements,
+          .bad_elements = comparison->nans,
+          .recurs = recurs});
 }
 
 // Each -inf may be meant, but together they leave nothing to choose.

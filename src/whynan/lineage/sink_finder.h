@@ -19,6 +19,7 @@ class SinkFinder {
   void inspect_indices(const Operand& tensor, Moment now);
   // For each op that reads the outcome of a comparison with NaN. Returns what its outputs carry on.
   std::shared_ptr<const Comparison> follow_comparison(const OpCall& call);
+  [[nodiscard]] bool has_met_comparison() const { return has_met_comparison_; }
   // For a tensor that leaves the runtime.
   void inspect_outcome(const Operand& tensor, const Moment& now);
   void inspect_failure(const OpCall& call);
@@ -43,6 +44,7 @@ class SinkFinder {
 
   Ledger& ledger_;
   std::atomic<bool> weights_are_ruined_ = false;
+  bool has_met_comparison_ = false;
   OriginPtr last_tested_;
   Moment last_test_;
 };

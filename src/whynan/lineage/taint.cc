@@ -6,11 +6,6 @@
 
 namespace whynan {
 
-bool Operand::covers_storage() const {
-  return elements() * info(view.dtype).size == storage_bytes &&
-         std::find(view.strides.begin(), view.strides.end(), 0) == view.strides.end();
-}
-
 const OriginPtr& Labels::at(size_t element, ValueClass kind) const {
   if (element < slots.size() && slots[element] != 0) {
     const OriginPtr& origin = palette[slots[element] - 1];

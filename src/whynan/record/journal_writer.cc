@@ -184,7 +184,7 @@ void JournalWriter::add_sink(const Birth& birth, Sink sink) {
   add(sink);
   if (is_routine) return note_change();
   write_out();
-  step_matters_ = awaits_pardon_ = true;
+  step_matters_ = awaits_skip_ = true;
   lock.unlock();
   live_alerts_.see(sink);
 }
@@ -206,7 +206,7 @@ void JournalWriter::add_loss_scale(const LossScale& scale) {
   const bool is_lowest = !lowest_scale_ || scale.scale < *lowest_scale_;
   if (is_lowest) lowest_scale_ = scale.scale;
   withheld_scale_.reset();
-  if (std::exchange(awaits_pardon_, false) || is_lowest || loss_scales_ < kMaxPlainLossScales) {
+  if (std::exchange(awaits_skip_, false) || is_lowest || loss_scales_ < kMaxPlainLossScales) {
     ++loss_scales_;
     add(scale);
     writer_.flush_journal();

@@ -96,7 +96,7 @@ class JournalWriter {
   int64_t loss_scales_ = 0;
   std::optional<double> lowest_scale_;
   std::optional<LossScale> withheld_scale_;
-  bool awaits_pardon_ = false;  // a sink was written since the last loss scale
+  bool awaits_skip_ = false;  // a sink was written since the last loss scale
   LiveAlerts live_alerts_;
   Ticker ticker_;  // last, so that it stops first
 };

@@ -237,6 +237,7 @@ struct Sink {
   std::optional<Exchange> sent;
   Intent intent = Intent::kComputed;
   int64_t bad_elements = 0;  // of `elements`; 0 if they were not counted
+  bool recurs = false;  // many single numbers that were computed from this one birth have failed a condition
 };
 
 // Written when a loss scaler is first met, and for each step that it skips.

@@ -55,7 +55,7 @@ WHYNAN_MEMBERS(Hop, &T::site, &T::value, &T::operands);
 WHYNAN_MEMBERS(Sink, &T::birth, &T::sequence, &T::site, &T::step, &T::kind, &T::value, &T::path, &T::elements,
                &T::name, &T::tensors_hit, &T::tensors, &T::through_derivative, &T::spread, &T::tested,
                &T::differentiable, &T::true_value, &T::time, &T::entered_layers, &T::inferred, &T::exchanges,
-               &T::sent, &T::intent, &T::bad_elements);
+               &T::sent, &T::intent, &T::bad_elements, &T::recurs);
 WHYNAN_MEMBERS(LossScale, &T::step, &T::scale, &T::skipped);
 WHYNAN_MEMBERS(Gap, &T::what, &T::count, &T::whole);
 WHYNAN_MEMBERS(BirthCount, &T::site, &T::count);
