@@ -259,6 +259,22 @@ def test_a_buffer_that_a_region_poisons():
     assert [round(float(line), 2) for line in report["stdout"].split()] == [0.71, -1]
 
 
+@pytest.mark.parametrize(
+    "wrap", ["model.compile(backend='aot_eager')", "model.forward = compiled(model.forward)"]
+)
+def test_a_buffer_of_a_module_that_is_compiled_in_place(wrap):
+    path = program(f"""
+        def main():
+            model = nn.Sequential(nn.Identity(), nn.BatchNorm1d(2))
+            {wrap}
+            model(torch.tensor([[1e30, 0.0], [-1e30, 1.0]]))  # born
+            return model
+
+        kept = main()
+        """)
+    assert_blamed(watch(path), path, name="1")
+
+
 @pytest.mark.parametrize(("kind", "op"), [("Adam", "addcdiv"), ("Inlined", "div")])
 def test_a_compiled_optimizer_step(kind, op):
     path = program(f"""

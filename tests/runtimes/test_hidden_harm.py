@@ -44,7 +44,8 @@ def test_a_divisor_that_shrinks_for_hundreds_of_calls():
             return (weights / weights.sum() > 0.1).sum()
 
         for call in range(500):
-            f(torch.ones(3), torch.tensor(0.988**call)).item()
+            count = f(torch.ones(3), torch.tensor(0.988**call))
+        print(count.item())
         """)
     assert_blamed(watch(path), path, op="exp")
 

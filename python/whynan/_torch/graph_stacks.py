@@ -21,6 +21,7 @@ _RESUMED = re.compile(r"torch_dynamo_resume_in_(.*)_at_\d+")
 _DYNAMO = os.path.join("torch", "_dynamo", "")
 # What Dynamo calls the module that it was given.
 _OWN_MODULE = ("self", "fn")
+_WRAPPERS = (COMPILED, "__self__")
 
 
 class ModulePath(NamedTuple):
@@ -50,7 +51,7 @@ def modules_of(node: Any) -> list[ModulePath]:
     paths = []
     for source, _ in node.meta.get("nn_module_stack", {}).values():
         if found := _VARIABLE.search(source):
-            parts = [part for part in re.findall(r"\w+", source[found.end() :]) if part != COMPILED]
+            parts = [part for part in re.findall(r"\w+", source[found.end() :]) if part not in _WRAPPERS]
             paths.append(ModulePath(found[1], found[2], ".".join(parts)))
     return paths
 

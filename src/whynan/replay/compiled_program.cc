@@ -19,6 +19,10 @@ bool covers(const Origins& origins, const Operand& output) {
 
 bool has_origins(const Operand& tensor) { return tensor.storage != nullptr && tensor.storage->taint; }
 
+bool is_decided_by_nan(const Operand& tensor) {
+  return tensor.storage != nullptr && (tensor.storage->decided_by || tensor.storage->compared);
+}
+
 // Which values hold which classes, and where those of the inputs were born.
 ReplayCache::Signature signature_of(const CompiledCall& call) {
   // A library's function is called from many lines.
@@ -214,6 +218,7 @@ Outcome CompiledProgram::examine(CompiledCall& call, Replayer& replayer, bool is
   if (!shows_trouble && !accept(call, replay, held)) replay.twins.clear();
   if (!replay.obstacle.empty()) note_obstacle(call, replay.obstacle);
   const Outcome outcome = give_origins(call, replay);
+  if (std::ranges::any_of(replay.twins, is_decided_by_nan)) cache_.note_hidden_nan();
 
   ReplayCache::Outcome kept{.is_plain = call.gives_non_finite() && call.trips.empty() &&
                                         call.takes_only_masks() && are_masks(origins_in(call.outputs))};

@@ -99,7 +99,7 @@ bool ReplayCache::is_spot_check_due(std::span<const Input> inputs) {
   }
   const uint64_t call = ++(is_bad ? calls_with_bad_inputs_ : clean_calls_);
   if (is_news || call <= threshold::kFirstSpotChecks || is_scheduled(call)) return true;
-  if (is_bad) return spend(spent_on_repeats_, cost, threshold::kReplayBudget);
+  if (is_bad || has_hidden_nan_) return spend(spent_on_repeats_, cost, threshold::kReplayBudget);
   return spend(spent_on_spot_checks_, cost, is_rare ? threshold::kRareHarmBudget : threshold::kReplayBudget);
 }
 

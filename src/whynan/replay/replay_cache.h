@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <mutex>
 #include <optional>
@@ -45,6 +46,8 @@ class ReplayCache {
   std::optional<Outcome> stand_in_for(const Signature& signature, int64_t elements);
   // After the replay.
   void remember(const Signature& signature, Outcome outcome);
+  // A NaN has decided a finite result. It does harm only if the program reads it, which may be in any call.
+  void note_hidden_nan() { has_hidden_nan_ = true; }
   // For a call whose results are fine.
   bool is_spot_check_due(std::span<const Input> inputs);
 
@@ -67,6 +70,7 @@ class ReplayCache {
   Program program_;
   std::map<Signature, Entry> seen_;
   std::vector<Range> ranges_;
+  std::atomic<bool> has_hidden_nan_ = false;
   uint64_t clean_calls_ = 0;
   uint64_t calls_with_bad_inputs_ = 0;
   int64_t spent_on_repeats_ = 0;

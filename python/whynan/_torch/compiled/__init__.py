@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -114,8 +115,13 @@ def _meet_modules(output: Any, graph: Any) -> None:
     frames.name_of(callers)
     scopes = {"L": output.local_scope, "G": output.global_scope}
     variables = {(path.scope, path.variable) for node in graph.graph.nodes for path in modules_of(node)}
-    for scope, variable in sorted(variables):
-        if isinstance(module := scopes[scope].get(variable), torch.nn.Module):
+    # The graph does not name the module whose own method is being compiled.
+    for value in [
+        *output.local_scope.values(),
+        *(scopes[scope].get(name) for scope, name in sorted(variables)),
+    ]:
+        module = value.__self__ if type(value) is MethodType else value
+        if issubclass(type(module), torch.nn.Module):
             frames.meet(module, callers)
 
 
