@@ -146,7 +146,7 @@ def all_labels():
 
 
 def sample_of(cases, count):
-    """All of them under `./dev invariance`, and otherwise the same few each time."""
+    """All of them under `./dev test-all` and `./dev invariance`, and otherwise the same few each time."""
     return cases if os.environ.get("WHYNAN_ALL_PROGRAMS") else random.Random(0).sample(cases, count)
 
 

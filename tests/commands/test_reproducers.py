@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import command, labels, reporting, script, watch
+from harness import command, labels, reporting, sample_of, script, watch
 from safetensors.torch import load_file
 
 LOOP = """
@@ -55,7 +55,7 @@ def eager_faults():
     return [case for case in labels("zoo") if is_eager_fault(*case.values) and case.id not in cured]
 
 
-@pytest.mark.parametrize(("path", "label"), eager_faults())
+@pytest.mark.parametrize(("path", "label"), sample_of(eager_faults(), 6))
 def test_zoo(path, label):
     assert_shows_birth(watch(path, may_fail=True))
 

@@ -11,7 +11,16 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import TESTS, Outcome, assert_as_labelled, assert_blamed, gaps, labels_for_a_device, script
+from harness import (
+    TESTS,
+    Outcome,
+    assert_as_labelled,
+    assert_blamed,
+    gaps,
+    labels_for_a_device,
+    sample_of,
+    script,
+)
 
 import whynan
 
@@ -64,12 +73,15 @@ def need(*modules):
 
 @pytest.mark.parametrize(
     "name",
-    [
-        "zoo/torch_amp_filterbank.py",
-        "zoo/torch_sensor_stream.py",
-        "programs/torch_deferred_init.py",
-        "programs/torch_scan_slices.py",
-    ],
+    sample_of(
+        [
+            "zoo/torch_amp_filterbank.py",
+            "zoo/torch_sensor_stream.py",
+            "programs/torch_deferred_init.py",
+            "programs/torch_scan_slices.py",
+        ],
+        1,
+    ),
 )
 def test_on_gpu_changes_neither_output_nor_blame(name):
     def blame(report):

@@ -1,7 +1,7 @@
 """The model-labelled programs in zoo/ and programs/ get their labels."""
 
 import pytest
-from harness import assert_as_labelled, labels, labels_for_a_device, run, watch
+from harness import assert_as_labelled, labels, labels_for_a_device, run, sample_of, watch
 
 
 # Each start of torch takes seconds, so the rest are forked.
@@ -17,11 +17,11 @@ def test_programs(path, label):
     assert_as_labelled(watch(path), path, label)
 
 
-@pytest.mark.parametrize(("path", "label"), labels("zoo") + labels("programs"))
+@pytest.mark.parametrize(("path", "label"), sample_of(labels("zoo") + labels("programs"), 20))
 def test_python_mode_gives_the_same_verdicts(path, label):
     assert_as_labelled(watch(path, "python"), path, label)
 
 
-@pytest.mark.parametrize(("path", "label"), labels_for_a_device())
+@pytest.mark.parametrize(("path", "label"), sample_of(labels_for_a_device(), 30))
 def test_late_results_give_the_same_verdicts(path, label):
     assert_as_labelled(watch(path, "deferred"), path, label)

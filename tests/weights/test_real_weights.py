@@ -1,7 +1,7 @@
 """Unmodified programs on pretrained models from the Hugging Face hub."""
 
 import pytest
-from harness import assert_blamed, run, script, watch
+from harness import assert_blamed, run, sample_of, script, watch
 
 FLAN_T5 = """
     from transformers import AutoTokenizer, T5ForConditionalGeneration
@@ -79,7 +79,7 @@ HEALTHY = {
 }
 
 
-@pytest.mark.parametrize("model", HEALTHY)
+@pytest.mark.parametrize("model", sample_of(list(HEALTHY), 2))
 def test_healthy_and_bit_identical(model):
     path = script(HEALTHY[model])
     report = watch(path)
