@@ -151,8 +151,10 @@ class Run {
     if (site.is_idle_when_finite() && !Values::instance().holds_origins()) return;
     inputs_.clear();
     outputs_.clear();
-    if (site.type->kind == OpType::kComputes && !is_suspect_ && !is_full_ && !takes_tainted_outcome(step))
-      return take_finite(step, site.place);
+    if (site.type->kind == OpType::kComputes && !is_suspect_ && !is_full_) {
+      if (!takes_tainted_outcome(step)) return take_finite(step, site.place);
+      recompute({&step, 1});
+    }
     gather(step.inputs, inputs_);
     gather(step.outputs, outputs_);
     gather(step.variables_after, outputs_);

@@ -51,12 +51,17 @@ class PythonReplayer final : public Replayer {
       const ReleasedGil release;
       std::vector<Operand> values;
       values.reserve(held.size());
-      for (HeldValue* one : held) values.push_back(operand_of(one->value));
+      for (HeldValue* one : held) {
+        values.push_back(operand_of(one->value));
+        storages.push_back(one->value.storage);
+      }
       return values;
     }
 
     std::vector<WhynanOperand> raw;
     OperandList operands;
+    std::vector<std::shared_ptr<TrackedStorage>>
+        storages;  // a value that is listed twice may get a second one
   };
 
   nb::handle function_;

@@ -179,6 +179,24 @@ def test_a_nan_that_ends_a_tensorflow_loop(wrap, limit, verdict):
     assert report["verdict"] == verdict, report
 
 
+def test_a_comparison_that_filters_in_a_later_probe():
+    path = script(
+        """
+        level = tf.Variable([1.0, 2.0])
+
+        @tf.function
+        def f(x):
+            is_valid = tf.math.log(x) > 0.5
+            level.assign(tf.where(is_valid, x * 2, x + 1))
+            return tf.where(is_valid, level * 2, level + 1)
+
+        print(f(tf.constant([-1.0, -2.0])).numpy())
+        """,
+        prelude=TF_PRELUDE,
+    )
+    assert watch(path, framework="tensorflow")["verdict"] == "healthy"
+
+
 @pytest.mark.parametrize("wrap", ["(lambda f: f)", "tf.function"])
 @pytest.mark.parametrize(
     ("body", "verdict"),

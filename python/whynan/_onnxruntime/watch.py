@@ -75,8 +75,7 @@ class Watch:
         """After a run that gave `outputs` for `names`, and `probed` for the probes."""
         # The first run takes the long way, which leaves an event in the trace.
         passed = self._has_run and run_passes([*outputs, *probed], self.nodes)
-        is_due = self._risk != Risk.NONE and self._is_spot_check_due(feeds)
-        if passed and not is_due:
+        if passed and not self._is_spot_check_due(feeds):
             return
         self._has_run = True
         try:
@@ -86,12 +85,14 @@ class Watch:
             return recorder.unwatched(f"runs of {self._name} that gave {error}", True)
         lines = lines or current_lines()
         call, results = Place(op_named("run"), stack_at(lines, self._name)), values_of(slots)
-        passed = not trips and (passed or values.passes(call, results, self.nodes))
-        if is_due or not passed:
+        is_suspect = not passed and (trips or not values.passes(call, results, self.nodes))
+        if passed or is_suspect or self._is_spot_check_due(feeds):
             given = self._read(feeds, lines)
             replay = partial(self._replay, given, names, lines)
-            inputs = values_of((given or {}).values())
-            self._program.examine(call, inputs, results, replay, passed, trips, variant=hash(tuple(names)))
+            inputs = values_of(slot for _, slot in sorted((given or {}).items(), key=itemgetter(0)))
+            self._program.examine(
+                call, inputs, results, replay, not is_suspect, trips, variant=hash(tuple(names))
+            )
             labels = [name for name, slot in zip(names, slots, strict=False) for _ in slot.values]
             values.judge(Sink.ESCAPE, stack_at(lines), "run", results, labels)
         self.is_plain = self._risk == Risk.NONE
@@ -102,6 +103,8 @@ class Watch:
         self._program.failed(lambda trial: self._replay(self._read(feeds, lines), names, lines, trial))
 
     def _is_spot_check_due(self, feeds: Feeds) -> bool:
+        if self._risk == Risk.NONE:
+            return False
         arrays = []
         with contextlib.suppress(UnreadableError):
             arrays = [on_host(data) for _, data in sorted(feeds().items(), key=itemgetter(0))]

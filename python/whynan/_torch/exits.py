@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from multiprocessing.process import BaseProcess
 from multiprocessing.reduction import ForkingPickler
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from whynan._core import Sink, recorder
 from whynan._patches import as_program, as_whynan, never_throw
@@ -39,6 +38,8 @@ _SCRIPT_WRITERS = (
 # One of these, by version, reads the tensors for every writer of safetensors. A hook on the writers would
 # miss a module that has imported them by name already, as transformers does.
 _SAFETENSORS_READERS = ("_flatten", "_flatten_as_ptr")
+# For the search among a worker's arguments. A longer list is a data set.
+_MAX_NESTING, _MAX_ITEMS = 4, 64
 
 
 class Exits:
@@ -119,7 +120,7 @@ class Exits:
         at_start: list[tuple[torch.Tensor, int]] = []
 
         def start(process: Any, *_: Any, **__: Any) -> None:
-            given = [*shared.values(), *tree_leaves(dict(vars(process)))]
+            given = [*shared.values(), *_leaves_of(vars(process), _MAX_NESTING)]
             tensors = [value for value in given if type(value) in (torch.Tensor, torch.nn.Parameter)]
             at_start[:] = [
                 (t, t._version) for t in tensors if is_readable(t) and t.is_shared() and not t.is_inference()
@@ -133,6 +134,14 @@ class Exits:
         patches.precede(torch.Tensor, "share_memory_", lambda tensor: shared.update({id(tensor): tensor}))
         patches.precede(BaseProcess, "_bootstrap", start)
         self._session.settle_hooks.append(never_throw(end))
+
+
+def _leaves_of(value: Any, depth: int) -> Iterator[object]:
+    if type(value) not in (tuple, list, dict):
+        yield value
+    elif depth and len(value) <= _MAX_ITEMS:
+        for item in list(value.values()) if type(value) is dict else value:
+            yield from _leaves_of(item, depth - 1)
 
 
 def _tensors_of_model(model: Any) -> Named:

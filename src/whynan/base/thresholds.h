@@ -75,6 +75,8 @@ inline constexpr int64_t kElementsToScan = 1 << 20;
 // A replay has met what the call met if no result is off by more than this share of its largest value. That
 // allows for rounding to float16 after every op.
 inline constexpr double kReplayTolerance = 0.05;
+// A result that should be 0, such as a residual, is rounding noise of up to about this size.
+inline constexpr double kReplayNoise = 1e-4;
 // A compiler may have random numbers of its own, so a replay gets this many draws to meet the same fault.
 inline constexpr int kMaxDraws = 4;
 // A program that catches its errors may fail in every call, and for the same reason.

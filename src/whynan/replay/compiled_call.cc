@@ -8,7 +8,7 @@ bool CompiledCall::gives_non_finite() const {
   return std::ranges::any_of(outputs, [](const Operand& output) { return output.health.has_non_finite(); });
 }
 
-bool CompiledCall::takes_only_masks() const { return are_masks(origins_in(inputs)); }
+bool CompiledCall::takes_only_masks() const { return are_masks(taken); }
 
 std::vector<OriginPtr> origins_in(std::span<const Operand> tensors) {
   std::vector<OriginPtr> origins;

@@ -36,7 +36,8 @@ class CompiledCall {
 
   Place place;
   std::span<Operand> inputs;
-  std::span<Operand> outputs;  // each with its health
+  std::vector<OriginPtr> taken;  // the origins in the inputs
+  std::span<Operand> outputs;    // each with its health
   std::vector<Trip> trips;
   bool is_flagged = false;  // the adapter has seen trouble in some other way
   int64_t variant = 0;      // tells apart the calls from one line that run other ops

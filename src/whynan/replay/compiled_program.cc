@@ -33,10 +33,7 @@ ReplayCache::Signature signature_of(const CompiledCall& call) {
     signature.push_back(output.health.has_nan && output.health.largest == 0 ? 1 : 0);
   }
   for (const auto& [probe, kind] : call.trips) signature.insert(signature.end(), {probe, kind});
-  for (int64_t index = 0; index < std::ssize(call.inputs); ++index) {
-    for (const OriginPtr& origin : origins_in(call.inputs.subspan(index, 1)))
-      signature.insert(signature.end(), {-1 - index, origin->birth->record.site});
-  }
+  for (const OriginPtr& origin : call.taken) signature.push_back(-1 - int64_t{origin->birth->record.site});
   return signature;
 }
 
@@ -59,11 +56,10 @@ bool has_unseen_birth(const Replay& replay) {
 bool is_close(const Operand& output, const Operand& twin) {
   if (twin.storage == nullptr || output.view.dtype == DType::kUnknown) return true;
   if (!std::ranges::equal(output.view.shape, twin.view.shape)) return false;
-  const double share = is_inexact(output.view.dtype) ? threshold::kReplayTolerance : 0;
-  return std::ranges::equal(values_of(output.view, output.view.shape), values_of(twin.view, twin.view.shape),
-                            [&](double real, double replayed) {
-                              return std::abs(real - replayed) <= share * output.health.largest;
-                            });
+  const double tolerance = threshold::kReplayTolerance * output.health.largest + threshold::kReplayNoise;
+  return std::ranges::equal(
+      values_of(output.view, output.view.shape), values_of(twin.view, twin.view.shape),
+      [&](double real, double replayed) { return std::abs(real - replayed) <= tolerance; });
 }
 
 // Indices and truth values change with the least rounding, so they count only where there is nothing else.
@@ -175,7 +171,12 @@ bool CompiledProgram::accept(const CompiledCall& call, Replay& replay, HeldSinks
   const bool is_unproven =
       is_forecast && has_overflow && std::ranges::none_of(call.outputs, &Operand::has_values);
   const bool differs = may_differ && (is_unproven || !agree(call, replay));
-  if (differs && !is_forecast) return false;
+  if (differs && !is_forecast) {
+    if (!held.sinks.empty())
+      Recorder::instance().unwatched(
+          fmt::format("the inside of {}, whose replay gave other results", facts_.name), false);
+    return false;
+  }
 
   for (auto& [birth, sink] : held.sinks) {
     if (differs) sink.kind = SinkKind::kLatent;

@@ -42,6 +42,7 @@ class InPlaceCall final : public CompiledCall {
   explicit InPlaceCall(const WhynanCall& raw) : raw_(raw) {
     place = place_of(raw);
     inputs = input_list_.assign({raw.inputs, raw.input_count});
+    taken = origins_in(inputs);
     outputs = output_list_.assign({raw.outputs, raw.output_count});
     for (Operand& output : outputs) output.health = check_if_inexact(output.view);
   }

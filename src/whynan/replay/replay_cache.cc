@@ -54,8 +54,7 @@ std::optional<ReplayCache::Outcome> ReplayCache::stand_in_for(const Signature& s
   const std::lock_guard lock(mutex_);
   const auto like = seen_.find(signature);
   if (like == seen_.end() || is_scheduled(++like->second.calls)) return std::nullopt;
-  if (!like->second.outcome.is_plain && spend(spent_on_repeats_, cost_of(elements), threshold::kReplayBudget))
-    return std::nullopt;
+  if (spend(spent_on_repeats_, cost_of(elements), threshold::kReplayBudget)) return std::nullopt;
   return like->second.outcome;
 }
 

@@ -34,7 +34,7 @@ class ReplayCache {
 
   struct Outcome {
     std::vector<Origins> origins;  // of each output
-    bool is_plain = false;         // nothing but masks, which a further replay would only find again
+    bool is_plain = false;         // nothing but masks, so a call that it stands in for is no gap
   };
 
   explicit ReplayCache(Program program) : program_(program) {}

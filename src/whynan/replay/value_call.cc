@@ -26,9 +26,17 @@ Operand operand_of(Value& value) {
   return {.view = value.view, .storage = value.storage.get(), .storage_bytes = value.bytes()};
 }
 
-ValueCall::ValueCall(const Place& call, std::span<Value> taken, std::span<Value> given) : values_(given) {
-  for (Value& input : taken) input_list_.push_back(operand_of(input));
-  for (const Value& output : given) {
+ValueCall::ValueCall(const Place& call, std::span<Value> arguments, std::span<Value> results)
+    : values_(results) {
+  for (Value& input : arguments) {
+    input_list_.push_back(operand_of(input));
+    if (!input.has_origins()) continue;
+    // Under the lock, since other threads may use the same value.
+    for (const OriginPtr& origin : Values::instance().origins_of(input)) {
+      if (origin && holds(check_if_inexact(input.view), origin->value_class)) taken.push_back(origin);
+    }
+  }
+  for (const Value& output : results) {
     output_list_.push_back(
         {.view = output.view, .storage_bytes = output.bytes(), .health = check_if_inexact(output.view)});
   }

@@ -8,7 +8,7 @@ namespace whynan {
 // A call of a compiled program, in a runtime whose tensors never change.
 class ValueCall final : public CompiledCall {
  public:
-  ValueCall(const Place& call, std::span<Value> taken, std::span<Value> given);
+  ValueCall(const Place& call, std::span<Value> arguments, std::span<Value> results);
 
   [[nodiscard]] std::vector<ReplayCache::Input> spot_check_inputs() const override;
   void record() override {}  // the adapter has, if it passed; otherwise the replay's ops stand for it

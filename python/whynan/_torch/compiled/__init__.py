@@ -120,7 +120,7 @@ def _meet_modules(output: Any, graph: Any) -> None:
         *output.local_scope.values(),
         *(scopes[scope].get(name) for scope, name in sorted(variables)),
     ]:
-        module = value.__self__ if type(value) is MethodType else value
+        module: Any = value.__self__ if type(value) is MethodType else value
         if issubclass(type(module), torch.nn.Module):
             frames.meet(module, callers)
 
