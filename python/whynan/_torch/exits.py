@@ -136,7 +136,7 @@ class Exits:
         self._session.settle_hooks.append(never_throw(end))
 
 
-def _leaves_of(value: Any, depth: int) -> Iterator[object]:
+def _leaves_of(value: Any, depth: int) -> Iterator[Any]:
     if type(value) not in (tuple, list, dict):
         yield value
     elif depth and len(value) <= _MAX_ITEMS:
