@@ -6,6 +6,10 @@ whynan_layer(health
   USES whynan_tensor PkgConfig::WHYNAN_HWY Threads::Threads ${CMAKE_DL_LIBS})
 # Highway includes this file again by its name.
 set_source_files_properties(cpu/kernels.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# The kernels choose their instruction set at run time. Under -march=native, Highway would drop the older ones.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64" AND NOT WHYNAN_SANITIZE)
+  set_source_files_properties(cpu/kernels.cc PROPERTIES COMPILE_OPTIONS -march=x86-64)
+endif()
 
 if(WHYNAN_HAS_CUDA)
   add_subdirectory(cuda)
