@@ -185,7 +185,8 @@ bool CompiledProgram::accept(const CompiledCall& call, Replay& replay, HeldSinks
   if (differs) {
     judge_twins(SinkKind::kLatent, call, replay.twins);
   } else if (facts_.is_portable && replay.is_exact) {
-    // A fused kernel has made a number of a NaN, which is as arbitrary as an index that a NaN has picked.
+    // The replay ends in NaN, but the call gave numbers: a fused kernel has dropped it, so they are
+    // arbitrary.
     judge_twins(SinkKind::kDecision, call, replay.twins);
   }
   return !differs;

@@ -21,7 +21,8 @@ class CompiledProgram {
     std::string advice;  // how to watch it if it cannot be replayed
     ReplayCache::Program size;
     bool has_float16 = false;
-    // It is shipped to other kernels than it was tried on, so harm that only a replay meets is worth telling.
+    // As an ONNX model: it may later run on kernels that do not hide what this processor's do. So harm that
+    // only the replay meets is reported too.
     bool is_portable = false;
   };
 
@@ -34,7 +35,7 @@ class CompiledProgram {
   explicit CompiledProgram(Facts facts) : facts_(std::move(facts)), cache_(facts_.size) {}
 
   [[nodiscard]] bool can_hide_harm() const { return facts_.size.risk != Risk::kNone; }
-  // For a call that is not suspect. If not, and it could hide harm, the report counts it.
+  // For a call that looks fine. If the answer is no and the risk is common, it is counted as unwatched.
   bool is_spot_check_due(std::span<const ReplayCache::Input> inputs);
   // For a suspect call, or for one whose replay `is_due` in any case. Gives its outputs their origins.
   Outcome examine(CompiledCall& call, Replayer& replayer, bool is_due);
