@@ -45,7 +45,7 @@ def cost_of_a_step(is_watched: bool) -> Cost:
             transformers.Trainer(model, settings, train_dataset=rows, callbacks=[Count()]).train()
         assert run is None or (run.verdict, run.to_dict()["unwatched"]) == ("healthy", []), run
     counts, steps = totals[-1] - totals[FIRST_COUNTED], STEPS - 1 - FIRST_COUNTED
-    # whynan's flags come from torch's own reductions, which the simulator takes for the program's.
+    # The simulator takes the torch ops that whynan runs for the program's.
     return Cost(
         (counts["own_ops"] + counts["launches"]) / steps,
         (counts["own_bytes"] + counts["bytes_scanned"]) / steps,

@@ -1,14 +1,33 @@
 #include "alarms.h"
 
+#include <unordered_map>
+
 #include "replay.h"
 #include "sink_scan.h"
 
 namespace whynan::torch_adapter::sentinel {
 namespace {
 
-bool is_among(const at::Tensor& part, Tensors tensors) {
-  return std::ranges::any_of(tensors, [&](const at::Tensor& tensor) {
-    return is_plain(tensor) && tensor.is_alias_of(part) && tensor.numel() >= part.numel();
+constexpr Looks kOfTape = only(kWhynanInHazard) | only(kWhynanInResult);
+
+// The tape's flags and the tensors, in one wait.
+Looks failed_looks(WhynanLook look, Tensors tensors) {
+  const Looks failed = flags().read(kOfTape | only(look), look, tensors);
+  return failed != 0 || are_sound_on_host(look, tensors) ? failed : only(look);
+}
+
+// Leaves out the parts that the tensors cover.
+void erase_covered(std::vector<at::Tensor>& parts, Tensors tensors) {
+  if (parts.empty()) return;
+  std::unordered_map<const c10::StorageImpl*, int64_t> elements;
+  for (const at::Tensor& tensor : tensors) {
+    if (!is_plain(tensor)) continue;
+    int64_t& most = elements[tensor.storage().unsafeGetStorageImpl()];
+    most = std::max(most, tensor.numel());
+  }
+  std::erase_if(parts, [&](const at::Tensor& part) {
+    const auto found = elements.find(part.storage().unsafeGetStorageImpl());
+    return found != elements.end() && found->second >= part.numel();
   });
 }
 
@@ -57,8 +76,7 @@ std::vector<at::Tensor> take_flagged_roots() {
 void find_origins(Tape* tape, Tensors sinks, bool has_hazard) {
   rules().alarmed();
   recall_nodes();
-  has_hazard = !shared->hazards.are_clear() || has_hazard;
-  shared->results.clear();
+  has_hazard = (flags().read(kOfTape) & only(kWhynanInHazard)) != 0 || has_hazard;
   std::vector<at::Tensor> suspects = take_flagged_roots();
   suspects.insert(suspects.end(), sinks.begin(), sinks.end());
   const std::vector<at::Tensor> alive = tape ? tape->live_results() : std::vector<at::Tensor>();
@@ -89,10 +107,9 @@ void raise_alarm(TapePtr tape, Tensors sinks, bool has_hazard) {
 
 bool look(WhynanLook kind, Tensors tensors) {
   if (shared->is_capturing) return true;  // a wait would spoil the capture
-  const bool has_hazard = !shared->hazards.are_clear();
-  if (!has_hazard && shared->results.are_clear() && are_sound(kind, tensors)) return true;
-  raise_alarm(take_tape(), tensors, has_hazard);
-  return false;
+  const Looks failed = failed_looks(kind, tensors);
+  if (failed != 0) raise_alarm(take_tape(), tensors, (failed & only(kWhynanInHazard)) != 0);
+  return failed == 0;
 }
 
 void note_finite(Tensors tensors) {
@@ -110,19 +127,16 @@ bool end_tape(TapePtr tape, Tensors gradients) {
   if (!tape) return true;
   std::vector<at::Tensor> written = tape->written_parts();
   // Gradients that add up over several passes are among them.
-  std::erase_if(written, [&](const at::Tensor& part) { return is_among(part, gradients); });
-  shared->hazards.wait_for_other_streams();
-  for (const at::Tensor& result : tape->live_results()) {
-    if (!is_among(result, gradients)) shared->results.add(result);
-  }
-  // On a device they are few launches more, and no second wait.
-  const auto on_device = std::ranges::partition(written, &at::Tensor::is_cpu);
-  for (const at::Tensor& part : on_device) shared->results.add(part);
-  const bool has_hazard = !shared->hazards.are_clear();
-  if (has_hazard || !shared->results.are_clear() || !are_sound(kWhynanInGradients, gradients) ||
-      !are_sound(kWhynanNewInState, Tensors(written.data(), written.size() - on_device.size()))) {
+  erase_covered(written, gradients);
+  std::vector<at::Tensor> results = tape->live_results();
+  erase_covered(results, gradients);
+  results.insert(results.end(), written.begin(), written.end());
+  flags().wait_for_other_streams();
+  flags().add(kWhynanInResult, std::exchange(results, {}));
+  const Looks failed = failed_looks(kWhynanInGradients, gradients);
+  if (failed != 0 || !are_sound_on_host(kWhynanNewInState, written)) {
     written.insert(written.end(), gradients.begin(), gradients.end());
-    raise_alarm(std::move(tape), written, has_hazard);
+    raise_alarm(std::move(tape), written, (failed & only(kWhynanInHazard)) != 0);
     return false;
   }
   take_flagged_roots();

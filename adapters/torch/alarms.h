@@ -17,8 +17,6 @@ struct Shared {
   std::mutex mutex;
   TapePtr tape;  // null while every op is watched
   TapePtr spare;
-  DeviceFlags hazards;  // of the tape's ops
-  DeviceFlags results;
   std::vector<at::Tensor> flagged_roots;
   std::unique_ptr<CapturedGraph> graph;  // while one is captured
   std::atomic<bool> is_capturing = false;
@@ -34,6 +32,7 @@ inline Shared* shared = nullptr;  // never destroyed: other threads may run ops 
 inline bool tapes_only_devices = false;
 
 inline const WhynanSentinelApi& rules() { return *api->sentinel(); }
+inline DeviceFlags& flags() { return DeviceFlags::instance(); }
 
 // From here on every op is watched.
 TapePtr take_tape();
@@ -60,8 +59,7 @@ void or_disable(const Work& work) {
     work();
   } catch (const std::exception&) {
     const TapePtr torn = take_tape();
-    shared->hazards.clear();
-    shared->results.clear();
+    flags().clear();
     if (std::unique_ptr<CapturedGraph> graph; shared->is_capturing.exchange(false)) {
       const std::lock_guard lock(shared->mutex);
       graph = std::move(shared->graph);

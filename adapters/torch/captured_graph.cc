@@ -1,6 +1,8 @@
 #include "captured_graph.h"
 
 #include <ATen/ops/_foreach_max.h>
+#include <ATen/ops/_foreach_norm.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
 
 #include <bit>
@@ -23,21 +25,26 @@ bool has_own_generator(const Arguments& arguments) {
   });
 }
 
-}  // namespace
+using ByType = std::map<c10::ScalarType, std::vector<at::Tensor>>;
 
-void CapturedGraph::flag(std::vector<at::Tensor> tensors) {
-  std::map<c10::ScalarType, std::vector<at::Tensor>> by_type;
-  for (at::Tensor& tensor : tensors) {
-    if (has_floats(tensor) && tensor.is_cuda()) by_type[tensor.scalar_type()].push_back(std::move(tensor));
+// By torch's own reductions, since their memory lasts as long as the graph.
+void add_flags(c10::ArrayRef<at::Tensor> tensors, ByType& flags) {
+  const OnlyKernels only_kernels;
+  ByType by_type;
+  for (const at::Tensor& given : tensors) {
+    if (!has_floats(given) || !given.is_cuda()) continue;
+    const at::Tensor tensor = given.itemsize() == 1 ? given.to(at::kHalf) : given;  // which torch can reduce
+    by_type[tensor.scalar_type()].push_back(tensor);
   }
   for (const auto& [type, alike] : by_type) {
-    for (at::Tensor& largest : largest_magnitudes(alike)) flags_.push_back(std::move(largest));
+    std::vector<at::Tensor>& kept = flags[c10::toRealValueType(type)];
+    std::ranges::move(at::_foreach_norm(alike, INFINITY), std::back_inserter(kept));
     // It tells an overflow from a mask, whose magnitude is the same.
-    if (c10::isComplexType(type) || c10::elementSize(type) == 1) continue;
-    const OnlyKernels only_kernels;
-    for (at::Tensor& greatest : at::_foreach_max(alike)) flags_.push_back(std::move(greatest));
+    if (!c10::isComplexType(type)) std::ranges::move(at::_foreach_max(alike), std::back_inserter(kept));
   }
 }
+
+}  // namespace
 
 void CapturedGraph::prepare(const Arguments& arguments) {
   is_whole_ = is_whole_ && gpu_of(arguments) && Tape::can_hold(arguments) && !has_own_generator(arguments) &&
@@ -45,20 +52,30 @@ void CapturedGraph::prepare(const Arguments& arguments) {
   // An index that a replay advances twice could fail an assertion, which the program would not survive.
   is_whole_ =
       is_whole_ && tape.save_for_replay(arguments, true, running_node() != 0) != Tape::Unsaved::kIntegers;
-  if (!is_whole_) return;
-  const auto hazards = hazards_of(arguments);
-  flag({hazards.begin(), hazards.end()});
-  hazard_flags_ = flags_.size();
+  if (is_whole_) add_flags(hazards_of(arguments), hazard_flags_);
 }
 
 void CapturedGraph::append(const c10::OperatorHandle& op, const Arguments& arguments, Results results,
                            const CallFacts& facts) {
-  if (is_whole_) tape.append(op, arguments, results, facts, {});
+  if (!is_whole_) return;
+  add_flags(hazards_among(results, arguments.plan), hazard_flags_);
+  tape.append(op, arguments, results, facts, {});
 }
 
 void CapturedGraph::end_capture() {
-  if (is_whole_) return flag(outputs());
-  tape.clear();
+  const ByType of_hazards = std::exchange(hazard_flags_, {});
+  if (!is_whole_) return tape.clear();
+  ByType of_outputs;
+  add_flags(outputs(), of_outputs);
+  // Joined inside the graph, so that each run takes one copy to read.
+  const OnlyKernels only_kernels;
+  std::vector<at::Tensor> parts;
+  for (const auto& [type, flags] : of_hazards) {
+    parts.push_back(at::stack(flags).to(at::kDouble));
+    hazard_count_ += flags.size();
+  }
+  for (const auto& [type, flags] : of_outputs) parts.push_back(at::stack(flags).to(at::kDouble));
+  if (!parts.empty()) flags_ = at::cat(parts);
 }
 
 std::vector<at::Tensor> CapturedGraph::outputs() const {
@@ -68,11 +85,11 @@ std::vector<at::Tensor> CapturedGraph::outputs() const {
 }
 
 CapturedGraph::Finding CapturedGraph::read_flags() {
-  if (flags_.empty()) return kFinite;
+  if (!flags_.defined()) return kFinite;
   const OnlyKernels only_kernels;
-  const at::Tensor largest = at::stack(flags_).cpu().to(at::kDouble);
+  const at::Tensor largest = flags_.cpu();
   std::vector<int8_t> classes;
-  for (const double value : std::span(largest.const_data_ptr<double>(), flags_.size()))
+  for (const double value : std::span(largest.const_data_ptr<double>(), flags_.numel()))
     classes.push_back(static_cast<int8_t>(std::isnan(value)   ? 2
                                           : std::isinf(value) ? (value > 0 ? 1 : -1)
                                                               : 0));
@@ -82,7 +99,7 @@ CapturedGraph::Finding CapturedGraph::read_flags() {
   const bool is_due =
       !is_as_before || repeats_ < kRepeatsReplayed || std::has_single_bit(static_cast<uint64_t>(repeats_));
   if (!is_due) return kAsBefore;
-  const auto of_hazards = std::span(classes).first(hazard_flags_);
+  const auto of_hazards = std::span(classes).first(hazard_count_);
   return std::ranges::count(of_hazards, 0) < std::ssize(of_hazards) ? kNewsInHazard : kNewsInOutput;
 }
 

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <map>
+
 #include "tape.h"
 
 namespace whynan::torch_adapter {
@@ -27,10 +29,9 @@ class CapturedGraph {
   Tape tape;
 
  private:
-  void flag(std::vector<at::Tensor> tensors);
-
-  std::vector<at::Tensor> flags_;  // those of hazards come first
-  size_t hazard_flags_ = 0;
+  std::map<c10::ScalarType, std::vector<at::Tensor>> hazard_flags_;  // until the capture ends
+  at::Tensor flags_;                                                 // those of hazards come first
+  size_t hazard_count_ = 0;
   std::vector<int8_t> last_classes_;  // of the flags
   int64_t repeats_ = 0;
   bool is_whole_ = true;

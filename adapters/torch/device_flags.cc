@@ -1,11 +1,10 @@
 #include "device_flags.h"
 
-#include <ATen/ops/stack.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/core/impl/VirtualGuardImpl.h>
+#include <pthread.h>
 
-#include <map>
-
+#include "layouts.h"
 #include "sink_scan.h"
 #include "tensors.h"
 
@@ -22,10 +21,19 @@ c10::Stream current_stream(c10::Device device) {
 
 }  // namespace
 
+DeviceFlags& DeviceFlags::instance() {
+  // Never destroyed: other threads may run ops while the process exits. A fork cannot use its parent's GPU.
+  static DeviceFlags* flags = [] {
+    pthread_atfork(nullptr, nullptr, [] { flags = new DeviceFlags; });
+    return new DeviceFlags;
+  }();
+  return *flags;
+}
+
 void DeviceFlags::switch_to(c10::Stream stream) {
   if (!streams_.empty() && streams_.back() == stream) return;
   const bool was_holding = !held_.empty();
-  launch();
+  launch_held();
   // The program may have told the new stream to wait for the old one already.
   if (was_holding && streams_.back().device() == stream.device()) {
     streams_.back().synchronize();
@@ -35,33 +43,54 @@ void DeviceFlags::switch_to(c10::Stream stream) {
   streams_.push_back(stream);
 }
 
-void DeviceFlags::launch() {
+void DeviceFlags::launch_held() {
   if (held_.empty()) return;
-  const c10::StreamGuard on_their_stream(streams_.back());
-  std::map<c10::ScalarType, std::vector<at::Tensor>> by_type;
-  for (at::Tensor& tensor : std::exchange(held_, {})) {
-    if (has_memory(*tensor.unsafeGetTensorImpl())) {
-      by_type[tensor.scalar_type()].push_back(std::move(tensor));
-    } else {
-      api->unwatched(
-          "tensors on a GPU whose memory was freed before they were checked; run with --level full", true);
+  const std::vector<at::Tensor> tensors = std::exchange(held_, {});
+  std::vector<WhynanLook> looks = std::exchange(looks_, {});
+  held_bytes_ = 0;
+  std::vector<WhynanOperand> operands;
+  {
+    const std::lock_guard lock(storage_mutex());
+    for (size_t index = 0; index < tensors.size(); ++index) {
+      looks[operands.size()] = looks[index];
+      if (!describe(tensors[index], false, operands.emplace_back())) operands.pop_back();
     }
   }
-  held_bytes_ = 0;
-  for (const auto& [type, tensors] : by_type) {
-    for (at::Tensor& flag : largest_magnitudes(tensors)) flags_.push_back(std::move(flag));
+  if (operands.size() < tensors.size())
+    api->unwatched("tensors on a GPU whose memory was freed before they were checked; run with --level full",
+                   true);
+  const c10::StreamGuard on_their_stream(streams_.back());
+  if (checks_ == nullptr) checks_ = api->sentinel()->new_checks();
+  has_started_ = true;
+  TORCH_CHECK(checks_ != nullptr &&
+                  api->sentinel()->start_checks(checks_, operands.data(), looks.data(), operands.size()),
+              "a GPU cannot be checked");
+}
+
+void DeviceFlags::hold(WhynanLook look, c10::ArrayRef<at::Tensor> tensors) {
+  for (const at::Tensor& given : tensors) {
+    if (!given.defined() || !given.is_cuda()) continue;
+    const at::Tensor tensor = is_plain(given) ? given : stored_values(given);
+    if (!has_floats(tensor) || dtype_of(tensor) == 0 || !has_memory(*tensor.unsafeGetTensorImpl())) continue;
+    switch_to(current_stream(tensor.device()));
+    // A tensor of our own keeps its layout, and holds no graph.
+    held_.push_back(tensor_on(tensor.storage(), tensor.scalar_type(), tensor.sizes(), tensor.strides(),
+                              tensor.storage_offset()));
+    looks_.push_back(look);
+    held_bytes_ += tensor.storage().nbytes();
   }
 }
 
-void DeviceFlags::add(const at::Tensor& tensor) {
-  if (!has_floats(tensor) || !tensor.is_cuda() || !has_memory(*tensor.unsafeGetTensorImpl())) return;
+void DeviceFlags::add(WhynanLook look, c10::ArrayRef<at::Tensor> tensors) {
+  if (tensors.empty()) return;
   const std::lock_guard lock(mutex_);
-  switch_to(current_stream(tensor.device()));
-  // A tensor of our own keeps its layout, and holds no graph.
-  held_.push_back(tensor_on(tensor.storage(), tensor.scalar_type(), tensor.sizes(), tensor.strides(),
-                            tensor.storage_offset()));
-  held_bytes_ += tensor.storage().nbytes();
-  if (has_side_streams_ || held_bytes_ > kMaxHeldBytes || held_.size() >= kMaxHeldTensors) launch();
+  hold(look, tensors);
+  if (has_side_streams_ || held_bytes_ > kMaxHeldBytes || held_.size() >= kMaxHeldTensors) launch_held();
+}
+
+void DeviceFlags::launch() {
+  const std::lock_guard lock(mutex_);
+  launch_held();
 }
 
 void DeviceFlags::note_stream(c10::Device device) {
@@ -71,38 +100,38 @@ void DeviceFlags::note_stream(c10::Device device) {
 
 void DeviceFlags::before_write(const at::Tensor& tensor) {
   const std::lock_guard lock(mutex_);
-  if (std::ranges::any_of(held_, [&](const at::Tensor& held) { return held.is_alias_of(tensor); })) launch();
+  if (std::ranges::any_of(held_, [&](const at::Tensor& held) { return held.is_alias_of(tensor); }))
+    launch_held();
 }
 
 void DeviceFlags::wait_for_other_streams() {
   const std::lock_guard lock(mutex_);
   for (const c10::Stream& stream : streams_) {
     if (stream == current_stream(stream.device())) continue;
-    launch();
+    launch_held();
     stream.synchronize();
   }
 }
 
-bool DeviceFlags::are_clear() {
+Looks DeviceFlags::read(Looks wanted, WhynanLook look, c10::ArrayRef<at::Tensor> tensors) {
   wait_for_other_streams();
   const std::lock_guard lock(mutex_);
-  if (streams_.empty()) return true;
-  launch();
+  hold(look, tensors);
+  launch_held();
   streams_.clear();
-  std::map<c10::DeviceIndex, std::vector<at::Tensor>> by_device;
-  for (at::Tensor& flag : std::exchange(flags_, {}))
-    by_device[flag.device().index()].push_back(std::move(flag));
-  const OnlyKernels only_kernels;
-  return std::ranges::all_of(by_device, [](const auto& each) {
-    return are_sound(kWhynanAnyNonFinite, at::stack(each.second).cpu());
-  });
+  if (has_started_) TORCH_CHECK(api->sentinel()->finish_checks(checks_, &set_), "a GPU cannot be checked");
+  has_started_ = false;
+  return std::exchange(set_, set_ & ~wanted) & wanted;
 }
 
 void DeviceFlags::clear() {
   const std::lock_guard lock(mutex_);
   held_.clear();
+  looks_.clear();
   held_bytes_ = 0;
-  flags_.clear();
+  set_ = 0;
+  // To wait for them might never end.
+  if (std::exchange(has_started_, false)) checks_ = nullptr;
 }
 
 }  // namespace whynan::torch_adapter

@@ -1,5 +1,8 @@
 #include "hazards.h"
 
+#include "sink_scan.h"
+#include "tensors.h"
+
 namespace whynan::torch_adapter {
 namespace {
 
@@ -35,7 +38,8 @@ std::optional<c10::Device> gpu_of(const Arguments& arguments) {
 
 c10::SmallVector<at::Tensor, 4> hazards_of(const Arguments& arguments) {
   const WhynanTreatment treatment = arguments.plan.treatment;
-  if (treatment == kWhynanPlain || treatment == kWhynanAllocates) return {};
+  if (treatment == kWhynanPlain || treatment == kWhynanAllocates || treatment == kWhynanDividesByNorm)
+    return {};
   if (treatment == kWhynanCasts && !makes_integers(arguments)) return {};
   auto inputs = inputs_of(
       arguments, arguments.plan.is_random || treatment == kWhynanCasts ? is_read : is_read_or_written);
@@ -49,6 +53,14 @@ c10::SmallVector<at::Tensor, 4> hazards_of(const Arguments& arguments) {
   if (treatment == kWhynanDividesByLast && !arguments.plan.has_lanes && !inputs.empty())
     inputs.erase(inputs.begin());
   return inputs;
+}
+
+c10::SmallVector<at::Tensor, 1> hazards_among(Results results, const OpPlan& plan) {
+  if (plan.treatment != kWhynanDividesByNorm || results.size() < 2 || !results.back().isTensor()) return {};
+  const at::Tensor& inverse = results.back().toTensor();
+  if (!has_floats(inverse) || !inverse.is_cuda()) return {};
+  const OnlyKernels only_kernels;
+  return {inverse.reciprocal()};
 }
 
 }  // namespace whynan::torch_adapter

@@ -165,6 +165,7 @@ class Replay {
       call(entry, arguments, stack);
       stack.resize(results);
       for (const c10::IValue& result : stack) bind(result);
+      if (seeks_hazard_) seeks_hazard_ = are_sound(kWhynanAnyNonFinite, hazards_among(stack, *entry.plan));
     } else {
       stack.clear();
       for (int64_t left = results; left > 0; --left) stack.push_back(decode());

@@ -54,8 +54,7 @@ void start(bool on, bool only_devices) {
   if (TapePtr tape = take_tape()) put_away(std::move(tape));
   for (std::vector<WhynanCall>& nodes : shared->earlier_nodes) nodes.clear();
   shared->watched_ops = 0;
-  shared->hazards.clear();
-  shared->results.clear();
+  flags().clear();
   take_flagged_roots();
   tapes_only_devices = only_devices;
   rules().start(on, only_devices);
@@ -116,7 +115,7 @@ bool before_backward(Tensors roots) {
 bool flag_roots(Tensors roots) {
   if (!are_readable(roots) || !shared->is_taping || !std::ranges::all_of(roots, &at::Tensor::is_cuda))
     return false;
-  for (const at::Tensor& root : roots) shared->results.add(root);
+  flags().add(kWhynanInResult, roots);
   std::vector<at::Tensor> kept = roots.vec();
   const std::lock_guard lock(shared->mutex);
   if (shared->tape) shared->tape->note_leaves_under(roots);
@@ -178,6 +177,18 @@ bool after_update(Tensors weights, Tensors state) {
   if (!tapes_only_devices) forget_unpinned_records();  // there the tape that followed has done so
   const bool are_weights_sound = look(kWhynanInWeights, weights);
   return look(kWhynanNewInState, state) && are_weights_sound;
+}
+
+bool flag_update(Tensors weights, Tensors state) {
+  stop_hiding();
+  flags().add(kWhynanInWeights, weights);
+  flags().add(kWhynanInOptimizerState, state);
+  flags().launch();
+  return true;
+}
+
+bool were_updates_sound() {
+  return flags().read(only(kWhynanInWeights) | only(kWhynanInOptimizerState)) == 0;
 }
 
 // It is never repeated. What it sends must have its origins by now, and what it brings is read as it is.

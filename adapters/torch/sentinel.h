@@ -34,6 +34,9 @@ bool before_backward(Tensors roots);
 bool flag_roots(Tensors roots);
 bool after_backward(Tensors gradients, bool keeps_graph);
 bool after_update(Tensors weights, Tensors state);
+// In its place on a GPU, with no wait. If the second is false, `after_update` is due after all.
+bool flag_update(Tensors weights, Tensors state);
+bool were_updates_sound();
 
 // True if the update runs unwatched, in which case `after_update` must follow.
 bool before_update(Tensors weights, bool is_ordinary);

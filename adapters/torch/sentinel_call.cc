@@ -61,10 +61,7 @@ Call::Call(const c10::OperatorHandle& op, const Arguments& arguments, ThreadStat
 // False if the tape had to end, since a replay could not start from what the op overwrites.
 bool Call::save_for_replay(bool is_taped) {
   if (!arguments_.plan.writes) return true;
-  arguments_.for_each_written([](const at::Tensor& tensor, uint32_t) {
-    shared->hazards.before_write(tensor);
-    shared->results.before_write(tensor);
-  });
+  arguments_.for_each_written([](const at::Tensor& tensor, uint32_t) { flags().before_write(tensor); });
   std::unique_lock lock(shared->mutex);
   if (!shared->tape ||
       shared->tape->save_for_replay(arguments_, is_taped, running_node() != 0) == Tape::Unsaved::kNothing)
@@ -86,11 +83,10 @@ bool Call::start_taping_on_device() {
     const auto inputs = inputs_of(arguments_, is_read);
     if (!inputs.empty() && !look(kWhynanAnyNonFinite, inputs)) return false;
   } else {
-    for (const at::Tensor& hazard : hazards_of(arguments_)) {
-      // A number from the host is looked at there.
-      if (hazard.is_cpu() && !are_sound(kWhynanAnyNonFinite, hazard)) return wake(), false;
-      shared->hazards.add(hazard);
-    }
+    const auto hazards = hazards_of(arguments_);
+    // A number from the host is looked at there.
+    if (!hazards.empty() && !are_sound_on_host(kWhynanAnyNonFinite, hazards)) return wake(), false;
+    flags().add(kWhynanInHazard, hazards);
   }
   return save_for_replay(true);
 }
@@ -118,7 +114,7 @@ bool Call::start_taping() {
     return false;
   }
   if (gpu) {
-    shared->hazards.note_stream(*gpu);
+    flags().note_stream(*gpu);
     if (!start_taping_on_device()) return false;
   }
   if (!gpu && plan.treatment == kWhynanEscapes && !look(kWhynanAnyNonFinite, inputs_of(arguments_, is_read)))
@@ -145,6 +141,7 @@ void Call::finish_taping(Results results) {
     if (shared->graph) shared->graph->append(op_, arguments_, results, facts);
     return;
   }
+  flags().add(kWhynanInHazard, hazards_among(results, arguments_.plan));
   bool is_full = false;
   if (const std::lock_guard lock(shared->mutex); shared->tape) {
     shared->tape->append(op_, arguments_, results, facts, preparation_);

@@ -85,7 +85,10 @@ PyObject* start_sentinel(Given given) {
   });
 }
 
-PyObject* settle(Given /*given*/) { return without_gil(sentinel::settle); }
+template <bool (*kFunction)()>
+PyObject* asks(Given /*given*/) {
+  return without_gil(kFunction);
+}
 
 PyObject* is_thread_paused(Given /*given*/) { return PyBool_FromLong(sentinel::is_thread_paused() ? 1 : 0); }
 
@@ -93,10 +96,10 @@ PyObject* disable(Given given) {
   return without_gil([why = PyUnicode_AsUTF8(given[0])] { return sentinel::disable(why), true; });
 }
 
-PyObject* after_update(Given given) {
-  return without_gil([weights = tensors_in(given[0]), state = tensors_in(given[1])] {
-    return sentinel::after_update(weights, state);
-  });
+template <bool (*kFunction)(sentinel::Tensors, sentinel::Tensors)>
+PyObject* with_two_lists(Given given) {
+  return without_gil(
+      [first = tensors_in(given[0]), second = tensors_in(given[1])] { return kFunction(first, second); });
 }
 
 constexpr const char* kGraph = "whynan.CapturedGraph";
@@ -125,14 +128,16 @@ PyMethodDef* sentinel_methods() {
                             method<disable>("disable"),
                             method<with_nothing<sentinel::wake>>("wake"),
                             method<with_nothing<sentinel::skip_checks_if_due>>("skip_checks_if_due"),
-                            method<settle>("settle"),
+                            method<asks<sentinel::settle>>("settle"),
                             method<is_thread_paused>("is_thread_paused"),
                             method<with_tensors<sentinel::check>>("check"),
                             method<with_tensors<sentinel::before_backward>>("before_backward"),
                             method<with_tensors<sentinel::flag_roots>>("flag_roots"),
                             method<with_tensors_and_flag<sentinel::after_backward>>("after_backward"),
                             method<with_tensors_and_flag<sentinel::before_update>>("before_update"),
-                            method<after_update>("after_update"),
+                            method<with_two_lists<sentinel::after_update>>("after_update"),
+                            method<with_two_lists<sentinel::flag_update>>("flag_update"),
+                            method<asks<sentinel::were_updates_sound>>("were_updates_sound"),
                             method<with_nothing<sentinel::begin_capture>>("begin_capture"),
                             method<end_capture>("end_capture"),
                             method<after_graph>("after_graph"),

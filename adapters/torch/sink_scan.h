@@ -8,11 +8,9 @@ namespace whynan::torch_adapter {
 
 bool has_floats(const at::Tensor& tensor);
 
-// For tensors of one type on one device. NaN is the largest. It does not wait.
-std::vector<at::Tensor> largest_magnitudes(std::vector<at::Tensor> tensors);
-
-// Checks the floating-point ones among the tensors. Those on a device take a few launches, and one wait.
+// Check the floating-point ones among the tensors. Those on a GPU take a few launches, and one wait.
 bool are_sound(WhynanLook look, c10::ArrayRef<at::Tensor> tensors);
+bool are_sound_on_host(WhynanLook look, c10::ArrayRef<at::Tensor> tensors);
 
 // See WhynanSentinelApi::account_for.
 bool account_for(const at::Tensor& tensor, bool was_replayed);

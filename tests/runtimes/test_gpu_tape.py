@@ -28,6 +28,7 @@ FAULTS = {
     "in an index": "loss = loss + out[:, sign.log().argmax()].sum()",
     "in a cast": "kept.append(sign.sqrt().long())",
     "in a wrong zero": "loss = loss + (sign * 1e30 / (1e10 * (2 - sign)).pow(3.75)).sum() * 1e-9",
+    "in a norm": "loss = loss + nn.functional.layer_norm((out.detach() * 1e11 ** (1 - sign)), [2]).sum()",
     "in a value that is read ten steps later": "kept.append(sign.sqrt() * 2)",
     "in a buffer": "model.level.mul_(sign.sqrt())",
 }
@@ -83,6 +84,17 @@ def test_a_large_tensor_is_copied_only_if_it_is_not_finite():
     )
     finding = assert_blamed(watch(path, "gpu"), path, op="log", evidence="observed")
     assert (finding["birth"]["index"], finding["birth"]["operands"]) == ([1234567], [-1])
+
+
+@pytest.mark.parametrize("level", ["ops", "full"])
+def test_an_overflow_inside_the_norm_of_a_large_tensor(level):
+    body = """
+        x = torch.randn(1 << 12, 512).to(DEVICE)
+        x[7, 3] = 1e25
+        print(nn.functional.layer_norm(x, [512]).sum().item())  # born
+        """
+    path = on("cuda", body)
+    assert_blamed(watch(path, "gpu", level=level), path, op="layer_norm", cause="absorbed-overflow")
 
 
 @pytest.mark.parametrize("elements", [1 << 14, 9 << 20], ids=["saved", "too large to save"])

@@ -144,10 +144,13 @@ class GpuSinks(SentinelSinks):
 
     def _check_update(self, optimizer: optim.Optimizer, weights: list[list[torch.Tensor]]) -> None:
         self._unchecked_updates[optimizer] = weights
+        self._adapter.flag_update(weights, self._state_to_check(optimizer))
 
     def _check_updates(self) -> None:
-        while self._unchecked_updates:
-            super()._check_update(*self._unchecked_updates.popitem())
+        updates, self._unchecked_updates = self._unchecked_updates, weakref.WeakKeyDictionary()
+        if not self._adapter.were_updates_sound():
+            for optimizer, weights in updates.items():
+                self._judge_if_bad(optimizer, weights, optimizer.state)
 
     def _end_step(self, optimizer: optim.Optimizer) -> None:
         if self._is_on:

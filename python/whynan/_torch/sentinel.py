@@ -118,7 +118,14 @@ class SentinelSinks(Sinks):
         self._end_step(optimizer)
 
     def _check_update(self, optimizer: optim.Optimizer, weights: list[list[torch.Tensor]]) -> None:
-        state = optimizer.state if self._updates % _STATE_PERIOD == 0 else None
+        self._judge_if_bad(optimizer, weights, self._state_to_check(optimizer))
+
+    def _state_to_check(self, optimizer: optim.Optimizer) -> object:
+        return optimizer.state if self._updates % _STATE_PERIOD == 0 else None
+
+    def _judge_if_bad(
+        self, optimizer: optim.Optimizer, weights: list[list[torch.Tensor]], state: object
+    ) -> None:
         if not self._adapter.after_update(weights, state):
             self._adapter.after_update(None, optimizer.state)
             self._judge_update(optimizer)

@@ -31,12 +31,7 @@ bool is_overwritten(const OpCall& call, const Operand& input) {
 
 // Copies the bytes between the operand's first and last element, so that its strides still hold.
 SavedInputs::Copy copy_of(const Operand& input, size_t index) {
-  const Shape strides = strides_for(input.view, input.view.shape);
-  int64_t low = 0;
-  int64_t high = input.elements() > 0 ? info(input.view.dtype).size : 0;
-  for (size_t axis = 0; axis < strides.size() && input.elements() > 0; ++axis) {
-    (strides[axis] < 0 ? low : high) += strides[axis] * (input.view.shape[axis] - 1);
-  }
+  const auto [low, high] = byte_range(input.view);
   const char* data = static_cast<const char*>(input.view.data);
   return {index, {data + low, data + high}, -low};
 }

@@ -312,8 +312,8 @@ void SinkFinder::inspect(const OpCall& call) {
 
 void SinkFinder::inspect_norm(const OpCall& call) {
   const Operand& inverse = call.outputs.back();
-  if (call.outputs.size() < 2 || !inverse.is_readable() || !inverse.has_values()) return;
-  const int64_t zeros = summarize(inverse.view, {.threads = 1}).zero;
+  if (call.outputs.size() < 2 || !inverse.has_values()) return;
+  const int64_t zeros = summary_of(inverse).zero;
   if (zeros == 0) return;
   const Operand& input = call.inputs[0];
   const Birth birth{.kind = BirthKind::kOverflow,

@@ -62,6 +62,7 @@ struct OpTraits {
   double (*formula)(double, double) = nullptr;
   // It divides its first operand by a norm. With several results, the last is the inverse of that norm.
   bool divides_by_norm = false;
+  bool asserts_on_gpu = false;  // on a NaN, after which the program has lost its GPU
 
   [[nodiscard]] bool is(uint32_t any_of) const { return (flags & any_of) != 0; }
 };

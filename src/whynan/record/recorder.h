@@ -90,6 +90,7 @@ class Recorder final : private Ledger {
 
   // The same for an op that touches a device. The tensors must last until `launch`.
   void use_streams(StreamOf stream_of);
+  [[nodiscard]] StreamOf stream_of() const { return stream_of_; }
   void use_backend(std::unique_ptr<device::Backend> backend);  // in place of CUDA; before the first such op
   std::shared_ptr<PendingDeviceOp> before_on_device(const CapturedOp& op);
   void after_on_device(const CapturedOp& op, std::shared_ptr<PendingDeviceOp> started);

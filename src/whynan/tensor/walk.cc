@@ -28,4 +28,13 @@ Shape strides_for(const TensorView& view, ShapeView shape) {
   return strides;
 }
 
+ByteRange byte_range(const TensorView& view) {
+  if (element_count(view.shape) == 0) return {};
+  const Shape strides = strides_for(view, view.shape);
+  ByteRange range{0, info(view.dtype).size};
+  for (size_t axis = 0; axis < strides.size(); ++axis)
+    (strides[axis] < 0 ? range.low : range.high) += strides[axis] * (view.shape[axis] - 1);
+  return range;
+}
+
 }  // namespace whynan

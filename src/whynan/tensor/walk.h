@@ -15,6 +15,13 @@ bool is_dense(const TensorView& view);
 // The byte strides of `view` when it is broadcast to `shape`.
 Shape strides_for(const TensorView& view, ShapeView shape);
 
+// The offsets from `view.data` of its lowest byte, and past its highest. Both are 0 if it is empty.
+struct ByteRange {
+  int64_t low = 0;
+  int64_t high = 0;
+};
+ByteRange byte_range(const TensorView& view);
+
 // Calls visit(position, byte offset from view.data) for each element, until it returns false.
 template <class Visit>
 void walk(const TensorView& view, ShapeView shape, Visit visit) {

@@ -8,7 +8,9 @@
 namespace whynan::device {
 namespace {
 
-constexpr auto kSpin = std::chrono::milliseconds(2);
+// The device is often idle from the result until the host goes on, so a sleep would add to each step.
+constexpr auto kSpin = std::chrono::milliseconds(200);
+constexpr auto kSleep = std::chrono::microseconds(200);
 
 }  // namespace
 
@@ -71,7 +73,7 @@ const Result* Prober::wait(std::chrono::seconds patience) {
     const auto waited = std::chrono::steady_clock::now() - start;
     ask_after(devices_[oldest_ % devices_.size()]);
     if (waited > patience) break;
-    if (waited > kSpin) std::this_thread::sleep_for(kSpin / 10);
+    if (waited > kSpin) std::this_thread::sleep_for(kSleep);
   }
   return peek();
 }

@@ -121,7 +121,9 @@ void DeviceOps::probe(OpCall& call, const std::shared_ptr<PendingDeviceOp>& op, 
     const bool is_read = writes_values ? all_types || is_inexact(output.view.dtype)
                                        : Lineage::scans_on_arrival(call.op, output);
     if (is_read && output.is_on_device() && output.elements() > 0) {
-      targets.push_back({&op->outputs[index], output.view.data, depth});
+      // Its zeros are counted, as each is an overflow.
+      const bool is_inverse_norm = call.op.divides_by_norm && index > 0 && index + 1 == call.outputs.size();
+      targets.push_back({&op->outputs[index], output.view.data, is_inverse_norm ? Depth::kSummary : depth});
     } else if (writes_values && (output.is_on_device() || !is_inexact(output.view.dtype))) {
       op->outputs[index].health = {.known = Health::kCount | Health::kFlags, .count = output.elements()};
     }

@@ -13,15 +13,8 @@ constexpr int64_t kSmallBytes = int64_t{4} << 20U;
 constexpr int64_t kMaxBytesForOp = int64_t{1} << 30U;
 constexpr int64_t kMaxBytesInAll = int64_t{4} << 30U;
 
-// From its first element to the end of its last. A device's strides are never negative.
-int64_t bytes_spanned(const Operand& operand) {
-  if (operand.elements() == 0) return 0;
-  const Shape strides = strides_for(operand.view, operand.view.shape);
-  int64_t bytes = info(operand.view.dtype).size;
-  for (size_t axis = 0; axis < strides.size(); ++axis)
-    bytes += strides[axis] * (operand.view.shape[axis] - 1);
-  return bytes;
-}
+// A device's strides are never negative.
+int64_t bytes_spanned(const Operand& operand) { return byte_range(operand.view).high; }
 
 }  // namespace
 

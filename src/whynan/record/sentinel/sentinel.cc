@@ -3,10 +3,11 @@
 #include <pthread.h>
 
 #include <cstdlib>
+#include <map>
 
-#include "whynan/base/words.h"
 #include "whynan/ops/probe_planner.h"
 #include "whynan/record/operand_list.h"
+#include "whynan/record/sentinel/device_checks.h"
 
 namespace whynan {
 namespace {
@@ -23,11 +24,10 @@ constexpr double kHeadroom = 1e6;
 constexpr double kLargeInFloat16 = 256;  // its square overflows
 constexpr int64_t kLeastSharedElements = 1 << 15;
 
-// A device reports only the largest magnitude, so one infinity stands for the other.
 bool is_news(const Storage& storage, const Health& health) {
-  const auto has_origin = [&](ValueClass kind) { return storage.taint && storage.taint->origin_of(kind); };
-  if (health.has_nan && !has_origin(kNan)) return true;
-  return (health.has_pos_inf || health.has_neg_inf) && !has_origin(kPosInf) && !has_origin(kNegInf);
+  const auto lacks = [&](ValueClass kind) { return !storage.taint || !storage.taint->origin_of(kind); };
+  return (health.has_nan && lacks(kNan)) || (health.has_pos_inf && lacks(kPosInf)) ||
+         (health.has_neg_inf && lacks(kNegInf));
 }
 
 bool is_news(const Operand& tensor, const Health& health) {
@@ -40,8 +40,8 @@ bool is_news(const Operand& tensor, const Health& health) {
 WhynanTreatment treatment_of(const Op& named) {
   using namespace op_flag;
   const OpTraits& op = named.traits;
-  // On a GPU these assert, and no flag can be read after that.
-  if (is_one_of(named.name, {"assert_async", "binary_cross_entropy"})) return kWhynanEscapes;
+  if (op.asserts_on_gpu) return kWhynanEscapes;  // no flag can be read after that
+  if (op.divides_by_norm) return kWhynanDividesByNorm;
   if (op.is(kAllocates)) return kWhynanAllocates;
   if (op.is(kIntroduces)) return kWhynanIntroduces;
   switch (hazard_of(op)) {
@@ -63,11 +63,10 @@ WhynanTreatment treatment_of(const Op& named) {
 
 bool account_for(Storage& storage, const Health& health, bool was_replayed) {
   if (!is_news(storage, health)) return true;
+  // Memory that no op has written holds other values each time, and may be about to be filled.
   if (!storage.scanned && storage.arrival_kind == BirthKind::kUninitialised) return true;
   // The next sink's alarm has no tape, and must not undo what the replay showed.
   if (!storage.scanned && storage.arrival_kind == BirthKind::kUnrepeated) return false;
-  // Memory that no op has written holds other values each time, and may be about to be filled.
-  if (!storage.scanned && storage.arrival_kind == BirthKind::kUninitialised) return true;
   storage.scanned = false;
   // What a collective brought, or what came from outside, gets its origin when it is read.
   if (!storage.receipts.empty()) return true;
@@ -77,10 +76,13 @@ bool account_for(Storage& storage, const Health& health, bool was_replayed) {
 }
 
 bool account_for(const Operand& tensor, bool was_replayed) {
+  Recorder& recorder = Recorder::instance();
+  const StreamOf stream_of = tensor.is_on_device() ? recorder.stream_of() : nullptr;
+  const Health health =
+      check(tensor.view, {.stream = current_stream(stream_of, tensor.view.device_index).handle});
   bool has_origins = false;
-  Recorder::instance().with_storage(tensor, [&](Storage& storage) {
-    has_origins = account_for(storage, check(tensor.view), was_replayed);
-  });
+  recorder.with_storage(tensor,
+                        [&](Storage& storage) { has_origins = account_for(storage, health, was_replayed); });
   return has_origins;
 }
 
@@ -91,6 +93,17 @@ bool or_false(Work work) noexcept {
     return work();
   } catch (const std::exception&) {
     whynan_api()->unwatched("sinks that whynan failed to check; please report this", true);
+    return false;
+  }
+}
+
+// For work on a GPU, which may lack a driver or have failed.
+template <class Work>
+bool succeeds(Work work) noexcept {
+  try {
+    return work(), true;
+  } catch (const std::exception& error) {
+    whynan_api()->unwatched((std::string("tensors on a GPU: ") + error.what()).c_str(), true);
     return false;
   }
 }
@@ -124,25 +137,48 @@ void Sentinel::start(bool on, bool only_devices) {
   has_skipped_checks_ = false;
 }
 
-bool Sentinel::are_sound(WhynanLook look, std::span<const Operand> tensors) {
-  Gauge found;
-  for (const Operand& tensor : tensors) {
-    const bool is_large = parallel_for != nullptr && tensor.elements() >= kLeastSharedElements;
-    const Health health = check(tensor.view, {is_large ? pool_threads() : 1, parallel_for});
-    if (health.has_non_finite()) {
-      const bool is_state = look == kWhynanNewInState || look == kWhynanInWeights;
-      if (is_state ? is_news(tensor, health) : health.has_nan || look != kWhynanNanAlone) return false;
-    }
-    const double limit = info(tensor.view.dtype).largest;
-    const bool is_narrow = limit < info(DType::kBFloat16).largest;
-    found.sampled = std::max(found.sampled, health.largest);
-    found.is_narrow |= is_narrow;
-    found.is_near_limit |= !is_narrow && health.largest * health.largest * kHeadroom > limit;
+void Sentinel::Finding::add(WhynanLook look, const Operand& tensor, const Health& health) {
+  if (health.has_non_finite() && !is_bad) {
+    const bool is_state = look == kWhynanNewInState || look == kWhynanInWeights;
+    is_bad = is_state ? is_news(tensor, health) : health.has_nan || look != kWhynanNanAlone;
   }
-  if (look == kWhynanInGradients && !tensors.empty()) note(state_.gradients, found);
-  if (look == kWhynanInWeights && !tensors.empty()) note(state_.weights, found);
+  const double limit = info(tensor.view.dtype).largest;
+  const bool is_narrow = limit < info(DType::kBFloat16).largest;
+  Gauge& found = gauge ? *gauge : gauge.emplace();
+  found.sampled = std::max(found.sampled, health.largest);
+  found.is_narrow |= is_narrow;
+  found.is_near_limit |= !is_narrow && health.largest * health.largest * kHeadroom > limit;
+}
+
+bool Sentinel::conclude(WhynanLook look, const Finding& finding) {
+  if (finding.is_bad) return false;
+  if (look == kWhynanInGradients && finding.gauge) note(state_.gradients, *finding.gauge);
+  if (look == kWhynanInWeights && finding.gauge) note(state_.weights, *finding.gauge);
   return true;
 }
+
+bool Sentinel::are_sound(WhynanLook look, std::span<const Operand> tensors) {
+  Finding finding;
+  for (const Operand& tensor : tensors) {
+    const bool is_large = parallel_for != nullptr && tensor.elements() >= kLeastSharedElements;
+    finding.add(look, tensor, check(tensor.view, {is_large ? pool_threads() : 1, parallel_for}));
+    if (finding.is_bad) break;
+  }
+  return conclude(look, finding);
+}
+
+struct Sentinel::GpuChecks {
+  void finish(uint32_t& failed) {
+    checks.finish();
+    for (const auto& [look, finding] : std::exchange(findings, {}))
+      failed |= instance().conclude(look, finding) ? 0 : 1U << look;
+  }
+
+  std::map<WhynanLook, Finding> findings;
+  DeviceChecks checks{
+      device::cuda_backend(), Recorder::instance().stream_of(),
+      [this](WhynanLook look, const Operand& tensor) { findings[look].add(look, tensor, tensor.health); }};
+};
 
 void Sentinel::note(Gauge& gauge, const Gauge& found) {
   const int64_t step = Recorder::instance().step();
@@ -215,6 +251,23 @@ const WhynanSentinelApi* Sentinel::api() {
           [](WhynanLook look, const WhynanOperand* tensors, size_t count) {
             thread_local OperandList operands;
             return or_false([&] { return instance().are_sound(look, operands.assign({tensors, count})); });
+          },
+      .new_checks =
+          [] {
+            void* checks = nullptr;
+            succeeds([&] { checks = new GpuChecks; });
+            return checks;
+          },
+      .start_checks =
+          [](void* checks, const WhynanOperand* tensors, const WhynanLook* looks, size_t count) {
+            thread_local OperandList operands;
+            return succeeds([&] {
+              static_cast<GpuChecks*>(checks)->checks.start(operands.assign({tensors, count}), looks);
+            });
+          },
+      .finish_checks =
+          [](void* checks, uint32_t* failed) {
+            return succeeds([&] { static_cast<GpuChecks*>(checks)->finish(*failed); });
           },
       .may_skip_checks = [](int64_t watched_ops) { return instance().may_skip_checks(watched_ops); },
       .may_hide_update = [] { return instance().may_hide_update(); },

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mutex>
+#include <optional>
 
 #include "whynan/record/recorder.h"
 #include "whynan/record/sentinel/sentinel_api.h"
@@ -44,6 +45,17 @@ class Sentinel {
     Gauge weights;
   };
 
+  // What the tensors of one look have shown.
+  struct Finding {
+    void add(WhynanLook look, const Operand& tensor, const Health& health);
+
+    bool is_bad = false;
+    std::optional<Gauge> gauge;
+  };
+  struct GpuChecks;
+
+  // False if it is bad.
+  bool conclude(WhynanLook look, const Finding& finding);
   [[nodiscard]] bool is_sampled(int64_t step) const;
   void note(Gauge& gauge, const Gauge& found);
 

@@ -15,6 +15,10 @@ enum WhynanLook : uint8_t {
   // The same as the first and the third. The largest magnitude is noted too.
   kWhynanInGradients,
   kWhynanInWeights,
+  // The same as the first. They tell apart the checks on a GPU that are read together.
+  kWhynanInHazard,
+  kWhynanInResult,
+  kWhynanInOptimizerState,
 };
 
 // How an op is taped.
@@ -28,6 +32,7 @@ enum WhynanTreatment : uint8_t {
   kWhynanClamps,          // an overflow in an input may become a bound
   kWhynanDividesByFirst,  // an overflow in its first input may become a wrong zero
   kWhynanDividesByLast,
+  kWhynanDividesByNorm,  // an overflow inside it shows only as a zero in its last result
 };
 
 struct WhynanSentinelApi {
@@ -38,6 +43,13 @@ struct WhynanSentinelApi {
   bool (*updates_in_place)(const void* op);
   // For tensors on the host.
   bool (*are_sound)(WhynanLook look, const WhynanOperand* tensors, size_t count);
+  // For tensors on GPUs, where one wait serves many checks. It lasts as long as the process, and is for one
+  // thread at a time. Null if GPUs cannot be checked. The two below are false if they fail.
+  void* (*new_checks)();
+  // On each device's current stream. The tensors may be freed once it returns.
+  bool (*start_checks)(void* checks, const WhynanOperand* tensors, const WhynanLook* looks, size_t count);
+  // Waits, and sets the bit `1 << look` for each look that a tensor has failed.
+  bool (*finish_checks)(void* checks, uint32_t* failed);
   // Whether ops may go to the tape now, after so many in a row that did not.
   bool (*may_skip_checks)(int64_t watched_ops);
   // Whether an ordinary optimizer can do no harm with the gradients and weights that were last looked at.
