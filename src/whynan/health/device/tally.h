@@ -10,9 +10,11 @@
 #ifdef __CUDACC__
 #define WHYNAN_SHARED __host__ __device__ __forceinline__
 #define WHYNAN_UNROLL _Pragma("unroll")
+#define WHYNAN_NO_UNROLL _Pragma("unroll 1")
 #else
 #define WHYNAN_SHARED inline
 #define WHYNAN_UNROLL
+#define WHYNAN_NO_UNROLL
 #endif
 
 // Classifying and merging values, the same on a GPU and on the host.
@@ -63,6 +65,7 @@ class FloatReader {
 
   [[nodiscard]] WHYNAN_SHARED Word magnitude(Word bits) const { return bits & mask_; }
   [[nodiscard]] WHYNAN_SHARED Word largest() const { return largest_; }
+  [[nodiscard]] WHYNAN_SHARED bool has_odd_nan() const { return odd_nan_ == sign_; }
   // The NaN that some 8-bit formats have in the place of -0.
   [[nodiscard]] WHYNAN_SHARED bool is_odd_nan(Word bits) const { return bits == odd_nan_; }
   [[nodiscard]] WHYNAN_SHARED Class class_of(Word bits) const {
@@ -87,6 +90,7 @@ class FloatReader {
     const uint64_t sign = (bits & sign_) != 0 ? uint64_t{1} << 63U : 0;
     return double_with_bits(sign | uint64_t{magnitude(bits) + lift_} << shift_) * rebias_;
   }
+  [[nodiscard]] WHYNAN_SHARED double rebias() const { return rebias_; }
 
  private:
   Word mask_, sign_, largest_, normal_, infinity_, odd_nan_;
@@ -209,17 +213,20 @@ class Counter {
     return kind;
   }
 
-  template <class Word>
-  WHYNAN_SHARED void add_finite(Word bits) {
-    const Key key = reader_.key(bits);
+  // These three take finite values, and let a caller do a part of the work for many at once.
+  WHYNAN_SHARED void add_counts(uint32_t finite, uint32_t negative, uint32_t zero, uint32_t subnormal,
+                                double first_value) {
+    if (finite_ == 0) sums_.shift = first_value;
+    finite_ += finite;
+    negative_ += negative;
+    zero_ += zero;
+    subnormal_ += subnormal;
+  }
+  WHYNAN_SHARED void add_to_range(Key key) {
     min_ = smaller(min_, key);
     max_ = larger(max_, key);
-    negative_ += key < reader_.zero() ? 1 : 0;
-    zero_ += key == reader_.zero() ? 1 : 0;
-    subnormal_ += reader_.is_subnormal(bits) ? 1 : 0;
-    double value = reader_.value(bits);
-    if constexpr (kScaled) value = scaled(value);
-    if (finite_++ == 0) sums_.shift = value;
+  }
+  WHYNAN_SHARED void add_to_sums(double value) {
     value -= sums_.shift;
     sums_.offset += value;
     sums_.m2 += value * value;
@@ -236,6 +243,16 @@ class Counter {
   }
 
  private:
+  template <class Word>
+  WHYNAN_SHARED void add_finite(Word bits) {
+    const Key key = reader_.key(bits);
+    double value = reader_.value(bits);
+    if constexpr (kScaled) value = scaled(value);
+    add_counts(1, key < reader_.zero(), key == reader_.zero(), reader_.is_subnormal(bits), value);
+    add_to_range(key);
+    add_to_sums(value);
+  }
+
   WHYNAN_SHARED double scaled(double value) {
     const double size = value < 0 ? -value : value;
     sums_ = in_band(sums_, size > 0x1p400 ? 1 : size > 0x1p-400 ? 0 : -1);

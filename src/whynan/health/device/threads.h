@@ -1,6 +1,7 @@
 #pragma once
 
 #include "whynan/health/device/job.h"
+#include "whynan/health/device/pack.h"
 
 // What one thread does with its share of a tensor.
 namespace whynan::device {
@@ -15,6 +16,7 @@ WHYNAN_SHARED int64_t offset_of(const Job& job, Axes axes, int64_t item_size, in
   if (axes.rank == 0) return position * item_size;
   const Axis* axis = job.axes + axes.first;
   int64_t offset = 0;
+  WHYNAN_NO_UNROLL
   for (int inner = 1; inner < axes.rank; ++inner, ++axis) {
     const int64_t outer = position / axis->extent;
     offset += (position - outer * axis->extent) * axis->stride;
@@ -41,34 +43,25 @@ WHYNAN_SHARED uint64_t load_value(const Job& job, const Part& part, Axes axes, i
   return part.type.size == 4 ? load<uint32_t>(at) : load<uint64_t>(at);
 }
 
-// What one load brings in. It is kept as whole words, or each 8-bit value would take a register.
-template <class Bits>
-struct alignas(kPackBytes) Pack {
-  using Word = std::conditional_t<sizeof(Bits) == 8, uint64_t, uint32_t>;
-  static constexpr int kValues = kPackBytes / sizeof(Bits);
-  static constexpr int kValuesInWord = sizeof(Bits) < 4 ? 4 / sizeof(Bits) : 1;
-
-  WHYNAN_SHARED Word operator[](int index) const {
-    return static_cast<Bits>(words[index / kValuesInWord] >> (index % kValuesInWord * 8 * sizeof(Bits)));
-  }
-
-  // The largest magnitude, which is past the reader's largest unless all the values are finite.
-  [[nodiscard]] WHYNAN_SHARED Word top(const FloatReader<Word>& reader) const {
-    Word most = 0;
-    bool has_odd_nan = false;
+// Several loads are under way before the first is used.
+template <class Packed, int kInFlight, class Address, class Visit>
+WHYNAN_SHARED void visit_packs(int64_t packs, Lane lane, const Address& address_of, Visit& visit) {
+  for (int64_t index = lane.first; index < packs; index += kInFlight * lane.lanes) {
+    Packed loaded[kInFlight];
     WHYNAN_UNROLL
-    for (int index = 0; index < kValues; ++index) {
-      most = larger(most, reader.magnitude((*this)[index]));
-      if constexpr (sizeof(Bits) == 1) has_odd_nan |= reader.is_odd_nan((*this)[index]);
+    for (int turn = 0; turn < kInFlight; ++turn) {
+      if (const int64_t at = index + turn * lane.lanes; at < packs)
+        loaded[turn] = load<Packed>(address_of(at));
     }
-    return has_odd_nan ? ~Word{0} : most;
+    WHYNAN_UNROLL
+    for (int turn = 0; turn < kInFlight; ++turn) {
+      if (index + turn * lane.lanes < packs) visit(loaded[turn]);
+    }
   }
-
-  Word words[kPackBytes / sizeof(Word)];
-};
+}
 
 // Hands the lane's stored values to `visit`, as packs where it can.
-template <class Bits, int kInFlight, class Visit>
+template <class Bits, class Visit>
 WHYNAN_SHARED void visit_stored(const Job& job, const Part& part, Lane lane, Visit& visit) {
   using Packed = Pack<Bits>;
   constexpr int64_t kSize = sizeof(Bits);
@@ -78,20 +71,15 @@ WHYNAN_SHARED void visit_stored(const Job& job, const Part& part, Lane lane, Vis
     const auto to_boundary = static_cast<int64_t>(-reinterpret_cast<uintptr_t>(part.lowest) % kPackBytes);
     head = smaller(part.stored, to_boundary / kSize);
     packs = (part.stored - head) / Packed::kValues;
-  }
-  const std::byte* start = part.lowest + head * kSize;
-  for (int64_t index = lane.first; index < packs; index += kInFlight * lane.lanes) {
-    // Several loads are under way before the first is used.
-    Packed loaded[kInFlight];
-    WHYNAN_UNROLL
-    for (int turn = 0; turn < kInFlight; ++turn) {
-      const int64_t at = index + turn * lane.lanes;
-      if (at < packs) loaded[turn] = load<Packed>(start + offset_of(job, part.in_memory, kPackBytes, at));
-    }
-    WHYNAN_UNROLL
-    for (int turn = 0; turn < kInFlight; ++turn) {
-      if (index + turn * lane.lanes < packs) visit(loaded[turn]);
-    }
+    const std::byte* start = part.lowest + head * kSize;
+    visit_packs<Packed, 4>(
+        packs, lane, [&](int64_t at) { return start + at * kPackBytes; }, visit);
+  } else {
+    // Apart, since the divisions would fill the loop above with code that it skips.
+    const auto address_of = [&](int64_t at) {
+      return part.lowest + offset_of(job, part.in_memory, kPackBytes, at);
+    };
+    visit_packs<Packed, 2>(packs, lane, address_of, visit);
   }
   const int64_t in_packs = packs * Packed::kValues;
   for (int64_t index = lane.first; index < part.stored - in_packs; index += lane.lanes) {
@@ -115,13 +103,12 @@ struct Checker {
       top = larger(top, most);
       return;
     }
-    WHYNAN_UNROLL
-    for (int index = 0; index < Pack<Bits>::kValues; ++index) (*this)(pack[index]);
+    pack.for_each(*this);
   }
 
   static WHYNAN_SHARED Extremes run(const Job& job, const Part& part, Lane lane) {
     Checker checker{FloatReader<Word>(part.type)};
-    visit_stored<Bits, 4>(job, part, lane, checker);
+    visit_stored<Bits>(job, part, lane, checker);
     constexpr uint32_t kFinite = 1U << kFiniteClass;
     const bool has_finite = (checker.found & kFinite) != 0;
     return {has_finite ? checker.reader.key_of_magnitude(checker.top) : 0, checker.found & ~kFinite};
@@ -138,22 +125,21 @@ struct Summarizer {
 
   WHYNAN_SHARED void operator()(Word bits) { counter.add(bits); }
   WHYNAN_SHARED void operator()(const Pack<Bits>& pack) {
-    if (pack.top(reader) <= reader.largest()) {
-      WHYNAN_UNROLL
-      for (int index = 0; index < Pack<Bits>::kValues; ++index) counter.add_finite(pack[index]);
-      return;
+    if constexpr (sizeof(Bits) < 8) {
+      if (packs.add(pack, counter)) return;
     }
-    WHYNAN_UNROLL
-    for (int index = 0; index < Pack<Bits>::kValues; ++index) counter.add(pack[index]);
+    pack.for_each(*this);
   }
 
   static WHYNAN_SHARED Tally run(const Job& job, const Part& part, Lane lane) {
-    Summarizer summarizer{FloatReader<Word>(part.type)};
-    visit_stored<Bits, 2>(job, part, lane, summarizer);
+    Summarizer summarizer{FloatReader<Word>(part.type), PackCounter<Bits>(part.type)};
+    visit_stored<Bits>(job, part, lane, summarizer);
+    if constexpr (sizeof(Bits) < 8) summarizer.packs.finish(summarizer.reader, summarizer.counter);
     return summarizer.counter.tally();
   }
 
   FloatReader<Word> reader;
+  PackCounter<Bits> packs;
   Counter<FloatReader<Word>, sizeof(Bits) == 8> counter{reader};
 };
 
