@@ -60,8 +60,12 @@ def parallel(model, engine):
     if engine == "ddp":
         return nn.parallel.DistributedDataParallel(model)
     from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import Replicate
+    from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
     mesh = dist.device_mesh.init_device_mesh(_device(), (dist.get_world_size(),))
+    if engine == "tensor parallel":
+        return parallelize_module(model, mesh, {"*": ColwiseParallel(output_layouts=Replicate())})
     for layer in model.children():
         if isinstance(layer, nn.Linear):
             fully_shard(layer, mesh=mesh)

@@ -132,9 +132,9 @@ bool end_tape(TapePtr tape, Tensors gradients) {
   erase_covered(results, gradients);
   results.insert(results.end(), written.begin(), written.end());
   flags().wait_for_other_streams();
-  flags().add(kWhynanInResult, std::exchange(results, {}));
+  flags().add(kWhynanInResult, results);
   const Looks failed = failed_looks(kWhynanInGradients, gradients);
-  if (failed != 0 || !are_sound_on_host(kWhynanNewInState, written)) {
+  if (failed != 0 || !are_sound_on_host(kWhynanNewInState, results)) {
     written.insert(written.end(), gradients.begin(), gradients.end());
     raise_alarm(std::move(tape), written, (failed & only(kWhynanInHazard)) != 0);
     return false;

@@ -121,8 +121,8 @@ class Replay {
 
   // What no op wrote is still in the program's own tensor, if that lives.
   static void fill_if_blank(const Tape::Slot& slot, const c10::Storage& stand_in) {
-    if (!slot.was_blank || !slot.made_on_device) return;
-    const c10::Storage real(slot.made_on_device->lock());
+    if (!slot.was_blank || !slot.made) return;
+    const c10::Storage real(slot.made->lock());
     if (real && real.nbytes() == stand_in.nbytes())
       flat_tensor(stand_in, at::kByte).copy_(flat_tensor(real, at::kByte));
   }

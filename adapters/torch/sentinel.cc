@@ -19,15 +19,14 @@ void stop_hiding() {
   if (std::exchange(is_hiding_update, false)) c10::impl::tls_set_dispatch_key_included(kKey, true);
 }
 
-// Python tensors hide their values. Those of torch.func do so only for a while, so the tape just goes on.
-bool are_readable(Tensors tensors) {
-  bool readable = true;
-  for (const at::Tensor& tensor : tensors) {
-    if (tensor.key_set().has(c10::DispatchKey::Python)) disable("a tensor subclass, such as DTensor");
-    readable = readable && !is_wrapped(tensor);
-  }
-  return readable;
+// A subclass such as DTensor hides its values, so all that the tape has made is checked in its place.
+bool has_subclass(Tensors tensors) {
+  return std::ranges::any_of(
+      tensors, [](const at::Tensor& tensor) { return tensor.key_set().has(c10::DispatchKey::Python); });
 }
+
+// The tensors of torch.func hide theirs only for a while, so the tape just goes on.
+bool are_readable(Tensors tensors) { return std::ranges::none_of(tensors, is_wrapped); }
 
 c10::SmallVector<void*, 32> records_of(Tensors tensors) {
   c10::SmallVector<void*, 32> records;
@@ -57,6 +56,7 @@ void start(bool on, bool only_devices) {
   flags().clear();
   take_flagged_roots();
   tapes_only_devices = only_devices;
+  Tape::follows_host_results = false;
   rules().start(on, only_devices);
   is_on = on;
   skip_checks_if_due();
@@ -96,12 +96,22 @@ bool settle() {
   return was_sound;
 }
 
+bool cut_tape() {
+  if (!is_on || shared->is_capturing) return true;
+  // Each cut waits for the GPU, and would keep a job's collectives from overlapping with its work.
+  if (tapes_only_devices) return disable("sharded tensors"), true;
+  if (!Tape::follows_host_results.exchange(true) && shared->is_taping) return wake(), false;
+  if (!shared->is_taping) return true;
+  if (!settle()) return false;
+  return start_tape(), true;
+}
+
 bool is_thread_paused() { return !c10::impl::tls_is_dispatch_key_included(kKey) && !is_hiding_update; }
 
 bool check(Tensors sinks) {
   if (is_thread_paused()) return true;
   stop_hiding();
-  are_readable(sinks);
+  if (has_subclass(sinks) && !cut_tape()) return false;
   return !is_on || look(kWhynanAnyNonFinite, sinks);
 }
 
@@ -132,6 +142,8 @@ bool after_backward(Tensors given, bool keeps_graph) {
     if (weight.grad().defined()) gradients.push_back(weight.grad());
   }
   if (tapes_only_devices) std::erase_if(gradients, std::mem_fn(&at::Tensor::is_cpu));
+  if (has_subclass(gradients) && !cut_tape()) return false;
+  std::erase_if(gradients, [](const at::Tensor& gradient) { return has_subclass(gradient); });
   if (!are_readable(gradients) || keeps_graph) return !shared->is_taping || look(kWhynanAnyNonFinite, given);
   shared->follows_backward = true;
   TapePtr tape = take_tape();
@@ -149,6 +161,7 @@ bool after_backward(Tensors given, bool keeps_graph) {
 
 bool before_update(Tensors weights, bool is_ordinary) {
   stop_hiding();
+  if (has_subclass(weights)) return cut_tape(), settle(), false;
   if (!are_readable(weights) || !is_on) return wake(), false;
   std::vector<at::Tensor> gradients;
   {

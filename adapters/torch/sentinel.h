@@ -44,6 +44,9 @@ bool before_update(Tensors weights, bool is_ordinary);
 void skip_checks_if_due();
 // Checks what the tape's ops have written, and ends it. False if there was none, or if that raised an alarm.
 bool settle();
+// For when the tape could not be replayed later, or a sink cannot be read: checks all that the tape has made,
+// and starts another. False if that raised an alarm.
+bool cut_tape();
 void before_collective(const Arguments& arguments);
 
 // Between these two, ops on a GPU go to the graph. It is null if one of them could not.

@@ -129,6 +129,7 @@ PyMethodDef* sentinel_methods() {
                             method<with_nothing<sentinel::wake>>("wake"),
                             method<with_nothing<sentinel::skip_checks_if_due>>("skip_checks_if_due"),
                             method<asks<sentinel::settle>>("settle"),
+                            method<asks<sentinel::cut_tape>>("cut_tape"),
                             method<is_thread_paused>("is_thread_paused"),
                             method<with_tensors<sentinel::check>>("check"),
                             method<with_tensors<sentinel::before_backward>>("before_backward"),

@@ -201,8 +201,8 @@ void Tape::encode_result(const at::Tensor& tensor, const OpPlan& plan) {
     return words_.push_back(kNoSlot);
   words_.push_back(add_slot(storage_of(tensor), false));
   slots_.back().was_blank = slots_.back().is_blank = plan.treatment == kWhynanAllocates;
-  if (tensor.is_cpu()) return;
-  slots_.back().made_on_device = storage_of(tensor).getWeakStorageImpl();
+  if (tensor.is_cpu() && !follows_host_results) return;
+  slots_.back().made = storage_of(tensor).getWeakStorageImpl();
   slots_.back().made_type = tensor.scalar_type();
 }
 
@@ -332,8 +332,8 @@ std::vector<at::Tensor> Tape::written_parts() const {
 std::vector<at::Tensor> Tape::live_results() const {
   std::vector<at::Tensor> results;
   for (const Slot& slot : slots_) {
-    if (!slot.made_on_device || slot.is_blank || !slot.is_current) continue;
-    if (auto storage = slot.made_on_device->lock())
+    if (!slot.made || slot.is_blank || !slot.is_current) continue;
+    if (auto storage = slot.made->lock())
       results.push_back(flat_tensor(c10::Storage(std::move(storage)), slot.made_type));
   }
   return results;

@@ -18,6 +18,9 @@ class Tape {
     at::Tensor random_state;
   };
 
+  // Whether `live_results` has those on the host too, which costs each op a little.
+  static inline std::atomic<bool> follows_host_results = false;
+
   static bool can_hold(const Arguments& arguments);
 
   Preparation prepare(const Arguments& arguments);
@@ -49,7 +52,7 @@ class Tape {
   [[nodiscard]] const std::vector<at::Tensor>& leaves() const { return leaves_; }
   // What the ops wrote of tensors from outside, such as a model's buffers.
   [[nodiscard]] std::vector<at::Tensor> written_parts() const;
-  // The whole storage of each result on a device that is still alive.
+  // The whole storage of each result that is still alive.
   [[nodiscard]] std::vector<at::Tensor> live_results() const;
   // The ops that made derivative nodes, with no operands.
   void list_nodes(std::vector<WhynanCall>& calls) const;
@@ -67,7 +70,8 @@ class Tape {
     size_t bytes = 0;
     size_t last_use = 0;  // an entry
     c10::Storage held;    // unless an op on the tape made it
-    std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> made_on_device;
+    std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>>
+        made;  // unless it is on the host and not followed
     c10::ScalarType made_type = c10::ScalarType::Undefined;
     bool is_current = true;
     bool is_blank = false;  // allocated, and not yet written

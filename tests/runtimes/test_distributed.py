@@ -143,6 +143,8 @@ def test_tensor_parallel_shards_are_watched(mode):
         "dist.send(x, 0) if rank else dist.recv(y, 1)",
         "dist.send(x, 0) if rank else dist.recv(y)",
         "y = torch.distributed._functional_collectives.all_reduce(x, 'sum', dist.group.WORLD)",
+        "y = torch.distributed._functional_collectives.all_gather_tensor(x, 0, dist.group.WORLD)",
+        "y = torch.distributed._functional_collectives.reduce_scatter_tensor(x, 'sum', 0, dist.group.WORLD)",
     ],
 )
 def test_every_collective_is_an_edge(exchange):

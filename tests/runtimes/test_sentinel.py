@@ -263,7 +263,7 @@ def test_a_compiled_optimizer_is_not_compiled_again():
     assert report["stdout"] == watch(path, None)["stdout"]
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp"])
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "tensor parallel"])
 def test_a_rank_replays_alone(engine):
     """A repeated collective would hang the job, or change what the ranks compute."""
     path = script(
@@ -280,5 +280,36 @@ def test_a_rank_replays_alone(engine):
     watch(path, None, framework="distributed")
     report = reporting("explain", "trace").report
     assert_blamed(report, path, op="sqrt", rank=1, step=6)
-    assert engine == "fsdp" or RESTED in gaps(report)
+    assert RESTED in gaps(report)
+    assert Path("result-sentinel-0").read_text() == Path("result-None-0").read_text()
+
+
+@pytest.mark.parametrize("engine", ["fsdp", "tensor parallel"])
+@pytest.mark.parametrize(
+    ("inner", "phase"),
+    [("(y + 9) * sign", "forward"), ("y.abs() * (sign + 1)", "backward"), ("y * y + 1", None)],
+)
+def test_a_fault_inside_a_sharded_layer(engine, inner, phase):
+    """FSDP has freed that layer's weights by the time that the loss shows it."""
+    path = script(
+        f"""
+        def work(rank):
+            model, signs = Masked(), iter([1] * 6 + [-1 if rank else 1, 1])
+            def bend(layer, inputs, y):
+                sign = next(signs)
+                return ({inner}).sqrt()  # born
+            model.first.register_forward_hook(bend)
+            return train(parallel(model, {engine!r}), lambda y, step: y.square().mean(), steps=8)
+
+        launch(work, 2, "sentinel", None)
+        """,
+        prelude=f"{PRELUDE}import sys; sys.path.insert(0, {str(TESTS)!r}); from ranks import *\n",
+    )
+    watch(path, None, framework="distributed")
+    report = reporting("explain", "trace").report
+    if phase is None:
+        assert report["verdict"] == "healthy", report
+    else:
+        assert_blamed(report, path, op="sqrt", rank=1, step=6, phase=phase)
+    assert RESTED in gaps(report)
     assert Path("result-sentinel-0").read_text() == Path("result-None-0").read_text()

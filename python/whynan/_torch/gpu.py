@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import os
-import sys
 import weakref
 from collections.abc import Sequence
-from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -22,13 +20,6 @@ from whynan._torch.sinks import Sinks
 
 if TYPE_CHECKING:
     from whynan._session import Session
-
-# It frees each layer's weights after use, so no pass can be replayed.
-_FSDP = (
-    ("torch.distributed.fsdp", "FullyShardedDataParallel"),
-    ("torch.distributed.fsdp._fully_shard._fsdp_state", "FSDPState"),
-    ("torch.distributed._composable.fsdp._fsdp_state", "FSDPState"),  # in torch 2.4
-)
 
 
 class GpuSinks(SentinelSinks):
@@ -48,16 +39,13 @@ class GpuSinks(SentinelSinks):
 
     def _start(self) -> None:
         self._session.patches.callback(self._stop)
-        for module, name in _FSDP:
-            self._session.on_import(module, partial(self._disable_for, module, name))
         self._session.patches.precede(torch.cuda, "empty_cache", self._let_go)
         # Asking whether there is a GPU would start CUDA, which does not survive a fork.
         torch.cuda._lazy_call(never_throw(self._start_taping))  # type: ignore[no-untyped-call]
 
-    def _disable_for(self, module: str, name: str) -> None:
-        self._session.patches.precede(
-            getattr(sys.modules[module], name), "__init__", lambda *_, **__: self.disable("FSDP")
-        )
+    def _before_resize(self, storage: torch.UntypedStorage, size: int) -> None:
+        if not self._adapter.is_thread_paused() and storage.is_cuda and size < storage.nbytes():
+            self.disable("sharded tensors")
 
     def _start_taping(self) -> None:
         if self._may_start:

@@ -85,9 +85,9 @@ def _plan_collective(name: str, overload: str) -> Plan:
     op = next((op for start, op in _COLLECTIVES.items() if base.startswith(start)), None)
     if op is None:
         return Plan(0, gap="" if "barrier" in base or base == "checkfornan" else f"the collective {name}")
-    tensor_roles = {"input": READ, "output": OUT, "tensors": {"send": READ, "recv": OUT}.get(op, WRITTEN)}
+    tensor_roles = {"input": READ, "output": OUT, "tensor": {"send": READ, "recv": OUT}.get(op, WRITTEN)}
     roles = (
-        tensor_roles.get(argument.name.partition("_")[0], OTHER)
+        tensor_roles.get(argument.name.partition("_")[0].removesuffix("s"), OTHER)
         if "Tensor" in str(argument.type)
         else _PEER_ROLES.get(argument.name, OTHER)
         for argument in torch._C._get_schema(name, overload).arguments

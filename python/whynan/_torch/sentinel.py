@@ -40,7 +40,13 @@ class SentinelSinks(Sinks):
     def install(self) -> None:
         self._session.settle_hooks.append(never_throw(self._settle))
         super().install()
+        self._session.patches.precede(torch.UntypedStorage, "resize_", self._before_resize)
         self._start()
+
+    def _before_resize(self, storage: torch.UntypedStorage, size: int) -> None:
+        # FSDP frees each layer's weights in this way, and a replay needs them.
+        if not self._adapter.is_thread_paused() and size < storage.nbytes():
+            self._adapter.cut_tape()
 
     def _watch_cuda_graphs(self) -> None:
         super()._watch_cuda_graphs()
