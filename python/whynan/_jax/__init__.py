@@ -10,6 +10,9 @@ from whynan._jax import internals
 from whynan._jax.boundary import Boundary
 from whynan._jax.calls import Calls
 from whynan._jax.devices import uses_reductions
+from whynan._jax.internals.arrays import on_arrival, on_read
+from whynan._jax.internals.derivatives import keep_own_lines, mark_derivatives, on_gradient
+from whynan._jax.internals.dispatch import keep_stages_plain, on_dispatch, on_fast_call, once_ready
 from whynan._jax.interpreter import ENTERED
 from whynan._jax.marks import unmarked
 from whynan._jax.pending import Pending
@@ -31,18 +34,18 @@ def attach(session: Session) -> None:
     patches.callback(internals.jax.clear_caches)
     xla_calls.set_watching(True)
     patches.callback(xla_calls.set_watching, False)
-    internals.keep_own_lines(patches)
-    internals.mark_derivatives(patches, ENTERED)
-    after_call = internals.once_ready(
+    keep_own_lines(patches)
+    mark_derivatives(patches, ENTERED)
+    after_call = once_ready(
         lambda: xla_calls.ended_well() or uses_reductions(), never_throw(calls.after_call)
     )
-    internals.on_dispatch(patches, pending.probed, after_call)
-    internals.on_fast_call(patches, after_call)
-    internals.keep_stages_plain(patches, pending.probed, unmarked, after_call)
+    on_dispatch(patches, pending.probed, after_call)
+    on_fast_call(patches, after_call)
+    keep_stages_plain(patches, pending.probed, unmarked, after_call)
     internals.hide_quiet_events(patches)
-    internals.on_gradient(patches, boundary.around_gradient)
-    internals.on_read(patches, pending.queue, boundary.escape)
-    internals.on_arrival(patches, boundary.arrive)
+    on_gradient(patches, boundary.around_gradient)
+    on_read(patches, pending.queue, boundary.escape)
+    on_arrival(patches, boundary.arrive)
     pending.attach(patches)
     session.catch_up_hooks.append(never_throw(pending.catch_up))
     session.settle_hooks += never_throw(calls.finish), never_throw(_core.training.no_gradient_follows)

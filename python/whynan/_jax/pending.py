@@ -14,11 +14,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from whynan._core import recorder, training, values, xla_calls
-from whynan._jax import internals, programs, summaries
+from whynan._jax import programs, summaries
 from whynan._jax.calls import Calls
 from whynan._jax.context import Context, live_context
 from whynan._jax.devices import Record, record_of, uses_reductions
-from whynan._jax.internals import Params, Probed, jax, own_work, thread
+from whynan._jax.internals import Params, jax, own_work, thread
+from whynan._jax.internals.arrays import before_deletion
+from whynan._jax.internals.dispatch import Probed, wait_for
 from whynan._jax.jaxprs import is_float, stored
 from whynan._jax.programs import Program
 from whynan._jax.slots import on_host, slot_of
@@ -60,7 +62,7 @@ class Pending:
     def attach(self, patches: Patches) -> None:
         Pending.current = self
         patches.callback(setattr, Pending, "current", None)
-        internals.before_deletion(patches, self.catch_up)
+        before_deletion(patches, self.catch_up)
 
     def probed(self, params: Params) -> Probed:
         if programs.is_new(params["jaxpr"]):
@@ -132,7 +134,7 @@ class Pending:
         with jax.transfer_guard("allow"):
             call.summary.copy_to_host_async()
         if self._callers_of_host:
-            internals.wait_for(call.summary)
+            wait_for(call.summary)
         with self._lock:
             call.number = next(_numbers)
             self.queue.append(call)
@@ -156,7 +158,7 @@ class Pending:
             self._process, self._lock = os.getpid(), threading.RLock()
             self.queue.clear()
         while not thread.is_ours and (call := self._first()) and is_due(call):
-            has_run = internals.wait_for(call.summary) is not None
+            has_run = wait_for(call.summary) is not None
             with self._lock:
                 if self._first() is call:
                     try:

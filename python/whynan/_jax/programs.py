@@ -11,6 +11,7 @@ from whynan._jax.context import Context, live_context
 from whynan._jax.devices import uses_reductions
 from whynan._jax.gradients import accumulated_rounds, gradients_in, other_readers, weights_in
 from whynan._jax.internals import UNSPECIFIED, Params, core, jax, scopes_of
+from whynan._jax.internals.check_op import check_p
 from whynan._jax.jaxprs import PRINTS, all_eqns, dtype_code, is_jax_function, stored
 from whynan._jax.ops import neutral_name
 from whynan._jax.probes import probed
@@ -129,6 +130,6 @@ def _with_check(closed: Any) -> tuple[Program, Any]:
         last = summary_equation([own[outputs[place]] for place in program.telling], probes)
         names = names._replace(result_paths=None if names.result_paths is None else (*names.result_paths, ""))
     else:
-        last = internals.equation(internals.check_p, checked, [], program=program)
+        last = internals.equation(check_p, checked, [], program=program)
     jaxpr = jaxpr.replace(eqns=[*jaxpr.eqns, last], outvars=own + last.outvars, debug_info=names)
     return program, closed.replace(jaxpr=jaxpr)
