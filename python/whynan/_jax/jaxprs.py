@@ -39,6 +39,11 @@ def inner_jaxprs(eqn: Any) -> Iterator[Any]:
                 yield opened(item)
 
 
+def manual_axes(shard_map: Any) -> list[Any]:
+    params = shard_map.params
+    return sorted(params.get("newly_manual_axes", params.get("manual_axes")))  # the latter before JAX 0.10
+
+
 def all_eqns(jaxpr: Any) -> Iterator[Any]:
     for eqn in jaxpr.eqns:
         yield eqn

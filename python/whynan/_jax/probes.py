@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import weakref
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from whynan._jax.jaxprs import (
     is_float,
     is_jax_function,
     live_eqns,
+    manual_axes,
     mark_of,
     opened,
 )
@@ -119,13 +121,19 @@ class _Surgery:
         name = eqn.primitive.name
         if name in CALLS:
             return self._call(eqn)
-        enter = {"scan": self._scan, "while": self._while, "cond": self._cond}.get(name)
-        return enter(eqn) if enter else eqn
+        ways = {"scan": self._scan, "while": self._while, "cond": self._cond, "shard_map": self._shard_map}
+        return ways[name](eqn) if name in ways else eqn
 
     def _results(self, avals: list[Any]) -> list[Any]:
         results = [core.Var(aval) for aval in avals]
         self._wanted.update(dict.fromkeys(results))
         return results
+
+    def _zeros(self, aval: Any) -> Any:
+        zeros = core.Var(aval)
+        spread = {"shape": aval.shape, "broadcast_dimensions": (), "sharding": None}
+        self._eqns.append(equation(jax.lax.broadcast_in_dim_p, [_ZERO], [zeros], **spread))
+        return zeros
 
     def _call(self, eqn: Any) -> Any:
         name = eqn.primitive.name
@@ -167,9 +175,7 @@ class _Surgery:
         # Under vmap, each carried value begins with the axes of the condition.
         aval = ShapedArray(test.out_avals[0].shape, np.dtype(np.float32))
         invars = [*test.jaxpr.invars[:at], core.Var(aval), *test.jaxpr.invars[at:]]
-        zeros = core.Var(aval)
-        spread = {"shape": aval.shape, "broadcast_dimensions": (), "sharding": None}
-        self._eqns.append(equation(jax.lax.broadcast_in_dim_p, [_ZERO], [zeros], **spread))
+        zeros = self._zeros(aval)
         at += params["body_nconsts"]
         return eqn.replace(
             invars=[*eqn.invars[:at], zeros, *eqn.invars[at:]],
@@ -200,6 +206,28 @@ class _Surgery:
             invars=[eqn.invars[0], _ZERO, *eqn.invars[1:]],
             outvars=self._results([_ZERO.aval]) + eqn.outvars,
             params={**eqn.params, "branches": tuple(folded(branch, 0, leaving) for branch in branches)},
+        )
+
+    def _shard_map(self, eqn: Any) -> Any:
+        """Each shard gives a number of its own, so no collective is added."""
+        params = eqn.params
+        body, leaving = core.ClosedJaxpr(params["jaxpr"], ()), self._leaving(eqn.outvars)
+        if not has_probes(body, leaving):
+            return eqn
+        axes = manual_axes(eqn)
+        one, each = (
+            ShapedArray((size,), np.dtype(np.float32))
+            for size in (1, math.prod(params["mesh"].shape[axis] for axis in axes))
+        )
+        return eqn.replace(
+            invars=[self._zeros(one), *eqn.invars],
+            outvars=self._results([each]) + eqn.outvars,
+            params={
+                **params,
+                "jaxpr": folded(body, 0, leaving, one).jaxpr,
+                "in_specs": (jax.P(), *params["in_specs"]),
+                "out_specs": (jax.P(tuple(axes)), *params["out_specs"]),
+            },
         )
 
 

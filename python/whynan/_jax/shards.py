@@ -10,7 +10,7 @@ import numpy as np
 
 from whynan._core import values
 from whynan._jax.context import Context
-from whynan._jax.jaxprs import CALLS, live_eqns, opened, stored
+from whynan._jax.jaxprs import CALLS, live_eqns, manual_axes, opened, stored
 from whynan._jax.loops import Iteration, joined, part_of
 from whynan._jax.ops import place_of
 from whynan._jax.slots import Slot, slot_of
@@ -32,8 +32,7 @@ def shard_map(
     replay: Interpreter, eqn: Any, operands: list[Slot], context: Context, at: Iteration
 ) -> list[Slot]:
     params = eqn.params
-    axes = params.get("newly_manual_axes", params.get("manual_axes"))  # the latter before JAX 0.10
-    mesh = _Mesh(replay, {axis: params["mesh"].shape[axis] for axis in sorted(axes)})
+    mesh = _Mesh(replay, {axis: params["mesh"].shape[axis] for axis in manual_axes(eqn)})
     arguments = [
         [
             part_of(whole, mesh.block(shard, spec, whole.array.shape), context) if any(spec) else whole

@@ -185,7 +185,15 @@ def define_primitive(name: str, function: Callable[..., Any], type_of: Callable[
     primitive = core.Primitive(name)
     primitive.def_impl(function)
     primitive.def_abstract_eval(as_whynan(type_of))
-    mlir.register_lowering(primitive, as_whynan(quietly()(mlir.lower_fun(function, multiple_results=False))))
+    lower = mlir.lower_fun(function, multiple_results=False)
+
+    def lower_anywhere(context: Any, *operands: Any, **params: Any) -> Any:
+        if any(aval.sharding.mesh.manual_axes for aval in context.avals_in):
+            # Inside shard_map, a type says along which axes it varies, and those of our own values do not.
+            context = context.replace(avals_in=[ShapedArray(a.shape, a.dtype) for a in context.avals_in])
+        return lower(context, *operands, **params)
+
+    mlir.register_lowering(primitive, as_whynan(quietly()(lower_anywhere)))
     return primitive
 
 
