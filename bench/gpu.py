@@ -38,7 +38,8 @@ class Setting(NamedTuple):
     step_rounds: int
 
 
-GPU = Setting("cuda", 1 << 30, 41, "gpt2_124m", f"GPT-2 124M, batch 8{TIMES}1024", 10, 11)
+# The rounds of the training step add up to 256 steps, of which whynan samples one.
+GPU = Setting("cuda", 1 << 30, 41, "gpt2_124m", f"GPT-2 124M, batch 8{TIMES}1024", 16, 16)
 TINY = Setting("cpu", 1 << 22, 3, "mlp", "tiny MLP", 4, 3)
 
 
@@ -110,9 +111,10 @@ def training_row(setting: Setting, trace: str) -> str:
     steps = " | ".join(
         f"{statistics.median(t) / setting.steps_a_round * 1e3:.3g} ms" for t in (plain, watched)
     )
-    result = "met" if ratio <= STEP_TARGET else "missed"
+    in_all = sum(watched) / sum(plain)
+    result = "met" if in_all <= STEP_TARGET else "missed"
     title = f"{setting.model_title}, bfloat16 autocast"
-    return f"| {title} | {steps} | {ratio:.2f}{TIMES} | ≤ {STEP_TARGET} | {result} |"
+    return f"| {title} | {steps} | {ratio:.3f}{TIMES} | {in_all:.3f}{TIMES} | ≤ {STEP_TARGET} | {result} |"
 
 
 def main() -> None:
@@ -138,7 +140,8 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as scratch:
         measured = training_row(setting, f"{scratch}/trace")
-    print("\n| Training step | Unwatched | `ops` | Ratio | Target | Result |\n|---|---|---|---|---|---|")
+    print("\n| Training step | Unwatched | `ops` | Median round | All rounds | Target | Result |")
+    print("|---|---|---|---|---|---|---|")
     print(measured)
 
 

@@ -65,11 +65,21 @@ gpu_tests() {
   # The machine's own plugins may not suit the packed pytest.
   COLUMNS=160 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OMP_NUM_THREADS=1 WHYNAN_ALL_PROGRAMS=1 \
     python3 -m pytest -p xdist.plugin -p no:cacheprovider -n $((jobs < 16 ? jobs : 16)) -q --tb=short -rfEs \
-    --basetemp "$build/pytest" tests/runtimes/test_gpu.py -k "$1"
+    --basetemp "$build/pytest" "$@"
 }
 
-stage_cases() { gpu_tests 'not test_programs and not test_on_gpu'; }
-stage_programs() { gpu_tests test_programs; }
+stage_cases() {
+  gpu_tests tests/runtimes/test_{gpu,gpu_tape,gpu_libraries,triton}.py -k 'not test_programs and not test_on_gpu'
+}
+
+stage_programs() {
+  local tests=(tests/runtimes/test_gpu.py::test_programs)
+  # Or its first process would take most of the GPU's memory.
+  export XLA_PYTHON_CLIENT_PREALLOCATE=false
+  python3 -c 'import jax, flax, optax; assert jax.default_backend() == "gpu"' 2>/dev/null &&
+    tests+=(tests/runtimes/test_jax.py::test_programs)
+  gpu_tests "${tests[@]}"
+}
 
 # With no machine code, as on a GPU that is newer than whynan. The driver compiles the PTX.
 stage_jit() {
