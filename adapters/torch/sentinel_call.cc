@@ -1,5 +1,7 @@
 // Decides for each op whether it is captured, taped or watched.
 
+#include <c10/core/impl/VirtualGuardImpl.h>
+
 #include "alarms.h"
 #include "hazards.h"
 #include "sink_scan.h"
@@ -32,13 +34,18 @@ bool is_bad_scalar(const at::Tensor& tensor) {
 
 }  // namespace
 
-// An op on the host runs during a capture too, and is watched.
+// An op on the host, or on a stream of another thread's, runs during a capture too, and is watched.
 bool Call::start_capturing() {
-  bool touches_gpu = gpu_of(arguments_).has_value();
-  arguments_.for_each_input([&](const at::Tensor& input, uint32_t) { touches_gpu |= input.is_cuda(); });
+  std::optional<c10::Device> gpu = gpu_of(arguments_);
+  arguments_.for_each_input([&](const at::Tensor& input, uint32_t) {
+    if (input.is_cuda()) gpu = input.device();
+  });
+  if (!gpu) return false;
+  const auto current = [] { return c10::impl::VirtualGuardImpl(c10::kCUDA).getDevice(); };
+  if (!rules().is_capturing((gpu->has_index() ? *gpu : current()).index())) return false;
   const std::lock_guard lock(shared->mutex);
-  if (touches_gpu && shared->graph) shared->graph->prepare(arguments_);
-  return touches_gpu;
+  if (shared->graph) shared->graph->prepare(arguments_);
+  return true;
 }
 
 Call::Call(const c10::OperatorHandle& op, const Arguments& arguments, ThreadState& thread)

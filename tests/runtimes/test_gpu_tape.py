@@ -207,6 +207,24 @@ def test_a_healthy_cuda_graph_is_healthy():
     assert report["stdout"] == watch(path, "gpu unwatched")["stdout"]
 
 
+def test_what_another_thread_runs_during_a_capture_is_no_part_of_the_graph():
+    body = """
+        import threading
+        x, side, kept = torch.ones(2, device=DEVICE), torch.cuda.Stream(), []
+        def load():
+            with torch.cuda.stream(side):
+                kept.append((-x).log())  # born
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):
+            y = x * 2
+            (loader := threading.Thread(target=load)).start()
+            loader.join()
+        torch.cuda.synchronize()
+        print(kept[0].tolist())
+        """
+    path = on("cuda", body)
+    assert_blamed(watch(path, "gpu"), path, op="log")
+
+
 @pytest.mark.parametrize(("sign", "verdict"), [(1, "healthy"), (-1, "fault")])
 def test_the_cuda_graphs_of_the_compiler(sign, verdict):
     body = f"""

@@ -25,8 +25,10 @@ bool has_steep_derivative(const Op& op) {
          name == "logsumexp" || name == "logaddexp";
 }
 
+// A replay's tensors have no graph, so there a weight is known only by its record.
 bool is_of_model(const Operand& input) {
-  return input.storage != nullptr && (input.differentiable || tracked(input).from_model);
+  return input.storage != nullptr &&
+         (input.differentiable || tracked(input).from_model || input.storage->weight);
 }
 
 }  // namespace

@@ -269,6 +269,13 @@ const WhynanSentinelApi* Sentinel::api() {
           [](void* checks, uint32_t* failed) {
             return succeeds([&] { static_cast<GpuChecks*>(checks)->finish(*failed); });
           },
+      .is_capturing =
+          [](int device) {
+            return or_false([&] {
+              return device::cuda_backend().is_capturing(
+                  current_stream(Recorder::instance().stream_of(), device));
+            });
+          },
       .may_skip_checks = [](int64_t watched_ops) { return instance().may_skip_checks(watched_ops); },
       .may_hide_update = [] { return instance().may_hide_update(); },
       .skipped_checks = [](int64_t ops) { instance().skipped_checks(ops); },

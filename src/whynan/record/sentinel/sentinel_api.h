@@ -50,6 +50,8 @@ struct WhynanSentinelApi {
   bool (*start_checks)(void* checks, const WhynanOperand* tensors, const WhynanLook* looks, size_t count);
   // Waits, and sets the bit `1 << look` for each look that a tensor has failed.
   bool (*finish_checks)(void* checks, uint32_t* failed);
+  // Whether the current stream of that GPU is being captured in a graph.
+  bool (*is_capturing)(int device);
   // Whether ops may go to the tape now, after so many in a row that did not.
   bool (*may_skip_checks)(int64_t watched_ops);
   // Whether an ordinary optimizer can do no harm with the gradients and weights that were last looked at.
