@@ -3,7 +3,7 @@
 #include "fuzz/targets.h"
 #include "whynan/formats/onnx/one_node.h"
 #include "whynan/formats/onnx/onnx.h"
-#include "whynan/formats/onnx/survey.h"
+#include "whynan/formats/onnx/probed_model.h"
 #include "whynan/formats/tf_graph/tf_graph.h"
 #include "whynan/graph/instrument.h"
 #include "whynan/graph/strip.h"
@@ -85,7 +85,14 @@ void fuzz_onnx(const Input& input) {
       [&] { edit_onnx_model(edit_onnx_model(model, add_onnx_health), onnx::remove_health_outputs); });
   unless_refused([&] {
     const onnx::Program program(model);
-    onnx::survey(program);
+    const onnx::Survey survey = onnx::survey(program, [&](std::string_view, const onnx::Stored& stored) {
+      return stored.is_raw && stored.file.empty()
+                 ? std::string_view(model).substr(stored.offset, stored.length)
+                 : "";
+    });
+    onnx::write_probed_model(model, {}, survey.measures, [](const Pieces& probed) {
+      onnx::relocated(probed.joined(), {{"data", "moved"}});
+    });
     split_into_nodes(program, program.main);
   });
 }

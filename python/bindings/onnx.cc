@@ -1,5 +1,6 @@
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -7,9 +8,12 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "held_value.h"
 #include "no_gil.h"
+#include "whynan/base/thresholds.h"
 #include "whynan/formats/onnx/one_node.h"
-#include "whynan/formats/onnx/survey.h"
+#include "whynan/formats/onnx/probed_model.h"
+#include "whynan/health/scan.h"
 #include "whynan/record/recorder.h"
 
 namespace whynan::python {
@@ -72,6 +76,34 @@ bool run_passes(const nb::list& outputs, int64_t nodes) {
   return true;
 }
 
+// The largest finite magnitude in any of them, and whether all are finite.
+std::pair<double, bool> size_of(Held values) {
+  std::pair size(0.0, true);
+  for (const HeldValue* held : values) {
+    const TensorView& view = held->value.view;
+    const Health health = is_inexact(view.dtype) ? check(view, {.threads = 1}) : Health{};
+    size = {std::max(size.first, health.largest), size.second && !health.has_non_finite()};
+  }
+  return size;
+}
+
+Survey survey_of(const HeldProgram& held, const nb::callable& read) {
+  std::optional<Buffer> last;
+  return onnx::survey(held.program, [&](std::string_view name, const Stored& stored) {
+    last.reset();
+    const nb::object data = read(name, stored);
+    if (data.is_none()) return std::optional<std::string_view>();
+    return std::optional(last.emplace(data.ptr(), PyBUF_SIMPLE).bytes());
+  });
+}
+
+// Appends to the file at `path`, which is empty.
+onnx::AddedOutputs write_probed(const HeldProgram& held, const Survey& survey,
+                                const std::vector<std::string>& outputs, const std::string& path) {
+  return onnx::write_probed_model(held.program.model, outputs, survey.measures,
+                                  [&](const Pieces& model) { model.append_to(path, MappedFile(path)); });
+}
+
 nb::bytes as_bytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
 
 void bind_plan(nb::module_& module) {
@@ -103,6 +135,7 @@ void bind_plan(nb::module_& module) {
       .def("integers", &Step::integers)
       .def("non_finite_fill", &Step::non_finite_fill)
       .def("normalised_inputs", onnx::normalised_inputs)
+      .def("is_opaque", onnx::is_opaque)
       .def("model_inputs", onnx::one_node_inputs);
   nb::class_<Plan>(module, "Plan")
       .def_ro("inputs", &Plan::inputs)
@@ -116,25 +149,37 @@ void bind_plan(nb::module_& module) {
 void bind_onnx(nb::module_& module) {
   bind_plan(module);
   nb::class_<Survey>(module, "Survey")
-      .def_ro("probes", &Survey::probes)
-      .def_ro("has_inner_sinks", &Survey::has_inner_sinks)
-      .def_ro("has_fused_sinks", &Survey::has_fused_sinks)
+      .def_ro("outputs", &Survey::outputs)
+      .def_ro("sized_outputs", &Survey::sized_outputs)
+      .def_prop_ro("has_measures", [](const Survey& survey) { return !survey.measures.empty(); })
+      .def_ro("feeds", &Survey::feeds)
+      .def_ro("limit", &Survey::limit)
+      .def_ro("rests_on_weights", &Survey::rests_on_weights)
+      .def_ro("lacks_probes", &Survey::lacks_probes)
+      .def_ro("squares_float16", &Survey::squares_float16)
       .def_ro("has_float16", &Survey::has_float16)
       .def_ro("is_random", &Survey::is_random)
       .def_ro("nodes", &Survey::nodes);
+  nb::class_<onnx::AddedOutputs>(module, "AddedOutputs")
+      .def_ro("names", &onnx::AddedOutputs::names)
+      .def_ro("sized", &onnx::AddedOutputs::sized)
+      .def_ro("has_every_measure", &onnx::AddedOutputs::has_every_measure);
   nb::class_<HeldProgram>(module, "Program")
       .def(nb::init<nb::handle>())
       .def_prop_ro("main", [](const HeldProgram& held) -> const Plan& { return held.program.main; })
       .def_prop_ro("data_files", [](const HeldProgram& held) { return held.program.data_files; })
-      .def(
-          "survey", [](const HeldProgram& held) { return onnx::survey(held.program); },
-          nb::keep_alive<0, 1>())
+      .def("survey", survey_of, nb::keep_alive<0, 1>())
+      .def("write_probed", write_probed)
       .def("one_node_model",
            [](const HeldProgram& held, const Step& step, const std::vector<std::string>& types) {
              return as_bytes(onnx::one_node_model(held.program, step, types));
            });
-  module.def("more_onnx_outputs",
-             [](const std::vector<std::string>& names) { return as_bytes(onnx::more_outputs(names)); });
+  module.def("relocate_onnx_data",
+             [](const nb::bytes& model, const std::map<std::string, std::string, std::less<>>& locations) {
+               return as_bytes(onnx::relocated({model.c_str(), model.size()}, locations));
+             });
+  module.attr("SAFE_TO_SQUARE") = threshold::kSafeToSquare;
+  module.def("size_of", size_of, NoGil());
   module.def("run_passes", run_passes);
 }
 

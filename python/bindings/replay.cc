@@ -118,12 +118,16 @@ void bind_replay(nb::module_& module) {
       .def(
           "__init__",
           [](CompiledProgram* program, std::string name, std::string advice, int64_t ops, Risk risk,
-             bool has_float16, bool is_portable, int64_t held_elements) {
-            new (program) CompiledProgram(
-                {std::move(name), std::move(advice), {ops, risk, held_elements}, has_float16, is_portable});
+             bool has_float16, bool is_portable, int64_t held_elements, std::optional<std::string> gap) {
+            new (program) CompiledProgram({std::move(name),
+                                           std::move(advice),
+                                           {ops, risk, held_elements},
+                                           has_float16,
+                                           is_portable,
+                                           std::move(gap)});
           },
           arg("name"), arg("advice"), arg("ops"), arg("risk") = Risk::kNone, arg("has_float16") = false,
-          arg("is_portable") = false, arg("held_elements") = 0)
+          arg("is_portable") = false, arg("held_elements") = 0, arg("gap") = nb::none())
       .def_prop_ro("can_hide_harm", &CompiledProgram::can_hide_harm)
       .def(
           "is_spot_check_due",

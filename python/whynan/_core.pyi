@@ -227,6 +227,7 @@ class CompiledProgram:
         has_float16: bool = False,
         is_portable: bool = False,
         held_elements: int = 0,
+        gap: str | None = None,
     ) -> None: ...
     def is_spot_check_due(self, inputs: Sequence[Value]) -> bool: ...
     def examine(
@@ -547,6 +548,7 @@ class Step:
     def integers(self, attribute: str) -> list[int]: ...
     def non_finite_fill(self) -> float | None: ...
     def normalised_inputs(self) -> int: ...
+    def is_opaque(self) -> bool: ...
     def model_inputs(self) -> list[str]: ...
 
 class Plan:
@@ -556,24 +558,39 @@ class Plan:
     steps: list[Step]
 
 class Survey:
-    probes: list[str]
-    has_inner_sinks: bool
-    has_fused_sinks: bool
+    outputs: list[str]
+    sized_outputs: list[str]
+    has_measures: bool
+    feeds: list[str]
+    limit: float
+    rests_on_weights: bool
+    lacks_probes: bool
+    squares_float16: bool
     has_float16: bool
     is_random: bool
     nodes: int
+
+class AddedOutputs:
+    names: list[str]
+    sized: list[str]
+    has_every_measure: bool
 
 class Program:
     main: Plan
     data_files: set[str]
     def __init__(self, model: object) -> None: ...
-    def survey(self) -> Survey: ...
+    def survey(self, read: Callable[[str, Stored], object]) -> Survey: ...
+    def write_probed(self, survey: Survey, outputs: Sequence[str], path: str) -> AddedOutputs: ...
     def one_node_model(self, step: Step, types: Sequence[str]) -> bytes: ...
 
 def export_tables(
     paths: Sequence[str], out: str, write: Callable[[Path, Any, bool], None]
 ) -> tuple[int, bytes, bytes]: ...
-def more_onnx_outputs(names: Sequence[str]) -> bytes: ...
+
+SAFE_TO_SQUARE: float
+
+def relocate_onnx_data(model: bytes, locations: dict[str, str]) -> bytes: ...
+def size_of(values: Sequence[Value]) -> tuple[float, bool]: ...
 def run_passes(outputs: list[Any], nodes: int) -> bool: ...
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])

@@ -310,6 +310,8 @@ def test_ort_file_has_its_outputs_checked():
     report = watch(path)
     assert_blamed(report, path, op="run", name="root.ort")
     assert any("root.ort" in what for what in gaps(report))
+    healthy = program('ort.InferenceSession("root.ort").run(None, dict(x=good))')
+    assert watch(healthy)["verdict"] == "unchecked"
 
 
 def test_files_that_are_gone_or_changed():

@@ -1,21 +1,18 @@
-"""Hooks the making of sessions. This is the only module that uses private parts of ONNX Runtime."""
+"""Hooks the making of sessions. It checks the private parts of ONNX Runtime that the adapter uses."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import os
-import tempfile
 import weakref
-from collections.abc import Callable, Iterator
 from typing import Any
 
 from onnxruntime import InferenceSession, SessionOptions  # type: ignore[import-untyped]
 
-from whynan import _core
 from whynan._onnxruntime import runs
 from whynan._onnxruntime.kernels import OwnSession
+from whynan._onnxruntime.loading import DATA_FOLDER, Probes, entry, load, own_probes
 from whynan._onnxruntime.model import Extras, Model
 from whynan._onnxruntime.watch import Watch
 from whynan._patches import is_interruption, never_throw
@@ -24,9 +21,6 @@ from whynan._session import Session
 _CREATE = "_create_inference_session"
 _FIELDS = ("_sess", "_model_path", "_model_bytes", "_sess_options", "_outputs_meta")
 _RUN_PARAMETERS = ["output_names", "input_feed", "run_options"]
-_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
-# A model with probes is loaded from a copy.
-_LARGEST_PROBED_MODEL = 256 << 20
 
 _extras: weakref.WeakKeyDictionary[Any, Extras] = weakref.WeakKeyDictionary()
 
@@ -77,33 +71,14 @@ def _creating(original: Any) -> Any:
             return original(session, *args, **kwargs)  # type: ignore[no-any-return]
         initialise = functools.partial(original, session, *args, **kwargs)
         model = _model_of(session)
-        probes = _probes_for(model, session._sess_options, repr((args, kwargs)).lower()) if model else []
-        added = [name for name in probes if model and name not in model.outputs]
-        if model and added and _loads_with(added, session, model, initialise):
-            _hide_outputs(session, len(added))
+        if model:
+            probes = load(session, model, (args, kwargs), initialise)
         else:
-            probes = [name for name in probes if name not in added]
+            probes = Probes()
             initialise()
         never_throw(_start_watch)(session, model, probes)
 
     return create
-
-
-def _loads_with(outputs: list[str], session: Any, model: Model, initialise: Callable[[], None]) -> bool:
-    try:
-        with _loading(session, model, _core.more_onnx_outputs(outputs)):
-            initialise()
-    except Exception as error:  # the user's own model then gives the error, if it has one
-        if is_interruption(error):
-            raise
-        return False
-    return True
-
-
-def _entry(options: Any, key: str) -> str:
-    with contextlib.suppress(RuntimeError):
-        return str(options.get_session_config_entry(key)) if options is not None else ""
-    return ""
 
 
 def _model_of(session: Any) -> Model | None:
@@ -112,51 +87,21 @@ def _model_of(session: Any) -> Model | None:
         return None  # a pipe can be read only once
     extras = Extras() if options is None else _extras.get(options, Extras())
     try:
-        return Model(path or session._model_bytes or b"", _entry(options, _DATA_FOLDER), extras)
-    except (OSError, ValueError):
+        return Model(path or session._model_bytes or b"", entry(options, DATA_FOLDER), extras)
+    except Exception as error:  # the runtime's errors have no common base
+        if is_interruption(error):
+            raise
         return None
 
 
-def _probes_for(model: Model, options: Any, providers: str) -> list[str]:
-    """None where more outputs would change what the session computes, writes or captures."""
-    if (
-        model.has_float16  # an output is rounded, where the CPU provider would have kept float32
-        or model.data_files
-        or model.size > _LARGEST_PROBED_MODEL
-        or (options is not None and (options.optimized_model_filepath or options.enable_profiling))
-        or _entry(options, "ep.context_enable") == "1"  # which saves a compiled model beside the file
-        or "graph" in providers  # a CUDA graph, say, has fixed outputs
-        or "cache" in providers
-    ):
-        return [name for name in model.sinks if name in model.outputs]
-    return model.sinks
-
-
-@contextlib.contextmanager
-def _loading(session: Any, model: Model, suffix: bytes) -> Iterator[None]:
-    """From a file, since a copy in memory would raise the program's peak by the model's size."""
-    source = session._model_path, session._model_bytes
-    with tempfile.NamedTemporaryFile(prefix="whynan-", suffix=".onnx") as file:
-        file.writelines([model.content(), suffix])
-        file.flush()
-        session._model_path, session._model_bytes = file.name, None
-        try:
-            yield
-        finally:
-            session._model_path, session._model_bytes = source
-
-
-def _hide_outputs(session: Any, count: int) -> None:
-    session._outputs_meta = session._outputs_meta[:-count]
-    if getattr(session, "_output_meminfos", None):
-        session._output_meminfos = session._output_meminfos[:-count]
-
-
-def _start_watch(session: Any, model: Model | None, probes: list[str]) -> Watch:
+def _start_watch(session: Any, model: Model | None, probes: Probes) -> Watch:
     if model:
-        model.hold_data_files()
+        model.note_loaded()
     inputs = [*InferenceSession.get_inputs(session), *session.get_overridable_initializers()]
     name = os.path.basename(os.fsdecode(session._model_path or "the model"))
+    is_on_cpu = InferenceSession.get_providers(session) == ["CPUExecutionProvider"]
+    if model and model.squares_float16 and not is_on_cpu:  # which computes such a norm in float32
+        probes.lack = "a float16 norm is written out node by node; export it as one node, or in float32"
     watch = Watch(model, name, {input.name: input.type for input in inputs}, probes)
     runs.watches[session._sess] = watch
     return watch
@@ -165,6 +110,5 @@ def _start_watch(session: Any, model: Model | None, probes: list[str]) -> Watch:
 def _watch_for_older(session: Any) -> Watch:
     """For a session that was made before the recording began."""
     model = _model_of(session)
-    return _start_watch(
-        session, model, [name for name in model.sinks if name in model.outputs] if model else []
-    )
+    lack = "the session was made before whynan.watch(); make it inside the block"
+    return _start_watch(session, model, own_probes(model, lack) if model else Probes())

@@ -70,13 +70,17 @@ class Kernels:
         if (kernel := self._kernels.get(model)) is None:
             raise NotImplementedError(f"the CPU provider cannot run {step.op_type} alone")
         names = step.model_inputs()
-        return kernel.run(
+        results = kernel.run(
             {
                 name: slot.data
                 for name, slot in zip(names, inputs, strict=True)
                 if slot and slot.data is not None
             }
         )
+        if step.op_type == "Erf" and inputs[0] and inputs[0].has_nan():  # ONNX Runtime 1.23 drops it
+            given = inputs[0].data
+            return [Slot(np.where(np.isnan(given), given, results[0].data), results[0].type)]
+        return results
 
     def load(self, name: str, stored: _core.Stored) -> Slot:
         dtype = NUMPY_TYPES.get(stored.type)

@@ -5,11 +5,13 @@ from __future__ import annotations
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from whynan import _core
+from whynan._onnxruntime.slots import NUMPY_TYPES
 
 _LARGEST_COPY = 4 << 20
 _MAX_OPEN_FILES = 8
@@ -66,19 +68,58 @@ class Model:
         self._data: dict[str, HeldFile] = {}
         self.size = len(self._source) if isinstance(self._source, bytes) else self._source.size
 
-        program = _core.Program(self.content())  # dropped again, since a healthy model is never replayed
-        survey = program.survey()
+        # The runtime takes data from beside the model, also where the model is a link.
+        self._data_folders = [os.path.realpath(self._folder)]
+        if not isinstance(source, bytes):
+            self._data_folders.append(os.path.dirname(os.path.realpath(source)))
+
+        program = _core.Program(self.content())
+        survey = program.survey(partial(self._weights, lru_cache(1)(HeldFile)))
+        self._surveyed: tuple[_core.Program, _core.Survey] | None = program, survey
         self.data_files = program.data_files
-        self.sinks = survey.probes
-        self.has_inner_sinks = survey.has_inner_sinks
-        self.has_fused_sinks = survey.has_fused_sinks
+        self.sinks = survey.outputs
+        self.sized_sinks = survey.sized_outputs
+        self.has_measures = survey.has_measures
+        self.checked_feeds = survey.feeds
+        self.limit = survey.limit
+        self.lacks_probes = survey.lacks_probes
+        self.squares_float16 = survey.squares_float16
+        self.trusted_weights = (
+            set(program.main.inputs) & set(program.main.stored) if survey.rests_on_weights else set()
+        )
         self.has_float16 = survey.has_float16
         self.is_random = survey.is_random
         self.nodes = survey.nodes
         self.outputs = program.main.outputs
+        self.needs_copy = self.has_measures or not set(self.sinks) <= set(self.outputs)
 
-    def hold_data_files(self) -> None:
-        """Once the runtime has accepted their paths."""
+    def data_path(self, name: str) -> str:
+        """Empty unless it is a plain file that the runtime is sure to take."""
+        path = os.path.realpath(os.path.join(self._folder, name))
+        is_beside = any(os.path.commonpath([path, folder]) == folder for folder in self._data_folders)
+        is_plain = not os.path.isabs(name) and os.pardir not in name.split(os.sep)
+        return path if is_beside and is_plain and os.path.isfile(path) else ""
+
+    def _weights(self, hold: Callable[[str], HeldFile], name: str, stored: _core.Stored) -> Any:
+        if name in self.extras.initializers:
+            given = self.extras.initializers[name]
+            is_readable = stored.type in NUMPY_TYPES and given.data_type() == stored.type
+            return given.numpy() if is_readable else None
+        if not stored.is_raw:
+            return b""
+        if stored.file and not self.data_path(stored.file):
+            return None
+        content = hold(self.data_path(stored.file)).content() if stored.file else self.content()
+        return memoryview(content)[stored.offset :][: stored.length or None]
+
+    def write_probed(self, path: str) -> _core.AddedOutputs:
+        assert self._surveyed
+        program, survey = self._surveyed
+        return program.write_probed(survey, [name for name in self.sinks if name not in self.outputs], path)
+
+    def note_loaded(self) -> None:
+        """The runtime has accepted the paths of its data files."""
+        self._surveyed = None  # a healthy model is never replayed
         for name in self.data_files:
             path = os.path.join(self._folder, name)
             if os.path.isfile(path):  # or else the SessionOptions supply it

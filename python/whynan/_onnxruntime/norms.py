@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from whynan._core import Step
+from whynan._core import SAFE_TO_SQUARE, Step
 from whynan._onnxruntime.slots import Inputs, Slot
 
-# float32 holds the sum of 2**32 squares of this.
-_SAFE = 2.0**48
 # Next to this, a norm's epsilon is nothing.
 _LARGE = 2.0**12
 _TOLERANCE = 0.05
@@ -29,9 +27,11 @@ def result_if_overflowed(
         return None
     sizes = [np.nan_to_num(np.abs(term.data), posinf=0) for term in terms]
     largest = max(float(size.max(initial=0)) for size in sizes)
-    if largest <= _SAFE:
+    if largest <= SAFE_TO_SQUARE:
         return None
-    factor = _SAFE / 2 / 2.0 ** (np.frexp(largest)[1].item() - 1)  # a power of two changes no rounding
+    factor = (
+        SAFE_TO_SQUARE / 2 / 2.0 ** (np.frexp(largest)[1].item() - 1)
+    )  # a power of two changes no rounding
     scaled = [Slot(term.data * factor, term.type) for term in terms]
     exact = run([*scaled, *inputs[len(terms) :]])[0].data
     is_large = sum(size * factor for size in sizes) > _LARGE

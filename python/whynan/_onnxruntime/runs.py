@@ -174,8 +174,6 @@ class _Runs:
         ) -> None:
             original(session, run_options, feed_names, feeds, fetch_names, fetches, fetch_devices)
             if watch := self._watch(session):
-                if watch.probes:
-                    watch.look_inside()  # such a run cannot fetch them
                 given = dict(zip(feed_names, map(OrtValue, feeds), strict=True))
                 self._judge(session, watch, lambda: given, fetch_names, list(map(OrtValue, fetches)), [])
 

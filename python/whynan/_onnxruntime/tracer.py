@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from whynan import _core
-from whynan._core import Place, Role, Sink, Step, Value, values
+from whynan._core import SAFE_TO_SQUARE, Place, Role, Sink, Step, Value, recorder, size_of, values
 from whynan._onnxruntime.norms import result_if_overflowed
 from whynan._onnxruntime.slots import Inputs, Slot
 from whynan._stacks import Line, define_stack, line_of, outside_frames
@@ -19,7 +19,7 @@ Lines = tuple[Line, ...]
 Iteration = tuple[int, ...]
 
 _WIDER_TYPES = {"tensor(double)": np.float64, "tensor(float)": np.float32}
-_SWALLOW_NAN = ("GRU", "GlobalMaxPool", "LSTM", "MaxPool", "RNN", "ReduceMax", "ReduceMin")
+_SWALLOW_NAN = ("FusedConv", "GRU", "GlobalMaxPool", "LSTM", "MaxPool", "RNN", "ReduceMax", "ReduceMin")
 
 
 def current_lines() -> Lines:
@@ -73,6 +73,9 @@ class Tracer:
         self._observe(place, operands, outputs, _wide_rerun(inputs, run) if can_rerun else None)
         if _has_swallowed_nan(step, inputs, outputs):
             values.judge(Sink.DECISION, place.stack, name, given[0].values)
+        if step.is_opaque() and size_of(values_of(inputs))[0] > SAFE_TO_SQUARE:
+            what = f"the inside of the {step.op_type} node {step.name}, where squares could overflow unseen"
+            recorder.unwatched(f"{what}; keep its inputs below {SAFE_TO_SQUARE:.0e}", True)
         if outputs and (exact := result_if_overflowed(step, inputs, outputs[0], run)) is not None:
             self._absorbed(place, name, operands, outputs[0], exact)
 

@@ -68,6 +68,16 @@ inline constexpr uint64_t kFirstSpotChecks = 2;
 inline constexpr double kGrowthToReplay = 2;
 // From here on, a sum of squares may leave float32.
 inline constexpr double kHugeInput = 1e15;
+// Where a node could hide an overflow, values before it are checked to stay below this. It is far above the
+// root of the sum of squares of a batch's activations, and far enough below the two limits that follow.
+inline constexpr double kModerateSize = 0x1p32;
+// float32 holds the sum of 2^32 squares of this.
+inline constexpr double kSafeToSquare = 0x1p48;
+// And the sum of 2^16 terms of this size.
+inline constexpr double kSafeToSum = 0x1p111;
+// How many terms a sum is taken to have, if no stored tensor shows it. The two limits above allow for one sum
+// with as many times more.
+inline constexpr double kAssumedTerms = 0x1p16;
 // Counting signs and zeros is slower than finding the largest value, so only an input this small has it done.
 inline constexpr int64_t kElementsToSummarise = 1 << 14;
 // How much a call reads of PyTorch inputs whose size no op has shown. More would be frozen weights.

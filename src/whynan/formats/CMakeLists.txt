@@ -10,6 +10,7 @@ target_link_libraries(whynan_formats PRIVATE $<BUILD_INTERFACE:nlohmann_json::nl
 whynan_layer(models
   SOURCES model/model_file.cc onnx/health_outputs.cc onnx/node_writer.cc onnx/read.cc onnx/types.cc onnx/write.cc
     onnx/node_order.cc onnx/one_node.cc onnx/program.cc onnx/survey.cc
+    onnx/bounds.cc onnx/growth.cc onnx/lifted_outputs.cc onnx/probed_model.cc
     tf_graph/op_defs.cc tf_graph/read.cc tf_graph/write.cc
   USES whynan_formats whynan_graph whynan_ops)
 

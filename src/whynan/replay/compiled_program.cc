@@ -19,6 +19,8 @@ bool covers(const Origins& origins, const Operand& output) {
 
 bool has_origins(const Operand& tensor) { return tensor.storage != nullptr && tensor.storage->taint; }
 
+bool has_nan(const Operand& tensor) { return has_origins(tensor) && origins_by_class(tensor)[kNan]; }
+
 bool is_decided_by_nan(const Operand& tensor) {
   return tensor.storage != nullptr && (tensor.storage->decided_by || tensor.storage->compared);
 }
@@ -146,16 +148,13 @@ void count_as_not_replayed() {
 
 bool CompiledProgram::is_spot_check_due(std::span<const ReplayCache::Input> inputs) {
   if (cache_.is_spot_check_due(inputs)) return true;
-  if (facts_.size.risk != Risk::kCommon) return false;
-  // A portable program has no state: only its inputs change, and any news in those is replayed.
-  if (facts_.is_portable) {
-    count_as_not_replayed();
-  } else {
-    Recorder::instance().unwatched(
-        fmt::format("calls of {} in which a NaN could decide a result, and no probe could be put; {}",
-                    facts_.name, facts_.advice),
-        true);
-  }
+  if (facts_.size.risk != Risk::kCommon || facts_.gap == "") return false;
+  Recorder::instance().unwatched(
+      facts_.gap
+          ? *facts_.gap
+          : fmt::format("calls of {} in which a NaN could decide a result, and no probe could be put; {}",
+                        facts_.name, facts_.advice),
+      true);
   return false;
 }
 
@@ -202,7 +201,9 @@ bool CompiledProgram::accept(const CompiledCall& call, Replay& replay, HeldSinks
   // Indices are often equal by chance, so they do not show that float16 has really overflowed.
   const bool is_unproven =
       is_forecast && has_overflow && std::ranges::none_of(call.outputs, &Operand::has_values);
-  const bool differs = may_differ && (is_unproven || !agree(call, replay));
+  // Its runtime has fused kernels that drop a NaN, which is another way to end in other results.
+  const bool has_lost_nan = facts_.is_portable && !is_forecast && std::ranges::any_of(replay.twins, has_nan);
+  const bool differs = may_differ && !has_lost_nan && (is_unproven || !agree(call, replay));
   if (differs && !is_forecast) {
     if (!held.sinks.empty())
       Recorder::instance().unwatched(
@@ -214,13 +215,7 @@ bool CompiledProgram::accept(const CompiledCall& call, Replay& replay, HeldSinks
     if (differs) sink.kind = SinkKind::kLatent;
     Recorder::instance().release(birth, std::move(sink));
   }
-  if (differs) {
-    judge_twins(SinkKind::kLatent, call, replay.twins);
-  } else if (facts_.is_portable && replay.is_exact) {
-    // The replay ends in NaN, but the call gave numbers: a fused kernel has dropped it, so they are
-    // arbitrary.
-    judge_twins(SinkKind::kDecision, call, replay.twins);
-  }
+  if (differs) judge_twins(SinkKind::kLatent, call, replay.twins);
   return !differs;
 }
 
@@ -245,11 +240,24 @@ Outcome CompiledProgram::examine(CompiledCall& call, Replayer& replayer, bool is
   const ReplayCache::Signature signature = signature_of(call);
   if (!is_due && stand_in(call, signature)) return Outcome::kStoodIn;
 
-  const bool shows_trouble = call.gives_non_finite() || !call.trips.empty() || call.is_flagged;
+  // An infinity in a probe may be a mask, and does not show that float16 has really overflowed.
+  const bool is_forecast = facts_.has_float16 && facts_.is_portable;
+  const bool has_tripped =
+      std::ranges::any_of(call.trips, [&](const auto& trip) { return !is_forecast || trip.kind == kNan; });
+  const bool shows_trouble = call.gives_non_finite() || has_tripped || call.is_flagged;
   HeldSinks held{.older_births = Recorder::instance().birth_count()};
   Replay replay = replay_until_reproduced(call, replayer, {shows_trouble ? nullptr : &held});
   cache_.count_ops(replay.ops);
-  if (!shows_trouble && !accept(call, replay, held)) replay.twins.clear();
+  const bool is_accepted = shows_trouble || accept(call, replay, held);
+  if (!is_accepted) replay.twins.clear();
+  // Only a replay that has gone the way of the call makes up for the checks that the call lacks.
+  const bool has_strayed =
+      !replay.obstacle.empty() || !replay.is_exact || (!is_accepted && !facts_.has_float16);
+  if (has_strayed && !facts_.gap.value_or("").empty()) Recorder::instance().unwatched(*facts_.gap, true);
+  // If the replay ends in NaN, but the call gave numbers, a fused kernel has dropped it, so they are
+  // arbitrary.
+  if (facts_.is_portable && replay.is_exact && !call.gives_non_finite())
+    judge_twins(SinkKind::kDecision, call, replay.twins);
   if (!replay.obstacle.empty()) {
     note_obstacle(call, replay.obstacle);
   } else if (!replay.is_exact && !call.trips.empty() && !call.gives_non_finite() && call.taken.empty() &&

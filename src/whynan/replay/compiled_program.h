@@ -24,6 +24,9 @@ class CompiledProgram {
     // As an ONNX model: it may later run on kernels that do not hide what this processor's do. So harm that
     // only the replay meets is reported too.
     bool is_portable = false;
+    // What a call is listed as if it gets no spot check, where that is not for want of a probe. It is empty
+    // if such a call is fully checked, and spot checks only look for what other hardware would do.
+    std::optional<std::string> gap;
   };
 
   enum class Outcome : uint8_t {

@@ -28,7 +28,7 @@ void NodeWriter::add(std::string_view op, std::initializer_list<std::string_view
   }
 }
 
-void NodeWriter::add_constant(std::string_view output, const std::vector<int64_t>& values) {
+void NodeWriter::add_constant(std::string_view output, const std::vector<int64_t>& values, int32_t type) {
   Writer node(out_, fields_of(body_).nodes);
   put(node, 2, output);
   put(node, 4, "Constant");
@@ -37,17 +37,24 @@ void NodeWriter::add_constant(std::string_view output, const std::vector<int64_t
   attribute.add_enum(kTypeField, kTensorAttribute);
   Writer tensor(attribute, 5);
   tensor.add_int64(1, std::ssize(values));
-  tensor.add_enum(2, kInt64);
-  tensor.add_packed_int64(7, values.begin(), values.end());
+  tensor.add_enum(2, type);
+  if (type == kInt64) return tensor.add_packed_int64(7, values.begin(), values.end());
+  const std::vector<float> floats(values.begin(), values.end());
+  tensor.add_packed_float(4, floats.begin(), floats.end());
 }
 
-void NodeWriter::add_output(std::string_view name, int64_t length) {
+void NodeWriter::add_untyped_output(std::string_view name) {
+  Writer value(out_, fields_of(body_).outputs);
+  put(value, 1, name);
+}
+
+void NodeWriter::add_output(std::string_view name, int64_t length, int32_t type) {
   if (body_.role == graph::Body::kFunction) return put(out_, fields_of(body_).outputs, name);
   Writer value(out_, fields_of(body_).outputs);
   put(value, 1, name);
-  Writer type(value, 2);
-  Writer tensor(type, 1);
-  tensor.add_enum(1, kInt64);
+  Writer declared(value, 2);
+  Writer tensor(declared, 1);
+  tensor.add_enum(1, type);
   Writer shape(tensor, 2);
   Writer(shape, 1).add_int64(1, length);
 }

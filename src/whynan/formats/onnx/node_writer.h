@@ -17,9 +17,11 @@ class NodeWriter {
 
   void add(std::string_view op, std::initializer_list<std::string_view> inputs, std::string_view output,
            std::initializer_list<Integer> attributes = {});
-  // A vector of int64.
-  void add_constant(std::string_view output, const std::vector<int64_t>& values);
-  void add_output(std::string_view name, int64_t length);
+  // Both are vectors, of int64 or of float.
+  void add_constant(std::string_view output, const std::vector<int64_t>& values, int32_t type = kInt64);
+  void add_output(std::string_view name, int64_t length, int32_t type);
+  // A value of the main graph, whose type the runtime infers.
+  void add_untyped_output(std::string_view name);
 
  private:
   graph::Body& body_;

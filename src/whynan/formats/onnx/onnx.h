@@ -18,6 +18,7 @@ void write_model(std::string_view original, const graph::Graph& graph, Pieces& o
 
 // From a TensorProto.DataType.
 DType dtype_of(int64_t code);
+graph::Type type_of(int64_t code);
 // Finds the element type of each output, as far as the file or the op tells it.
 void infer_types(graph::Graph& graph);
 

@@ -172,6 +172,14 @@ std::vector<int64_t> Step::integers(std::string_view key) const {
   return single ? std::vector{*single} : integers_in(attribute(key), 8);
 }
 
+std::optional<double> Step::number(std::string_view key) const {
+  std::optional<double> found;
+  wire::read(attribute(key), [&](uint32_t label, wire::Reader& in) {
+    if (label == wire::fixed32(2)) found = in.get_float();
+  });
+  return found;
+}
+
 std::optional<double> Step::non_finite_fill() const {
   if (op_type != "ConstantOfShape") return std::nullopt;
   const double value = first_float_in(payload_of(attribute("value"), 5)).value_or(0);
@@ -188,6 +196,16 @@ std::optional<double> first_float_in(std::string_view tensor) {
   if (!bits.empty()) element = {reinterpret_cast<const char*>(bits.data()), sizeof(int64_t)};
   if (std::ssize(element) < info(dtype).size) return std::nullopt;
   return load_element(dtype, element.data());
+}
+
+std::string listed_floats_in(std::string_view tensor) {
+  const DType dtype = dtype_of(wire::number_of(tensor, 2).value_or(0));
+  std::string elements;
+  wire::for_each(tensor, dtype == DType::kFloat64 ? 10 : 4, [&](std::string_view part) { elements += part; });
+  const size_t size = std::min<size_t>(info(dtype).size, sizeof(int64_t));
+  for (const int64_t bits : integers_in(tensor, 5))
+    elements.append(reinterpret_cast<const char*>(&bits), size);
+  return elements;
 }
 
 Program::Program(std::string_view bytes) : model(bytes) {

@@ -22,6 +22,8 @@ struct Stored {
 
 // The first element of a TensorProto, if it is a float and lies in the model.
 std::optional<double> first_float_in(std::string_view tensor);
+// The elements of a TensorProto of floats that lists them, as plain bytes.
+std::string listed_floats_in(std::string_view tensor);
 
 struct Plan;
 
@@ -46,6 +48,8 @@ struct Step {
   [[nodiscard]] std::string_view attribute(std::string_view key) const;
   // The value of an attribute that is an integer or a list of them.
   [[nodiscard]] std::vector<int64_t> integers(std::string_view key) const;
+  // The value of an attribute that is one float.
+  [[nodiscard]] std::optional<double> number(std::string_view key) const;
   // What ConstantOfShape fills its output with, if that is infinite or NaN.
   [[nodiscard]] std::optional<double> non_finite_fill() const;
 };

@@ -21,21 +21,6 @@ constexpr size_t kMaxCallDepth = 256;
 // A function is typed again for each list of argument types, and those may double at each level of calls.
 constexpr size_t kMaxRetyped = 1 << 22;
 
-Type type_of(int64_t code) {
-  using enum DType;
-  constexpr std::array kDTypes = {kUnknown,       kFloat32,      DType::kUInt8, kInt8,           kUInt16,
-                                  kInt16,         DType::kInt32, DType::kInt64, kUnknown,        DType::kBool,
-                                  kFloat16,       kFloat64,      kUInt32,       kUInt64,         kComplex64,
-                                  kComplex128,    kBFloat16,     kFloat8E4M3FN, kFloat8E4M3FNUZ, kFloat8E5M2,
-                                  kFloat8E5M2FNUZ};
-  const DType dtype = code >= 0 && code < std::ssize(kDTypes) ? kDTypes[code] : kUnknown;
-  const Type::Kind kind = dtype != kUnknown ? Type::kNumber
-                          : code == kString ? Type::kString
-                          : code > 0        ? Type::kQuantised
-                                            : Type::kUnknown;
-  return {static_cast<int32_t>(code), dtype, kind};
-}
-
 // A sequence, a map or an optional, with the type of its elements.
 Type container_of(Type elements) { return {elements.code, elements.dtype, Type::kVariant}; }
 
@@ -77,9 +62,10 @@ const std::unordered_map<std::string_view, Rule>& rules() {
     add({Rule::kFixed, kInt32}, {"MatMulInteger", "ConvInteger", "Multinomial"});
     add({Rule::kFixed, kUInt8}, {"QuantizeLinear", "ImageDecoder"});
     add({Rule::kFixed, kUInt8, 0, 1}, {"DynamicQuantizeLinear"});
-    add({Rule::kFixed, kFloat}, {"TfIdfVectorizer"});
+    add({Rule::kFixed, kFloat}, {"TfIdfVectorizer", "QEmbedLayerNormalization"});
     add({Rule::kInput, 1}, {"Where", "CastLike", "DequantizeLinear"});
-    add({Rule::kInput, 2}, {"OneHot"});
+    add({Rule::kInput, 2},
+        {"OneHot", "EmbedLayerNormalization", "GatherBlockQuantized", "MatMulIntegerToFloat", "QAttention"});
     add({Rule::kAttribute, kFloat}, {"Cast", "Constant", "ConstantOfShape", "RandomNormal", "RandomUniform",
                                      "HannWindow", "HammingWindow", "BlackmanWindow", "MelWeightMatrix"});
     add({Rule::kAttribute, 0}, {"RandomNormalLike", "RandomUniformLike", "EyeLike", "Bernoulli"});
@@ -211,6 +197,21 @@ class Inference {
 };
 
 }  // namespace
+
+Type type_of(int64_t code) {
+  using enum DType;
+  constexpr std::array kDTypes = {kUnknown,       kFloat32,      DType::kUInt8, kInt8,           kUInt16,
+                                  kInt16,         DType::kInt32, DType::kInt64, kUnknown,        DType::kBool,
+                                  kFloat16,       kFloat64,      kUInt32,       kUInt64,         kComplex64,
+                                  kComplex128,    kBFloat16,     kFloat8E4M3FN, kFloat8E4M3FNUZ, kFloat8E5M2,
+                                  kFloat8E5M2FNUZ};
+  const DType dtype = code >= 0 && code < std::ssize(kDTypes) ? kDTypes[code] : kUnknown;
+  const Type::Kind kind = dtype != kUnknown ? Type::kNumber
+                          : code == kString ? Type::kString
+                          : code > 0        ? Type::kQuantised
+                                            : Type::kUnknown;
+  return {static_cast<int32_t>(code), dtype, kind};
+}
 
 DType dtype_of(int64_t code) { return type_of(code).dtype; }
 

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "whynan/formats/onnx/onnx.h"
 #include "whynan/formats/onnx/schema.h"
 
@@ -33,6 +35,8 @@ void write_node(const graph::Graph& graph, const graph::Node& node, Pieces& out)
 void write_body(const graph::Graph& graph, const Body& body, Pieces& out) {
   const BodyFields fields = fields_of(body);
   auto node = body.nodes.begin();
+  const bool is_stripped = std::ranges::none_of(
+      body.results, [](const Body::Result& result) { return graph::is_marked(result.name); });
   wire::for_each_field(body.bytes, [&](const Field& field) {
     if (field.label == bytes(fields.nodes)) {
       const graph::Node& one = *node++;
@@ -42,11 +46,11 @@ void write_body(const graph::Graph& graph, const Body& body, Pieces& out) {
       write_node(graph, one, inner);
       return wire::add_nested(out, fields.nodes, inner);
     }
-    // What `strip` has taken away; `instrument` refuses a model that has any.
+    // What `strip` has taken away.
     const bool is_ours =
         (field.label == bytes(fields.outputs) && graph::is_marked(name_of_value(body, field.payload))) ||
         (field.label == bytes(fields.value_infos) && graph::is_marked(wire::payload_of(field.payload, 1)));
-    if (!is_ours) out.borrow(field.whole);
+    if (!is_ours || !is_stripped) out.borrow(field.whole);
   });
   out.borrow(body.added_fields);
 }
