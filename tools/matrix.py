@@ -19,7 +19,7 @@ class Row:
     version: str
     python: str
     packages: str  # what the programs import besides the runtime
-    conda: str = ""  # if given, the runtime comes from conda-forge, by these specs
+    conda: str = ""  # what comes from conda-forge, by these specs: there torch needs no CUDA libraries
     without: str = ""  # part of the ids of tests that cannot run there, even unwatched
 
     @property
@@ -35,8 +35,8 @@ ROWS = [
     Row("jax", "0.10", "3.13", "flax optax"),
     Row("jax", "0.11", "3.13", "flax optax"),
     Row("jax", "0.12", "3.13", "flax optax scipy", without="jax_nnx_"),  # Flax 0.12.12's NNX fails to import
-    Row("onnxruntime", "1.23", "3.10", "onnx"),
-    Row("onnxruntime", "1.32", "3.13", "onnx"),
+    Row("onnxruntime", "1.23", "3.10", "onnx", "pytorch=*=cpu_generic*"),  # one program exports its model
+    Row("onnxruntime", "1.32", "3.13", "onnx", "pytorch=*=cpu_generic*"),
     Row(
         "torch", "2.4", "3.10", "safetensors timm transformers==4.*", "pytorch=2.4.*=cpu_generic* torchvision"
     ),
@@ -55,7 +55,10 @@ TESTS = {
         "runtimes/test_tensorflow.py::test_by_command",
     ],
     "jax": ["runtimes/test_jax.py::test_programs", "runtimes/test_jax_reductions.py"],
-    "onnxruntime": ["runtimes/test_onnxruntime.py::test_labelled_program"],
+    "onnxruntime": [
+        "runtimes/test_onnxruntime.py::test_labelled_program",
+        "runtimes/test_onnxruntime_probes.py",
+    ],
 }
 CASES = "verdicts/test_cases.py::test_case"  # for every runtime, with its name in each id
 SAMPLE = 20
