@@ -19,24 +19,29 @@ void write_chain(std::string_view node, std::string& graph_def) {
                  [&](std::string_view op) { ops.push_back(op); });
   std::vector<std::string> inputs;
   wire::for_each(node, kInput, [&](std::string_view input) { inputs.emplace_back(input); });
-  wire::Writer out(graph_def);
   for (size_t left = ops.size(); const std::string_view op : ops) {
     std::string name(wire::payload_of(node, kName));
     if (--left > 0) name += "/before_" + std::to_string(left);
-    wire::put_message(out, 1, [&](wire::Writer& proto) {
-      wire::put(proto, kName, name);
-      wire::put(proto, kOp, op);
-      for (const std::string& input : inputs) wire::put(proto, kInput, input);
-      wire::put(proto, kDevice, wire::payload_of(node, kDevice));
-      wire::for_each(node, tf::kAttributeField, [&](std::string_view entry) {
-        if (wire::payload_of(entry, 1) == "T") wire::put(proto, tf::kAttributeField, entry);
-      });
-    });
+    write_unary_op(name, op, inputs, node, graph_def);
     inputs = {name};
   }
 }
 
 }  // namespace
+
+void write_unary_op(std::string_view name, std::string_view op, std::span<const std::string> inputs,
+                    std::string_view like, std::string& graph_def) {
+  wire::Writer out(graph_def);
+  wire::put_message(out, 1, [&](wire::Writer& proto) {
+    wire::put(proto, kName, name);
+    wire::put(proto, kOp, op);
+    for (const std::string& input : inputs) wire::put(proto, kInput, input);
+    wire::put(proto, kDevice, wire::payload_of(like, kDevice));
+    wire::for_each(like, tf::kAttributeField, [&](std::string_view entry) {
+      if (wire::payload_of(entry, 1) == "T") wire::put(proto, tf::kAttributeField, entry);
+    });
+  });
+}
 
 std::string with_chains_apart(std::string_view graph_def) {
   bool has_chains = false;

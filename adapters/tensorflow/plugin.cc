@@ -6,6 +6,7 @@
 #include "chains.h"
 #include "kernel.h"
 #include "probes.h"
+#include "restore.h"
 #include "whynan/formats/tf_graph/attributes.h"
 #include "whynan/formats/tf_graph/tf_graph.h"
 
@@ -29,10 +30,19 @@ std::string with_probes(std::string_view graph_def, bool is_last_round) {
   graph::Graph graph = tf::read_graph_def(graph_def);
   std::optional<Request> request = describe(graph.bodies[0]);
   if (!request) return "";
+  const size_t own_nodes = graph.bodies[0].nodes.size();
+  const Request::Dropped dropped = std::move(request->dropped);
+  const std::string restored = dropped.empty() ? "" : with_dropped_ops(graph_def, graph.bodies[0], dropped);
+  if (!restored.empty()) {
+    graph_def = restored;
+    graph = tf::read_graph_def(graph_def);
+  }
   const std::unique_ptr<Buffer, void (*)(Buffer*)> ops(api.TF_GetAllOpList(), api.TF_DeleteBuffer);
   const std::string_view op_list(static_cast<const char*>(ops->data), ops->length);
   tf::learn_ops(graph, {&op_list, 1});
+  read_restored_ops(graph.bodies[0], own_nodes, dropped);
   add_probes(graph, std::move(*request), wire::payload_of(graph_def, 4), enrol);
+  bypass_restored_ops(graph.bodies[0], own_nodes, dropped);
   Pieces probed;
   tf::write_graph_def(graph_def, graph, probed);
   return probed.joined();

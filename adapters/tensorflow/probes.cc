@@ -13,6 +13,8 @@ using graph::Input;
 using graph::Node;
 using graph::Type;
 
+bool can_be_held(const Type& type) { return !type.is_handle() && type.kind != Type::kString; }
+
 // Makes one segment's probe, and the inputs of its node.
 class ProbeBuilder {
  public:
@@ -37,7 +39,7 @@ class ProbeBuilder {
       const Type type = op.outputs[slot].type;
       const bool is_wanted = type.kind == Type::kNumber && exposure_.is_read(index, slot) &&
                              (is_float(type) || step.site.takes_outcome || step.site.type->judges_inputs());
-      if (!is_wanted && !is_compiled) continue;
+      if (!is_wanted && !(is_compiled && can_be_held(type))) continue;
       Probe::Tensor& output = probe.tensors[step.outputs.emplace_back(take(edits_.output_of(index, slot)))];
       output.is_checked |=
           output.input != Probe::kNone && is_float(type) && step.site.type->kind == OpType::kComputes;
@@ -163,6 +165,7 @@ class ProbeBuilder {
   void take_operands_of_call(int32_t index, Probe::Step& step) {
     for (size_t input = 0; input < step.site.variable_types.size(); ++input) {
       const int32_t code = step.site.variable_types[input];
+      if (code == 0 && !can_be_held(type_of(body_, body_.nodes[index].inputs[input]))) continue;
       step.inputs.push_back(code != 0 ? hold_variable(index, input, code, true)
                                       : take(body_.nodes[index].inputs[input]));
       if (code != 0) step.variables_after.push_back(hold_variable(index, input, code, false));

@@ -78,20 +78,22 @@ class Divider {
     from_gradient_[index] = place.backward || (*place.reads_gradient && !place.differentiable);
   }
 
-  // A NaN that has decided a comparison does its harm where the outcome is used.
+  // A NaN that has decided a comparison, or the indices of a sort, does its harm where the outcome is used.
   void find_outcomes(int32_t index) {
     const Node& node = body_.nodes[index];
     OpSite& site = request_.sites[index];
-    bool compares_floats = false;
+    const OpTraits& traits = site.type->op->traits;
+    const bool sorts = traits.is(op_flag::kDecides) && traits.is(op_flag::kMoves);
+    bool gives_outcome = site.type->kind == OpType::kCalls;
     for (const Input& input : node.inputs) {
       if (input.is_control()) continue;
       const bool holds_floats = is_float(type_of(body_, input));
-      compares_floats |= holds_floats && site.type->op->traits.is(op_flag::kCompares);
+      gives_outcome |= holds_floats && (sorts || traits.is(op_flag::kCompares));
       site.takes_outcome |= !holds_floats && is_outcome_[input.node];
     }
     // A Switch only steers a value by its second input.
     const bool is_steered = node.op.ends_with("Switch") && !is_outcome_[node.inputs[0].node];
-    is_outcome_[index] = compares_floats || (site.takes_outcome && !is_steered);
+    is_outcome_[index] = gives_outcome || (site.takes_outcome && !is_steered);
     if (node.op != "LoopCond") return;
     int32_t test = node.inputs[0].node;
     while (body_.nodes[test].op == "Identity") test = body_.nodes[test].inputs[0].node;

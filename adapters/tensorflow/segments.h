@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 
 #include "liveness.h"
@@ -9,11 +10,15 @@ namespace whynan::tf_adapter {
 
 // What the program says about an optimised graph.
 struct Request {
-  std::vector<OpSite> sites;  // one for each node
+  // For a node, the op types that the optimiser has dropped from before its first input, as they would run.
+  using Dropped = std::map<int32_t, std::vector<std::string>>;
+
+  std::vector<OpSite> sites;  // one for each node, and then for each dropped op
   std::string host;           // the start of the names of this process's devices
   // A session runs only what its fetches and targets need, and nothing that leads only to a fed node.
   std::set<std::string, std::less<>> ends;
   std::set<std::string, std::less<>> fed;
+  Dropped dropped;
 };
 
 // The ops of one probe. They are in one frame and one branch, and on one device.

@@ -60,6 +60,17 @@ OpType describe_op(std::string_view name) {
   return type;
 }
 
+// Whether a rule of blame may excuse the value for how it was born.
+bool may_be_meant(const Origin& origin) {
+  return origin.birth->silenced || origin.is_marker() || origin.is_deliberate_infinity() ||
+         (origin.value_class == kNegInf && origin.kind() == BirthKind::kPole);
+}
+
+constexpr const char* kMixedOrigins =
+    "a non-finite value in a TensorFlow tensor list, variable or pipeline that held both intended and "
+    "computed "
+    "ones; run it with tf.config.run_functions_eagerly(True), or in tf.data's debug mode";
+
 // Lists, variables and pipelines copy what they are given. What comes out with no origin takes the last one
 // that went in.
 class Container {
@@ -70,7 +81,9 @@ class Container {
       const Values::Origins origins = Values::instance().origins_of(value);
       const std::lock_guard lock(mutex_);
       for (const ValueClass kind : kBadClasses) {
-        if (origins[kind]) last_[kind] = origins[kind];
+        if (!origins[kind]) continue;
+        last_[kind] = origins[kind];
+        has_held_unmeant_[kind] |= !may_be_meant(*origins[kind]);
       }
     }
   }
@@ -81,18 +94,28 @@ class Container {
     if (value.has_origins() || value.storage->scanned) return true;
     std::unique_lock lock(mutex_);
     const Values::Origins origins = last_;
+    const std::array has_held_unmeant = has_held_unmeant_;
     lock.unlock();
-    return Values::instance().inherit(value, origins);
+    if (!Values::instance().inherit(value, origins)) return false;
+    // The guess must not excuse a value that may be the other one.
+    const Values::Origins taken = Values::instance().origins_of(value);
+    if (std::ranges::any_of(kBadClasses, [&](ValueClass kind) {
+          return has_held_unmeant[kind] && taken[kind] && may_be_meant(*taken[kind]);
+        }))
+      Recorder::instance().unwatched(kMixedOrigins, true);
+    return true;
   }
 
   void clear() {
     const std::lock_guard lock(mutex_);
     last_ = {};
+    has_held_unmeant_ = {};
   }
 
  private:
   std::mutex mutex_;
   Values::Origins last_;
+  std::array<bool, kBadClasses.size()> has_held_unmeant_{};
 };
 
 struct Containers {

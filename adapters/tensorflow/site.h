@@ -54,13 +54,13 @@ struct OpSite {
   Place place;
   Variable variable;
   bool is_loss = false;
-  bool takes_outcome = false;    // of a comparison of floats, or what ops on integers have made of one
+  bool takes_outcome = false;    // of a comparison, a sort or a call, or what ops on integers made of one
   bool is_loop_test = false;     // it gives a loop's condition
   bool checks_gradient = false;  // for a loss scaler
   bool counts_late = false;      // nothing orders a graph's step counter after the rest of its step
   int64_t order = 0;             // in which the program made it
 
-  // For a call that XLA compiles: the function, and the type of each input that is a variable, or else 0.
+  // For a call that is not inlined: the function, and the type of each input that is a variable, or else 0.
   std::string function;
   std::vector<int32_t> variable_types;
   bool needs_finite_values = false;  // of that call too, for a spot check or to see a loss scale fall

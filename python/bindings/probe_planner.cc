@@ -26,10 +26,11 @@ void bind_probe_planner(nanobind::module_& module) {
       .def(nb::init<>())
       .def(
           "add_value",
-          [](ProbePlanner& planner, uint8_t dtype, bool is_scalar, std::optional<double> constant) {
-            return planner.add_value({DType{dtype}, is_scalar, constant});
+          [](ProbePlanner& planner, uint8_t dtype, bool is_scalar, std::optional<double> constant,
+             bool is_checked) {
+            return planner.add_value({DType{dtype}, is_scalar, constant, is_checked});
           },
-          nb::arg("dtype"), nb::arg("is_scalar"), nb::arg("constant").none())
+          nb::arg("dtype"), nb::arg("is_scalar"), nb::arg("constant").none(), nb::arg("is_checked"))
       .def("add_op",
            [](ProbePlanner& planner, const std::string& name, std::vector<size_t> operands,
               std::vector<size_t> results) {

@@ -1,3 +1,4 @@
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/set.h>
@@ -48,10 +49,14 @@ std::optional<Request> describe(const graph::Body& body) {
                         PyGILState_Check() != 0 || !is_gil_to_be_had()))
     return std::nullopt;
   std::vector<std::pair<std::string_view, std::string_view>> nodes;
-  for (const graph::Node& node : body.nodes) nodes.emplace_back(node.name, node.op);
+  std::vector<std::vector<int32_t>> sources;
+  for (const graph::Node& node : body.nodes) {
+    nodes.emplace_back(node.name, node.op);
+    std::ranges::transform(node.inputs, std::back_inserter(sources.emplace_back()), &graph::Input::node);
+  }
   const nb::gil_scoped_acquire acquire;
   try {
-    return nb::cast<std::optional<Request>>(describe_callback(nodes));
+    return nb::cast<std::optional<Request>>(describe_callback(nodes, sources));
   } catch (const nb::python_error& error) {
     throw std::runtime_error(nb::repr(error.value()).c_str());
   }
@@ -111,11 +116,15 @@ void bind_node_sites(nb::module_& module) {
   module.def(
       "neutral_name", [](std::string_view type) { return OpType::of(type).op->name; }, NoGil());
   nb::class_<Request>(module, "Request")
-      .def("__init__", [](Request* request, std::vector<OpSite> sites, std::string host,
-                          const std::set<std::string>& ends, const std::set<std::string>& fed) {
-        new (request)
-            Request{std::move(sites), std::move(host), {ends.begin(), ends.end()}, {fed.begin(), fed.end()}};
-      });
+      .def("__init__",
+           [](Request* request, std::vector<OpSite> sites, std::string host,
+              const std::set<std::string>& ends, const std::set<std::string>& fed, Request::Dropped dropped) {
+             new (request) Request{std::move(sites),
+                                   std::move(host),
+                                   {ends.begin(), ends.end()},
+                                   {fed.begin(), fed.end()},
+                                   std::move(dropped)};
+           });
 }
 
 }  // namespace

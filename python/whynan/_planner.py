@@ -12,6 +12,7 @@ class Facts(NamedTuple):
     dtype: int
     is_scalar: bool = False
     constant: float | None = None
+    is_checked: bool = False
 
 
 class Planner:

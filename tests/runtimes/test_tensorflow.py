@@ -204,11 +204,14 @@ def test_a_nan_that_decides_a_metric_of_a_training_step_under_xla():
     assert_blamed(watched(path), path, op="sqrt", step=5)  # as eagerly: metrics follow the update
 
 
-def test_a_hidden_nan_that_needs_a_draw_of_xla_is_not_healthy():
-    path = program("""
-        f = tf.function(lambda: tf.argmax(tf.sqrt(tf.random.uniform([2]) - 0.02)), jit_compile=True)
+@pytest.mark.parametrize("mask", ["0.0", "-np.inf"])
+def test_a_hidden_nan_that_needs_a_draw_of_xla_is_not_healthy(mask):
+    path = program(f"""
+        @tf.function(jit_compile=True)
+        def sample(keep):
+            return tf.argmax(tf.sqrt(tf.random.uniform([2]) - 0.02) + tf.where(keep, 0.0, {mask}))
         for _ in range(400):
-            f().numpy()
+            sample(tf.constant([True, False])).numpy()
     """)
     assert watched(path)["verdict"] in ("fault", "unchecked")
 

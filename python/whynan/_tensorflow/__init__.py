@@ -34,8 +34,8 @@ def _load_plugin() -> None:
     """It cannot be unloaded, and does nothing outside a recording."""
 
     @as_whynan
-    def describe(nodes: NamedNodes) -> native.Request | None:
-        return _graphs.describe(nodes) if _graphs else None
+    def describe(nodes: NamedNodes, sources: list[list[int]]) -> native.Request | None:
+        return _graphs.describe(nodes, sources) if _graphs else None
 
     native.load_api(private.LIBRARY)
     native.register_probe(describe, never_throw(lambda *call: _graphs.replay(*call) if _graphs else None))

@@ -21,6 +21,7 @@ from whynan._core import (
     Trial,
     Value,
     define_op,
+    recorder,
     trips_among,
     values,
 )
@@ -28,8 +29,8 @@ from whynan._core import tensorflow as native
 from whynan._replay import Replay
 from whynan._stacks import Line
 from whynan._tensorflow import private
-from whynan._tensorflow.interpreter import Interpreter, is_repeatable
-from whynan._tensorflow.nodes import all_ops
+from whynan._tensorflow.interpreter import Interpreter, array_of, is_repeatable
+from whynan._tensorflow.nodes import all_ops, can_be_held
 from whynan._tensorflow.risk import risk_of
 from whynan._tensorflow.tracing import Tracing
 from whynan._values import value_of
@@ -37,6 +38,7 @@ from whynan._values import value_of
 _CALL = define_op("call", False)
 _NAME = "a TensorFlow function"
 _ADVICE = "run it with tf.config.run_functions_eagerly(True)"
+_UNSEEN = f"calls of {_NAME} in which harm could hide, and that had neither probes nor a replay; {_ADVICE}"
 # What each probe has seen, as "0.0", "nan", "inf" or "-inf". Empty if all was finite.
 _Trips = tuple[str, ...]
 
@@ -87,12 +89,14 @@ class Compiled:
         self._tracing = tracing
         self._caller = caller
         self._sites: dict[tuple[int, str], native.OpSite] = {}
-        self.gives_probes = False  # as its last result, where a graph calls it
+        self.gives_probes = False  # as the last result of its copy
         is_resource = [given.dtype == tf.resource for given in graph.inputs]
         self.variable_types = [
             private.variable_type(given) if resource else 0
             for given, resource in zip(graph.inputs, is_resource, strict=True)
         ]
+        # Those of the inputs that a probe op is given.
+        self._held_types = list(itertools.compress(self.variable_types, map(can_be_held, graph.inputs)))
         ops = list(all_ops(graph))
         has_only_variables = is_resource == [code != 0 for code in self.variable_types]
         self.can_replay = has_only_variables and all(map(is_repeatable, ops))
@@ -104,18 +108,20 @@ class Compiled:
         self._scales_loss = any(write.use == native.Use.LOWERED_SCALE for write in writes)
         self._draws = any("Random" in op.type or op.type == "Multinomial" for op in ops)
         has_float16 = any(output.dtype == tf.float16 for op in ops for output in op.outputs)
-        # A spot check would count a training step twice.
-        uses = {write.use for write in writes}
-        trains = native.Use.STEP_COUNTER in uses or (native.Use.PARAMETER in uses and self._takes_gradient)
-        risk = Risk.NONE if trains else risk_of(ops)
-        self.program = CompiledProgram(_NAME, _ADVICE, len(ops), risk, has_float16)
+        self._risk = risk_of(ops)
+        self.program = CompiledProgram(_NAME, _ADVICE, len(ops), self._risk, has_float16)
         read_only = private.read_only_inputs(graph) if any(is_resource) else ()
         self._written = [i for i, code in enumerate(self.variable_types) if code and i not in read_only]
 
     @property
     def needs_finite_values(self) -> bool:
         """Whether a call in a graph may be replayed though its results and probes are finite."""
-        return self._scales_loss or (self.program.can_hide_harm and not self.gives_probes)
+        return self._scales_loss or self._is_blind
+
+    @property
+    def _is_blind(self) -> bool:
+        """Whether only a replay of a call, on its own random numbers, shows that it hid no harm."""
+        return self.program.can_hide_harm and not self.gives_probes
 
     def read_variables(self, arguments: Sequence[Any]) -> dict[int, Any]:
         """Those that the function may write."""
@@ -125,17 +131,32 @@ class Compiled:
         self, arguments: Sequence[Any], before: dict[int, Any], results: Sequence[Any], probes: Any = None
     ) -> None:
         """`probes` is the last result of the function's copy, if that has run in its place."""
+        self.gives_probes = probes is not None
         tensors = [*results, *self.read_variables(arguments).values()]
         checked = _values_to_check(tensors)
         call = Place(_CALL, native.stack_here())
         trips = _trips_in(values_of([probes]))
         passes = not trips and self._passes(call, checked, self._lowers_scale(before, tensors))
         if not passes or (
-            probes is None
-            and self.program.can_hide_harm
-            and self.program.is_spot_check_due(values_of([*arguments, *before.values()]))
+            self._is_blind and self.is_spot_check_due(values_of([*arguments, *before.values()]))
         ):
             self._examine(call, list(arguments), before, values_of(tensors), passes, trips)
+        else:
+            self._count_step()
+
+    def is_spot_check_due(self, inputs: list[Value]) -> bool:
+        """For a call that looks fine. If it needs one and gets none, that is a gap."""
+        if not self._is_blind:
+            return False
+        is_due = self.can_replay and self.program.is_spot_check_due(inputs)
+        is_reported = self.can_replay and self._risk is Risk.COMMON  # by `program`
+        if not is_due and not is_reported:
+            self.note_not_replayed()
+        return is_due
+
+    def note_not_replayed(self) -> None:
+        if self._is_blind:
+            recorder.unwatched(_UNSEEN, True)
 
     def _lowers_scale(self, before: dict[int, Any], tensors: Sequence[Any]) -> bool:
         return self._scales_loss and _has_halved(
@@ -147,33 +168,34 @@ class Compiled:
         call = Place(_CALL, stack)
         if not outputs and not self.needs_finite_values:  # a GPU has found them finite
             self._passes(call, [], False)
+            self._count_step()
             return
-        variables = list(itertools.compress(inputs, self.variable_types))
+        variables = list(itertools.compress(inputs, self._held_types))
         probes = [outputs.pop(-1 - len(variables))] if self.gives_probes else []
         trips = _trips_in(probes)
         passes = not trips and self._passes(
             call, outputs, self._scales_loss and _has_halved(variables, outputs)
         )
-        if not passes or (not probes and self.program.is_spot_check_due(inputs)):
+        if not passes or self.is_spot_check_due(inputs):
             self.examine_values(call, inputs, outputs, passes, trips)
+        else:
+            self._count_step()
 
     def examine_values(
         self, call: Place, inputs: list[Value], outputs: list[Value], passes: bool, trips: _Trips = ()
     ) -> None:
         with private.eager_mode():
             arguments = [_tensor_like(value) for value in inputs]
-            before = {index: arguments[index] for index, code in enumerate(self.variable_types) if code}
+            before = {index: arguments[index] for index, code in enumerate(self._held_types) if code}
             self._examine(call, arguments, before, outputs, passes, trips)
 
     def _passes(self, call: Place, outputs: list[Value], lowers_scale: bool) -> bool:
         if lowers_scale:
             return False  # the scaler has skipped the step, and only a replay can say why
-        passes = values.passes(call, outputs, self._op_count)
-        if passes:
-            self._count_step()
-        return passes
+        return values.passes(call, outputs, self._op_count)
 
     def _count_step(self) -> None:
+        """For a call that is not replayed. A replay counts its own."""
         native.report_whole_call(self._training_writes, self._takes_gradient)
 
     def _examine(
@@ -187,15 +209,19 @@ class Compiled:
     ) -> None:
         inputs = values_of([before.get(index, argument) for index, argument in enumerate(arguments)])
         result_count = len(outputs) - len(before)
-        replay = partial(self._replay, arguments, before, result_count)
+        replay = partial(self._replay, arguments, before, result_count, trips)
         probes = [value_of(np.array(float(seen))) for seen in trips]
         outcome = self.program.examine(call, inputs, outputs, replay, passes, trips_among(probes), not passes)
+        if self._draws or outcome is not Outcome.EXPLAINED:
+            self.note_not_replayed()
         if outcome is Outcome.STOOD_IN:
             self._count_step()
         if outcome is Outcome.UNEXPLAINED:
             values.judge(Sink.BUFFER, call.stack, "call", outputs[result_count:])
 
-    def _replay(self, arguments: list[Any], before: dict[int, Any], result_count: int, _: Trial) -> Replay:
+    def _replay(
+        self, arguments: list[Any], before: dict[int, Any], result_count: int, trips: _Trips, _: Trial
+    ) -> Replay:
         if not self.can_replay:
             return Replay(obstacle="that would repeat an effect, or needs state that is gone")
         interpreter = Interpreter(self._site_of)
@@ -209,7 +235,10 @@ class Compiled:
             # Where TensorFlow refuses an argument, such as a label out of range, XLA gives NaN.
             site = interpreter.last_site if isinstance(error, tf.errors.InvalidArgumentError) else None
             return Replay(obstacle=type(error).__name__, refused_at=site.place if site else None)
-        return Replay(results + values_of(after), ops=interpreter.ops_run, is_exact=not self._draws)
+        # A mask that is born in the replay does not explain what a probe saw.
+        is_missed = self._draws and not interpreter.has_met_more_than_masks and {"nan", "inf"} & {*trips}
+        obstacle = "other random numbers left it finite" if is_missed else ""
+        return Replay(results + values_of(after), (), obstacle, interpreter.ops_run, is_exact=not self._draws)
 
     def _site_of(self, op: Any) -> native.OpSite:
         key = id(op.graph), op.name
@@ -220,12 +249,8 @@ class Compiled:
         return self._sites[key]
 
 
-def _array_of(value: Value) -> Any:
-    return np.frombuffer(value.content(), tf.as_dtype(value.dtype).as_numpy_dtype).reshape(value.shape)
-
-
 def _trips_in(probes: list[Value]) -> _Trips:
-    return tuple(str(seen) for value in probes if not value.is_finite() for seen in _array_of(value))
+    return tuple(str(seen) for value in probes if not value.is_finite() for seen in array_of(value))
 
 
 def _has_halved(variables_before: list[Value], outputs: list[Value]) -> bool:
@@ -248,7 +273,7 @@ def _new_variable(content: Any) -> Any:
 
 def _tensor_like(value: Value) -> Any:
     with paused():
-        tensor = tf.constant(_array_of(value))
+        tensor = tf.constant(array_of(value))
     values.identify(value)
     values.inherit(values_of([tensor])[0], value)
     return tensor

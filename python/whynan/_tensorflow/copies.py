@@ -1,4 +1,4 @@
-"""Makes a copy of a function in which the code that XLA compiles also returns its probes."""
+"""Makes a copy of a function in which the code that takes no probe ops also returns its probes."""
 
 from __future__ import annotations
 
@@ -12,11 +12,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from whynan._core import Risk
 from whynan._patches import never_throw
 from whynan._tensorflow import private
-from whynan._tensorflow.nodes import CALLS, all_ops, callees, has_plain_signature
-from whynan._tensorflow.risk import planner_of, risk_of
+from whynan._tensorflow.nodes import CALLS, all_ops, callees, is_v1_control_flow
+from whynan._tensorflow.risk import can_hide_harm, planner_of
 
 _MARK = "_whynan_"
 _FLOAT = tf.float32.as_datatype_enum
@@ -34,7 +33,8 @@ class Copy:
         self.original: bytes = function.name
         self.name = ""
         self.is_compiled = private.must_compile(function)
-        self.probed: set[bytes] = set()  # the compiled functions whose copies give one more result
+        self.probed: set[bytes] = set()  # the functions whose copies give one more result
+        self.gives_probes = False  # whether it is such a copy itself
 
     def add(self, definition: Any) -> str:
         definition.signature.name += f"{_MARK}{next(_numbers)}"
@@ -44,21 +44,43 @@ class Copy:
         return name
 
 
-def copy_with_probes(function: Any) -> Copy | None:
-    """None if no compiled code in the function readily hides harm."""
+def copy_with_probes(function: Any, may_have_run: bool) -> Copy | None:
+    """None if the function needs no copy, or can have none."""
     made = Copy(function)
-    made.name = _redirected(function, made)
+    if may_have_run and not made.is_compiled and any(map(_keeps_state, all_ops(function.graph))):
+        return None
+    if made.is_compiled or not private.runs_plugin():
+        made.name = _probed(function, made)
+        made.gives_probes = bool(made.name)
+    else:
+        made.name = _redirected(function, made)
+        if may_have_run and not made.name:  # TensorFlow optimises each function only once
+            made.name = made.add(copy.deepcopy(function.cached_definition))
     return made if made.name else None
+
+
+def _keeps_state(op: Any) -> bool:
+    """In its kernel, so that a copy would start afresh, as with seeded random numbers."""
+    if not op.op_def.is_stateful:
+        return False
+    attributes = op.node_def.attr
+    is_seeded = any(attributes[name].i for name in ("seed", "seed2") if name in attributes)
+    return is_seeded or ("shared_name" in attributes and not attributes["shared_name"].s)
+
+
+def _probed(function: Any, made: Copy) -> str:
+    """The name of a copy that returns its probes, if it needs one."""
+    ops = list(all_ops(function.graph))
+    # In v1's control flow, a tensor may never get a value.
+    if not can_hide_harm(ops) or any(map(is_v1_control_flow, ops)):
+        return ""
+    made.probed.add(function.name)
+    return _Body(function, made).returning_probes()
 
 
 def _redirected(function: Any, made: Copy) -> str:
     """The name of its copy, if it needs one. A graph keeps its results, since a probe op reads them."""
-    if private.must_compile(function):
-        if risk_of(list(all_ops(function.graph))) is not Risk.COMMON:
-            return ""
-        made.probed.add(function.name)
-        return _Body(function, made).returning_probes()
-    if not _calls_compiled(function):
+    if not _has_whole_calls(function):
         return ""
     body = _Body(function, made)
     is_changed = False
@@ -66,17 +88,16 @@ def _redirected(function: Any, made: Copy) -> str:
         if op.type not in CALLS and _flow_of(op) is None:
             continue
         for called, named in zip(callees(op), _named_in(op, node), strict=True):
-            if private.must_compile(called) and (op.type not in CALLS or not has_plain_signature(called)):
-                continue
-            if name := _redirected(called, made):
+            is_whole = op.type in CALLS and private.is_never_inlined(called)
+            if name := _probed(called, made) if is_whole else _redirected(called, made):
                 named.name, is_changed = name, True
-                if private.must_compile(called):
+                if is_whole:
                     _add_result(node, "Tout")
     return made.add(body.definition) if is_changed else ""
 
 
-def _calls_compiled(function: Any) -> bool:
-    return any(private.must_compile(child) or _calls_compiled(child) for child in function.children)
+def _has_whole_calls(function: Any) -> bool:
+    return any(private.is_never_inlined(child) or _has_whole_calls(child) for child in function.children)
 
 
 def _flow_of(op: Any) -> str | None:
@@ -139,6 +160,7 @@ class _Body:
     def _returning(self, result: str) -> str:
         self.definition.signature.output_arg.add(name="whynan_probes", type=_FLOAT)
         self.definition.ret["whynan_probes"] = result
+        self.definition.attr["_nospecialize"].b = True  # or the optimiser drops a result that no op reads
         return self._made.add(self.definition)
 
     def _as_branch(self) -> str:
@@ -184,7 +206,7 @@ class _Body:
 
     def _enter(self, op: Any, node: Any) -> list[str]:
         functions = callees(op)
-        if all(risk_of(list(all_ops(function.graph))) is Risk.NONE for function in functions):
+        if not any(can_hide_harm(list(all_ops(function.graph))) for function in functions):
             return []
         bodies = [_Body(function, self._made) for function in functions]
         if _flow_of(op) != "While":
@@ -201,7 +223,7 @@ class _Body:
         """A condition has no result for a probe, but a NaN that ended the loop shows once more after it."""
         ops = list(all_ops(test.graph))
         has_effects = any(op.op_def.is_stateful and op.type != "ReadVariableOp" for op in ops)
-        if has_effects or risk_of(ops) is Risk.NONE:
+        if has_effects or not can_hide_harm(ops):
             return []
         types = loop.attr["T"].list.type
         name = self._add("StatefulPartitionedCall", [f"{loop.name}:output:{at}" for at in range(len(types))])

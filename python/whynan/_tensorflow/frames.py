@@ -27,14 +27,14 @@ def lines_of(frames: Sequence[FrameType]) -> list[Line]:
     return [Line(file, number, function or "<lambda>") for file, number, function in mapped]
 
 
-def _runs_through(role: LibraryRole, lines: Sequence[Line]) -> bool:
+def runs_through(role: LibraryRole, lines: Sequence[Line]) -> bool:
     return any(has_role(role, line.file, line.function) for line in lines)
 
 
 def role_of(lines: Sequence[Line]) -> Role:
-    if _runs_through(LibraryRole.OPTIMIZER, lines):
+    if runs_through(LibraryRole.OPTIMIZER, lines):
         return Role.OPTIMIZER
-    return Role.LOADING if _runs_through(LibraryRole.LOADER, lines) else Role.PLAIN
+    return Role.LOADING if runs_through(LibraryRole.LOADER, lines) else Role.PLAIN
 
 
 def _is_shown(line: Line) -> bool:
@@ -69,25 +69,28 @@ def is_asked_by_program() -> bool:
 
 def variable_being_written(frames: Sequence[FrameType] | None = None) -> native.Variable:
     frames = frames or outside_frames()
-    lines = lines_of(frames)
-    variable = next(_variables_in(frames), None)
+    return write_of(next(_variables_in(frames), None), lines_of(frames), frames)
+
+
+def write_of(variable: Any, lines: Sequence[Line], frames: Sequence[FrameType] = ()) -> native.Variable:
+    """`variable` is None if it is not known."""
     name = getattr(variable, "_handle_name", None) or getattr(variable, "name", "")
     name = name.removesuffix(":0")
-    if _runs_through(LibraryRole.INITIALIZER, lines[:8]):
+    if runs_through(LibraryRole.INITIALIZER, lines[:8]):
         return native.Variable(None, name, native.Use.OTHER)
     in_optimizer = role_of(lines) == Role.OPTIMIZER
     sink: Sink | None = Sink.OPTIMIZER_STATE if in_optimizer else Sink.BUFFER
     use = native.Use.OTHER
     if variable is None or variable.trainable:
         sink, use = Sink.WEIGHT, native.Use.PARAMETER
-    elif _runs_through(LibraryRole.METRIC, lines):
+    elif runs_through(LibraryRole.METRIC, lines):
         sink = None  # it is judged when the program reads it
     if in_optimizer and variable is not None:
         if _is_step_counter(name, lines):
             training.optimizer_made()
             rounds = _accumulated_rounds(frames)
             return native.Variable(sink, name, native.Use.STEP_COUNTER, optimizer_id(variable), rounds)
-        if variable.dtype.is_floating and _runs_through(LibraryRole.SCALER_SKIP, lines):
+        if variable.dtype.is_floating and runs_through(LibraryRole.SCALER_SKIP, lines):
             use = native.Use.LOWERED_SCALE
     return native.Variable(sink, name, use)
 

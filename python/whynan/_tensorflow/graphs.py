@@ -16,11 +16,14 @@ from whynan._core import tensorflow as native
 from whynan._patches import never_throw
 from whynan._stacks import Line, outside_frames
 from whynan._tensorflow import private
-from whynan._tensorflow.compiled import Compiled
+from whynan._tensorflow.compiled import Compiled, values_of
 from whynan._tensorflow.copies import Copy, copy_with_probes, without_marks
+from whynan._tensorflow.dropped import dropped_before
+from whynan._tensorflow.folded import check_folded
 from whynan._tensorflow.frames import lines_of
-from whynan._tensorflow.nodes import CALLS, Nodes, callee, has_plain_signature
-from whynan._tensorflow.sessions import Fetch, UnprobedRuns
+from whynan._tensorflow.nodes import CALLS, Nodes, all_ops, callee, callees, can_be_held
+from whynan._tensorflow.risk import can_hide_harm
+from whynan._tensorflow.sessions import Fetch, UnprobedRuns, needed_by
 from whynan._tensorflow.tracing import Birthplace, Tracing
 from whynan._values import value_of
 
@@ -30,6 +33,11 @@ _PIPELINE_ENDS = {"_Arg": "IteratorGetNext", "_Retval": "TensorDataset"}
 # These compute nothing, but give the result of a function or of a loop.
 _MAY_BE_LOSS = ("Identity", "Exit")
 _REFUSED = "a function whose probes XLA refused; run it with tf.config.run_functions_eagerly(True)"
+_GIVEN_OUTCOMES = (
+    "truth values or indices that a non-finite value decided, in a TensorFlow function that was given them; "
+    "run it with tf.config.run_functions_eagerly(True)"
+)
+_NOT_INLINED = "ops inside a TensorFlow function that was not inlined"
 
 
 @dataclass
@@ -44,6 +52,9 @@ class _Run:
     copy: Copy | None = None  # which runs in the function's place
     probes: Any = None  # what that has given
     outer: _Run | None = None
+
+    def has_probed(self, function: Any) -> bool:
+        return self.copy is not None and function.name in self.copy.probed
 
     def __enter__(self) -> None:
         self.outer, _running.run = _running.run, self
@@ -78,13 +89,13 @@ def running_copies(original: Any) -> Any:
             return original(context, name, tensor_inputs, num_outputs)
         copy = run.copy
         try:
-            results = original(context, copy.name.encode(), tensor_inputs, num_outputs + copy.is_compiled)
+            results = original(context, copy.name.encode(), tensor_inputs, num_outputs + copy.gives_probes)
         except tf.errors.OpError as error:
             if not copy.is_compiled:
                 private.reword(error, without_marks(error.message))
                 raise
         else:
-            if not copy.is_compiled:
+            if not copy.gives_probes:
                 return results
             run.probes = results[-1]
             return results[:-1] or None
@@ -105,6 +116,7 @@ class Graphs:
         self._compiled: weakref.WeakValueDictionary[str, Compiled] = weakref.WeakValueDictionary()
         self._probed_sessions: weakref.WeakKeyDictionary[Any, list[Compiled]] = weakref.WeakKeyDictionary()
         self._copies: weakref.WeakKeyDictionary[Any, dict[bytes, Copy | None]] = weakref.WeakKeyDictionary()
+        self._older = private.names_of_functions()
         self._unprobed_runs = UnprobedRuns(tracing)
 
     def watch_calls(self, original: Any) -> Any:
@@ -113,6 +125,8 @@ class Graphs:
                 return original(function, *arguments)
             run = _Run(function.graph)
             before: dict[int, Any] = {}
+            if values.holds_origins():
+                _note_outcomes(arguments)
             if type(self._watched.get(run.graph)) is not list:
                 self._before_unprobed_call(function, arguments, before)
             self._choose_copy(function, run)
@@ -134,8 +148,7 @@ class Graphs:
         copies = self._copies.get(function.graph) or self._copies.setdefault(function.graph, {})
         if function.name not in copies:
             copies[function.name] = None  # a failure is not tried again
-            if private.must_compile(function) or private.runs_plugin():
-                copies[function.name] = copy_with_probes(function)
+            copies[function.name] = copy_with_probes(function, function.name in self._older)
         run.copy = copies[function.name]
 
     @never_throw
@@ -205,7 +218,7 @@ class Graphs:
         if compiled := self._compiled.get(function):
             compiled.after_call_in_graph(stack, inputs, outputs)
 
-    def describe(self, nodes: NamedNodes) -> native.Request | None:
+    def describe(self, nodes: NamedNodes, sources: list[list[int]]) -> native.Request | None:
         run = _running.run
         if run is not None and run.graph is None:
             return None
@@ -216,15 +229,14 @@ class Graphs:
             or isinstance(self._watched.get(run.graph), Compiled)
             or (run.graph in self._watched and _likeness(run.graph, nodes) < 0.5)
         ):
-            return self._describe_pipeline(nodes, 0.5 if run is None else 0.9)
-        ends, fed = ({private.node_name(end) for end in group} for group in (run.ends, run.fed))
-        request = native.Request(
-            self._sites(run, nodes), "/job:localhost/" if ends else private.host(), ends, fed
-        )
+            return self._describe_pipeline(nodes, sources, 0.5 if run is None else 0.9)
+        request = self._request(run, nodes, sources)
         run.is_described = True
         return request
 
-    def _describe_pipeline(self, nodes: NamedNodes, least_likeness: float) -> native.Request | None:
+    def _describe_pipeline(
+        self, nodes: NamedNodes, sources: list[list[int]], least_likeness: float
+    ) -> native.Request | None:
         """tf.data optimises its functions when it likes, so they are known by their nodes."""
         if not any(name.startswith("args_") and op == "_Arg" for name, op in nodes):
             return None
@@ -233,36 +245,86 @@ class Graphs:
         if best is None or _likeness(best, nodes) <= least_likeness:
             return None
         nodes = [(name, _PIPELINE_ENDS.get(op, op)) for name, op in nodes]
-        return native.Request(self._sites(_Run(best), nodes), private.host(), set(), set())
+        return self._request(_Run(best), nodes, sources)
 
-    def _sites(self, run: _Run, nodes: NamedNodes) -> list[native.OpSite]:
+    def _request(self, run: _Run, nodes: NamedNodes, sources: list[list[int]]) -> native.Request:
         names = Nodes(run.graph)
         caller = lines_of(outside_frames())
-        sites = []
-        for name, op_type in nodes:
+        ends, fed = ({private.node_name(end) for end in group} for group in (run.ends, run.fed))
+        dropped = {at: ops for at in range(len(nodes)) if (ops := dropped_before(at, nodes, sources, names))}
+        sites, running = [], set()
+        for index, (name, op_type) in enumerate(nodes):
             op = names.op_named(name) if native.is_followed(op_type) or op_type in _MAY_BE_LOSS else None
-            place = self._tracing.birthplace(op) if op else Birthplace([])
-            if not native.is_followed(op_type) and not place.is_loss:
-                sites.append(native.make_site(op_type, op_type, 0, "", False, False))
-                continue
-            place.lines = place.lines or caller
-            sites.append(place.site(name, op.type if op else op_type, op_type))
-            if op_type in CALLS and op and private.must_compile(function := callee(op, "f")):
-                self._enrol(run, function, caller, sites[-1])
-            elif op_type in CALLS or op_type.removeprefix("Stateless") in ("If", "Case", "While"):
-                recorder.unwatched("ops inside a TensorFlow function that was not inlined", False)
-        return sites
+            if op_type != "Const" and native.is_followed(op_type):
+                running.add(op)
+            # The argmax of a falling function runs as an argmin.
+            sites.append(self._site(run, name, op.type if op and index in dropped else op_type, op, caller))
+        sites += [self._site(run, op.name, op.type, op, caller) for ops in dropped.values() for op in ops]
+        without_probes(check_folded)(_ops_to_run(run.graph, ends, fed), running)
+        types = {index: [op.type for op in ops] for index, ops in dropped.items()}
+        return native.Request(sites, "/job:localhost/" if ends else private.host(), ends, fed, types)
+
+    def _site(self, run: _Run, name: str, op_type: str, op: Any, caller: list[Line]) -> native.OpSite:
+        place = self._tracing.birthplace(op) if op else Birthplace([])
+        if not native.is_followed(op_type) and not place.is_loss:
+            return native.make_site(op_type, op_type, 0, "", False, False)
+        place.lines = place.lines or caller
+        site = place.site(name, op.type if op else op_type, op_type)
+        function = callee(op, "f") if op_type in CALLS and op and op.type in CALLS else None
+        # The optimiser may change the signature of any other function.
+        if function and (private.must_compile(function) or run.has_probed(function)):
+            self._enrol(run, function, caller, site)
+        elif _runs_functions(op_type, op):
+            _note_not_inlined(op)
+        elif op and private.is_defun(op):
+            _note_not_inlined(None)
+        return site
 
     def _enrol(self, run: _Run, function: Any, caller: list[Line], site: native.OpSite) -> None:
         compiled = Compiled(function.graph, self._tracing, caller)
-        compiled.gives_probes = run.copy is not None and function.name in run.copy.probed
-        if (compiled.can_replay or compiled.gives_probes) and has_plain_signature(function):
-            run.compiled.append(compiled)
-            site.function, site.variable_types = str(id(compiled)), compiled.variable_types
-            site.needs_finite_values = compiled.needs_finite_values
-            self._compiled[site.function] = compiled
-        else:
-            recorder.unwatched("ops inside a TensorFlow function that could not be replayed", False)
+        compiled.gives_probes = run.has_probed(function)
+        compiled.can_replay &= all(map(can_be_held, [*function.graph.inputs, *function.graph.outputs]))
+        run.compiled.append(compiled)
+        site.function, site.variable_types = str(id(compiled)), compiled.variable_types
+        site.needs_finite_values = compiled.needs_finite_values
+        self._compiled[site.function] = compiled
+
+
+@never_throw
+def _note_outcomes(arguments: Sequence[Any]) -> None:
+    """Ops on integers and truth values have no probes, unless a graph makes those from floats itself."""
+    if native.count_backward_passes(0):
+        return
+    for value in values_of([given for given in arguments if given.dtype.is_integer or given.dtype.is_bool]):
+        values.identify(value)
+        if value.has_origins:
+            recorder.unwatched(_GIVEN_OUTCOMES, True)
+
+
+def _runs_functions(op_type: str, op: Any) -> bool:
+    if op_type in CALLS or op_type.removeprefix("Stateless") in ("If", "Case", "While"):
+        return True
+    # Those of a pipeline get probes of their own.
+    return bool(op and op.type == op_type and "Dataset" not in op_type and callees(op))
+
+
+def _note_not_inlined(op: Any) -> None:
+    """Its results are checked, which is enough unless harm can stay inside. `op` is None if it is unknown."""
+    ops = [inner for function in (callees(op) if op else ()) for inner in all_ops(function.graph)]
+    if not ops or can_hide_harm(ops) or any(native.is_write(inner.type) for inner in ops):
+        recorder.unwatched(f"{_NOT_INLINED}; run it with tf.config.run_functions_eagerly(True)", True)
+    else:
+        recorder.unwatched(_NOT_INLINED, False)
+
+
+def _ops_to_run(graph: Any, ends: set[str], fed: set[str]) -> list[Any]:
+    """All of a function's, or those that a session's fetches need, in the order in which they were made."""
+    ops: list[Any] = graph.get_operations()
+    if not ends:
+        return ops
+    given = [tensor for op in ops if op.name in fed for tensor in op.outputs]
+    needed = set(needed_by([op for op in ops if op.name in ends], given))
+    return [op for op in ops if op in needed]
 
 
 def _likeness(graph: Any, nodes: NamedNodes) -> float:

@@ -7,12 +7,13 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from whynan._core import MAX_REPLAYED_ITERATIONS, values
+from whynan._core import MAX_REPLAYED_ITERATIONS, Value, values
 from whynan._core import tensorflow as native
 from whynan._tensorflow import private
-from whynan._tensorflow.nodes import CALLS, callee
+from whynan._tensorflow.nodes import CALLS, callee, is_v1_control_flow
 
 # An op, its attributes unless it is control flow, and its site.
 _Step = tuple[Any, tuple[Any, ...] | None, native.OpSite | None]
@@ -31,15 +32,26 @@ _OWN_STATE = re.compile(
 
 def is_repeatable(op: Any) -> bool:
     """A replay must not write a file, move an iterator or a queue, or call the program's Python."""
-    if "PyFunc" in op.type or op.type.endswith(("Switch", "Enter")):  # nor can it run v1's control flow
+    if "PyFunc" in op.type or is_v1_control_flow(op):  # which it cannot run
         return False
     is_known = op.type in _EFFECTS or _is_control_flow(op) or _OWN_STATE.search(op.type)
     return bool(is_known) or not op.op_def.is_stateful
 
 
+def array_of(value: Value) -> Any:
+    return np.frombuffer(value.content(), tf.as_dtype(value.dtype).as_numpy_dtype).reshape(value.shape)
+
+
+def run_alone(op: Any, inputs: list[Any]) -> list[Any]:
+    if op.type == "Const":
+        return [tf.constant(tf.make_ndarray(op.get_attr("value")), op.outputs[0].dtype)]
+    return private.run_op(op.type, inputs, _attributes(op), len(op.outputs))
+
+
 class Interpreter:
     def __init__(self, site_of: Callable[[Any], native.OpSite]) -> None:
         self.ops_run = 0
+        self.has_met_more_than_masks = False
         self.last_site: native.OpSite | None = None
         self._site_of = site_of
         self._plans: dict[Any, list[_Step]] = {}
@@ -53,11 +65,14 @@ class Interpreter:
                 results[op] = self._run_control_flow(op, inputs, iteration)
                 continue
             if op.type == "Const":
-                results[op] = [tf.constant(tf.make_ndarray(op.get_attr("value")), op.outputs[0].dtype)]
+                results[op] = run_alone(op, inputs)
             else:
                 self.last_site = site
                 results[op] = private.run_op(op.type, inputs, attributes, len(op.outputs))
             native.follow(site, inputs, results[op], iteration)
+            self.has_met_more_than_masks = self.has_met_more_than_masks or any(
+                map(_is_more_than_a_mask, results[op])
+            )
         return [results[tensor.op][tensor.value_index] for tensor in graph.outputs]
 
     def _run_control_flow(self, op: Any, inputs: list[Any], iteration: tuple[int, ...]) -> list[Any]:
@@ -92,6 +107,15 @@ class Interpreter:
                 if op not in given and op.type not in _EFFECTS
             ]
         return self._plans[graph]
+
+
+def _is_more_than_a_mask(tensor: Any) -> bool:
+    """Whether it holds a NaN or +inf."""
+    value = native.value_of(tensor) if tensor.dtype.is_floating else None
+    if value is None or value.is_finite():
+        return False
+    with np.errstate(invalid="ignore"):
+        return not (array_of(value) < np.inf).all()
 
 
 def _is_control_flow(op: Any) -> bool:

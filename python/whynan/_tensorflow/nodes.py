@@ -18,6 +18,8 @@ _REWRITER = re.compile(r"(?:ArithmeticOptimizer|ConstantFolding)/")
 # The plug-in takes a fused chain apart, and names each op by how far it comes before the last.
 _LINK = re.compile(r"/before_(\d+)$")
 _SUFFIX = re.compile(r"[/_-][^/_-]*$")
+# An op, with the calls, loops and conds that it is inside, outermost first.
+_Located = tuple[Any, tuple[Any, ...]]
 
 
 def callee(op: Any, attribute: str, index: int | None = None) -> Any:
@@ -42,14 +44,15 @@ def all_ops(graph: Any) -> Iterator[Any]:
             yield from all_ops(function.graph)
 
 
-def has_plain_signature(function: Any) -> bool:
-    """Whether it takes and gives only numbers and variables, which a probe op can read."""
-    return all(
-        private.variable_type(tensor)
-        if tensor.dtype == tf.resource
-        else tensor.dtype not in (tf.variant, tf.string)
-        for tensor in (*function.graph.inputs, *function.graph.outputs)
-    )
+def is_v1_control_flow(op: Any) -> bool:
+    return bool(op.type.endswith(("Switch", "Enter")))
+
+
+def can_be_held(tensor: Any) -> bool:
+    """Whether it is numbers or a variable, which a probe op can read."""
+    if tensor.dtype == tf.resource:
+        return private.variable_type(tensor) != 0
+    return tensor.dtype not in (tf.variant, tf.string)
 
 
 class Nodes:
@@ -62,14 +65,18 @@ class Nodes:
             for _ in range(int(link[1])):
                 op = _op_before(op) or op
             return op
-        return next((op for guess in _former_names(name) if (op := self._find(self._graph, guess))), None)
+        return self.locate(name)[0]
 
-    def _find(self, graph: Any, name: str) -> Any:
+    def locate(self, name: str) -> _Located:
+        guesses = (self._find(self._graph, guess, ()) for guess in _former_names(name))
+        return next(filter(None, guesses), (None, ()))
+
+    def _find(self, graph: Any, name: str, calls: tuple[Any, ...]) -> _Located | None:
         if graph not in self._ops:
             self._ops[graph] = {op.name: op for op in graph.get_operations()}
         ops = self._ops[graph]
         if name in ops:
-            return ops[name]
+            return ops[name], calls
         for slash in re.finditer("/", name):
             call, rest = ops.get(name[: slash.start()]), name[slash.end() :]
             if call is None:
@@ -83,8 +90,8 @@ class Nodes:
                 )
             else:
                 continue
-            if op := self._find(function.graph, rest):
-                return op
+            if found := self._find(function.graph, rest, (*calls, call)):
+                return found
         return None
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
 import site
 import sys
@@ -14,7 +15,7 @@ from tensorflow.python import _pywrap_tfe, pywrap_tfe
 from tensorflow.python.client import pywrap_tf_session, session
 from tensorflow.python.eager import backprop, context, execute, imperative_grad, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
-from tensorflow.python.framework import auto_control_deps_utils, constant_op, ops
+from tensorflow.python.framework import auto_control_deps_utils, constant_op, func_graph, ops
 from tensorflow.python.framework import op_callbacks as callbacks
 from tensorflow.python.grappler import tf_optimizer
 from tensorflow.python.ops import gradients_util, handle_data_util, resource_variable_ops, script_ops
@@ -60,8 +61,10 @@ eager_mode = context.eager_mode
 unshared_name = context.anonymous_name
 read_only_inputs = auto_control_deps_utils.get_read_only_resource_input_indices_graph
 load_plugin = pywrap_tf_session.TF_LoadPluggableDeviceLibrary
+_PIPELINE = "Dataset_"
 _name_of_operation = pywrap_tf_session.TF_OperationName
 _source_mappers = tf_stack._source_mapper_stacks
+_function_references = atomic_function.RUNTIME_FUNCTION_REFS
 _current_context = context.context
 _quick_execute = execute.quick_execute
 _handle_data = handle_data_util.get_resource_handle_data
@@ -108,6 +111,42 @@ def reword(error: Any, message: str) -> None:
 def must_compile(function: Any) -> bool:
     attributes = function.cached_definition.attr
     return "_XlaMustCompile" in attributes and bool(attributes["_XlaMustCompile"].b)
+
+
+def is_never_inlined(function: Any) -> bool:
+    attributes = function.cached_definition.attr
+    return must_compile(function) or ("_noinline" in attributes and bool(attributes["_noinline"].b))
+
+
+def is_defun(op: Any) -> bool:
+    """Whether the op's type is the name of a function, as in v1."""
+    return bool(op.graph._is_function(op.type))
+
+
+def names_of_functions() -> set[bytes]:
+    return {name for _, name in [*_function_references]}
+
+
+def is_pipeline(graph: Any) -> bool:
+    """Whether tf.data has traced it."""
+    return bool(getattr(graph, "name", "").startswith(_PIPELINE))
+
+
+def existing_pipelines() -> list[Any]:
+    """TensorFlow keeps no list of graphs, so this searches the heap, if its functions show a need."""
+    if not any(_PIPELINE.encode() in name for name in names_of_functions()):
+        return []
+    return [found for found in gc.get_objects() if type(found) is func_graph.FuncGraph and is_pipeline(found)]
+
+
+def variable_behind(handle: Any) -> Any:
+    """The variable that a function has captured as this tensor, or None."""
+    graph = handle.graph
+    while tf.is_symbolic_tensor(handle):
+        captures = getattr(handle.graph, "captures", ())
+        handle = next((outer for outer, inner in captures if inner is handle), None)
+    variables = (reference() for reference in getattr(graph, "_weak_variables", ()))
+    return next((known for known in variables if getattr(known, "_handle", graph) is handle), None)
 
 
 def variable_type(handle: Any) -> int:

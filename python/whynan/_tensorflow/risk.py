@@ -17,6 +17,10 @@ def risk_of(ops: Sequence[Any]) -> Risk:
     return planner_of(ops).risk()
 
 
+def can_hide_harm(ops: Sequence[Any]) -> bool:
+    return risk_of(ops) is not Risk.NONE
+
+
 def planner_of(ops: Sequence[Any]) -> Planner:
     """Each op's number is its place in `ops`."""
     planner = Planner(_describe)
@@ -34,4 +38,12 @@ def _describe(tensor: Any) -> Facts:
     is_scalar = tensor.shape.rank == 0
     is_number = is_scalar and tensor.op.type == "Const" and tensor.dtype.is_floating
     constant = float(tf.make_ndarray(tensor.op.get_attr("value"))) if is_number else None
-    return Facts(dtype_named(tensor.dtype.base_dtype.name), is_scalar, constant)
+    return Facts(dtype_named(tensor.dtype.base_dtype.name), is_scalar, constant, _is_checked(tensor.op))
+
+
+def _is_checked(op: Any) -> bool:
+    """An overflow stays in a variable that is only added to, such as Adam's, and is judged there."""
+    return op.type == "ReadVariableOp" and all(
+        user.type in ("ReadVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
+        for user in op.inputs[0].consumers()
+    )

@@ -40,17 +40,17 @@ class _Subgraph:
     """What the fetches need, as a function's graph. It takes the feeds, and then the variables."""
 
     def __init__(self, fed: list[Any], fetched: list[Any], targets: list[Any]) -> None:
-        needed = _needed_by([tensor.op for tensor in fetched], fed)
+        needed = needed_by([tensor.op for tensor in fetched], fed)
         self.reads = [op.outputs[0] for op in needed if op.type in _READS]
         self.inputs, self.outputs = fed + self.reads, fetched
         self._ops = [op for op in needed if op.type not in _READS]
-        self.writes = any(native.is_write(op.type) for op in [*needed, *_needed_by(targets, fed)])
+        self.writes = any(native.is_write(op.type) for op in [*needed, *needed_by(targets, fed)])
 
     def get_operations(self) -> list[Any]:
         return self._ops
 
 
-def _needed_by(ends: list[Any], fed: list[Any]) -> list[Any]:
+def needed_by(ends: list[Any], fed: list[Any]) -> list[Any]:
     given = {tensor.op for tensor in fed}
     needed: dict[Any, None] = {}
     while ends:
@@ -77,7 +77,7 @@ class UnprobedRuns:
         call = Place(_RUN, native.stack_here())
         feeds = [value_of(np.asarray(array)) for array in fetch.feeds.values()]
         passes = values.passes(call, outputs, len(subgraph.get_operations()))
-        if passes and (subgraph.writes or not compiled.program.is_spot_check_due(feeds)):
+        if passes and (subgraph.writes or not compiled.is_spot_check_due(feeds)):
             return
         with paused():
             arrays = session.run(subgraph.reads) if compiled.can_replay and subgraph.reads else []
@@ -86,6 +86,7 @@ class UnprobedRuns:
         if not compiled.can_replay or (subgraph.writes and not all(value.is_finite() for value in variables)):
             obstacle = Replay(obstacle="the session has state that a replay lacks")
             compiled.program.examine(call, feeds, outputs, lambda _: obstacle, passes)
+            compiled.note_not_replayed()
         else:
             compiled.examine_values(call, feeds + variables, outputs, passes)
 

@@ -12,12 +12,24 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple
 
-from whynan._core import Role
+from whynan._core import LibraryRole, Role, Sink, recorder
 from whynan._core import tensorflow as native
 from whynan._stacks import Line, is_library, outside_frames
 from whynan._tensorflow import private
-from whynan._tensorflow.frames import lines_of, role_of, stack_of, variable_being_written
+from whynan._tensorflow.frames import (
+    lines_of,
+    role_of,
+    runs_through,
+    stack_of,
+    variable_being_written,
+    write_of,
+)
+from whynan._tensorflow.risk import can_hide_harm
 
+_UNPROBED_PIPELINE = (
+    "a tf.data function in which harm could hide, beside another TensorFlow plug-in; "
+    "run it with tf.data.experimental.enable_debug_mode()"
+)
 # A scalar loss is finite only if these operands are.
 _TERMS = {
     **dict.fromkeys(("Add", "AddV2", "AddN", "Sub", "Mul", "IdentityN"), slice(None)),
@@ -61,9 +73,16 @@ class _Derivative(threading.local):
     caller: FrameType | None = None
 
 
+def _note_if_unprobed(pipeline_ops: list[Any]) -> None:
+    if private.has_other_plugins() and can_hide_harm(pipeline_ops):
+        recorder.unwatched(_UNPROBED_PIPELINE, True)
+
+
 class Tracing:
     def __init__(self) -> None:
-        self.pipelines: list[weakref.ref[Any]] = []
+        older = private.existing_pipelines()
+        _note_if_unprobed([op for graph in older for op in graph.get_operations()])
+        self.pipelines = [weakref.ref(graph) for graph in older]
         self._pipeline_names: dict[str, int] = {}
         self._places: weakref.WeakKeyDictionary[Any, dict[str, Birthplace]] = weakref.WeakKeyDictionary()
         self._taped: dict[int, _Forward] = {}
@@ -78,7 +97,13 @@ class Tracing:
             Line(frame.filename, frame.lineno, frame.name or "") for frame in reversed(op.traceback or [])
         ]
         is_loaded = role_of(lines) == Role.LOADING or all(is_library(line.file) for line in lines)
-        return Birthplace([] if is_loaded else lines)
+        place = Birthplace([] if is_loaded else lines, is_backward=runs_through(LibraryRole.ENGINE, lines))
+        if native.is_write(op.type):
+            variable = private.variable_behind(op.inputs[0])
+            place.variable = write_of(variable, lines)
+            if variable is None and place.variable.sink is not None:  # nothing says that it is a weight
+                place.variable = native.Variable(Sink.BUFFER, "", native.Use.OTHER)
+        return place
 
     def note_op(self, op: Any) -> None:
         frames = outside_frames()
@@ -94,12 +119,13 @@ class Tracing:
                 place.derivative_of, place.forward_node = forward.op_type, forward.node
         if native.is_write(op.type):
             place.variable = variable_being_written(frames)
-        if getattr(op.graph, "name", "").startswith("Dataset_"):
+        if private.is_pipeline(op.graph):
             self._note_pipeline_op(op)
         self._places.setdefault(op.graph, {})[op.name] = place
 
     def _note_pipeline_op(self, op: Any) -> None:
         """Two maps that both take a log are told apart as Log and Log_1."""
+        _note_if_unprobed([op])
         names = private.names_in_use(op.graph)
         if op.graph not in self._places:
             self.pipelines = [*(graph for graph in self.pipelines if graph()), weakref.ref(op.graph)]

@@ -1,0 +1,276 @@
+"""Harm that leaves every result finite, in each place where TensorFlow shows whynan least."""
+
+import json
+import textwrap
+
+import pytest
+from harness import script, watch
+
+# A program has `run(level)`, which is healthy for 1.1 and does harm for 0.9, and may have `prepare()`.
+PRELUDE = """
+import json, keras, numpy as np, tensorflow as tf, whynan
+v1 = tf.compat.v1
+
+def pick(x):  # a NaN decides
+    return tf.argmax(tf.sqrt(x - 1) + 1, output_type=tf.int32)
+
+def fade(x):  # an overflow of float32 becomes a wrong zero
+    return tf.reduce_sum(1e20 / (1 + tf.square(1e20 * (1.1 - x))))
+
+def batches(level, count=120):  # the harm comes late, in an input like the earlier ones
+    return [np.float32([1.15, level if tick == count - 3 else 1.1]) for tick in range(count)]
+
+def call(function, level, count=120):
+    for x in batches(level, count):
+        function(tf.constant(x)).numpy()
+
+def training(weight, hide):
+    def step(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.square(weight - x))
+        weight.assign_sub(0.1 * tape.gradient(loss, weight))
+        return hide(x)
+    return step
+
+def prepare():
+    pass
+"""
+DRIVER = """
+for level in 1.1, 0.9:
+    prepare()
+    with whynan.watch() as watched:
+        run(level)
+    print(json.dumps(watched.to_dict()))
+"""
+OFF = 'tf.config.optimizer.set_experimental_options({"disable_meta_optimizer": True})\n'
+PLUGIN = 'import os; os.environ["TF_PLUGGABLE_DEVICE_LIBRARY_PATH"] = ""\n'
+
+
+def calling(function, count=120):
+    return f"def run(level):\n    call({function}, level, {count})\n"
+
+
+def step(hide, options=""):
+    return f"tf.function(training(tf.Variable([0.0, 0.0]), {hide}), autograph=False, {options})"
+
+
+def older(function):
+    return f"""
+        def prepare():
+            global function
+            function = {function}
+            call(function, 1.1, 1)
+        def run(level):
+            call(function, level)
+    """
+
+
+def in_session(hide, count):
+    return f"""
+        def run(level):
+            with tf.Graph().as_default(), v1.Session() as session:
+                x = v1.placeholder(tf.float32, [2])
+                result = {step(hide, "jit_compile=True")}(x)
+                session.run(v1.global_variables_initializer())
+                for batch in batches(level, {count}):
+                    session.run(result, {{x: batch}})
+    """
+
+
+def of_constants(expression):
+    return f"""
+        def run(level):
+            constant = lambda: tf.constant([1.15, level])
+            tf.function(lambda x: x * x + tf.cast({expression}, x.dtype), autograph=False)(tf.ones(2)).numpy()
+    """
+
+
+def fitting(options, before=""):
+    return f"""
+        def model():
+            made = keras.Sequential([keras.Input([2]), keras.layers.Dense(2), keras.layers.Dropout(0.1)])
+            made.compile("adam", "mse", metrics=[lambda labels, _: fade(labels)], {options})
+            return made
+        def fit(made, level):
+            labels = np.stack(batches(level, 8))
+            made.fit(np.ones_like(labels), labels, batch_size=1, shuffle=False, verbose=0)
+            return made
+        def prepare():
+            global trained
+            trained = {before or None}
+        def run(level):
+            fit(trained or model(), level)
+    """
+
+
+NOT_INLINED = "experimental_attributes={'_noinline': True}"
+# Each with the verdicts of its two runs.
+WATCHED, REFUSED, UNPROBED = ("healthy", "fault"), ("healthy", "unchecked"), ("unchecked", "unchecked")
+PROGRAMS = {
+    "xla, overflow": (calling("tf.function(fade, jit_compile=True)"), WATCHED),
+    "xla, overflow in a step": (calling(step("fade", "jit_compile=True")), WATCHED),
+    "xla, overflow in fit": (fitting("jit_compile=True"), WATCHED),
+    "session, few steps": (in_session("pick", 4), WATCHED),
+    "session, many steps": (in_session("pick", 400), UNPROBED),
+    "session, overflow": (in_session("fade", 120), UNPROBED),
+    "optimiser off": (OFF + calling(step("pick")), WATCHED),
+    "optimiser off, overflow": (OFF + calling("tf.function(fade)"), WATCHED),
+    "optimiser off, fit": (OFF + textwrap.dedent(fitting("jit_compile=False")), WATCHED),
+    "plug-in": (PLUGIN + calling(step("fade")), WATCHED),
+    "plug-in, pipeline": (
+        PLUGIN + "def run(level):\n    list(tf.data.Dataset.from_tensors([1.15, level]).map(pick))\n",
+        UNPROBED,
+    ),
+    "older": (older(step("fade")), WATCHED),
+    "older, fit": (fitting("jit_compile=False", "fit(model(), 1.1)"), WATCHED),
+    "older, seeded": (older("tf.function(lambda x: fade(x) + tf.random.uniform([], seed=1))"), UNPROBED),
+    "older, pipeline": (
+        """
+        def prepare():
+            global rows, scale
+            scale = tf.Variable(1.0)
+            rows = tf.data.Dataset.from_tensors([1.05, 1.0]).map(lambda x: fade(x * scale))
+        def run(level):
+            scale.assign(level)
+            sum(rows).numpy()
+        """,
+        WATCHED,
+    ),
+    "loaded, writes": (
+        """
+        def run(level):
+            module = tf.Module()
+            module.state = tf.Variable([0.0, 0.0])
+            def update(x):
+                module.state.assign(tf.sqrt(x - 1))
+                return tf.size(x)
+            module.update = tf.function(update, [tf.TensorSpec([2])], autograph=False)
+            tf.saved_model.save(module, "saved")
+            loaded = tf.saved_model.load("saved")
+            call(loaded.update, level, 4)
+        """,
+        WATCHED,
+    ),
+    "not inlined": (calling(f"tf.function(lambda x: tf.function(pick, {NOT_INLINED})(x) + 1)"), WATCHED),
+    "not inlined, with text": (
+        calling(
+            f"tf.function(lambda x: tf.function(lambda y, _: pick(y), {NOT_INLINED})(x, tf.as_string(x)))"
+        ),
+        REFUSED,
+    ),
+    "not lowered": (
+        """
+        from tensorflow.python.ops import control_flow_util_v2
+        control_flow_util_v2._DISABLE_LOWER_USING_SWITCH_MERGE = True
+        def run(level):
+            call(tf.function(lambda x: tf.cond(x[0] > 0, lambda: pick(x), lambda: 0)), level, 4)
+        """,
+        UNPROBED,
+    ),
+    "switch_case": (
+        calling("tf.function(lambda x: tf.switch_case(tf.size(x[x > 9]), [lambda: pick(x), lambda: 0]))", 4),
+        WATCHED,
+    ),
+    "cond in a pipeline": (
+        """
+        def run(level):
+            rows = tf.data.Dataset.from_tensor_slices(batches(level, 4))
+            for row in rows.map(lambda x: tf.cond(x[0] > 0, lambda: fade(x), lambda: 0.0)):
+                row.numpy()
+        """,
+        WATCHED,
+    ),
+    "index from a pipeline": (
+        """
+        def run(level):
+            for row in tf.data.Dataset.from_tensor_slices(batches(level, 4)).map(pick).batch(2):
+                row.numpy()
+        """,
+        WATCHED,
+    ),
+    "loop over a pipeline": (
+        """
+        def run(level):
+            @tf.function
+            def total(rows):
+                count = 0
+                for row in rows:
+                    count += pick(row)
+                return count
+            total(tf.data.Dataset.from_tensor_slices(batches(level, 4))).numpy()
+        """,
+        WATCHED,
+    ),
+    "tiny fetch": (
+        """
+        def run(level):
+            with tf.Graph().as_default(), v1.Session() as session:
+                x = v1.placeholder(tf.float32, [2])
+                session.run(pick(x), {x: [2, 3]})
+                session.run(tf.cast(x, tf.int32), {x: [1, 1 if level > 1 else np.nan]})
+        """,
+        WATCHED,
+    ),
+    "folded": (of_constants("pick(constant())"), REFUSED),
+    "folded, overflow in a call": (
+        of_constants("tf.function(fade)(constant())"),
+        REFUSED,
+    ),
+    "dropped": (calling("tf.function(lambda x: tf.argmax(tf.math.log(x - 1)))", 4), WATCHED),
+    "dropped, falling, in a call": (
+        calling(
+            "tf.function(lambda x: tf.argmax(tf.function(lambda y: tf.tanh(tf.math.rsqrt(y)))(x - 1)))", 4
+        ),
+        WATCHED,
+    ),
+    "dropped, in a session": (
+        """
+        def run(level):
+            with tf.Graph().as_default(), v1.Session() as session:
+                x = v1.placeholder(tf.float32, [2])
+                session.run(tf.argmin(tf.sqrt(x - 1)), {x: [1.15, level]})
+        """,
+        WATCHED,
+    ),
+    "indices of a sort": (
+        calling("tf.function(lambda x: tf.math.top_k(tf.sqrt(x - 1), 2)[1] + 1)", 4),
+        WATCHED,
+    ),
+    "comparison out of xla": (
+        """
+        count = tf.function(lambda x: tf.cast(tf.sqrt(x - 1) > 0.1, tf.int32), jit_compile=True)
+        def run(level):
+            tf.function(lambda x: count(x) + 1)(tf.fill([2], level)).numpy()
+        """,
+        WATCHED,
+    ),
+    "comparison into a graph": (
+        """
+        def run(level):
+            fits = tf.sqrt(tf.fill([2], level) - 1) > 0.1
+            tf.function(lambda given: tf.cast(given, tf.int32) + 1)(fits).numpy()
+        """,
+        REFUSED,
+    ),
+    "list with a mask": (
+        """
+        @tf.function
+        def gather(x):
+            rows = tf.TensorArray(tf.float32, 2).write(0, -tf.exp(500 * (1.1 - x)))
+            return rows.write(1, tf.where(rows.read(0) < 1, -np.inf, x)).stack()
+        def run(level):
+            call(gather, level, 4)
+        """,
+        REFUSED,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_hidden_harm_is_never_healthy(name):
+    body, expected = PROGRAMS[name]
+    path = script(textwrap.dedent(body) + DRIVER, prelude=PRELUDE)
+    reports = [json.loads(line) for line in watch(path, None, framework="tensorflow")["stdout"].splitlines()]
+    gaps = [gap["what"] for report in reports for gap in report["unwatched"]]
+    assert tuple(report["verdict"] for report in reports) == expected, gaps
+    assert not any("failed" in what for what in gaps)
