@@ -11,8 +11,8 @@ namespace {
 constexpr Looks kOfTape = only(kWhynanInHazard) | only(kWhynanInResult);
 
 // The tape's flags and the tensors, in one wait.
-Looks failed_looks(WhynanLook look, Tensors tensors) {
-  const Looks failed = flags().read(kOfTape | only(look), look, tensors);
+Looks failed_looks(WhynanLook look, Tensors tensors, Tensors results = {}) {
+  const Looks failed = flags().read(kOfTape | only(look), look, tensors, results);
   return failed != 0 || are_sound_on_host(look, tensors) ? failed : only(look);
 }
 
@@ -131,9 +131,7 @@ bool end_tape(TapePtr tape, Tensors gradients) {
   std::vector<at::Tensor> results = tape->live_results();
   erase_covered(results, gradients);
   results.insert(results.end(), written.begin(), written.end());
-  flags().wait_for_other_streams();
-  flags().add(kWhynanInResult, results);
-  const Looks failed = failed_looks(kWhynanInGradients, gradients);
+  const Looks failed = failed_looks(kWhynanInGradients, gradients, results);
   if (failed != 0 || !are_sound_on_host(kWhynanNewInState, results)) {
     written.insert(written.end(), gradients.begin(), gradients.end());
     raise_alarm(std::move(tape), written, (failed & only(kWhynanInHazard)) != 0);

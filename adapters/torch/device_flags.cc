@@ -4,6 +4,8 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 #include <pthread.h>
 
+#include <span>
+
 #include "layouts.h"
 #include "sink_scan.h"
 #include "tensors.h"
@@ -20,6 +22,20 @@ c10::Stream current_stream(c10::Device device) {
 }
 
 }  // namespace
+
+// Frees tensors only once it has let go, since the last use of one may need the GIL.
+class DeviceFlags::Lock {
+ public:
+  explicit Lock(DeviceFlags& flags) : flags_(flags), lock_(flags.mutex_) {}
+  Lock(const Lock&) = delete;
+  Lock& operator=(const Lock&) = delete;
+  ~Lock() { freed_.swap(flags_.launched_); }
+
+ private:
+  DeviceFlags& flags_;
+  std::vector<at::Tensor> freed_;
+  std::lock_guard<std::mutex> lock_;
+};
 
 DeviceFlags& DeviceFlags::instance() {
   // Never destroyed: other threads may run ops while the process exits. A fork cannot use its parent's GPU.
@@ -45,7 +61,9 @@ void DeviceFlags::switch_to(c10::Stream stream) {
 
 void DeviceFlags::launch_held() {
   if (held_.empty()) return;
-  const std::vector<at::Tensor> tensors = std::exchange(held_, {});
+  const size_t count = held_.size();
+  std::ranges::move(std::exchange(held_, {}), std::back_inserter(launched_));
+  const auto tensors = std::span(launched_).last(count);
   std::vector<WhynanLook> looks = std::exchange(looks_, {});
   held_bytes_ = 0;
   std::vector<WhynanOperand> operands;
@@ -61,10 +79,8 @@ void DeviceFlags::launch_held() {
                    true);
   const c10::StreamGuard on_their_stream(streams_.back());
   if (checks_ == nullptr) checks_ = api->sentinel()->new_checks();
-  has_started_ = true;
-  TORCH_CHECK(checks_ != nullptr &&
-                  api->sentinel()->start_checks(checks_, operands.data(), looks.data(), operands.size()),
-              "a GPU cannot be checked");
+  has_started_ = checks_ != nullptr;
+  if (has_started_) api->sentinel()->start_checks(checks_, operands.data(), looks.data(), operands.size());
 }
 
 void DeviceFlags::hold(WhynanLook look, c10::ArrayRef<at::Tensor> tensors) {
@@ -83,29 +99,29 @@ void DeviceFlags::hold(WhynanLook look, c10::ArrayRef<at::Tensor> tensors) {
 
 void DeviceFlags::add(WhynanLook look, c10::ArrayRef<at::Tensor> tensors) {
   if (tensors.empty()) return;
-  const std::lock_guard lock(mutex_);
+  const Lock lock(*this);
   hold(look, tensors);
   if (has_side_streams_ || held_bytes_ > kMaxHeldBytes || held_.size() >= kMaxHeldTensors) launch_held();
 }
 
 void DeviceFlags::launch() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(*this);
   launch_held();
 }
 
 void DeviceFlags::note_stream(c10::Device device) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(*this);
   switch_to(current_stream(device));
 }
 
 void DeviceFlags::before_write(const at::Tensor& tensor) {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(*this);
   if (std::ranges::any_of(held_, [&](const at::Tensor& held) { return held.is_alias_of(tensor); }))
     launch_held();
 }
 
 void DeviceFlags::wait_for_other_streams() {
-  const std::lock_guard lock(mutex_);
+  const Lock lock(*this);
   for (const c10::Stream& stream : streams_) {
     if (stream == current_stream(stream.device())) continue;
     launch_held();
@@ -113,24 +129,25 @@ void DeviceFlags::wait_for_other_streams() {
   }
 }
 
-Looks DeviceFlags::read(Looks wanted, WhynanLook look, c10::ArrayRef<at::Tensor> tensors) {
+Looks DeviceFlags::read(Looks wanted, WhynanLook look, c10::ArrayRef<at::Tensor> tensors,
+                        c10::ArrayRef<at::Tensor> results) {
   wait_for_other_streams();
-  const std::lock_guard lock(mutex_);
+  const Lock lock(*this);
+  hold(kWhynanInResult, results);
   hold(look, tensors);
   launch_held();
   streams_.clear();
-  if (has_started_) TORCH_CHECK(api->sentinel()->finish_checks(checks_, &set_), "a GPU cannot be checked");
-  has_started_ = false;
+  if (std::exchange(has_started_, false)) set_ |= api->sentinel()->finish_checks(checks_);
   return std::exchange(set_, set_ & ~wanted) & wanted;
 }
 
 void DeviceFlags::clear() {
-  const std::lock_guard lock(mutex_);
-  held_.clear();
+  const Lock lock(*this);
+  launched_.swap(held_);
   looks_.clear();
   held_bytes_ = 0;
   set_ = 0;
-  // To wait for them might never end.
+  // Unfinished checks are abandoned, since the GPU may have failed.
   if (std::exchange(has_started_, false)) checks_ = nullptr;
 }
 

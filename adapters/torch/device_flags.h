@@ -28,13 +28,16 @@ class DeviceFlags {
   void note_stream(c10::Device device);
   // An op is about to write the tensor.
   void before_write(const at::Tensor& tensor);
-  // Waits for each stream that was noted, but the current one.
-  void wait_for_other_streams();
-  // Does that, adds the tensors, and waits for all flags. Returns and clears those of `wanted` that are set.
-  Looks read(Looks wanted, WhynanLook look = kWhynanAnyNonFinite, c10::ArrayRef<at::Tensor> tensors = {});
+  // Waits for each stream that was noted, adds the tensors and a tape's results, and waits for all flags.
+  // Returns and clears those of `wanted` that are set. No other thread's read can come in between.
+  Looks read(Looks wanted, WhynanLook look = kWhynanAnyNonFinite, c10::ArrayRef<at::Tensor> tensors = {},
+             c10::ArrayRef<at::Tensor> results = {});
   void clear();
 
  private:
+  class Lock;
+
+  void wait_for_other_streams();
   void switch_to(c10::Stream stream);
   void hold(WhynanLook look, c10::ArrayRef<at::Tensor> tensors);
   void launch_held();
@@ -42,7 +45,8 @@ class DeviceFlags {
   std::mutex mutex_;
   std::vector<c10::Stream> streams_;  // the last is that of `held_`
   std::vector<at::Tensor> held_;
-  std::vector<WhynanLook> looks_;  // of those
+  std::vector<WhynanLook> looks_;     // of those
+  std::vector<at::Tensor> launched_;  // until the lock is released
   size_t held_bytes_ = 0;
   bool has_side_streams_ = false;  // then nothing is held, as another stream might write it first
   void* checks_ = nullptr;         // from WhynanSentinelApi::new_checks

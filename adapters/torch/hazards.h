@@ -24,7 +24,7 @@ std::optional<c10::Device> gpu_of(const Arguments& arguments);
 
 // The inputs in which a non-finite value could do harm that no result would show.
 c10::SmallVector<at::Tensor, 4> hazards_of(const Arguments& arguments);
-// The same once the op has run on a GPU: a tensor that is non-finite if it hid an overflow of its own.
+// For a norm that has run on a GPU: its divisor, which is infinite where the variance overflowed.
 c10::SmallVector<at::Tensor, 1> hazards_among(Results results, const OpPlan& plan);
 
 }  // namespace whynan::torch_adapter

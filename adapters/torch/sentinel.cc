@@ -201,6 +201,7 @@ bool flag_update(Tensors weights, Tensors state) {
 }
 
 bool were_updates_sound() {
+  if (shared->is_capturing) return true;  // a wait would spoil the capture, and the flags last
   return flags().read(only(kWhynanInWeights) | only(kWhynanInOptimizerState)) == 0;
 }
 

@@ -34,7 +34,8 @@ bool before_backward(Tensors roots);
 bool flag_roots(Tensors roots);
 bool after_backward(Tensors gradients, bool keeps_graph);
 bool after_update(Tensors weights, Tensors state);
-// In its place on a GPU, with no wait. If the second is false, `after_update` is due after all.
+// On a GPU, `flag_update` replaces `after_update` and does not wait. If `were_updates_sound` is false later,
+// `after_update` has to be called after all.
 bool flag_update(Tensors weights, Tensors state);
 bool were_updates_sound();
 

@@ -163,6 +163,31 @@ def test_a_birth_in_an_op_on_lists_has_a_reproducer():
     assert watch(finding["reproducer"], None, may_fail=True)["error"].endswith("SystemExit: 0\n")
 
 
+@pytest.mark.parametrize(
+    ("change", "verdict"),
+    [
+        ("group['weight_decay'] = math.nan", "fault"),
+        ("optimizer.state[weight]['exp_avg_sq'].neg_()", "unchecked"),
+    ],
+)
+def test_the_last_update_of_an_optimizer_that_is_gone(change, verdict):
+    body = f"""
+        import gc
+        weight = torch.ones(2, device=DEVICE, requires_grad=True)
+        def train():
+            optimizer = torch.optim.AdamW([weight])
+            for step in range(7):
+                weight.sum().backward()
+                for group in optimizer.param_groups * (step == 6):
+                    {change}
+                optimizer.step()
+                optimizer.zero_grad()
+        train()
+        gc.collect()
+        """
+    assert watch(on("cuda", body), "gpu")["verdict"] == verdict
+
+
 GRAPHED_STEP = """
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2)).to(DEVICE)
     optimizer = torch.optim.Adam(model.parameters(), capturable=True)

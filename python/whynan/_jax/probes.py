@@ -209,7 +209,7 @@ class _Surgery:
         )
 
     def _shard_map(self, eqn: Any) -> Any:
-        """Each shard gives a number of its own, so no collective is added."""
+        """Each shard gives a number of its own, so no collective is added inside."""
         params = eqn.params
         body, leaving = core.ClosedJaxpr(params["jaxpr"], ()), self._leaving(eqn.outvars)
         if not has_probes(body, leaving):

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import optim
 
-from whynan._core import Sink
+from whynan._core import Sink, recorder
 from whynan._patches import never_throw
 from whynan._torch.capture import Capture
 from whynan._torch.cuda_graphs import CudaGraphs, Graph
@@ -20,6 +20,10 @@ from whynan._torch.sinks import Sinks
 
 if TYPE_CHECKING:
     from whynan._session import Session
+
+_LOST_UPDATE = (
+    "an update on a GPU that gave non-finite values, which were gone when it was read; run with --level full"
+)
 
 
 class GpuSinks(SentinelSinks):
@@ -136,9 +140,13 @@ class GpuSinks(SentinelSinks):
 
     def _check_updates(self) -> None:
         updates, self._unchecked_updates = self._unchecked_updates, weakref.WeakKeyDictionary()
-        if not self._adapter.were_updates_sound():
-            for optimizer, weights in updates.items():
-                self._judge_if_bad(optimizer, weights, optimizer.state)
+        if self._adapter.were_updates_sound():
+            return
+        found = [
+            self._judge_if_bad(optimizer, weights, optimizer.state) for optimizer, weights in updates.items()
+        ]
+        if not any(found):
+            recorder.unwatched(_LOST_UPDATE, True)
 
     def _end_step(self, optimizer: optim.Optimizer) -> None:
         if self._is_on:

@@ -131,10 +131,12 @@ class SentinelSinks(Sinks):
 
     def _judge_if_bad(
         self, optimizer: optim.Optimizer, weights: list[list[torch.Tensor]], state: object
-    ) -> None:
-        if not self._adapter.after_update(weights, state):
-            self._adapter.after_update(None, optimizer.state)
-            self._judge_update(optimizer)
+    ) -> bool:
+        if self._adapter.after_update(weights, state):
+            return False
+        self._adapter.after_update(None, optimizer.state)
+        self._judge_update(optimizer)
+        return True
 
     def _end_step(self, optimizer: optim.Optimizer) -> None:
         super()._end_step(optimizer)
@@ -162,6 +164,9 @@ def _is_ordinary(optimizer: optim.Optimizer) -> bool:
             and abs(rate) < _LARGEST_RATE
             and group.get("eps", 1) > _LEAST_EPSILON
         ):
+            return False
+        numbers = (n for value in group.values() for n in (value if isinstance(value, tuple) else [value]))
+        if not all(abs(number) < _LARGEST_RATE for number in numbers if isinstance(number, float)):
             return False
         if group.get("centered") or group.get("differentiable"):
             return False

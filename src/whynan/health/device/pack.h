@@ -23,11 +23,11 @@ struct alignas(kPackBytes) Pack {
   static constexpr int kWords = kPackBytes / sizeof(Word);
   static constexpr int kValues = kPackBytes / sizeof(Bits);
   static constexpr int kValuesInWord = kValues / kWords;
-  // Times a value, a word that has it in every place.
+  // `value * kRepeat` has the value in every place of a word.
   static constexpr Word kRepeat = ~Word{0} / std::numeric_limits<Bits>::max();
   static constexpr Word kTopBits = kRepeat << (kWidth - 1);
 
-  // This is the rare way, so it is kept short: one copy of `visit` for each word.
+  // For packs with a non-finite value, and for float64. It is not unrolled further, to keep the code short.
   template <class Visit>
   WHYNAN_SHARED void for_each(Visit& visit) const {
     WHYNAN_UNROLL
@@ -64,8 +64,8 @@ struct alignas(kPackBytes) Pack {
 
 // Adds packs of finite values, of up to 32 bits, to a Counter.
 //
-// To compare all the magnitudes of a word with a bound, it adds to each what takes the bound to the sign's
-// bit.
+// Adding (sign bit - bound) to a magnitude sets its sign bit if it is at least the bound. So one addition
+// compares all the values in a word.
 template <class Bits>
 class PackCounter {
  public:
@@ -138,7 +138,8 @@ class PackCounter {
   int shift_;
   bool has_sign_, has_odd_nan_;
   double rebias_;
-  // Whatever the signs, the least and the greatest value are in the top bits of two of these.
+  // As bits, at the top of a word. The minimum is `most_` if any value is negative, and the maximum is
+  // `most_signed_` if any is positive. Otherwise each is `least_`.
   uint32_t least_ = ~0U;
   uint32_t most_ = 0;
   int32_t most_signed_ = std::numeric_limits<int32_t>::min();

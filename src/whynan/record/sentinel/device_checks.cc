@@ -11,7 +11,9 @@ constexpr size_t kProbesUnderWay = 256;
 }  // namespace
 
 DeviceChecks::DeviceChecks(device::Backend& backend, StreamOf stream_of, Use use)
-    : backend_(backend), stream_of_(stream_of), use_(std::move(use)), prober_(backend, kProbesUnderWay) {}
+    : backend_(backend), stream_of_(stream_of), use_(std::move(use)), prober_(backend, kProbesUnderWay) {
+  if (stream_of == nullptr) throw Error("this build of the framework does not tell its streams");
+}
 
 void DeviceChecks::start(std::span<const Operand> tensors, const WhynanLook* looks) {
   std::vector<device::Subject> subjects;

@@ -99,12 +99,11 @@ bool or_false(Work work) noexcept {
 
 // For work on a GPU, which may lack a driver or have failed.
 template <class Work>
-bool succeeds(Work work) noexcept {
+void or_unchecked(Work work) noexcept {
   try {
-    return work(), true;
+    work();
   } catch (const std::exception& error) {
     whynan_api()->unwatched((std::string("tensors on a GPU: ") + error.what()).c_str(), true);
-    return false;
   }
 }
 
@@ -139,7 +138,8 @@ void Sentinel::start(bool on, bool only_devices) {
 
 void Sentinel::Finding::add(WhynanLook look, const Operand& tensor, const Health& health) {
   if (health.has_non_finite() && !is_bad) {
-    const bool is_state = look == kWhynanNewInState || look == kWhynanInWeights;
+    const bool is_state =
+        look == kWhynanNewInState || look == kWhynanInWeights || look == kWhynanInOptimizerState;
     is_bad = is_state ? is_news(tensor, health) : health.has_nan || look != kWhynanNanAlone;
   }
   const double limit = info(tensor.view.dtype).largest;
@@ -168,10 +168,12 @@ bool Sentinel::are_sound(WhynanLook look, std::span<const Operand> tensors) {
 }
 
 struct Sentinel::GpuChecks {
-  void finish(uint32_t& failed) {
-    checks.finish();
+  uint32_t finish() {
+    or_unchecked([&] { checks.finish(); });
+    uint32_t failed = 0;
     for (const auto& [look, finding] : std::exchange(findings, {}))
       failed |= instance().conclude(look, finding) ? 0 : 1U << look;
+    return failed;
   }
 
   std::map<WhynanLook, Finding> findings;
@@ -255,20 +257,17 @@ const WhynanSentinelApi* Sentinel::api() {
       .new_checks =
           [] {
             void* checks = nullptr;
-            succeeds([&] { checks = new GpuChecks; });
+            or_unchecked([&] { checks = new GpuChecks; });
             return checks;
           },
       .start_checks =
           [](void* checks, const WhynanOperand* tensors, const WhynanLook* looks, size_t count) {
             thread_local OperandList operands;
-            return succeeds([&] {
+            or_unchecked([&] {
               static_cast<GpuChecks*>(checks)->checks.start(operands.assign({tensors, count}), looks);
             });
           },
-      .finish_checks =
-          [](void* checks, uint32_t* failed) {
-            return succeeds([&] { static_cast<GpuChecks*>(checks)->finish(*failed); });
-          },
+      .finish_checks = [](void* checks) { return static_cast<GpuChecks*>(checks)->finish(); },
       .is_capturing =
           [](int device) {
             return or_false([&] {

@@ -15,10 +15,10 @@ enum WhynanLook : uint8_t {
   // The same as the first and the third. The largest magnitude is noted too.
   kWhynanInGradients,
   kWhynanInWeights,
-  // The same as the first. They tell apart the checks on a GPU that are read together.
-  kWhynanInHazard,
-  kWhynanInResult,
-  kWhynanInOptimizerState,
+  // These tell apart the checks on a GPU that are read together.
+  kWhynanInHazard,          // as kWhynanAnyNonFinite
+  kWhynanInResult,          // as kWhynanAnyNonFinite
+  kWhynanInOptimizerState,  // as kWhynanNewInState
 };
 
 // How an op is taped.
@@ -43,13 +43,13 @@ struct WhynanSentinelApi {
   bool (*updates_in_place)(const void* op);
   // For tensors on the host.
   bool (*are_sound)(WhynanLook look, const WhynanOperand* tensors, size_t count);
-  // For tensors on GPUs, where one wait serves many checks. It lasts as long as the process, and is for one
-  // thread at a time. Null if GPUs cannot be checked. The two below are false if they fail.
+  // A handle for checks on GPUs, of which one wait serves many; null if GPUs cannot be checked. It is never
+  // freed, and is for one thread at a time. A failure of any of these three makes the run `unchecked`.
   void* (*new_checks)();
   // On each device's current stream. The tensors may be freed once it returns.
-  bool (*start_checks)(void* checks, const WhynanOperand* tensors, const WhynanLook* looks, size_t count);
-  // Waits, and sets the bit `1 << look` for each look that a tensor has failed.
-  bool (*finish_checks)(void* checks, uint32_t* failed);
+  void (*start_checks)(void* checks, const WhynanOperand* tensors, const WhynanLook* looks, size_t count);
+  // Waits. The result has the bit `1 << look` for each look that a tensor has failed.
+  uint32_t (*finish_checks)(void* checks);
   // Whether the current stream of that GPU is being captured in a graph.
   bool (*is_capturing)(int device);
   // Whether ops may go to the tape now, after so many in a row that did not.
