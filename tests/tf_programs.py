@@ -88,6 +88,16 @@ def fully_masked_row(wrap):
     train(wrap, loss, batches(at=1, row=0))
 
 
+@program("fault", GRAPHS[:1], op="sqrt", phase="forward")
+def names_that_tensorflow_uses_too(wrap):
+    def pick(x):
+        with tf.name_scope("gradients"), tf.name_scope("x_grad"):
+            return tf.argmax(tf.sqrt(x))  # born
+
+    pick.__name__ = "Dataset_pick"
+    wrap(pick)(tf.constant([1.0, -1.0]))
+
+
 @program("fault", op="sqrt", phase="backward", cause="sqrt-gradient-at-zero", step=1)
 def sqrt_at_zero(wrap):
     def loss(w, x):

@@ -247,7 +247,7 @@ void follow(const OpSite& site, const Place& place, std::span<Value> inputs, std
       follow_write(site, place, inputs, outputs);
       break;
     case OpType::kAsserts:
-      if (outputs.empty()) values.failed(place, inputs, "");
+      if (outputs.empty()) values.failed(place, inputs);
       break;
     case OpType::kFillsPipeline:
       containers().pipelines.put(inputs);

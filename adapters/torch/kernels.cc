@@ -148,8 +148,8 @@ void boxed_kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit
   sentinel::Call call(op, arguments, *thread);
   try {
     op.redispatchBoxed(keys, stack);
-  } catch (const c10::Error& error) {
-    call.fail(error);
+  } catch (const c10::Error&) {
+    call.fail();
     throw;
   }
   call.finish(Results(*stack).slice(start));
@@ -183,8 +183,8 @@ class TypedKernel<Result(Parameters...)> final : public c10::OperatorKernel {
         call.finish({});
       }
       return result;
-    } catch (const c10::Error& error) {
-      call.fail(error);
+    } catch (const c10::Error&) {
+      call.fail();
       throw;
     }
   }

@@ -62,7 +62,7 @@ class Call {
   Call(const c10::OperatorHandle& op, const Arguments& arguments, ThreadState& thread);
 
   void finish(Results results);
-  void fail(const c10::Error& error);
+  void fail();
 
  private:
   bool start_capturing();

@@ -197,14 +197,14 @@ void Call::finish_watching(Results results) {
   if (const std::lock_guard lock(shared->mutex); shared->tape) shared->tape->note_leaves(arguments_);
 }
 
-void Call::fail(const c10::Error& error) {
+void Call::fail() {
   if (is_captured_) return;
   if (!watched_) {
     or_disable([&] { look(kWhynanAnyNonFinite, inputs_of(arguments_, is_read_or_written)); });
     if (shared->is_taping) return;
     watched_.emplace(op_, arguments_, taped_->close(current_stack(), running_node()));
   }
-  watched_->fail(error);
+  watched_->fail();
 }
 
 }  // namespace whynan::torch_adapter::sentinel

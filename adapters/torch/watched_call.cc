@@ -77,9 +77,9 @@ WatchedCall::WatchedCall(const c10::OperatorHandle& op, const Arguments& argumen
   if (writes_) api->before(&call_);
 }
 
-void WatchedCall::fail(const c10::Error& error) {
+void WatchedCall::fail() {
   find_inputs_again();
-  api->failed(&call_, error.what_without_backtrace());
+  api->failed(&call_);
   pin_arguments();
 }
 

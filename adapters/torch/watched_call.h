@@ -70,7 +70,7 @@ class WatchedCall {
   WatchedCall& operator=(const WatchedCall&) = delete;
 
   void finish(Results results);
-  void fail(const c10::Error& error);
+  void fail();
 
   // Once it has finished.
   [[nodiscard]] bool is_differentiable() const { return call_.differentiable; }

@@ -149,9 +149,8 @@ void bind_operands(nb::module_& module) {
              const WhynanPeers peers{group.c_str(), rank, peer, tag};
              call.send([&](const WhynanCall* raw) { whynan_api()->exchange(raw, &peers); });
            })
-      .def("failed", [](OwnedCall& call, const std::string& message) {
-        call.send([&](const WhynanCall* raw) { whynan_api()->failed(raw, message.c_str()); });
-      });
+      .def("failed",
+           [](OwnedCall& call) { call.send([&](const WhynanCall* raw) { whynan_api()->failed(raw); }); });
 }
 
 void bind_sites(nb::module_& module) {
@@ -214,6 +213,7 @@ void bind_settings(nb::module_& module) {
       .def(nb::new_(&settings_for), nb::arg("given"), nb::arg("folder").none())
       .def_static("of_run",
                   [](const Choices& environment) { return settings_from(choices_of_parent(environment)); })
+      .def_ro("variables", &Settings::variables)
       .def_ro("level", &Settings::level)
       .def_prop_ro("has_filters", [](const Settings& settings) { return !settings.filters.pass_all(); })
       .def_ro("stop_on_fault", &Settings::stop_on_fault);
@@ -260,9 +260,10 @@ void bind_hooks(nb::module_& module) {
       .def(
           "start",
           [](Recorder& recorder, std::filesystem::path folder, std::filesystem::path spill,
-             const Settings& settings, int64_t rank) {
+             const Settings& settings, int64_t rank, uint64_t parent_sequence) {
             RecordingOptions options{std::move(folder), std::move(spill), settings.level, rank};
             options.max_trace_bytes = settings.max_trace_bytes.value_or(options.max_trace_bytes);
+            if (parent_sequence != 0) options.parent_sequence = parent_sequence;
             Libraries::instance().use_project_entries(settings.libraries);
             recorder.start(std::move(options), settings.filters);
           },
@@ -295,11 +296,20 @@ void bind_hooks(nb::module_& module) {
           },
           NoGil())
       .def(
+          "lend",
+          [](Recorder& recorder, uint32_t stack, const std::string& op, OwnedOperand* tensor) {
+            const std::vector<WhynanOperand> raw = raw_operands({tensor});
+            OperandList operands;
+            recorder.lend(stack, op, operands.assign(raw)[0]);
+          },
+          NoGil())
+      .def(
           "judge_again",
           [](Recorder& recorder, const HeldHandle& held, uint32_t stack, const std::string& op) {
             recorder.judge_again(held.tensors, stack, op);
           },
           NoGil())
+      .def("sequence", &Recorder::sequence, NoGil())
       .def("outside_error", &Recorder::outside_error, NoGil())
       .def("crashed", &Recorder::crashed, NoGil())
       .def("count_ops", &Recorder::count_ops, NoGil())

@@ -20,6 +20,7 @@ void bind_libraries(nanobind::module_& module) {
   }
   nanobind::class_<Libraries>(module, "Libraries")
       .def("locate", &Libraries::locate)
+      .def("add_installation", &Libraries::add_installation)
       .def("is_library", &Libraries::is_library)
       .def("has_role", &Libraries::has_role);
   module.attr("libraries") = nanobind::cast(&Libraries::instance(), nanobind::rv_policy::reference);

@@ -1,6 +1,8 @@
-// Runs a function on the threads that are running already, before Python 3.12. See whynan/_threads.py.
+// Runs a function on the threads that are running already, before Python 3.12, and notices
+// those that Python did not start. See whynan/_threads.py.
 
 #include <set>
+#include <utility>
 
 #include "bindings.h"
 
@@ -43,9 +45,36 @@ void trace_other_threads_once(const nanobind::object& task) {
 
 #endif
 
+// Guarded by the GIL.
+struct {
+  allocfunc allocate = nullptr;
+  PyObject* hook = nullptr;
+  uint64_t turn = 0;  // of the hook
+} first_objects;
+
+PyObject* allocate_and_note(PyTypeObject* kind, Py_ssize_t items) {
+  thread_local uint64_t noted_turn = 0;
+  if (std::exchange(noted_turn, first_objects.turn) != first_objects.turn && first_objects.hook != nullptr) {
+    const nanobind::error_scope pending_error;
+    const nanobind::object hook = nanobind::borrow(first_objects.hook);
+    if (!nanobind::steal(PyObject_CallNoArgs(hook.ptr())).is_valid()) PyErr_WriteUnraisable(hook.ptr());
+  }
+  return first_objects.allocate(kind, items);
+}
+
+// Calls `hook` on each thread, as it makes its first object of the class. For one class at a time.
+void note_first_objects(nanobind::type_object kind, nanobind::handle hook) {
+  allocfunc& slot = reinterpret_cast<PyTypeObject*>(kind.ptr())->tp_alloc;
+  if (slot != allocate_and_note) first_objects.allocate = slot;
+  slot = hook.is_none() ? first_objects.allocate : allocate_and_note;
+  Py_XSETREF(first_objects.hook, hook.is_none() ? nullptr : hook.inc_ref().ptr());
+  ++first_objects.turn;
+}
+
 }  // namespace
 
-void bind_threads([[maybe_unused]] nanobind::module_& module) {
+void bind_threads(nanobind::module_& module) {
+  module.def("note_first_objects", note_first_objects, nanobind::arg("kind"), nanobind::arg("hook").none());
 #if PY_VERSION_HEX < 0x030C0000
   module.def("trace_other_threads_once", trace_other_threads_once);
 #endif

@@ -155,9 +155,7 @@ void bind_values(nb::module_& module) {
           nb::arg("place"), nb::arg("inputs"), nb::arg("outputs"), nb::arg("rerun").none(), NoGil())
       .def(
           "failed",
-          [](Values& values, const Place& place, Held inputs, const std::string& message) {
-            values.failed(place, Lent(inputs), message);
-          },
+          [](Values& values, const Place& place, Held inputs) { values.failed(place, Lent(inputs)); },
           NoGil())
       .def(
           "passes",

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from whynan import _core, _numpy, _signals, _stops
+from whynan import _children, _core, _numpy, _signals, _stops
 from whynan._core import recorder
 from whynan._imports import hide_finder, when_imported
 from whynan._patches import Patches, as_program, as_whynan, is_interruption, never_throw
@@ -33,8 +33,9 @@ class StoppedOnFault(SystemExit):
 
 
 class Session:
-    def __init__(self, folder: Path, spill: str, settings: _core.Settings) -> None:
+    def __init__(self, folder: Path, spill: str, settings: _core.Settings, parent_sequence: int = 0) -> None:
         self._folder = folder
+        self._children_join = bool(spill) or "WHYNAN_TRACE" in os.environ  # by themselves
         self.level = settings.level
         self.has_filters = settings.has_filters
         self.is_whole_process = False  # and not a block of code
@@ -44,7 +45,10 @@ class Session:
         self.catch_up_hooks: list[Callable[[], None]] = []
         self.settle_hooks: list[Callable[[], None]] = []
         self._sinks_judged = 0
-        self._start: Callable[[], None] = lambda: recorder.start(folder, spill, settings, _rank())
+        self._variables = {**settings.variables, "WHYNAN_TRACE": str(folder)}
+        self._start: Callable[[], None] = lambda: recorder.start(
+            folder, spill, settings, _rank(), parent_sequence
+        )
 
     def begin(self) -> None:
         global current
@@ -59,6 +63,8 @@ class Session:
         self.patches.replace(_thread, "start_new_thread", self._entering_thread)
         # This is how multiprocessing's children leave.
         self.patches.precede(os, "_exit", lambda *_, **__: self.end())
+        if not self._children_join:
+            _children.pass_on(self, self._variables)
         self.on_import("numpy", self._attach_numpy)
         for module, name, adapter in _FRAMEWORKS:
             self.on_import(module, functools.partial(self._attach, module, name, adapter))
@@ -157,7 +163,9 @@ def _is_imported_by_program() -> bool:
 def join_run(environment: dict[str, str]) -> None:
     """Records this process for the `whynan run` that it descends from, and that set these variables."""
     settings = _core.Settings.of_run(environment)
-    session = Session(Path(environment["WHYNAN_TRACE"]), environment.get("WHYNAN_SPILL", ""), settings)
+    spill = environment.get("WHYNAN_SPILL", "")  # only a launcher gives one, and a `watch` block does not
+    parent_sequence = 0 if spill else int(environment.get(_children.PARENT_SEQUENCE, 0))
+    session = Session(Path(environment["WHYNAN_TRACE"]), spill, settings, parent_sequence)
     session.is_whole_process = True
     session.begin()
     if settings.stop_on_fault:

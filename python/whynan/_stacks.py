@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 
 from whynan import _core
 from whynan._core import LibraryRole
+from whynan._installations import new_installations
 from whynan._source import Position, SourceFacts, facts_of
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
@@ -34,20 +35,28 @@ class Runtime(Protocol):
 
 @cache
 def is_library(file: str) -> bool:
+    _find_installations()
     return _core.libraries.is_library(_recorded_path(file))
 
 
 @cache
 def has_role(role: LibraryRole, file: str, name: str) -> bool:
     """Whether libraries.toml or the project's settings give the role to this function."""
+    _find_installations()
     return _core.libraries.has_role(role, _recorded_path(file), printable(name))
 
 
 def locate(package: str, folder: str) -> None:
-    """Makes a package a library, though it may not be in site-packages. "" is the standard library."""
+    """Makes a package a library, though it may not be installed. "" is the standard library."""
     _core.libraries.locate(package, _recorded_path(folder))
     is_library.cache_clear()
     has_role.cache_clear()
+
+
+def _find_installations() -> None:
+    """The program may have added to its path since the last time."""
+    for folder in new_installations():
+        _core.libraries.add_installation(_recorded_path(folder))
 
 
 def _recorded_path(file: str) -> str:

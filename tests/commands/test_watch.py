@@ -2,7 +2,7 @@ import json
 
 import pytest
 import torch
-from harness import reporting
+from harness import reporting, script, watch
 
 import whynan
 
@@ -83,3 +83,16 @@ def test_a_numpy_error_of_an_earlier_block_is_not_blamed():
     with whynan.watch() as run:
         torch.from_numpy(np.genfromtxt(["1,"], delimiter=",")).sum().item()
     assert run.findings[0].cause == "nan-in-input"
+
+
+def test_a_block_covers_the_processes_that_it_starts():
+    child = "import torch; torch.tensor(-1.0).{}().item()"
+    path = script(f"""
+        import multiprocessing, subprocess, sys
+        worker = multiprocessing.get_context("spawn").Process(target=exec, args=({child.format("log")!r},))
+        sys.modules["__main__"].__file__ = None  # or the worker would run this again
+        worker.start()
+        subprocess.run([sys.executable, "-c", {child.format("sqrt")!r}], check=True)
+        worker.join()
+    """)
+    assert {finding["op"] for finding in watch(path)["findings"]} == {"log", "sqrt"}

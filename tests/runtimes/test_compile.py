@@ -236,6 +236,54 @@ def test_calls_that_can_have_no_probe_and_get_no_spot_check_are_unchecked():
     assert "TORCH_COMPILE_DISABLE=1" in report["unwatched"][0]["what"]
 
 
+@pytest.mark.parametrize(
+    ("call", "backend"),
+    [
+        ("nn.functional.normalize(y)", "aot_eager"),
+        ("nn.functional.layer_norm(y, (2,))", "aot_eager"),
+        ("checkpoint(scale, y, use_reentrant=False)", "inductor"),
+    ],
+)
+def test_a_norm_that_overflows_late_on_ordinary_inputs(call, backend):
+    path = program(
+        f"""
+        from torch.utils.checkpoint import checkpoint
+        scale = lambda y: y * y.square().mean().rsqrt()  # born
+
+        @compiled
+        def f(x):
+            y = x.exp() * torch.tensor([1.0, -1.0])
+            return {call}  # born
+
+        for step in range(100):
+            x = torch.full((1, 2), 44.3 if step == 99 else 40.0, requires_grad=True)
+            f(x).sum().backward()
+        """,
+        backend,
+    )
+    assert_blamed(watch(path), path, cause="absorbed-overflow")
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        # It has no probe, and cannot be replayed.
+        "compiled(lambda x: x.log().argmax())(TwoTensor(-torch.ones(2), -torch.ones(2)))",
+        # The replay has lost the input, and gives birth to a mask alone.
+        """
+        def f(x):
+            choice = x[:4].sqrt().argmax()
+            x.add_(2)
+            return choice, x[:2].masked_fill(x[:2] < 0, -math.inf).softmax(0)
+        compiled(f)(-torch.ones(5 << 20))[0].item()
+        """,
+    ],
+)
+def test_harm_that_no_replay_can_repeat_is_unchecked(body):
+    report = watch(program(body, prelude="from torch.testing._internal.two_tensor import TwoTensor\n"))
+    assert report["verdict"] == "unchecked" and any("repeat exactly" in what for what in gaps(report))
+
+
 def test_a_late_result_is_judged_though_its_call_was_not_replayed():
     path = program("""
         pick = compiled(lambda x: x.log().argmax())  # born

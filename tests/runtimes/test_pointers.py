@@ -1,15 +1,19 @@
 """Compiled code that reads and writes tensors by their addresses, and memory that an op only overwrites."""
 
+import json
 import subprocess
 import sysconfig
 
 import pytest
-from harness import PRELUDE, assert_blamed, script, watch
+from harness import PRELUDE, assert_blamed, gaps, script, watch
 
 # Both a plain library and an extension module, whose function has the signature that pybind11 would write.
 SOURCE = r"""
 #include <Python.h>
 #include <math.h>
+#include <pthread.h>
+int count_positive(const float* x, long count) { int n = 0; while (count--) n += *x++ > 0; return n; }
+void on_thread(void* (*work)(void*)) { pthread_t id; pthread_create(&id, 0, work, 0); pthread_join(id, 0); }
 void root(const float* from, float* to, long count) { while (count--) *to++ = sqrtf(*from++); }
 void descend(float* weight, const float* slope, long count) { while (count--) *weight++ -= *slope++; }
 void root_of_table(float** table, long count) { root(table[0], table[1], count); }
@@ -40,7 +44,15 @@ static PyMethodDef methods[] = {
     {"descend", descend_by_address, METH_VARARGS},
     {NULL}};
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "fused", NULL, -1, methods};
-PyMODINIT_FUNC PyInit_fused(void) { return PyModule_Create(&definition); }
+static PyObject* take(PyObject* module, PyObject* both) { return new_root(module, PyTuple_GetItem(both, 1)); }
+static PyMethodDef method = {"take", take, METH_VARARGS, "take(self: Rooter, arg0: torch.Tensor)"};
+PyMODINIT_FUNC PyInit_fused(void) {
+  PyObject* module = PyModule_Create(&definition);
+  PyObject* bound = PyInstanceMethod_New(PyCFunction_New(&method, NULL));
+  PyObject* kind = PyObject_CallFunction((PyObject*)&PyType_Type, "s(){sO}", "Rooter", "take", bound);
+  PyModule_AddObject(module, "Rooter", kind);
+  return module;
+}
 """
 CALLS = {
     "ctypes": ("root", "y = torch.empty(4); library.root(pointer(x), pointer(y), 4)"),
@@ -83,6 +95,82 @@ def test_a_call_is_blamed_for_what_it_makes_and_not_for_what_it_passes_on(call, 
     body = f"x = torch.tensor([2.0, 4.0, -1.0, 9.0]).log()  # born\n{line}\ndel x\nprint(y.sum().item())"
     path = script(body, prelude=prelude)
     assert_blamed(watch(path, mode), path, op="log", cause="log-of-negative")
+
+
+CFFI = """
+import cffi
+ffi = cffi.FFI()
+ffi.cdef("int count_positive(long, long); void root(long, long, long);")
+other = ffi.dlopen(fused.__file__)
+@torch.library.custom_op("plugin::isnan", mutates_args=())
+def pick(x: torch.Tensor) -> torch.Tensor:
+    return x.argmax()
+"""
+READS = {
+    "ctypes": "x = NEW; print(library.count_positive(pointer(x), 4))",
+    "cffi": "x = NEW; print(other.count_positive(x.data_ptr(), 4))",
+    "an address in a variable": "x = NEW; at = x.data_ptr()\nprint(other.count_positive(at, 4))",
+    "kept": "x = torch.ones(4); at = x.data_ptr()\nx.copy_(NEW)\nprint(other.count_positive(at, 4))",
+    "wiped": "x = NEW; ctypes.memset(x.data_ptr(), 0, 16); print(x.tolist())",
+    "truth values": "x = NEW > 0; print(library.count_positive(pointer(x), 1))",
+    "a custom op": "print(pick(NEW).item())",
+}
+
+
+@pytest.mark.parametrize("read", READS)
+def test_a_nan_that_unknown_code_only_reads_is_a_warning(read, prelude):
+    lines = [f"{line}  # born" if "NEW" in line else line for line in READS[read].split("\n")]
+    body = CFFI + "\n".join(lines)
+    path = script(body.replace("NEW", "torch.tensor([1.0, 4.0, -1.0, 9.0]).sqrt()"), prelude=prelude)
+    assert "cannot see into" in assert_blamed(watch(path), path, "warning", op="sqrt")["harm"]
+    placed = script(body.replace("NEW", "torch.tensor([1.0, math.nan, -math.inf, 9.0])"), prelude=prelude)
+    assert watch(placed)["verdict"] == "healthy"
+
+
+@pytest.mark.parametrize(
+    ("take", "use"),
+    [
+        ("y = torch.empty(4); at = y.data_ptr()", "y.tolist()"),
+        ("y = torch.ones(4); at = y.untyped_storage().data_ptr()", "y.argmax().item()"),
+        ("y = torch.ones(4); at = y.data_ptr(); library.count_positive(pointer(y), 4)", "y[2].item()"),
+        (
+            "y = torch.ones(5 << 20); at = y.data_ptr(); library.root(pointer(x), pointer(y[0]), 1)",
+            "y[2].item()",
+        ),
+    ],
+)
+def test_a_write_by_an_address_that_was_kept_is_found(take, use, prelude):
+    body = f"{CFFI}x = torch.tensor([1.0, 4.0, X, 9.0])\n{take}  # born\n"
+    body += f"source = torch._C.TensorBase.data_ptr(x)\nother.root(source, at, 4)\nprint({use})"
+    path = script(body.replace("X", "-1.0"), prelude=prelude)
+    assert_blamed(watch(path), path, op="foreign_call")
+    assert watch(script(body.replace("X", "1.0"), prelude=prelude))["verdict"] == "healthy"
+
+
+def test_a_function_that_was_imported_before_the_watch_is_hooked(prelude):
+    body = """
+        import json, whynan
+        from fused import root, Rooter
+        with whynan.watch() as run:
+            root(-torch.ones(2)).tolist()
+            Rooter().take(-torch.ones(2)).tolist()
+        print(json.dumps([run.to_dict(), root is fused.root]))
+    """
+    report, is_restored = json.loads(watch(script(body, prelude=prelude), None)["stdout"])
+    assert is_restored and [finding["op"] for finding in report["findings"]] == ["root", "take"]
+
+
+@pytest.mark.parametrize("mode", ["native", "python"])
+def test_a_thread_that_a_library_starts_is_not_vouched_for(mode, prelude):
+    body = """
+        torch.ones(1).item()
+        work = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(lambda _: print(torch.tensor(X).sqrt().item()))
+        library.on_thread(work)
+    """
+    report = watch(script(body.replace("X", "1.0"), prelude=prelude), mode)
+    assert report["verdict"] == "unchecked" and "Python thread" in next(iter(gaps(report)))
+    if mode == "native":
+        assert watch(script(body.replace("X", "-1.0"), prelude=prelude))["findings"][0]["op"] == "sqrt"
 
 
 def test_a_mask_and_a_placeholder_that_a_call_is_given_stay_what_they_were(prelude):
@@ -139,7 +227,7 @@ RECYCLED = """
 def recycled(*shape):
     import ctypes
     tensor = torch.empty(*shape)  # allocated
-    (ctypes.c_float * 4).from_address(tensor.untyped_storage().data_ptr())[:] = [math.inf] * 3 + [0]
+    (ctypes.c_float * 4).from_address(torch._C.TensorBase.data_ptr(tensor))[:] = [math.inf] * 3 + [0]
     return tensor
 @torch.library.custom_op("plugin::square", mutates_args=("out",))
 def square(x: torch.Tensor, out: torch.Tensor, adds: bool) -> None:

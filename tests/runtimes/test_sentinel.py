@@ -196,7 +196,7 @@ def test_a_fault_that_does_not_recur_is_called_so():
     for step in range(12):
         out = model(torch.randn(8, 6))
         if step == 7:
-            ctypes.c_float.from_address(out.untyped_storage().data_ptr()).value = math.nan
+            ctypes.c_float.from_address(torch._C.TensorBase.data_ptr(out)).value = math.nan
         opt.zero_grad()
         out.square().mean().backward()  # born
         opt.step()

@@ -27,6 +27,8 @@ def rows(source, target, count, FORM: tl.constexpr):
     elif FORM == "square":
         wide = x.to(tl.float32)
         y = (wide * wide * tl.sigmoid(wide)).to(x.dtype)  # square
+    elif FORM == "step":
+        y = tl.where(x > 0, 1, 0)
     elif FORM == "add":
         y = x + tl.load(target + at, at < count)
     else:
@@ -100,6 +102,20 @@ def test_memory_that_a_kernel_reads_or_leaves_unwritten_is_blamed(call):
         f"x = cuda(1, 2, 3, 4, 5, 6)\n{RECYCLE}y = torch.empty_like(x)  # born\nprint({call}.sum().item())"
     )
     assert_blamed(watch(path, "gpu"), path, cause="uninitialised-memory")
+
+
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_a_nan_that_a_kernel_turns_into_a_decision_is_a_warning(dtype):
+    body = f"""
+for last in 1, 1, LAST:
+    x = cuda(2, 3, 4, 5, 6, last).sqrt()  # born
+    y = apply("step", x, y=torch.empty(6, dtype=torch.{dtype}, device="cuda"))
+    del x
+    print(y.tolist())
+"""
+    path = program(body.replace("LAST", "-1"))
+    assert_blamed(watch(path, "gpu"), path, "warning", op="sqrt")
+    assert watch(program(body.replace("LAST", "1")), "gpu")["verdict"] == "healthy"
 
 
 def test_the_program_does_not_notice_the_op():

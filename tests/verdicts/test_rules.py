@@ -1,5 +1,7 @@
 """Rules that need a training loop or an error, and so have no program in cases/."""
 
+from pathlib import Path
+
 import pytest
 from harness import assert_blamed, script, watch
 
@@ -33,6 +35,47 @@ def test_a_refused_matrix_is_a_fault_only_if_the_program_dies_of_it(call):
     assert "matrix" in found["explanation"]
     caught = f"matrix = torch.ones(2, 2)\ntry:\n    torch.linalg.{call}\nexcept RuntimeError:\n    matrix + 1"
     assert watch(script(caught, "caught.py"))["verdict"] == "healthy"
+
+
+@pytest.mark.parametrize(
+    ("call", "verdict"),
+    [
+        ("torch.multinomial(x, 1)", "fault"),
+        ("x @ torch.ones(3)", "healthy"),
+        ("torch.linalg.cholesky(x[None])", "healthy"),
+        ("refuse(x, 'bad size')", "warning"),
+        ("refuse(x, 'bad value')", "warning"),
+    ],
+)
+def test_the_op_and_not_its_message_says_whether_a_value_raised_an_error(call, verdict):
+    path = script(f"""
+        @torch.library.custom_op("lab::refuse", mutates_args=())
+        def refuse(x: torch.Tensor, message: str) -> torch.Tensor:
+            raise RuntimeError(message)
+        x = torch.tensor([1.0, -1.0]).sqrt()
+        {call}
+    """)
+    assert watch(path, "python", may_fail=True)["verdict"] == verdict
+
+
+@pytest.mark.parametrize("function", ["__init__", "set_up"])
+@pytest.mark.parametrize(("keep", "verdict"), [("register_buffer", "healthy"), ("__setattr__", "warning")])
+def test_a_saved_table_is_excused_for_being_a_buffer(function, keep, verdict):
+    path = script(f"""
+        def {function}():
+            return 1 / torch.linspace(1, 0, 10)
+        layer = nn.Linear(2, 2)
+        layer.{keep}("gains", {function}())
+        torch.save([layer.state_dict(), layer.gains], "saved.pt")
+    """)
+    assert watch(path)["verdict"] == verdict
+
+
+@pytest.mark.parametrize("folder", ["work", "site-packages", "lib/python3.11"])
+def test_a_folder_is_no_library_for_its_name(folder):
+    Path(folder).mkdir(parents=True)
+    path = script("torch.tensor([1.0, -1.0]).sqrt().tolist()  # born\n", f"{folder}/program.py")
+    assert assert_blamed(watch(path), path)["stack"][0]["file"] == str(path)
 
 
 def test_a_row_that_two_masks_leave_empty_names_both():

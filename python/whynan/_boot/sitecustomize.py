@@ -3,7 +3,8 @@
 whynan itself is loaded only after NumPy or a framework. A process has room for one C++ runtime, and by then
 the program's own libraries have chosen it.
 
-Where this folder is not first on the path, _whynan_launcher.rejoin runs this file, under another name.
+Where this folder is not first on the path, _whynan_launcher.rejoin runs this file, under another name. So
+does a worker that a `watch` block has spawned.
 """
 
 import os
@@ -30,8 +31,10 @@ class Start:
 
         # By path, since this interpreter may be of another environment, whose own packages must stay first.
         loader = SourceFileLoader("whynan._imports", os.path.join(_PACKAGE, "_imports.py"))
-        sys.modules[loader.name] = imports = type(sys)(loader.name)
-        loader.exec_module(imports)
+        imports = sys.modules.get(loader.name)
+        if imports is None:
+            sys.modules[loader.name] = imports = type(sys)(loader.name)
+            loader.exec_module(imports)
         # Another version of Python needs a whynan of its own.
         if os.path.exists(os.path.join(_PACKAGE, "_core" + EXTENSION_SUFFIXES[0])):
             imports.locations["whynan"] = os.path.join(_PACKAGE, "__init__.py")
@@ -102,3 +105,5 @@ def _as_sitecustomize() -> None:
 
 if __name__ == "sitecustomize":
     _as_sitecustomize()
+elif __name__ == "spawned" and not getattr(sys.modules.get("whynan._session"), "current", None):
+    Start(globals()["VARIABLES"]).wait_for_imports()

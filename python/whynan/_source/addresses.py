@@ -17,6 +17,7 @@ class AddressUse(NamedTuple):
     is_passed: bool = False  # to another call
     is_returned: bool = False
     lines: range = range(0)  # of the statement
+    is_compared: bool = False  # and nothing else
 
 
 @functools.lru_cache(1 << 12)
@@ -33,6 +34,7 @@ def address_use(position: Position, giver: str | None) -> AddressUse:
         any(isinstance(user, ast.Call) for user in users) or (giver is None and bool(calls)),
         any(isinstance(user, ast.Return | ast.Lambda) for user in users),
         range(statement.lineno, 1 + max((part.end_lineno or 0 for part in parts), default=0)),
+        bool(users) and all(isinstance(user, ast.Compare) for user in users),
     )
 
 

@@ -109,7 +109,7 @@ def _watch_eager_ops(session: Session) -> None:
             wrapper = outside_frames()[0]  # the function that TensorFlow generates for the op
             inputs = values_of([*wrapper.f_locals.values()])
             place = Place(define_op(wrapper.f_code.co_name, False), native.stack_here())
-            values.failed(place, inputs, error.message.rpartition("}} ")[2])
+            values.failed(place, inputs)
 
     def introducing(original: Any) -> Any:
         def make_tensor(value: Any, *args: Any, **kwargs: Any) -> Any:

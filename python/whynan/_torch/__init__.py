@@ -16,6 +16,7 @@ from whynan._torch.exits import Exits
 from whynan._torch.gpu import GpuSinks
 from whynan._torch.kernels import watch_kernels
 from whynan._torch.native import BuildError, NativeCapture
+from whynan._torch.native_threads import watch_native_threads
 from whynan._torch.sentinel import SentinelSinks
 from whynan._torch.sinks import Sinks
 from whynan._torch.streams import share_streams
@@ -51,6 +52,7 @@ def attach(session: Session) -> None:
     follow_callbacks(session.patches, capture)
     session.patches.enter_context(capture.watching())
     session.thread_hooks.append(capture.update_thread)
+    watch_native_threads(session, capture)
     if not session.is_whole_process:
         name_earlier_weights(session.patches, capture)
     session.on_import("torch._dynamo", lambda: _watch_compiler(session, capture, sinks))

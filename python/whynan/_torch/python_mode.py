@@ -135,9 +135,9 @@ class PythonCapture:
         places = _places(read) if may_move else None
         try:
             result = as_program(func)(*args, **kwargs)
-        except RuntimeError as error:
+        except RuntimeError:
             if not may_move or places == _places(read):
-                call.failed(str(error))
+                call.failed()
             raise
         if may_move and places != _places(read):
             recorder.unwatched("inputs that lost their memory while their op ran", False)

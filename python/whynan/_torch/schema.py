@@ -36,6 +36,10 @@ _COLLECTIVES = {
     "send": "send",
     "recv": "recv",
 }
+# The name of any other library's op says nothing of what it does.
+BUILT_IN = ("aten", "prims", "quantized", "_quantized", "sparse", "mkl", "mkldnn", "onednn")
+UNKNOWN_CODE = "unknown_code"  # a row of OpRule
+OPAQUE = "opaque"  # the overload of an op of whynan's own in which a NaN can vanish
 # Of the ops in kernels/own_ops.py.
 _OWN_FLAGS = {
     "updates": _core.MAY_KEEP,
@@ -95,11 +99,11 @@ def _plan_collective(name: str, overload: str) -> Plan:
     return Plan(_core.define_op(op, False), "".join(roles))
 
 
-def _plan_own(name: str) -> Plan:
+def _plan_own(name: str, overload: str) -> Plan:
     """It is shown by the name of its kernel or function, which says nothing of what that does."""
-    arguments = torch._C._get_schema(name, "").arguments
+    arguments = torch._C._get_schema(name, overload).arguments
     return Plan(
-        _core.define_op(name.partition("_")[2], False, like=name),
+        _core.define_op(name.partition("_")[2], False, like=UNKNOWN_CODE if overload == OPAQUE else name),
         "".join(_role(argument, name, False, False) for argument in arguments),
         input_flags=bytes(_OWN_FLAGS.get(argument.name, 0) for argument in arguments),
     )
@@ -111,7 +115,7 @@ def plan_for(name: str, overload: str) -> Plan:
     if namespace == "c10d":
         return _plan_collective(name, overload)
     if namespace == "whynan":
-        return _plan_own(name)
+        return _plan_own(name, overload)
     # A functional collective calls one of those, and FSDP's own ops are made of plain copies.
     if "c10d" in namespace or namespace == "fsdp":
         return Plan(0)
@@ -127,7 +131,7 @@ def plan_for(name: str, overload: str) -> Plan:
     roles = "".join(_role(argument, op, training >= 0, has_lanes) for argument in schema.arguments)
     adds_product = namespace == "aten" and {"beta", "alpha"} <= set(names) and names[0] in ("self", "input")
     return Plan(
-        _core.define_op(op, torch.Tag.pointwise in tags),
+        _core.define_op(op, torch.Tag.pointwise in tags, like="" if namespace in BUILT_IN else UNKNOWN_CODE),
         roles,
         training,
         # Another library's op may have side effects, and a random one would move the generator.

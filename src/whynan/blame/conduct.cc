@@ -18,6 +18,7 @@ Conduct::Conduct(const Journal& journal, bool live) : journal(journal), is_live(
   for (const Sink& sink : journal.sinks) {
     const auto birth = journal.births.find(sink.birth);
     if (birth == journal.births.end() || is_expected(sink)) continue;
+    if (sink.kind == kBuffer) buffered.insert(sink.birth);
     if (sink.kind == kFiltered) filtered_sites.insert(birth->second.site);
     if (sink.kind == kTest || sink.kind == kCompared) last_test = std::max(last_test, sink.sequence);
     if (sink.kind == kFiltered || sink.kind == kCompared) continue;

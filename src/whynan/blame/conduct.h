@@ -24,6 +24,7 @@ struct Conduct {
   std::set<int64_t> collapsing_steps;  // skipped by a loss scaler, to no end
   std::set<uint64_t> trained_on;       // births that reached a loss
   std::set<uint64_t> turned_down;      // those that reached one, were tested for, and then led to no update
+  std::set<uint64_t> buffered;         // those that reached a buffer
   std::set<uint32_t> filtered_sites;   // a comparison of their values was used to pick elements
   uint64_t last_test = 0;              // the sequence number of a test or comparison that met a bad value
   bool has_harmed_state = false;

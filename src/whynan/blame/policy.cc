@@ -54,11 +54,9 @@ bool is_scale_search_in_dump(const Arrival& it) {
 bool is_pole_in_table(const Arrival& it) {
   const bool is_set_up = it.birth_stack().name.empty() && it.birth.step.value_or(0) == 0 &&
                          it.journal.site(it.birth.site).phase == Phase::kForward;
-  const auto is_constructor = [](const Frame& frame) { return frame.function == "__init__"; };
-  // A file does not say which of its tensors are buffers, but what a constructor computes is no result.
-  const bool is_table =
-      it.sink.kind == kBuffer ||
-      (it.sink.kind == kEscape && std::ranges::any_of(it.birth_stack().frames, is_constructor));
+  const bool is_saved_buffer = it.sink.kind == kEscape && it.journal.site(it.sink.site).op == "save" &&
+                               it.conduct.buffered.contains(it.birth.id);
+  const bool is_table = it.sink.kind == kBuffer || is_saved_buffer;
   return is_table && it.birth.kind == BirthKind::kPole && std::isinf(it.sink.value) && !it.sink.spread &&
          it.is_partial() && is_set_up;
 }
@@ -252,7 +250,8 @@ constexpr auto kRules = std::to_array<Rule>({
     {"skipped-batch", [](It it) { return is_noticed(it) && it.conduct.went_on(it.birth); }, kDoubtful, "",
      Reason::kSkippedBatch},
 
-    {"unknown-sink", [](It it) { return it.sink.kind == kUnknown || it.sink.kind > kFiltered; }, kDoubtful},
+    {"unseen-use", [](It it) { return it.sink.kind == kUnknown; }, kDoubtful},
+    {"unknown-sink", [](It it) { return it.sink.kind > kFiltered; }, kDoubtful},
 });
 
 }  // namespace

@@ -131,6 +131,8 @@ std::string harm_done(const Case& found, const Sink& sink) {
                  : "a wholly non-finite tensor was replaced";
     case kSaturated:
       return "an overflow was clamped";
+    case kUnknown:
+      return noun + " went into code that whynan cannot see into";
     case kLatent:
       return "a result would be wrong in true float16";
     case kTest:

@@ -3,7 +3,6 @@
 #include <fnmatch.h>
 
 #include <algorithm>
-#include <cctype>
 #include <filesystem>
 
 namespace whynan {
@@ -18,12 +17,6 @@ std::optional<std::string_view> path_after(std::string_view file, std::string_vi
   const size_t at = file.rfind(marker);
   if (at == std::string_view::npos) return std::nullopt;
   return file.substr(at + marker.size());
-}
-
-// A dump names the files of another machine, whose standard library nobody has located.
-bool is_in_standard_folder(std::string_view file) {
-  const auto version = path_after(file, "/lib/python3.");
-  return version && !version->empty() && std::isdigit(static_cast<unsigned char>(version->front())) != 0;
 }
 
 bool matches_any(const std::vector<std::string>& patterns, const std::string& text) {
@@ -61,18 +54,23 @@ void Libraries::locate(const std::string& package, const std::string& folder) {
   folders_[package] = folder.ends_with('/') ? folder : folder + '/';
 }
 
+void Libraries::add_installation(const std::string& folder) {
+  const std::lock_guard lock(mutex_);
+  installations_.insert(folder.ends_with('/') ? folder : folder + '/');
+}
+
 void Libraries::use_project_entries(std::vector<LibraryEntry> entries) {
   const std::lock_guard lock(mutex_);
   project_entries_ = std::move(entries);
 }
 
 std::optional<Libraries::InstalledFile> Libraries::find_installed(std::string_view file) const {
-  for (const std::string_view marker : {"/site-packages/", "/dist-packages/"}) {
-    const auto path = path_after(file, marker);
-    if (!path) continue;
-    const size_t slash = path->find('/');
-    if (slash == std::string_view::npos) return InstalledFile{path->substr(0, path->find('.')), *path};
-    return InstalledFile{path->substr(0, slash), path->substr(slash + 1)};
+  for (const std::string& folder : installations_) {
+    if (!file.starts_with(folder)) continue;
+    const std::string_view path = file.substr(folder.size());
+    const size_t slash = path.find('/');
+    if (slash == std::string_view::npos) return InstalledFile{path.substr(0, path.find('.')), path};
+    return InstalledFile{path.substr(0, slash), path.substr(slash + 1)};
   }
   for (const auto& [package, folder] : folders_) {
     if (file.starts_with(folder)) return InstalledFile{package, file.substr(folder.size())};
@@ -82,7 +80,7 @@ std::optional<Libraries::InstalledFile> Libraries::find_installed(std::string_vi
 
 bool Libraries::is_library(std::string_view file) const {
   const std::lock_guard lock(mutex_);
-  return find_installed(file) || file.starts_with("<frozen ") || is_in_standard_folder(file);
+  return find_installed(file) || file.starts_with("<frozen ");
 }
 
 bool Libraries::is_in_package(std::string_view file, std::string_view package) const {

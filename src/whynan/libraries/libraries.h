@@ -5,6 +5,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -31,11 +32,12 @@ enum class LibraryRole : uint8_t {
   kOwnTest,
   kReduction,
   kReader,
+  kPipeline,
 };
-inline constexpr std::array<std::string_view, 18> kLibraryRoleNames = {
-    "optimizer",   "loader",      "metric",      "validator",    "density",     "dry-run",
-    "line-search", "accumulator", "scaler-skip", "step-counter", "initializer", "engine",
-    "derivative",  "op-wrapper",  "composite",   "own-test",     "reduction",   "reader"};
+inline constexpr std::array<std::string_view, 19> kLibraryRoleNames = {
+    "optimizer",   "loader",      "metric",       "validator",   "density", "dry-run",    "line-search",
+    "accumulator", "scaler-skip", "step-counter", "initializer", "engine",  "derivative", "op-wrapper",
+    "composite",   "own-test",    "reduction",    "reader",      "pipeline"};
 
 // Files and names are shell patterns, in which `*` crosses folders. An empty list matches all.
 struct LibraryEntry {
@@ -52,7 +54,7 @@ std::vector<LibraryEntry> parse_library_entries(std::string_view text);
 //
 // The knowledge is in libraries.toml, which is built in, and in the entries of the user's project. An entry
 // names a package first, and only then files and functions in it. A file belongs to a package if it lies in
-// that package's folder of site-packages, or where an adapter has found the package. So the user's own
+// that package's folder of an installation, or where an adapter has found the package. So the user's own
 // optimizers/train.py or load() never has a role, unless the user's own entry names its package.
 //
 // Thread-safe.
@@ -63,6 +65,8 @@ class Libraries {
 
   // A package may be imported from anywhere, as from a source build. "" is the standard library.
   void locate(const std::string& package, const std::string& folder);
+  // A folder that packages are installed in, as site-packages is. Its name says nothing.
+  void add_installation(const std::string& folder);
   // In place of those of the last call.
   void use_project_entries(std::vector<LibraryEntry> entries);
 
@@ -81,7 +85,8 @@ class Libraries {
   mutable std::mutex mutex_;
   std::vector<LibraryEntry> built_in_;
   std::vector<LibraryEntry> project_entries_;
-  std::map<std::string, std::string> folders_;  // by package; each ends in a slash
+  std::map<std::string, std::string> folders_;           // by package; each ends in a slash
+  std::set<std::string, std::greater<>> installations_;  // likewise; one inside another comes first
 };
 
 }  // namespace whynan

@@ -11,8 +11,12 @@ using enum LibraryRole;
 
 std::string installed(const std::string& path) { return "/env/lib/python3.11/site-packages/" + path; }
 
+struct Installed : Libraries {
+  Installed() { add_installation(installed("")); }
+};
+
 TEST(Libraries, AnEntryNeedsItsPackageFileAndFunction) {
-  const Libraries libraries;
+  const Installed libraries;
   EXPECT_TRUE(
       libraries.has_role(kDryRun, installed("torch/distributed/pipelining/a.py"), "_shape_inference"));
   EXPECT_FALSE(libraries.has_role(kDryRun, installed("torch/distributed/pipelining/a.py"), "forward"));
@@ -24,7 +28,7 @@ TEST(Libraries, AnEntryNeedsItsPackageFileAndFunction) {
 }
 
 TEST(Libraries, TheUsersNamesGiveNoRole) {
-  const Libraries libraries;
+  const Installed libraries;
   for (const std::string& file :
        {std::string("/home/u/optax/_src/a.py"), std::string("/home/u/keras/optimizers/a.py"),
         std::string("/home/u/torch/optim/a.py"), installed("mine/optax/_src/a.py")}) {
@@ -34,16 +38,15 @@ TEST(Libraries, TheUsersNamesGiveNoRole) {
 }
 
 TEST(Libraries, InstalledCodeIsToldFromTheUsers) {
-  const Libraries libraries;
-  for (const char* file :
-       {"/usr/lib/python3/dist-packages/six.py", "/usr/lib/python3.12/runpy.py", "<frozen os>"})
+  const Installed libraries;
+  for (const std::string& file : {installed("six.py"), std::string("<frozen os>")})
     EXPECT_TRUE(libraries.is_library(file)) << file;
-  for (const char* file : {"/home/u/my-site-packages/a.py", "/home/u/lib/python3_demos/a.py", "<string>"})
+  for (const char* file : {"/home/u/site-packages/a.py", "/home/u/lib/python3.12/a.py", "<string>"})
     EXPECT_FALSE(libraries.is_library(file)) << file;
 }
 
 TEST(Libraries, AFrameworkIsKnownWhereverItWasFound) {
-  Libraries libraries;
+  Installed libraries;
   libraries.locate("torch", "/src/pytorch/torch");
   EXPECT_TRUE(libraries.is_library("/src/pytorch/torch/optim/adam.py"));
   EXPECT_TRUE(libraries.has_role(kOptimizer, "/src/pytorch/torch/optim/adam.py", "step"));
@@ -51,7 +54,7 @@ TEST(Libraries, AFrameworkIsKnownWhereverItWasFound) {
 }
 
 TEST(Libraries, AProjectAddsEntries) {
-  Libraries libraries;
+  Installed libraries;
   libraries.use_project_entries(
       parse_library_entries("libraries = [{role = 'optimizer', package = 'lion'}]"));
   EXPECT_TRUE(libraries.has_role(kOptimizer, installed("lion/core.py"), "step"));

@@ -92,13 +92,22 @@ void Arrivals::adopt(const Operand& operand, ValueClass kind, const Moment& now)
     return storage.taint->adopt(receive(*receipt, operand, kind, *position));
   Moment moment = storage.arrival.site != 0 ? storage.arrival : now;
   if (storage.scanned) moment = {moment.site, now.sequence, now.step};  // written behind the runtime's back
+  // Memory from `empty` is lent in order to be filled.
+  const bool is_by_borrower =
+      storage.lent && (storage.scanned || storage.arrival_kind == BirthKind::kUninitialised);
+  if (is_by_borrower) moment = {storage.lent->site, now.sequence, now.step};
   const SiteHints hints = ledger_.hints(moment.site);
   const Health health = summary_of(operand);
   LiveBirth birth{.record = describe_birth(operand, health, kind, *position), .loaded = hints.loads_weights};
   birth.record.kind = storage.arrival_kind;
   // With no op to go by, -inf alone among finite values is far more often a mask than a fault.
   const bool may_be_mask = kind == kNegInf && is_partly_masked(health);
-  if (storage.arrival_kind == BirthKind::kUnchecked) {
+  if (is_by_borrower) {
+    birth.record.kind = may_be_mask    ? BirthKind::kLiteral
+                        : kind == kNan ? BirthKind::kDomain
+                                       : BirthKind::kOverflow;
+    birth.record.inferred = true;
+  } else if (storage.arrival_kind == BirthKind::kUnchecked) {
     const bool is_named = kind == kNan ? hints.names_nan : hints.names_infinity;
     if (is_named || (may_be_mask && moment.phase == Phase::kForward)) birth.record.kind = BirthKind::kLiteral;
   } else if (storage.arrival_kind == BirthKind::kExternal) {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "whynan/base/words.h"
 #include "whynan/lineage/attribution.h"
 #include "whynan/lineage/estimates.h"
 #include "whynan/lineage/exchange.h"
@@ -77,6 +76,32 @@ void note_write(const OpCall& call, const Operand& output) {
   }
 }
 
+// Whether a value that it has not seen written could leave no sign in the op's floats.
+bool may_hide_input(const OpCall& call) {
+  return call.op.is(kDecides | kCompares | kEscapes) || call.op.is_opaque ||
+         (call.op.is(kCasts) && !std::ranges::all_of(call.outputs, &Operand::has_values));
+}
+
+// If so, a factorisation has no other reason for an error than the values.
+bool has_shapes_to_factorise(const OpCall& call) {
+  if (call.inputs.empty()) return false;
+  if (!call.inputs[0].has_values()) return true;  // the codes that an earlier one wrote
+  int64_t order = -1;
+  const auto is_square = [&](const Operand& input) {
+    const ShapeView shape = input.view.shape;
+    if (shape.size() < 2 || shape.back() != shape[shape.size() - 2]) return false;
+    order = shape.back();
+    return true;
+  };
+  const auto fits = [&](const Operand& input) {
+    const ShapeView shape = input.view.shape;
+    return !is_tensor_with_values(input) ||
+           (input.view.dtype == call.inputs[0].view.dtype &&
+            std::ranges::count(shape.last(std::min<size_t>(shape.size(), 2)), order) > 0);
+  };
+  return std::ranges::any_of(call.inputs, is_square) && std::ranges::all_of(call.inputs, fits);
+}
+
 }  // namespace
 
 void Lineage::settle_traits(OpCall& call) {
@@ -116,7 +141,8 @@ void Lineage::find_sources(OpCall& call, bool in_place) {
     const bool is_due = in_place || call.op.is(kDecides | kCasts) || input.covers_storage() ||
                         !input.storage->receipts.empty() ||
                         input.storage->arrival_kind == BirthKind::kUnchecked;
-    if (!input.is_readable() || (!input.storage->scanned && is_due)) {
+    if (!input.is_readable() || (!input.storage->scanned && is_due) ||
+        (input.storage->lent && may_hide_input(call))) {
       arrivals_.scan(input, call.moment);
     }
     if (input.storage->taint) arrivals_.collect(input, index, call.moment, call.sources);
@@ -183,6 +209,7 @@ void Lineage::store(const OpCall& call, const Operand& output, const Labels& lab
   const auto look_at = [&](const OriginPtr& origin) {
     if (!origin || is_expected(intent_of(*origin), SinkKind::kBuffer)) return;
     suspicion_ = true;
+    if (storage.lent && !call.op.is_opaque) sinks_.note_unseen_use(*origin, *storage.lent);
     if (updates_weight) sinks_.inspect_arrival(output, origin, call.moment, {.kind = SinkKind::kWeight});
   };
   std::for_each(labels.by_class.begin(), labels.by_class.end(), look_at);
@@ -256,6 +283,7 @@ void Lineage::after(OpCall& call, SavedInputs* saved) {
   if (call.op.divides_by_norm && is_finite && call.sources.empty()) sinks_.inspect_norm(call);
   const bool may_compare = !call.sources.empty() || sinks_.has_met_comparison();
   const std::shared_ptr<const Comparison> comparison = may_compare ? sinks_.follow_comparison(call) : nullptr;
+  note_loans(call);
   for (const Operand& output : call.outputs) {
     note_write(call, output);
     if (comparison || (output.storage->compared && output.covers_storage()))
@@ -263,16 +291,35 @@ void Lineage::after(OpCall& call, SavedInputs* saved) {
   }
 }
 
-void Lineage::failed(OpCall& call, std::string_view message) {
-  // Such an error would have come whatever the values were.
-  const std::string_view first_line = message.substr(0, message.find('\n'));
-  if (mentions(first_line, {"size", "sizes", "shape", "shapes", "dimension", "dtype", "device", "index",
-                            "implemented", "memory"}))
-    return;
+void Lineage::failed(OpCall& call) {
+  const bool factorises = call.op.is(kFactorises) && has_shapes_to_factorise(call);
+  const bool checks_values = factorises || call.op.checks_values;
+  // What else whynan knows the workings of raises its errors whatever the values are.
+  if (!checks_values && (call.op.flags != 0 || call.op.divides_by_norm)) return;
   mark_unread(call);
   find_sources(call, true);
-  if (call.sources.empty() && call.op.is(kFactorises) && !call.inputs.empty()) sinks_.note_refusal(call);
-  sinks_.inspect_failure(call);
+  if (call.sources.empty() && factorises) sinks_.note_refusal(call);
+  sinks_.inspect_failure(call, checks_values);
+}
+
+void Lineage::lend(Storage& storage, const Moment& now) {
+  if (!storage.lent) storage.lent = now;
+  has_lent_memory_ = true;
+  sinks_.note_unseen_uses(storage, now);
+}
+
+// A foreign call may keep an address, and any unknown code may go beyond the part that was checked.
+void Lineage::note_loans(const OpCall& call) {
+  for (const Operand& input : call.inputs) {
+    if (!input.read_earlier && (!input.may_keep || input.covers_storage())) continue;
+    if (!input.storage->lent) input.storage->lent = call.moment;
+    has_lent_memory_ = true;
+    const auto is_wiped = [&](const Operand& output) {
+      return output.storage == input.storage && output.covers_storage() && !output.health.has_non_finite();
+    };
+    if (input.read_earlier && std::ranges::any_of(call.outputs, is_wiped))
+      sinks_.note_unseen_uses(*input.storage, call.moment);
+  }
 }
 
 void Lineage::judge(SinkKind kind, const Moment& now, std::span<Operand> tensors,
@@ -286,7 +333,8 @@ void Lineage::judge(SinkKind kind, const Moment& now, std::span<Operand> tensors
     const BirthKind arrival = tensor.storage->arrival_kind;
     const bool is_due = kind != SinkKind::kEscape || !tensor.storage->receipts.empty() ||
                         arrival == BirthKind::kUnchecked || arrival == BirthKind::kUnrepeated;
-    if ((!tensor.storage->scanned || !tensor.is_readable()) && is_due) arrivals_.scan(tensor, now);
+    if (((!tensor.storage->scanned || !tensor.is_readable()) && is_due) || tensor.storage->lent)
+      arrivals_.scan(tensor, now);
     arrivals_.collect(tensor, index, now, sources);
   }
   if (kind == SinkKind::kLoss && sources.empty()) ledger_.note_finite_loss(now);

@@ -38,8 +38,10 @@ class Lineage {
   SavedInputs before(OpCall& call);
   // Each output's `health` is filled in. `saved` is null unless `before` was called.
   void after(OpCall& call, SavedInputs* saved);
-  // The op threw an error with this message.
-  void failed(OpCall& call, std::string_view message);
+  // The op threw an error.
+  void failed(OpCall& call);
+  // Unknown code has got the address of this memory, and may use it at any time.
+  void lend(Storage& storage, const Moment& now);
 
   // Tensors that the program uses as `kind`; `names` is empty or has one for each.
   void judge(SinkKind kind, const Moment& now, std::span<Operand> tensors,
@@ -49,9 +51,10 @@ class Lineage {
   void note(const OutsideError& error) { arrivals_.note(error); }
 
   // Whether a value that no weight or buffer may hold was stored since the buffers were last judged.
-  // These two alone may be asked from any thread.
+  // These three alone may be asked from any thread.
   [[nodiscard]] bool suspects_state() const { return suspicion_ && !sinks_.weights_are_ruined(); }
   [[nodiscard]] bool weights_are_ruined() const { return sinks_.weights_are_ruined(); }
+  [[nodiscard]] bool has_lent_memory() const { return has_lent_memory_; }
   void note_buffers_judged() { suspicion_ = false; }
   // Starts afresh for a new verdict.
   void forget() { sinks_.forget(); }
@@ -64,12 +67,14 @@ class Lineage {
   void add_scalars(OpCall& call);
   void introduce(const OpCall& call);
   void follow(OpCall& call);
+  void note_loans(const OpCall& call);
   void store(const OpCall& call, const Operand& output, const Labels& labels);
 
   Ledger& ledger_;
   Arrivals arrivals_;
   SinkFinder sinks_;
   std::atomic<bool> suspicion_ = false;
+  std::atomic<bool> has_lent_memory_ = false;
 };
 
 }  // namespace whynan

@@ -38,6 +38,8 @@ struct Storage {
   // How its unscanned content came to be.
   BirthKind arrival_kind = BirthKind::kExternal;
   Moment arrival;
+  // Where unknown code first got its address. From then on, that code may read or write it with no op.
+  std::optional<Moment> lent;
   std::unique_ptr<Taint> taint;
   OriginPtr decided_by;  // for indices: the NaN that picked them, which does harm once they are used
   uint32_t decided_at = 0;

@@ -144,6 +144,8 @@ std::shared_ptr<const Comparison> SinkFinder::follow_comparison(const OpCall& ca
     report(*comparison->origin, call.moment, {.kind = SinkKind::kCompared, .elements = comparison->elements});
   } else if (call.op.is(kEscapes)) {
     inspect_outcome(*outcome, call.moment);
+  } else if (call.op.is_opaque) {
+    note_unseen_use(*comparison->origin, call.moment);
   }
   // Where it meets other numbers it picks among them, unless they are labels to compare it with.
   const bool picks = !call.op.is(kCompares) && std::ranges::any_of(call.inputs, [&](const Operand& input) {
@@ -298,6 +300,7 @@ void SinkFinder::inspect(const OpCall& call) {
       inspect_arrival(call.inputs[source.operand], source.origin, call.moment, {.kind = SinkKind::kEscape});
     }
   }
+  if (call.op.is_opaque) inspect_unknown_code(call);
   if (call.outputs.empty()) return;
   if (call.op.is(kDecides | kCasts)) inspect_decision(call);
   if (call.op.is(kPicksLargest)) inspect_empty_row(call);
@@ -326,8 +329,38 @@ void SinkFinder::inspect_norm(const OpCall& call) {
          {.kind = SinkKind::kWrongZero, .elements = call.outputs[0].elements()});
 }
 
-void SinkFinder::inspect_failure(const OpCall& call) {
+void SinkFinder::note_unseen_use(const Origin& origin, const Moment& now) {
+  if (intent_of(origin) == Intent::kComputed && origin.kind() != BirthKind::kUninitialised)
+    report(origin, now, {.kind = SinkKind::kUnknown});
+}
+
+void SinkFinder::note_unseen_uses(const Storage& storage, const Moment& now) {
+  for (const ValueClass kind : kBadClasses) {
+    if (storage.taint && storage.taint->origin_of(kind))
+      note_unseen_use(*storage.taint->origin_of(kind), now);
+  }
+}
+
+// A value that only comes out again among the floats is followed from there.
+void SinkFinder::inspect_unknown_code(const OpCall& call) {
+  const bool is_foreign_call = std::ranges::any_of(call.inputs, &Operand::read_earlier);
+  const bool passes_on =
+      std::ranges::any_of(call.outputs,
+                          [](const Operand& output) { return output.health.has_non_finite(); }) &&
+      std::ranges::all_of(call.outputs, &Operand::has_values);
   for (const Source& source : call.sources) {
+    // A foreign call's other inputs are only places that a value may have come from.
+    if (is_foreign_call ? call.inputs[source.operand].read_earlier : !passes_on)
+      note_unseen_use(*source.origin, call.moment);
+  }
+}
+
+void SinkFinder::inspect_failure(const OpCall& call, bool checks_values) {
+  for (const Source& source : call.sources) {
+    if (!checks_values) {
+      note_unseen_use(*source.origin, call.moment);
+      continue;
+    }
     if (source.origin->is_deliberate_infinity()) continue;
     last_tested_ = source.origin;
     last_test_ = call.moment;

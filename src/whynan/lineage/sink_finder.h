@@ -24,7 +24,11 @@ class SinkFinder {
   void inspect_outcome(const Operand& tensor, const Moment& now);
   // For a norm with finite results: its variance may have overflowed inside the kernel.
   void inspect_norm(const OpCall& call);
-  void inspect_failure(const OpCall& call);
+  // For an op that has raised an error. Only one that `checks_values` is known to have raised it for a value.
+  void inspect_failure(const OpCall& call, bool checks_values);
+  // For a value that unknown code may have read.
+  void note_unseen_use(const Origin& origin, const Moment& now);
+  void note_unseen_uses(const Storage& storage, const Moment& now);
   // A factorisation has refused a finite matrix.
   void note_refusal(const OpCall& call);
   void inspect_crash(const Moment& now);
@@ -39,6 +43,7 @@ class SinkFinder {
 
  private:
   void inspect_decision(const OpCall& call);
+  void inspect_unknown_code(const OpCall& call);
   void inspect_empty_row(const OpCall& call);
   void inspect_test(const OpCall& call);
   void inspect_erasure(const OpCall& call);

@@ -56,19 +56,24 @@ Rules decisions() {
       {.names = "searchsorted bucketize digitize",
        .traits = {kDecides},
        .tensorflow = "lower_bound upper_bound"},
-      {.names = "mode multinomial poisson binomial", .traits = {kDecides}},
+      {.names = "mode", .traits = {kDecides}},
+      {.names = "multinomial poisson binomial", .traits = {.flags = kDecides, .checks_values = true}},
       {.names = "sign heaviside", .traits = {kElementwise | kDecides}},
-      {.names = "bernoulli", .traits = {kDecides | kOverwrites}},
+      {.names = "bernoulli", .traits = {.flags = kDecides | kOverwrites, .checks_values = true}},
       {.names = "item", .traits = {kEscapes}, .torch = "local_scalar_dense"},
       {.names = "save", .traits = {kEscapes}, .tensorflow = "save_slices"},
       {.names = "serialize_tensor serialize_sparse serialize_many_sparse as_string encode_wav",
        .traits = {kEscapes}},
       {.names = "end_of_loop", .traits = {kEscapes | kEndsLoop}},
 
+      // A custom op, a foreign call, or a kernel in which a NaN can vanish.
+      {.names = "unknown_code", .traits = {.is_opaque = true}},
+
       // These give truth values or counts, and take NaN for one more value.
-      {.names =
-           "nonzero nonzero_static count_nonzero all any equal allclose isin histc histogram* hash_tensor",
+      {.names = "nonzero nonzero_static count_nonzero all any equal allclose isin hash_tensor",
        .tensorflow = "where"},
+      {.names = "check_numerics *_assert", .traits = {.checks_values = true}},
+      {.names = "histc histogram*", .traits = {.checks_values = true}},
       {.names = "logical_* signbit", .traits = {kElementwise}},
       // A loss scaler's test, which its hook follows.
       {.names = "amp_foreach_non_finite_check_and_unscale amp_update_scale"},

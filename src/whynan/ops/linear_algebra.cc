@@ -63,10 +63,12 @@ Rules linear_algebra() {
       // It raises the error of the factorisation that gave it its input.
       {.names = "linalg_check_errors", .traits = {kFactorises}},
       {.names = "linalg_eigh linalg_eig linalg_eigvals eigh eig",
+       .traits = {.checks_values = true},
        .slope = {"repeated-eigenvalues",
                  "two eigenvalues are equal, and the derivative of {op} divides by their difference",
                  kSeparate}},
       {.names = "linalg_svd svd",
+       .traits = {.checks_values = true},
        .slope = {"repeated-eigenvalues",
                  "two singular values are equal, and the derivative of {op} divides by their difference",
                  kSeparate}},
@@ -76,8 +78,8 @@ Rules linear_algebra() {
             "the columns of the matrix are not independent, and the derivative of QR divides by a 0 on the "
             "diagonal of R",
             "add a little noise to the matrix, or drop the dependent columns"}},
-      {.names = "linalg_lu linalg_lu_factor_ex linalg_ldl_factor_ex linalg_lstsq linalg_pinv linalg_polar "
-                "linalg_matrix_sqrth"},
+      {.names = "linalg_lstsq linalg_pinv", .traits = {.checks_values = true}},
+      {.names = "linalg_lu linalg_lu_factor_ex linalg_ldl_factor_ex linalg_polar linalg_matrix_sqrth"},
   });
   return kRules;
 }

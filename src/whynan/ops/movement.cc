@@ -16,7 +16,8 @@ Rules movement() {
       {.names = "fill zero", .traits = {kElementwise | kMoves | kOverwrites}},
       {.names = "full_like zeros_like ones_like new_full new_zeros new_ones",
        .traits = {kElementwise | kMoves | kTemplate}},
-      {.names = "normal uniform exponential random cauchy log_normal geometric", .traits = {kOverwrites}},
+      {.names = "normal", .traits = {.flags = kOverwrites, .checks_values = true}},
+      {.names = "uniform exponential random cauchy log_normal geometric", .traits = {kOverwrites}},
       {.names = "rand_like randn_like randint_like normal_functional new_zeros_with_same_feature_meta",
        .traits = {kTemplate}},
       {.names = "zeros ones eye arange range linspace logspace rand randn randint randperm philox_* *_window "

@@ -63,6 +63,8 @@ struct OpTraits {
   // It divides its first operand by a norm. With several results, the last is the inverse of that norm.
   bool divides_by_norm = false;
   bool asserts_on_gpu = false;  // on a NaN, after which the program has lost its GPU
+  bool checks_values = false;   // it raises an error at a value that is not finite
+  bool is_opaque = false;       // unknown code, which may test a value, decide by it or hand it on
 
   [[nodiscard]] bool is(uint32_t any_of) const { return (flags & any_of) != 0; }
 };

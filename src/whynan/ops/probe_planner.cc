@@ -26,6 +26,7 @@ bool only_rearranges(std::string_view op) {
 Hazard hazard_of(const OpTraits& op, DType result) {
   const bool gives_floats = is_inexact(result);
   if (op.is(kEscapes)) return Hazard::kEscape;
+  if (op.is_opaque) return Hazard::kDecision;
   if (op.is(kTests | kReplaces)) return Hazard::kTest;
   if (op.is(kCompares)) return Hazard::kComparison;
   // max(x) gives only a value, in which a NaN shows.

@@ -145,18 +145,17 @@ void* new_storage() noexcept {
   return std::exchange(rest, rest.subspan(1)).data();
 }
 
-void failed(const WhynanCall* call, const char* message) noexcept {
+void failed(const WhynanCall* call) noexcept {
   if (touches_device(*call)) {
     return on_device(*call, [&](ThreadScratch& scratch, const CapturedOp& op, size_t, HostCopies& copies) {
       scratch.started.clear();
-      if (Recorder::instance().bring_to_host(copies, op.inputs, {}))
-        return Recorder::instance().failed(op, message);
-      Recorder::instance().failed_on_device(op, message);
+      if (Recorder::instance().bring_to_host(copies, op.inputs, {})) return Recorder::instance().failed(op);
+      Recorder::instance().failed_on_device(op);
     });
   }
   guarded([&](ThreadScratch& scratch) {
     scratch.saved = {};
-    Recorder::instance().failed(scratch.capture(*call), message);
+    Recorder::instance().failed(scratch.capture(*call));
   });
 }
 

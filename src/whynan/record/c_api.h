@@ -76,7 +76,7 @@ struct WhynanApi {
   // For an op with a written input, and no other; `after` or `failed` follows on the same thread.
   void (*before)(const WhynanCall* call);
   bool (*after)(const WhynanCall* call);  // whether an operand's record holds origins, which must not be lost
-  void (*failed)(const WhynanCall* call, const char* message);
+  void (*failed)(const WhynanCall* call);
   // For a collective, before it starts. Its inputs may be sent and its outputs filled; one may be both.
   void (*exchange)(const WhynanCall* call, const WhynanPeers* peers);
   void (*unwatched)(const char* what, bool whole);

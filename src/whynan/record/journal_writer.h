@@ -19,6 +19,9 @@ struct RecordingOptions {
   int64_t rank = 0;
   int64_t max_trace_bytes = int64_t{1} << 30U;  // 0 for no cap
   bool tells_live = true;                       // warnings and faults go to stderr as they arise
+  // For a process that a `watch` block has started: how far its parent had come. It counts on as a fork
+  // would.
+  std::optional<uint64_t> parent_sequence;
 };
 
 // Decides what of one process's recording is written and when, and keeps the journal in memory too.

@@ -76,7 +76,8 @@ void Recorder::start(RecordingOptions options, Filters filters) {
   scope_ = Scope(std::move(filters));
   has_skipped_ = doubts_state_ = false;
   ++recording_number_;
-  forked_ = false;  // a recording that starts in a forked process is no worker's
+  forked_ = options_.parent_sequence.has_value();  // to start in a forked process makes no worker
+  sequence_ = std::max(sequence_, options_.parent_sequence.value_or(0));
   journal_writer_.reset();
   training_ = TrainingTracker([this](const LossScale& scale) { journal_writer().add_loss_scale(scale); });
   measurements_.context.level = options_.level;
@@ -103,6 +104,11 @@ void Recorder::finish() {
     reproducers_.settle(*journal_writer_, 0);
     journal_writer_->flush(true);
   });
+}
+
+uint64_t Recorder::sequence() {
+  const std::lock_guard lock(mutex_);
+  return sequence_;
 }
 
 Recorder::Mark Recorder::mark() {
@@ -323,11 +329,11 @@ bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
   return holds_origins;
 }
 
-void Recorder::failed(const CapturedOp& op, std::string_view message) {
+void Recorder::failed(const CapturedOp& op) {
   while_recording([&] {
     OpCall call = prepare(op);
     sync_to_host(op.inputs);
-    lineage_.failed(call, message);
+    lineage_.failed(call);
   });
 }
 
@@ -367,6 +373,14 @@ std::shared_ptr<HeldTensors> Recorder::judge(SinkKind kind, uint32_t stack, cons
     advance();
   });
   return held;
+}
+
+void Recorder::lend(uint32_t stack, const std::string& op, Operand& tensor) {
+  while_recording([&] {
+    enrol({&tensor, 1});
+    sync_to_host({&tensor, 1});
+    lineage_.lend(*tensor.storage, sink_moment(stack, op));
+  });
 }
 
 void Recorder::outside_error(uint32_t stack, const std::string& op, BirthKind kind) {

@@ -72,6 +72,7 @@ class Recorder final : private Ledger {
   void finish();
   [[nodiscard]] bool is_recording() const { return recording_; }
   Mark mark();
+  uint64_t sequence();
   // With `live`, what the program or a loss scaler may yet skip is not a fault.
   Report report(const Mark& since, bool live);
 
@@ -84,7 +85,9 @@ class Recorder final : private Ledger {
   SavedInputs before(const CapturedOp& op);
   // Whether an operand's storage now holds the origin of a non-finite value.
   bool after(const CapturedOp& op, SavedInputs* saved);
-  void failed(const CapturedOp& op, std::string_view message);
+  void failed(const CapturedOp& op);
+  // The program has taken the address of this host tensor's memory, and no hook will see what uses it.
+  void lend(uint32_t stack, const std::string& op, Operand& tensor);
   // For an op that ran unchecked: learns only which derivative nodes it made.
   void recall(const CapturedOp& op);
 
@@ -94,7 +97,7 @@ class Recorder final : private Ledger {
   void use_backend(std::unique_ptr<device::Backend> backend);  // in place of CUDA; before the first such op
   std::shared_ptr<PendingDeviceOp> before_on_device(const CapturedOp& op);
   void after_on_device(const CapturedOp& op, std::shared_ptr<PendingDeviceOp> started);
-  void failed_on_device(const CapturedOp& op, std::string_view message);
+  void failed_on_device(const CapturedOp& op);
   void launch();
   // Waits for every result that devices still owe.
   void catch_up();
@@ -118,7 +121,7 @@ class Recorder final : private Ledger {
   // These let a hook skip gathering its tensors. Once there are ops on a device, the answers are late.
   [[nodiscard]] bool defers() const { return defers_; }
   [[nodiscard]] bool may_hold_non_finite() const {
-    return births_ > 0 || defers_ || exchanges_ > 0 || has_skipped_;
+    return births_ > 0 || defers_ || exchanges_ > 0 || has_skipped_ || lineage_.has_lent_memory();
   }
   [[nodiscard]] bool suspects_state() const { return lineage_.suspects_state() || doubts_state_; }
   [[nodiscard]] bool weights_are_ruined() const { return lineage_.weights_are_ruined(); }

@@ -163,10 +163,10 @@ void Recorder::after_on_device(const CapturedOp& op, std::shared_ptr<PendingDevi
   });
 }
 
-void Recorder::failed_on_device(const CapturedOp& op, std::string_view message) {
+void Recorder::failed_on_device(const CapturedOp& op) {
   while_recording([&] {
     OpCall call = prepare(op);
-    if (can_probe(op.inputs, {})) device_ops_->failed(call, std::string(message));
+    if (can_probe(op.inputs, {})) device_ops_->failed(call);
   });
 }
 

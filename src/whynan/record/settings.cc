@@ -58,7 +58,10 @@ void check_choice(std::string_view name, std::string_view text) {
 
 Settings settings_from(const Choices& choices) {
   Settings settings;
-  for (const auto& [name, text] : choices) setting_key(name).set(settings, text);
+  for (const auto& [name, text] : choices) {
+    setting_key(name).set(settings, text);
+    settings.variables.emplace(setting_key(name).variable, text);
+  }
   return settings;
 }
 

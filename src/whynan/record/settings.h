@@ -17,7 +17,8 @@ struct Settings {
   std::optional<int64_t> max_trace_bytes;
   bool stop_on_fault = false;
   Filters filters;
-  std::vector<LibraryEntry> libraries;  // only from the file
+  std::vector<LibraryEntry> libraries;           // only from the file
+  std::map<std::string, std::string> variables;  // that take all these to a child
 };
 
 struct SettingKey {

@@ -116,11 +116,11 @@ void Values::observe(const Place& place, std::span<Value> inputs, std::span<Valu
   locked([&] { record(place, inputs, outputs, healths, rerun); });
 }
 
-void Values::failed(const Place& place, std::span<Value> inputs, const std::string& message) {
+void Values::failed(const Place& place, std::span<Value> inputs) {
   locked([&] {
     for (Value& input : inputs) look_up(input, true);
     const WhynanCall raw{.op = place.op, .stack = place.stack};
-    Recorder::instance().failed({raw, as_operands(inputs, false, inputs_), {}, &place}, message);
+    Recorder::instance().failed({raw, as_operands(inputs, false, inputs_), {}, &place});
   });
 }
 

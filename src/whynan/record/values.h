@@ -18,7 +18,7 @@ class Values {
 
   // An op that has run. Each value has its storage afterwards.
   void observe(const Place& place, std::span<Value> inputs, std::span<Value> outputs, Rerun rerun = {});
-  void failed(const Place& place, std::span<Value> inputs, const std::string& message);
+  void failed(const Place& place, std::span<Value> inputs);
   // A compiled program of `ops` ops has run. If its outputs are finite, that is recorded and true returned.
   bool passes(const Place& call, std::span<Value> outputs, int64_t ops);
   // An op whose outputs the caller has found finite.

@@ -12,15 +12,17 @@ from torch.utils._pytree import tree_leaves
 from whynan._core import Risk, Runtime, neutral_name
 from whynan._planner import Facts, Planner
 from whynan._torch.capture import dtype_of, stacks
-from whynan._torch.compiled.probes import can_probe
+from whynan._torch.compiled.probes import Probe, can_probe, count_trip
+from whynan._torch.schema import BUILT_IN, UNKNOWN_CODE
 
 _KEPT_FACTS = ("stack_trace", "nn_module_stack")
+# These divide by a norm of each of their first so many operands.
+_NORMS = {"normalize": 1, "rms_norm": 1, "layer_norm": 1, "group_norm": 1, "cosine_similarity": 2}
 # Dynamo's graph has Python's functions, and not the ops that they come down to.
 _OPS_OF_FUNCTIONS = {
     **dict.fromkeys(("truediv", "itruediv", "true_divide", "divide"), "div"),
     **dict.fromkeys(("floordiv", "ifloordiv"), "floor_divide"),
-    # These divide by a norm of their first operand.
-    **dict.fromkeys(("normalize", "rms_norm", "cosine_similarity", "softsign", "rtruediv"), "reciprocal"),
+    **dict.fromkeys((*_NORMS, "softsign", "rtruediv"), "reciprocal"),
     **{"greater": "gt", "greater_equal": "ge", "less": "lt", "less_equal": "le", "not_equal": "ne"},
     **{"clip": "clamp", "ipow": "pow"},
 }
@@ -38,7 +40,7 @@ class Graph:
         ]
         self.ops = sum(node.op.startswith("call_") for node in nodes)
         self.risk, wanted = _plan(nodes)
-        self._probes = [probe for probe in wanted if takes_probes and can_probe(probe[0], module.graph)]
+        self._probes = [probe for probe in wanted if takes_probes and can_probe(probe.value, module.graph)]
         # What is left can hide only inside one function, as an overflow in `normalize` does.
         if self.risk == Risk.COMMON and len(self._probes) == len(wanted):
             self.risk = Risk.RARE
@@ -54,9 +56,9 @@ class Graph:
         # As far as tracing has shown: a kernel may write a tensor without saying so.
         self.written = {i for i, node in enumerate(inputs) if node and any(map(version_of, _examples(node)))}
         self.draws = False  # random numbers, as its first call shows
-        self.module = _copy(module, list(held))
+        self.module = _copy(module, list(held), self._probes)
 
-    def take_probes(self) -> list[tuple[fx.Node, fx.Node]]:
+    def take_probes(self) -> list[Probe]:
         """Only once, since their nodes hold all of Dynamo's graph."""
         probes, self._probes = self._probes, []
         return probes
@@ -82,17 +84,41 @@ def _describe(node: fx.Node) -> Facts:
     return Facts(dtype_of(tensors[0].dtype), not tensors[0].dim()) if tensors else Facts(0, True)
 
 
-def _op_of(node: fx.Node, operands: list[Any]) -> str:
+def _name_of(node: fx.Node) -> str:
     packet = getattr(node.target, "overloadpacket", node.target)
-    name = str(getattr(packet, "__name__", packet)).strip("_")
+    return str(getattr(packet, "__name__", packet)).strip("_")
+
+
+def _is_launch(node: fx.Node) -> bool:
+    """Of a Triton kernel that the program wrote."""
+    return isinstance(node.target, torch._ops.HigherOrderOperator) and _name_of(node).startswith(
+        "triton_kernel"
+    )
+
+
+def _is_call_of_unknown_code(node: fx.Node) -> bool:
+    return _is_launch(node) or not (
+        _library_of(node.target) in ("", *BUILT_IN) or _is_collective(node.target)
+    )
+
+
+def _op_of(node: fx.Node, operands: list[Any]) -> str:
+    name = _name_of(node)
+    if _is_call_of_unknown_code(node):
+        # What it does is unknown. It may write its decision to an integer tensor that it is given.
+        tensors = [node, *(operand for operand in operands if isinstance(operand, fx.Node))]
+        has_integers = any(not tensor.is_floating_point() for given in tensors for tensor in _examples(given))
+        return UNKNOWN_CODE if has_integers or _is_launch(node) else "call"
     if _gives_integers(node) and not (name.startswith("new_") or name.endswith("_like")):
         return "cast"  # whatever it is called, it makes integers of any floats that it takes
+    if name in ("layer_norm", "group_norm") and any(t.dtype == torch.float16 for t in _examples(node)):
+        return name  # its squares are added up in float32
     if name in ("max", "min") and len(operands) == 2 and isinstance(operands[1], fx.Node):
         return name + "imum"
     return _OPS_OF_FUNCTIONS.get(name) or neutral_name(Runtime.TORCH, name)
 
 
-def _plan(nodes: list[fx.Node]) -> tuple[Risk, list[tuple[fx.Node, fx.Node]]]:
+def _plan(nodes: list[fx.Node]) -> tuple[Risk, list[Probe]]:
     """The values to probe, each with an op that it could do harm in."""
     planner = Planner(_describe)
     ops: dict[fx.Node, int] = {}
@@ -101,9 +127,19 @@ def _plan(nodes: list[fx.Node]) -> tuple[Risk, list[tuple[fx.Node, fx.Node]]]:
         operands = [argument for argument in arguments if isinstance(argument, fx.Node | int | float)]
         if node.op == "output":
             planner.add_results(operands)
-        elif node.op.startswith("call_") and (node.target == "item" or any(True for _ in _examples(node))):
+        elif node.op.startswith("call_") and (
+            node.target == "item" or _is_call_of_unknown_code(node) or any(True for _ in _examples(node))
+        ):
             ops[node] = planner.add_op(_op_of(node, operands), operands, [node])
-    return planner.risk(), [(value, node) for node, op in ops.items() for value in planner.probes_of(op)]
+    return planner.risk(), [
+        probe for node, op in ops.items() for probe in _probes_for(node, planner.probes_of(op))
+    ]
+
+
+def _probes_for(node: fx.Node, values: list[fx.Node]) -> list[Probe]:
+    if values and (count := _NORMS.get(_name_of(node))):
+        return [Probe(value, node, True) for value in node.all_input_nodes[:count]]
+    return [Probe(value, node, False) for value in values]
 
 
 def _library_of(target: Any) -> str:
@@ -152,11 +188,12 @@ def _stand_in_for(target: Any) -> Any:
     return target if _may_repeat(target) else _stop
 
 
-def _copy(module: fx.GraphModule, held: list[str]) -> fx.GraphModule:
+def _copy(module: fx.GraphModule, held: list[str], probes: list[Probe]) -> fx.GraphModule:
     graph = fx.Graph()
     inputs = {name: graph.placeholder(f"held_{index}") for index, name in enumerate(held)}
     reads = (node for node in module.graph.nodes if node.op == "get_attr" and node.target in inputs)
-    graph.output(graph.graph_copy(module.graph, {node: inputs[node.target] for node in reads}))
+    copies = {node: inputs[node.target] for node in reads}
+    graph.output(graph.graph_copy(module.graph, copies))
     for node in graph.nodes:
         node.meta = {key: node.meta[key] for key in _KEPT_FACTS if key in node.meta}  # not the fake tensors
         node.type = None
@@ -164,9 +201,12 @@ def _copy(module: fx.GraphModule, held: list[str]) -> fx.GraphModule:
             node.target = _stand_in_for(node.target)
         elif node.op == "call_module" and list(module.get_submodule(node.target).buffers()):
             node.op, node.target = "call_function", _stop  # it would write the program's own
+    for probe in (probe for probe in probes if probe.value.graph is module.graph):
+        with graph.inserting_before(copies[probe.reader]):
+            graph.call_function(count_trip, (copies[probe.value], probe.is_squared))
     copy = fx.GraphModule(module, graph)
     for name, body in list(copy.named_children()):
         if isinstance(body, fx.GraphModule):
-            setattr(copy, name, _copy(body, []))
+            setattr(copy, name, _copy(body, [], probes))
     stacks.add_graph(copy)
     return copy

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import operator
+import threading
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
+
+from whynan._torch.kernels.own_ops import Unseen
 
 # Any other backend is the program's own, or may refuse the ops of a probe.
 _BACKENDS = ("inductor", "aot_eager", "aot_eager_decomp_partition", "cudagraphs")
@@ -20,29 +24,80 @@ def takes_probes(backend: Any) -> bool:
     return getattr(backend, "compiler_name", None) in _BACKENDS
 
 
+def _caller_of(body: fx.Graph, graph: fx.Graph) -> fx.Node | None:
+    """The checkpoint in `graph` that runs it."""
+    checkpoint = torch.ops.higher_order.tag_activation_checkpoint
+    nodes: list[fx.Node] = graph.find_nodes(op="call_function", target=checkpoint)
+    for node in nodes:
+        if getattr(graph.owning_module, cast(Any, node.args[0]).target).graph is body:
+            return node
+    return None
+
+
 def can_probe(value: fx.Node, graph: fx.Graph) -> bool:
-    """Not in a subgraph, nor a wrapper such as DTensor, whose sum might be a collective."""
+    """In no subgraph but a checkpoint's. Nor a wrapper such as DTensor, whose sum might be a collective."""
     tensor = value.meta.get("example_value")
     return (
-        value.graph is graph
-        and type(tensor) is FakeTensor
+        type(tensor) is FakeTensor
         and tensor.layout == torch.strided
         and tensor.is_floating_point()
         and tensor.element_size() > 1
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and (value.graph is graph or _caller_of(value.graph, graph) is not None)
     )
 
 
-def _probe(value: fx.Node) -> fx.Node:
+class Probe(NamedTuple):
+    value: fx.Node
+    reader: fx.Node  # the op that it could do harm in
+    is_squared: bool  # the reader takes its norm, which may overflow though the value has not
+
+    def insert(self) -> fx.Node:
+        graph, dtype = self.value.graph, self.value.meta["example_value"].dtype
+        with graph.inserting_before(self.reader):
+            value = fx.Proxy(self.value, fx.proxy.GraphAppendingTracer(graph))
+            number: fx.Node = _measure(value, dtype, self.is_squared).node
+        return number
+
+
+def _measure(value: Any, dtype: torch.dtype, is_squared: bool) -> Any:
     """The sum of the non-finite elements: 0 if there are none."""
-    graph = value.graph
-    plain = graph.call_method("detach", (value,))
-    bad = graph.call_method("masked_fill", (plain, graph.call_function(torch.isfinite, (plain,)), 0))
-    return graph.call_method("float", (graph.call_method("sum", (bad,)),))
+    value = value.detach()
+    if is_squared:
+        value = (value if dtype == torch.float64 else value.float()).square().sum()
+    return value.masked_fill(value.isfinite(), 0).sum().float()
+
+
+class _Replay(threading.local):
+    trips = 0
+
+
+replayed = _Replay()  # each replay has a thread of its own
+
+
+def trips_in(sums: torch.Tensor) -> int:
+    """Those that no mask explains. For use while `Unseen`."""
+    return int((~(sums <= 0)).sum())
+
+
+def count_trip(value: torch.Tensor, is_squared: bool) -> None:
+    """Stands for a probe in a replay."""
+    with Unseen():
+        replayed.trips += trips_in(_measure(value, value.dtype, is_squared))
+
+
+def _hand_out(number: fx.Node, graph: fx.Graph) -> fx.Node:
+    """Makes it the last result of its checkpoint."""
+    (output,) = number.graph.find_nodes(op="output")
+    output.args = ((*output.args[0], number),)
+    caller: Any = _caller_of(number.graph, graph)
+    getattr(graph.owning_module, caller.args[0].target).recompile()
+    with graph.inserting_after(caller):
+        return graph.call_function(operator.getitem, (caller, len(output.args[0]) - 1))
 
 
 @contextlib.contextmanager
-def added(module: fx.GraphModule, probes: Sequence[tuple[fx.Node, fx.Node]]) -> Iterator[int]:
+def added(module: fx.GraphModule, probes: Sequence[Probe]) -> Iterator[int]:
     """Gives the number of new outputs, one for each device.
 
     Each value is probed just before the op that takes it, since a later op may write it.
@@ -52,18 +107,20 @@ def added(module: fx.GraphModule, probes: Sequence[tuple[fx.Node, fx.Node]]) -> 
         return
     graph = module.graph
     (output,) = graph.find_nodes(op="output")
-    results = output.args[0]
+    count = len(output.args[0])
     by_device: dict[torch.device, list[fx.Node]] = {}
-    for value, reader in probes:
-        with graph.inserting_before(reader):
-            by_device.setdefault(value.meta["example_value"].device, []).append(_probe(value))
+    for probe in probes:
+        number = probe.insert()
+        if number.graph is not graph:
+            number = _hand_out(number, graph)
+        by_device.setdefault(probe.value.meta["example_value"].device, []).append(number)
     with graph.inserting_before(output):
         stacks = [graph.call_function(torch.stack, (sums,)) for sums in by_device.values()]
-    output.args = ((*results, *stacks),)
+    output.args = ((*output.args[0], *stacks),)
     module.recompile()
     try:
         yield len(stacks)
     finally:
         # DDP goes on to run the module on fake tensors.
-        output.args = (output.args[0][: len(results)],)
+        output.args = (output.args[0][:count],)
         module.recompile()

@@ -19,11 +19,16 @@ from whynan._torch.capture import Capture, operand_of, stacks
 from whynan._torch.compiled import replay
 from whynan._torch.compiled.graphs import Graph
 from whynan._torch.compiled.inputs import Inputs, random_state
+from whynan._torch.compiled.probes import trips_in
 from whynan._torch.compiled.replay import Replayer, Tangent, parts_of
+from whynan._torch.kernels.own_ops import Unseen
 from whynan._torch.sinks import Sinks
 
 _NAME = "a torch.compile region"
 _ADVICE = "run with TORCH_COMPILE_DISABLE=1"
+_NOT_REPEATED = (
+    f"calls of {_NAME} in which harm could hide, and that no replay could repeat exactly; {_ADVICE}"
+)
 
 
 class _Thread(threading.local):
@@ -231,6 +236,15 @@ class Region:
             is_differentiable,
             replayer,
         )
+        if replayer.is_asked and not replayer.is_exact and not is_backward:
+            self._count_missed_harm(replayer, probes)
+
+    def _count_missed_harm(self, replayer: Replayer, probes: Sequence[torch.Tensor]) -> None:
+        """A replay on other values, or one that stopped, clears only the probes that it has tripped too."""
+        with Unseen():
+            is_missed = sum(map(trips_in, probes)) > replayer.trips
+        if is_missed or self._graph.risk == _core.Risk.COMMON:
+            recorder.unwatched(_NOT_REPEATED, True)
 
     def _storages(self, values: Sequence[Any]) -> set[int]:
         return {self._capture.storage_address(part.tensor) for part in parts_of(values)}

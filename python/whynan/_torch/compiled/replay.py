@@ -18,6 +18,7 @@ from whynan._replay import Replay
 from whynan._torch.capture import Capture, is_readable, operand_of, plain_parts, stacks
 from whynan._torch.compiled.graphs import Graph
 from whynan._torch.compiled.inputs import Inputs, generators
+from whynan._torch.compiled.probes import replayed
 
 
 class Part(NamedTuple):
@@ -43,9 +44,13 @@ class Replayer:
     trials: int = 0
     values: Sequence[Any] = ()  # of the last trial, whose operands do not keep them alive
     obstacle: str = ""
+    trips: int = 0  # the most probes that were not finite in one trial
+    is_asked: bool = False
+    is_exact: bool = False
 
     def __call__(self, trial: Trial) -> Replay:
         inputs = self.inputs
+        self.is_asked = True
         if not inputs.can_replay:
             return Replay(obstacle="it takes a wrapper of tensors, or another object")
         with self._keeping_state():
@@ -55,8 +60,8 @@ class Replayer:
             alive = [operand_of(self.capture, part.tensor) for part in parts_of(self.values)]
             return Replay(alive=alive, obstacle=self.obstacle, is_exact=False)
         twins = [self._twin(self.values[part.place]) for part in self.outputs]
-        is_exact = not (self.graph.draws or inputs.lost or inputs.changed())
-        return Replay(twins, is_exact=is_exact, can_redraw=self.graph.draws)
+        self.is_exact = not (self.graph.draws or inputs.lost or inputs.changed())
+        return Replay(twins, is_exact=self.is_exact, can_redraw=self.graph.draws)
 
     def _twin(self, value: Any) -> Operand:
         return operand_of(self.capture, value) if parts_of([value]) else Operand.scalar(0)
@@ -77,6 +82,7 @@ class Replayer:
             code = self.graph.module.forward.__code__
             self.values = [v for frame in frames if frame.f_code is code for v in frame.f_locals.values()]
             self.obstacle = str(error).partition("\n")[0][:200] or type(error).__name__
+        self.trips = max(self.trips, replayed.trips)
 
     @contextlib.contextmanager
     def _keeping_state(self) -> Iterator[None]:

@@ -11,14 +11,17 @@ import weakref
 from collections.abc import Iterable, Iterator
 from functools import cache, partial
 from importlib.machinery import ExtensionFileLoader
-from types import BuiltinFunctionType, CodeType, ModuleType
+from types import BuiltinFunctionType, CodeType, FrameType, ModuleType
 from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from whynan._core import recorder
 from whynan._patches import Patches, never_throw
-from whynan._torch.capture import Capture, Place, is_readable, plain_parts
+from whynan._source.addresses import address_use
+from whynan._source.tree import Position
+from whynan._torch.capture import Capture, Place, is_readable, operand_of, plain_parts, stacks
 from whynan._torch.kernels.lent_memory import LentMemory, Loan, tensors_of
 from whynan._torch.kernels.open_calls import ARRAY_INTERFACE, OpenCalls
 from whynan._torch.kernels.own_ops import Operands, Unseen, call_op
@@ -32,6 +35,7 @@ _SINKS = (
     *((torch.Tensor, name) for name in ("tolist", "numpy", "__repr__", "__reduce_ex__", "__dlpack__")),
 )
 _MAX_NESTING = 3
+_FOREIGN_CALL = "foreign_call"
 
 
 class _Step:
@@ -66,6 +70,7 @@ class ForeignCalls:
         self._thread = _Thread()
         self._watched_types: weakref.WeakSet[type] = weakref.WeakSet()
         self._watches_sinks = False
+        self._hooked: dict[int, Any] = {}  # the functions of extensions, by id
         self._after_call = never_throw(self._note_call)
         self._open = OpenCalls()
         self.report_due = never_throw(self._report_due)
@@ -73,12 +78,14 @@ class ForeignCalls:
 
     def install(self) -> None:
         patches = self._patches
-        patches.replace(torch.Tensor, "data_ptr", self._lending)
+        for owner in torch.Tensor, torch.UntypedStorage, torch.TypedStorage:
+            patches.replace(owner, "data_ptr", self._lending)
         patches.follow(ctypes.CDLL, "__getitem__", lambda _: self._watch_ctypes() if self._lent else None)
         patches.replace(ExtensionFileLoader, "exec_module", self._loading)
         for module in list(sys.modules.values()):
             if type(module) is ModuleType and isinstance(vars(module).get("__loader__"), ExtensionFileLoader):
                 self._watch_extension(module)
+        self._watch_imported_names()
         patches.callback(register_optimizer_step_pre_hook(never_throw(self._before_step)).remove)
         handle = register_optimizer_step_post_hook(never_throw(self._after_step))
         patches.callback(handle.remove)
@@ -89,19 +96,22 @@ class ForeignCalls:
     def _lending(self, original: Any) -> Any:
         lend = never_throw(self._lend)
 
-        def data_ptr(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        def data_ptr(tensor: Any, *args: Any, **kwargs: Any) -> Any:
             address = original(tensor, *args, **kwargs)
             if not torch.compiler.is_dynamo_compiling():
                 caller = sys._getframe().f_back
                 if caller is not None and _may_hand_on(caller.f_code):
-                    lend(tensor, address)
+                    lend(tensor, address, caller)
             return address
 
         return data_ptr
 
-    def _lend(self, tensor: torch.Tensor, address: int) -> None:
+    def _lend(self, tensor: Any, address: int, caller: FrameType) -> None:
+        if not isinstance(tensor, torch.Tensor):
+            self._lend_for_good(getattr(tensor, "_untyped_storage", tensor), caller)
+            return
         with Unseen():
-            if not _has_floats(tensor):
+            if not _may_matter(tensor):
                 return
             loan = Loan.of(tensor)
         if self._lent.add(loan, address):
@@ -109,6 +119,18 @@ class ForeignCalls:
         if self._capture.is_watching() and self._open.add(loan, self._capture.running_node()):
             self._watch_sinks()
             self._capture.call_before_ops(self.report_due)
+        else:
+            self._lend_for_good(loan.storage(), caller)
+
+    def _lend_for_good(self, storage: Any, caller: FrameType) -> None:
+        """For an address that no known call is about to take."""
+        if not self._capture.is_watching() or storage.device.type != "cpu" or not storage.nbytes():
+            return
+        if address_use(Position(caller.f_code.co_filename, caller.f_lineno or 0), "data_ptr").is_compared:
+            return
+        with Unseen():
+            whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+            recorder.lend(stacks.current(), _FOREIGN_CALL, operand_of(self._capture, whole))
 
     def _watch_sinks(self) -> None:
         """These take a tensor with no op."""
@@ -125,7 +147,7 @@ class ForeignCalls:
         for call in self._open.take_ended():
             with Unseen():
                 tensors = tensors_of(call.loans)
-            self._report("foreign_call", tensors, call.place)
+            self._report(_FOREIGN_CALL, tensors, call.place)
         if not self._open:
             self._capture.call_before_ops(None)
 
@@ -152,8 +174,24 @@ class ForeignCalls:
         for name, value in list(vars(module).items()):
             if type(value) is BuiltinFunctionType and _TAKES_TENSORS.search(value.__doc__ or ""):
                 self._patches.replace(module, name, partial(self._calling, name))
+                self._hooked[id(value)] = value
+            elif issubclass(type(value), type):
+                self._watch_class(value)
             elif type(value) is ModuleType and value.__name__ == f"{module.__name__}.{name}":
                 self._watch_extension(value)
+
+    def _watch_class(self, kind: type) -> None:
+        for name, value in list(vars(kind).items()):
+            if type(value).__name__ == "instancemethod" and _TAKES_TENSORS.search(value.__doc__ or ""):
+                self._patches.replace(kind, name, partial(self._calling, name))
+
+    def _watch_imported_names(self) -> None:
+        """As after `from extension import function`, before the watch began."""
+        modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
+        for module in modules if self._hooked else ():
+            for name, value in list(vars(module).items()):
+                if id(value) in self._hooked:
+                    self._patches.replace(module, name, partial(self._calling, value.__name__))
 
     def _calling(self, name: str | None, original: Any) -> Any:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -171,7 +209,7 @@ class ForeignCalls:
         given = list(_leaves((args, kwargs, result), _MAX_NESTING + 1))
         with Unseen():
             loans = self._lent.loans_at(given)
-            tensors = [part for value in given for part in _floats(value)] + tensors_of(loans)
+            tensors = [part for value in given for part in _parts(value)] + tensors_of(loans)
         if loans:
             self._open.discard()  # this was the call that they were for
         self._report(name, tensors)
@@ -179,15 +217,15 @@ class ForeignCalls:
     def _note_kernel(self, name: str, given: list[Any]) -> None:
         """For a Triton kernel that may find its addresses in a table."""
         with Unseen():
-            tensors = [part for value in given for part in _floats(value)] + tensors_of(self._lent.loans())
+            tensors = [part for value in given for part in _parts(value)] + tensors_of(self._lent.loans())
         self._report(name, tensors)
 
     def _report(self, name: str, tensors: Iterable[torch.Tensor], place: Place | None = None) -> None:
         thread, written, read = self._thread, Operands(), Operands()
         with Unseen():
             for tensor in tensors:
-                written.add(tensor)
-            if not written.tensors:
+                (written if _has_floats(tensor) else read).add(tensor)
+            if not written.tensors and not read.tensors:
                 return
             # A value may come from one call to the next by memory that is no tensor, as in offloading.
             is_lone = len(written.tensors) == 1
@@ -232,6 +270,17 @@ def _may_hand_on(code: CodeType) -> bool:
 
 def _has_floats(tensor: torch.Tensor) -> bool:
     return (tensor.is_floating_point() or tensor.is_complex()) and is_readable(tensor) and tensor.numel() > 0
+
+
+def _may_matter(tensor: torch.Tensor) -> bool:
+    """A NaN may have decided indices or truth values."""
+    return _has_floats(tensor) or (
+        recorder.may_hold_non_finite() and is_readable(tensor) and tensor.numel() > 0
+    )
+
+
+def _parts(value: object) -> list[torch.Tensor]:
+    return [part for part in plain_parts(value) if _may_matter(part)]
 
 
 def _floats(value: object) -> list[torch.Tensor]:

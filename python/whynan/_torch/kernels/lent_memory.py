@@ -19,6 +19,7 @@ _MAX_TABLE_BYTES = 1 << 15
 _WORD = ctypes.sizeof(ctypes.c_void_p)
 _BY_REFERENCE: Any = type(ctypes.byref(ctypes.c_int()))
 _DATA = ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int64, ctypes._Pointer, ctypes.Array, ctypes.Structure
+_address_of = torch._C.StorageBase.data_ptr  # type: ignore[attr-defined]  # it has no hook
 
 
 class Loan(NamedTuple):
@@ -34,11 +35,11 @@ class Loan(NamedTuple):
     def of(tensor: torch.Tensor) -> Loan:
         storage = tensor.untyped_storage()
         layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-        return Loan(weakref.ref(storage), storage.data_ptr(), storage.nbytes(), tensor.dtype, layout)
+        return Loan(weakref.ref(storage), _address_of(storage), storage.nbytes(), tensor.dtype, layout)
 
     def is_current(self) -> bool:
         storage = self.storage()
-        return storage is not None and (storage.data_ptr(), storage.nbytes()) == (self.start, self.size)
+        return storage is not None and (_address_of(storage), storage.nbytes()) == (self.start, self.size)
 
     def tensor(self) -> torch.Tensor | None:
         storage = self.storage()

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from whynan._torch.capture import OUR_KEY
+from whynan._torch.schema import OPAQUE
 
 # The program's modes, autograd and autocast are all among these.
 _ABOVE_KERNELS = torch._C._dispatch_keyset_full() - torch._C._dispatch_keyset_full_after(
@@ -56,19 +57,20 @@ def _library() -> Any:
 
 
 @cache
-def _define(name: str, arguments: str, kernel: Callable[..., None]) -> Any:
+def _define(name: str, is_opaque: bool, arguments: str, kernel: Callable[..., None]) -> Any:
     name = re.sub(r"\W", "_", name, flags=re.ASCII)
+    overload = OPAQUE if is_opaque else "plain"
     with _defining:
-        if not hasattr(torch.ops.whynan, name):
-            _library().define(f"{name}({arguments}) -> ()")
-            _library().impl(name, kernel, "CompositeExplicitAutograd")
-    return getattr(torch.ops.whynan, name).default
+        if not hasattr(getattr(torch.ops.whynan, name, None), overload):
+            _library().define(f"{name}.{overload}({arguments}) -> ()")
+            _library().impl(f"{name}.{overload}", kernel, "CompositeExplicitAutograd")
+    return getattr(getattr(torch.ops.whynan, name), overload)
 
 
-def launch_op(name: str, kernel: Callable[..., None]) -> Any:
+def launch_op(name: str, is_opaque: bool, kernel: Callable[..., None]) -> Any:
     """It may be called again, on other tensors. `number` is an argument that is not finite, if any is."""
     arguments = "int launch, Tensor[] reads, Tensor(a!)[] updates, Tensor(b!)[] outs, float? number"
-    return _define(f"triton_{name}", arguments, kernel)
+    return _define(f"triton_{name}", is_opaque, arguments, kernel)
 
 
 def _do_nothing(*_: object) -> None:
@@ -77,7 +79,7 @@ def _do_nothing(*_: object) -> None:
 
 def call_op(name: str) -> Any:
     """It tells of a call that has ended, and that may have read or written each of `tensors`."""
-    return _define(f"external_{name}", "Tensor[] reads, Tensor(a!)[] tensors", _do_nothing)
+    return _define(f"external_{name}", True, "Tensor[] reads, Tensor(a!)[] tensors", _do_nothing)
 
 
 class Operands:

@@ -19,6 +19,11 @@ _ADDRESSING = re.compile(
     r"(arith|scf|cf|ub)\..*|tt\.(addptr|splat|unsplat|broadcast|expand_dims|reshape|trans|bitcast|cat|join"
     r"|split|advance|make_tensor_ptr|make_tensor_descriptor|ptr_to_int|int_to_ptr)"
 )
+# Any other op gives a NaN for a NaN.
+_MAY_LOSE_NAN = re.compile(
+    r"\b(arith\.(cmpf|fpto[su]i|m(ax|in)numf)|tt\.(clampf|elementwise_inline_asm|atomic_cas)"
+    r"|tt\.bitcast [^:]*: (tensor<\w*x)?b?f\d|tt\.extern_elementwise .*(-> (tensor<\w*x)?i\d|_fm(ax|in)))"
+)
 _ENTRY = re.compile(r"tt\.func public @.*")
 _POINTER = re.compile(r"(%[\w$.-]+): !tt\.(?:ptr|tensordesc)")
 _VALUE = re.compile(r"%[\w$.-]+(?:#\d+)?")
@@ -29,6 +34,7 @@ _CARRIED = re.compile(r"(%[\w$.-]+) = (%[\w$.#-]+)")
 class Accesses(NamedTuple):
     modes: list[int]  # READ and WRITE, for each pointer among the arguments in turn
     is_repeatable: bool  # it prints nothing, and uses no address that it has read from memory
+    may_lose_nan: bool  # in a comparison, a maximum or an integer
 
 
 @dataclass(eq=False)
@@ -130,4 +136,4 @@ def accesses_of(text: str) -> Accesses | None:
     sources = {mode: _Value([v for v, used in reader.uses if used & mode]).reach() for mode in (READ, WRITE)}
     modes = [sum(mode for mode in sources if pointer in sources[mode]) for pointer in reader.pointers]
     is_direct = all(made.reach().intersection(reader.pointers) for made in reader.made_pointers)
-    return Accesses(modes, is_direct and "tt.print" not in text)
+    return Accesses(modes, is_direct and "tt.print" not in text, bool(_MAY_LOSE_NAN.search(text)))

@@ -220,8 +220,9 @@ def watch_launches(patches: Patches, capture: Capture, calls: ForeignCalls, may_
         if "_whynan" not in vars(compiled):
             compiled._whynan = _Kernel(compiled, launcher)
         with Unseen():
-            if arguments := compiled._whynan.describe(given):
-                call += launch_op(compiled._whynan.name, _perform), *arguments
+            kernel = compiled._whynan
+            if arguments := kernel.describe(given):
+                call += launch_op(kernel.name, kernel.accesses.may_lose_nan, _perform), *arguments
 
     def launch(compiled: Any, launcher: Any, *given: Any) -> None:
         run = partial(as_program(launcher), *given)

@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "whynan/base/error.h"
+#include "whynan/base/words.h"
 
 namespace whynan::tfdbg {
 namespace {
@@ -91,9 +92,20 @@ Node& Dataflow::node(DumpedFunction& graph, std::string_view name) {
   if (const auto known = graph.nodes.find(name); known != graph.nodes.end()) return *known->second;
   Node& node = nodes_.emplace_back(Node{.name = std::string(name),
                                         .graph = &graph,
-                                        .is_gradient = is_gradient_name(name),
+                                        .is_gradient = is_gradient_name(name, false),
                                         .skipped_slots = &skipped_slots_});
   return *(graph.nodes[node.name] = &node);
+}
+
+void Dataflow::define(Node& node, const TfOp& op, FrameList frames) {
+  node.op = &op;
+  node.frames = std::move(frames);
+  // The program may give any name to any op, so the stack decides where there is one.
+  const bool adds_or_fills =
+      op.kind != TfOp::kComputes || is_one_of(op.name, {"add_n", "full", "zeros_like"});
+  node.is_gradient = node.frames.empty() ? is_gradient_name(node.name, adds_or_fills)
+                                         : frames_.runs_through(LibraryRole::kEngine, node.frames) ||
+                                               frames_.runs_through(LibraryRole::kDerivative, node.frames);
 }
 
 void Dataflow::connect(Node& from, size_t slot, Node& to) {

@@ -64,6 +64,7 @@ class Dataflow {
 
   // The node of that name, made if it is new.
   Node& node(DumpedFunction& graph, std::string_view name);
+  void define(Node& node, const TfOp& op, FrameList frames);
   // Throws Error for an absurd slot.
   void connect(Node& from, size_t slot, Node& to);
 

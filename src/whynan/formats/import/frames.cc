@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "whynan/base/words.h"
-#include "whynan/libraries/libraries.h"
 
 namespace whynan::tfdbg {
 namespace {
@@ -38,6 +37,13 @@ Role role_of(const Frame& frame) {
 Frames::Frames(const V2Reader& reader) : reader_(&reader), found_(reader.stack_frames.size()) {
   for (uint32_t index = 0; index < reader.stack_frames.size(); ++index)
     by_id_[reader.stack_frames[index].id] = index;
+  // The files may be another machine's. Its packages are installed where its frameworks are.
+  for (const SourceFile& file : reader.source_files) {
+    for (const std::string_view package : {"/tensorflow/python/", "/keras/src/", "/tf_keras/src/"}) {
+      if (const size_t at = file.path.rfind(package); at != std::string::npos && at > 0)
+        Libraries::instance().add_installation(file.path.substr(0, at));
+    }
+  }
 }
 
 FrameList Frames::find(const std::vector<std::string_view>& ids) {
@@ -69,6 +75,15 @@ Stack Frames::stack(const FrameList& frames) const {
   return stack;
 }
 
+bool Frames::runs_through(LibraryRole role, const FrameList& frames) const {
+  return std::ranges::any_of(frames, [&](uint32_t index) {
+    const StackFrame& stored = reader_->stack_frames[index];
+    return stored.file_index >= 0 && stored.file_index < std::ssize(reader_->source_files) &&
+           Libraries::instance().has_role(role, reader_->source_files[stored.file_index].path,
+                                          stored.function);
+  });
+}
+
 bool Frames::has_orphan_before(double time) const {
   for (size_t index = 0; index < found_.size(); ++index) {
     if (!found_[index] && reader_->stack_frames[index].wall_time < time) return true;
@@ -76,9 +91,10 @@ bool Frames::has_orphan_before(double time) const {
   return false;
 }
 
-bool is_gradient_name(std::string_view node) {
-  return holds(node, "gradient_tape/") || node.starts_with("gradients/") || node.starts_with("gradients_") ||
-         holds(node, "/gradients/");
+bool is_gradient_name(std::string_view node, bool adds_or_fills) {
+  const bool is_in_scope =
+      node.starts_with("gradients/") || node.starts_with("gradients_") || holds(node, "/gradients/");
+  return holds(node, "gradient_tape/") || (is_in_scope && (adds_or_fills || holds(node, "_grad")));
 }
 
 std::string_view differentiated_node(std::string_view node) {

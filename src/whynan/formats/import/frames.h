@@ -3,6 +3,7 @@
 #include <unordered_map>
 
 #include "whynan/formats/tfdbg/v2_reader.h"
+#include "whynan/libraries/libraries.h"
 #include "whynan/trace/records.h"
 
 // What TensorFlow's stacks and names say about an op.
@@ -18,6 +19,7 @@ class Frames {
   // Leaves out ids that the set does not define.
   FrameList find(const std::vector<std::string_view>& ids);
   [[nodiscard]] Stack stack(const FrameList& frames) const;
+  [[nodiscard]] bool runs_through(LibraryRole role, const FrameList& frames) const;
   // Whether a frame from before `time` belongs to no record that `find` has seen, which was then dropped.
   [[nodiscard]] bool has_orphan_before(double time) const;
 
@@ -27,7 +29,8 @@ class Frames {
   std::vector<bool> found_;
 };
 
-bool is_gradient_name(std::string_view node);
+// For a node with no stack. `adds_or_fills`: it is an op that TensorFlow puts between derivatives.
+bool is_gradient_name(std::string_view node, bool adds_or_fills);
 // "a/b" for "gradients/a/b_grad/mul"; empty if the name does not say.
 std::string_view differentiated_node(std::string_view node);
 // "Sqrt" for a stack that runs through _SqrtGrad; empty if it does not say.

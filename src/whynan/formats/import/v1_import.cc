@@ -139,9 +139,8 @@ class V1Import {
     if (outline.op.starts_with("Debug") && !outline.tensor_name.empty())
       results_.watch(output_named(outline.tensor_name));
     Node& node = flow_.node(graph_, outline.name);
-    node.op = &journal_.op(outline.op);
-    if (const auto known = frames_by_node_.find(outline.name); known != frames_by_node_.end())
-      node.frames = known->second;
+    const auto code = frames_by_node_.find(outline.name);
+    flow_.define(node, journal_.op(outline.op), code != frames_by_node_.end() ? code->second : node.frames);
     if (outline.op.ends_with("Send")) senders_[outline.tensor_name] = &node;
     if (outline.op.ends_with("Recv")) receivers_[outline.tensor_name] = &node;
     // Each run's graph has the node again, perhaps with a feed in the place of an input.

@@ -76,6 +76,11 @@ class V2Import {
     return *last_function_;
   }
 
+  // A scan is how AutoGraph writes a loop over a data set.
+  static bool is_stage(std::string_view name) {
+    return name.starts_with("Dataset_") && !name.starts_with("Dataset_scan");
+  }
+
   void add_graphs() {
     for (const DebuggedGraph& graph : definitions_.graphs) {
       // An outer graph is always defined first, which rules out cycles.
@@ -86,9 +91,8 @@ class V2Import {
       defined.name = graph.name;
       defined.traces_all_floats = true;
       defined.outer = outer != functions_.end() ? &outer->second : nullptr;
-      // A scan is how AutoGraph writes a loop over a data set.
-      const bool is_stage = graph.name.starts_with("Dataset_") && !graph.name.starts_with("Dataset_scan");
-      defined.prepares_data = is_stage || (defined.outer != nullptr && defined.outer->prepares_data);
+      defined.prepares_data =
+          is_stage(graph.name) || (defined.outer != nullptr && defined.outer->prepares_data);
     }
     for (GraphOp op; definitions_.next(op);) {
       try {
@@ -103,8 +107,13 @@ class V2Import {
   void add_op(const GraphOp& op) {
     Function& graph = function(op.graph_id);
     Node& node = flow_.node(graph, op.name);
-    node.op = &journal_.op(op.type);
-    node.frames = frames_.find(op.frame_ids);
+    flow_.define(node, journal_.op(op.type), frames_.find(op.frame_ids));
+    // The program may give its own function such a name too. The first op is the nearest to the tracer.
+    if (graph.nodes.size() == 1 && !node.frames.empty() && graph.prepares_data) {
+      graph.prepares_data = frames_.runs_through(LibraryRole::kPipeline, node.frames) ||
+                            (graph.outer != nullptr && graph.outer->prepares_data);
+    }
+    if (graph.outer != nullptr && !is_stage(graph.name)) graph.prepares_data = graph.outer->prepares_data;
     for (const std::string_view input : op.inputs) {
       const tf::TensorName source = tf::parse_tensor_name(input);
       flow_.connect(flow_.node(graph, source.node), static_cast<size_t>(source.slot), node);

@@ -153,7 +153,9 @@ class ModelLister {
       const bool is_one_an_entry = type.packed_bits == 6 && !payload_of(tensor, kInt32Data).empty();
       if (type.packed_bits > 0 && !is_one_an_entry) shape = {(count * type.packed_bits + 7) / 8};
       StoredTensor* added = add_values(key, tensor, type.dtype, shape);
-      if (added != nullptr && type.packed_bits > 0) added->type = packed_type(type.packed_name);
+      if (added == nullptr) return;
+      added->is_in_graph = true;
+      if (type.packed_bits > 0) added->type = packed_type(type.packed_name);
     });
   }
 

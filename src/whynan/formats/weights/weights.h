@@ -25,8 +25,9 @@ struct StoredTensor {
   // Memory does not grow with the tensor. Throws Error for damage that the header did not show.
   // It may be called again, and from any thread. Its messages name the file and the key.
   std::function<void(const PieceHandler&)> read;
-  int block_elements = 1;  // how many adjacent elements a bad scale spoils
-  bool is_named = true;    // false for a file that is one bare array, whose key is then the file's stem
+  int block_elements = 1;    // how many adjacent elements a bad scale spoils
+  bool is_named = true;      // false for a file that is one bare array, whose key is then the file's stem
+  bool is_in_graph = false;  // where a single number is a constant of the program's
 };
 
 struct Checkpoint {

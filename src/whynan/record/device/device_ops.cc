@@ -182,7 +182,7 @@ void DeviceOps::follow(PendingDeviceOp& op, OpTraits traits, const Moment& momen
   if (op.saw_device_fail && backlog_.is_device_lost()) {
     // Where the CPU throws, as on NaN in a probability, a GPU asserts and is lost to the program.
     OpCall failing = call;
-    lineage_.failed(failing, "");
+    lineage_.failed(failing);
     lineage_.crashed(moment);
   }
   call.witnesses = op.witnesses;
@@ -203,12 +203,12 @@ void DeviceOps::follow(PendingDeviceOp& op, OpTraits traits, const Moment& momen
       {moment.sequence, moment.site, moment.step, std::span(op.ids).first(inputs), output_views_});
 }
 
-void DeviceOps::failed(OpCall& call, std::string message) {
+void DeviceOps::failed(OpCall& call) {
   Lineage::settle_traits(call);
   const auto fail = [this, op = start_and_scan(call.inputs, call.moment, false), traits = call.op,
-                     moment = call.moment, message = std::move(message)] {
+                     moment = call.moment] {
     OpCall late{traits, moment, op->inputs.all()};
-    lineage_.failed(late, message);
+    lineage_.failed(late);
   };
   note_ticket(call.inputs, backlog_.then(fail));
 }

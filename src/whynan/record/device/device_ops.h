@@ -29,7 +29,7 @@ class DeviceOps {
   // `started` is from `before`, or null. Outputs are read to `depth`, and integers only if `all_types`.
   void after(OpCall& call, std::shared_ptr<PendingDeviceOp> started, device::Depth depth, bool all_types,
              bool has_event);
-  void failed(OpCall& call, std::string message);
+  void failed(OpCall& call);
 
   // Null unless the same tensors can be judged again with no look at them.
   std::shared_ptr<HeldTensors> judge(HeldTensors tensors, const Moment& now, std::span<Operand> live);
