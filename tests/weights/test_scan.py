@@ -143,35 +143,18 @@ def test_stray_infinities_are_faults():
     tensors = {
         "one.weight": planted(weight(), (1, 2), -INF),
         "one.bias": planted(weight(16), 3, -INF),
-        "all.weight": torch.full((4, 4), INF),
+        "zeroed.weight": planted(torch.zeros(32, 16), (1, 2), -INF),
+        "all.weight": torch.full((4, 4), -INF),
         "state.exp_avg_sq": planted(weight().square(), (1, 2), INF),
         "state.max_exp_avg_sq": planted(weight().square(), (1, 2), INF),
         "bn.running_var": planted(torch.ones(16), 3, INF),
+        "loss": torch.tensor(INF),
         "nan.mask": planted(causal_mask(-INF), (9, 2), NAN),
         "positive.mask": planted(causal_mask(-INF), (9, 2), INF),
     }
     outcome = scan(tensors)
     assert causes(outcome) == dict.fromkeys(tensors, "non-finite-in-checkpoint")
-    assert {finding["severity"] for finding in outcome.report["findings"]} == {"fault"}
     assert indices(outcome)["nan.mask"] == indices(outcome)["positive.mask"] == [9, 2]
-
-
-@pytest.mark.parametrize("key", ["fc.weight", "best_loss", "attn.mask", "max"])
-def test_infinities_are_judged_by_the_values_and_not_by_the_key(key):
-    expected = {
-        "mask": (causal_mask(-INF), None),
-        "alibi": (causal_mask(-INF) - torch.arange(16.0), None),
-        "number": (torch.tensor(INF), "warning"),
-        "fill": (torch.full((4, 4), -INF), "warning"),
-        "one_banned": (planted(torch.zeros(32, 16), (1, 2), -INF), "warning"),
-        "masked": (weight(16, 16) + causal_mask(-INF), "warning"),
-        "edges": (planted(torch.arange(64.0), 63, INF), "warning"),
-        "stray": (planted(weight(64), 5, INF), "fault"),
-    }
-    findings = scan({f"{case}.{key}": values for case, (values, _) in expected.items()}).report["findings"]
-    assert {finding["name"].partition(".")[0]: finding["severity"] for finding in findings} == {
-        case: severity for case, (_, severity) in expected.items() if severity
-    }
 
 
 def test_zero_weights_and_outliers_are_warnings():
@@ -219,6 +202,8 @@ def test_what_real_checkpoints_hold_is_quiet():
         "norm.weight": torch.zeros(16),
         "q.lora_B.default.weight": torch.zeros(16, 4),
         "cls_token": torch.zeros(1, 1, 16),
+        "observer.min_val": torch.tensor(INF),
+        "observer.max_val": torch.tensor(-INF),
         "position_ids": torch.arange(512),
         "counts": planted(torch.ones(64, dtype=torch.int64), 0, 10**12),
         "inv_freq": 1e6 ** -torch.linspace(0, 1, 64),
@@ -230,6 +215,7 @@ def test_what_real_checkpoints_hold_is_quiet():
         "model": model.state_dict(),
         "optimizer": optimizer.state_dict(),
         "buffers": buffers,
+        "best_loss": torch.tensor(INF),
         "rng": torch.get_rng_state(),
     }
     outcome = scan(checkpoint, name="checkpoint.pt")

@@ -4,9 +4,7 @@
 
 #include <cmath>
 #include <map>
-#include <numeric>
 
-#include "whynan/base/thresholds.h"
 #include "whynan/base/words.h"
 #include "whynan/blame/phrases.h"
 #include "whynan/health/masks.h"
@@ -29,10 +27,7 @@ constexpr int64_t kOutlierSample = 16384;
 // The square of such a value is not a float32.
 constexpr double kHugeWeight = 0x1p64;
 
-// Limits on each of a few quantities, such as those of an observation.
-constexpr int64_t kMostBounds = 8;
-
-// What the naming habits of the frameworks say about a tensor. It only keeps quiet about finite values.
+// What the naming habits of the frameworks say about a tensor.
 class Key {
  public:
   explicit Key(const StoredTensor& tensor) : tensor_(tensor), whole_(tensor.key) {
@@ -42,6 +37,7 @@ class Key {
 
   [[nodiscard]] bool is_weight() const { return mentions(last_, {"weight", "kernel", "w"}); }
   [[nodiscard]] bool is_bias() const { return mentions(last_, {"bias", "biases"}); }
+  // Asked only where the values fit both a mask and a fault.
   [[nodiscard]] bool names_mask() const { return mentions(whole_, {"mask", "masks"}) && !is_weight(); }
 
   // An optimizer's state, or a running statistic.
@@ -57,12 +53,14 @@ class Key {
            (last_ != whole_ && (last_ == "m" || last_ == "v"));
   }
 
-  // Such as limits or the edges of buckets.
-  [[nodiscard]] bool is_bound() const {
-    return !is_weight() && !is_bias() && !mentions(last_, {"avg"}) &&
-           mentions(last_,
+  // A limit or a best score so far, which starts at an infinity.
+  [[nodiscard]] bool is_bound(int64_t values) const {
+    if (is_weight() || is_bias() || mentions(last_, {"avg"})) return false;
+    const std::string_view text = values == 1 ? whole_ : last_;
+    return mentions(text,
                     {"min", "max", "minimum", "maximum", "best", "worst", "low", "high", "lower", "upper",
-                     "bound", "bounds", "boundaries", "edges", "limit", "threshold", "clip", "clamp"});
+                     "bound", "bounds", "boundaries", "edges", "limit", "threshold", "clip", "clamp"}) ||
+           (values == 1 && (mentions(text, {"const", "constant", "kth"}) || tensor_.is_in_graph));
   }
 
   [[nodiscard]] bool may_be_zero() const {
@@ -136,7 +134,8 @@ std::optional<Problem> find_outlier(const StoredTensor& tensor, const Health& he
   const int64_t non_zero = health.negative + health.positive;
   if (health.largest < kLeastOutlier || non_zero < kFewestForOutlier) return {};
   const Key key(tensor);
-  if ((holds_finite_mask(health, health.largest) && key.names_mask()) || key.is_bound()) return {};
+  if ((holds_finite_mask(health, health.largest) && key.names_mask()) || key.is_bound(health.count))
+    return {};
   // With at most an eighth of the values far above the rest, the largest is well above their RMS.
   const long double squares =
       health.m2 + static_cast<long double>(health.mean) * health.mean * health.finite();
@@ -158,25 +157,23 @@ std::optional<Problem> find_outlier(const StoredTensor& tensor, const Health& he
   return {};
 }
 
-// Whether sound files hold such infinities too. Only a name could tell those from damage.
-bool may_be_meant(const StoredTensor& tensor, const Health& health, const Located& first) {
-  if (health.has_nan || tensor.is_quantised) return false;
-  if (!health.has_pos_inf && (has_mask_pattern(health) || is_zero_or_infinite(health))) return true;
-  if (std::ranges::count_if(tensor.shape, [](int64_t extent) { return extent > 1; }) > 1) return false;
-  const int64_t position = std::accumulate(first.index.begin(), first.index.end(), int64_t{0});
-  const bool are_edges =
-      health.neg_inf <= 1 && health.pos_inf <= 1 && position == (health.has_neg_inf ? 0 : health.count - 1);
-  return health.count <= kMostBounds || health.finite() == 0 || are_edges;
-}
-
 }  // namespace
 
 std::string_view excuse_for_infinities(const StoredTensor& tensor, const Health& health) {
   if (health.has_nan || !health.has_non_finite() || tensor.is_quantised) return {};
-  if (health.count == 1 && tensor.is_in_graph) return "a bound or a fill value of the graph";
-  if (!is_partly_masked(health)) return {};
-  if (is_additive_mask(health) && health.neg_inf >= health.count / threshold::kMaskedOneIn) return "a mask";
-  return has_mask_pattern(health) && health.positive == 0 ? "masked log-probabilities or penalties" : "";
+  const Key key(tensor);
+  if (key.is_bound(health.count)) return "a bound or a best score, which starts at an infinity";
+  if (health.has_pos_inf) return {};
+  const bool is_pattern = has_mask_pattern(health);
+  if (health.finite() == 0) {
+    if (key.names_mask()) return "a mask";
+    const bool is_fill = health.count == 1 && !key.is_weight() && !key.is_bias() && !key.is_statistic();
+    return is_fill ? "a mask's fill" : "";
+  }
+  if (is_additive_mask(health) && (is_pattern || !key.is_weight())) return "a mask";
+  if (!is_pattern || key.is_weight()) return {};
+  if (health.positive == 0) return "masked log-probabilities or penalties";
+  return key.names_mask() ? "a mask" : "";
 }
 
 Problem non_finite_problem(const StoredTensor& tensor, const Health& health) {
@@ -194,19 +191,15 @@ Problem non_finite_problem(const StoredTensor& tensor, const Health& health) {
     if (count > 0) counts += format("{}{} {}", counts.empty() ? "" : ", ", grouped(count), name);
   }
   const std::string_view unit = tensor.is_quantised ? "block scale" : "value";
-  const bool is_doubtful = may_be_meant(tensor, health, at);
-  return {
-      .severity = is_doubtful ? Severity::kWarning : Severity::kFault,
-      .cause = "non-finite-in-checkpoint",
-      .note = at.index.empty() ? counts : format("{}, first at {}", counts, subscript(at.index)),
-      .harm = format("{} holds {}", tensor.key, health.has_nan ? "NaN" : number(at.value)),
-      .explanation =
-          format("{}{} is {} ({} in {})", tensor.is_quantised ? "the scale of the block at " : "",
-                 element_name(tensor, at.index), number(at.value), counts, counted(health.count, unit)),
-      .fix = format("{}load an earlier checkpoint, and watch the run or the conversion that wrote this one",
-                    is_doubtful ? "unless it is a mask, a bound or a best score so far, " : ""),
-      .first = at,
-      .count = health.count - health.finite()};
+  return {.cause = "non-finite-in-checkpoint",
+          .note = at.index.empty() ? counts : format("{}, first at {}", counts, subscript(at.index)),
+          .harm = format("{} holds {}", tensor.key, health.has_nan ? "NaN" : number(at.value)),
+          .explanation =
+              format("{}{} is {} ({} in {})", tensor.is_quantised ? "the scale of the block at " : "",
+                     element_name(tensor, at.index), number(at.value), counts, counted(health.count, unit)),
+          .fix = "load an earlier checkpoint, and watch the run or the conversion that wrote this one",
+          .first = at,
+          .count = health.count - health.finite()};
 }
 
 std::optional<Problem> finite_problem(const StoredTensor& tensor, const Health& health) {
