@@ -264,6 +264,16 @@ def test_a_norm_that_overflows_late_on_ordinary_inputs(call, backend):
     assert_blamed(watch(path), path, cause="absorbed-overflow")
 
 
+def test_a_norm_with_no_probe_is_unchecked_past_its_spot_checks():
+    body = """
+        f = compiled(torch.vmap(lambda x: x * x.square().mean().rsqrt()))
+        for _ in range(400):
+            f(torch.ones(1, 2))
+        """
+    report = watch(program(body))
+    assert report["verdict"] == "unchecked" and any("no probe" in what for what in gaps(report)), report
+
+
 @pytest.mark.parametrize(
     "body",
     [

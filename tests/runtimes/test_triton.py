@@ -162,7 +162,7 @@ def test_pointers_are_followed_through_loops_and_branches():
       tt.return
     }
     """
-    assert accesses_of(text) == ([READ, WRITE, WRITE, READ | WRITE], True)
+    assert accesses_of(text) == ([READ, WRITE, WRITE, READ | WRITE], True, False)
     from_table = "%2 = tt.load %a : !tt.ptr<i64>\n%3 = tt.int_to_ptr %2 : i64 -> !tt.ptr<f32>\ntt.return"
     assert not accesses_of(text.replace("tt.return", from_table)).is_repeatable
 

@@ -14,7 +14,7 @@ import torch
 
 from whynan._core import Sink, recorder
 from whynan._patches import as_program, as_whynan, never_throw
-from whynan._torch.capture import Capture, device_of, frames, is_readable
+from whynan._torch.capture import Capture, device_of, frames, is_readable, plain_parts
 from whynan._torch.sinks import Named, Sinks
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ class Exits:
         self._session = session
         self._capture = capture
         self._sinks = sinks
-        self._owners: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
+        self._buffers: weakref.WeakKeyDictionary[torch.UntypedStorage, str] = weakref.WeakKeyDictionary()
 
     def install(self) -> None:
         session, patches = self._session, self._session.patches
@@ -58,24 +58,32 @@ class Exits:
         for name in _SCRIPT_WRITERS:
             if scripted is not None and hasattr(scripted, name):
                 patches.precede(scripted, name, self._save_model)
-        patches.precede(torch.nn.Module, "_save_to_state_dict", self._meet_owner)
+        patches.precede(torch.nn.Module, "_save_to_state_dict", self._note_buffers)
         self._watch_handoffs()
         self._watch_shared_memory()
         session.on_import("torch.export", partial(self._watch_exporter, "torch.export", "save"))
         session.on_import("torch.onnx", partial(self._watch_exporter, "torch.onnx", "export"))
         session.on_import("safetensors.torch", self._watch_safetensors)
 
-    def _meet_owner(self, module: torch.nn.Module, *_: object, **__: object) -> None:
-        """Its buffers may be about to be saved, though it has never run."""
-        if vars(module).get("_buffers"):
-            self._owners[id(module)] = module
+    def _note_buffers(self, module: torch.nn.Module, *_: object, **__: object) -> None:
+        """They may be saved though the module has never run, or is gone."""
+        for name, buffer in vars(module).get("_buffers", {}).items():
+            self._buffers.update(dict.fromkeys(_storages_of(buffer), name))
+
+    def _judge_saved_buffers(self, tensors: Named) -> None:
+        """A file does not say which of its tensors were buffers."""
+        for module in (part for root in frames.roots() for part in root.modules()):
+            self._note_buffers(module)
+        saved = ((storage, tensor) for _, tensor in tensors for storage in _storages_of(tensor))
+        self._sinks.judge_buffers(
+            [(self._buffers[key], tensor) for key, tensor in saved if key in self._buffers]
+        )
 
     def _escape(self, op: str, tensors: Named) -> None:
         tensors, sinks = list(tensors), recorder.sink_count()
         if self._sinks.judge_leaving(Sink.ESCAPE, op, tensors):
             if op == "save" and recorder.sink_count() != sinks:
-                parts = (part for root in frames.roots() for part in root.modules())
-                self._sinks.judge_buffers_among([*self._owners.values(), *parts], tensors)
+                self._judge_saved_buffers(tensors)
             self._session.stop_if_faulty()
 
     def _read(self, op: str, tensor: object = None, /, *_: object, **__: object) -> None:
@@ -165,3 +173,8 @@ def _tensors_of_model(model: Any) -> Named:
         yield from scripted[1].const_mapping.items()
     elif not isinstance(model, torch.nn.Module):
         yield from getattr(model, "constants", {}).items()
+
+
+def _storages_of(value: object) -> list[torch.UntypedStorage]:
+    with torch._C.DisableTorchFunction():
+        return [part.untyped_storage() for part in plain_parts(value) if is_readable(part)]

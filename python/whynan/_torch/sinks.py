@@ -140,12 +140,7 @@ class Sinks:
 
         self._judge_lasting(self, judge)
 
-    def judge_buffers_among(self, modules: Iterable[torch.nn.Module], tensors: Named) -> None:
-        """For tensors that are saved. A file does not say which were buffers."""
-        with torch._C.DisableTorchFunction():
-            saved = {storage for _, tensor in tensors for storage in _storages_of(tensor)}
-            buffers = [named for module in modules for named in module._buffers.items()]
-            buffers = [(name, buffer) for name, buffer in buffers if saved & _storages_of(buffer)]
+    def judge_buffers(self, buffers: Sequence[tuple[str, Any]]) -> None:
         if buffers:
             self._judge(Sink.BUFFER, "step", buffers)
 
@@ -186,10 +181,6 @@ class Sinks:
             return result
 
         return step
-
-
-def _storages_of(value: object) -> set[int]:
-    return {part.untyped_storage()._cdata for part in plain_parts(value) if is_readable(part)}
 
 
 def _named_weights(optimizer: torch.optim.Optimizer) -> list[tuple[str, torch.Tensor]]:

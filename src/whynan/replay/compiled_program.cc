@@ -150,10 +150,9 @@ bool CompiledProgram::is_spot_check_due(std::span<const ReplayCache::Input> inpu
   if (cache_.is_spot_check_due(inputs)) return true;
   if (facts_.size.risk != Risk::kCommon || facts_.gap == "") return false;
   Recorder::instance().unwatched(
-      facts_.gap
-          ? *facts_.gap
-          : fmt::format("calls of {} in which a NaN could decide a result, and no probe could be put; {}",
-                        facts_.name, facts_.advice),
+      facts_.gap ? *facts_.gap
+                 : fmt::format("calls of {} in which harm could hide, and no probe could be put; {}",
+                               facts_.name, facts_.advice),
       true);
   return false;
 }

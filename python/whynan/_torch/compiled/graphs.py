@@ -41,9 +41,10 @@ class Graph:
         self.ops = sum(node.op.startswith("call_") for node in nodes)
         self.risk, wanted = _plan(nodes)
         self._probes = [probe for probe in wanted if takes_probes and can_probe(probe.value, module.graph)]
-        # What is left can hide only inside one function, as an overflow in `normalize` does.
-        if self.risk == Risk.COMMON and len(self._probes) == len(wanted):
-            self.risk = Risk.RARE
+        if len(self._probes) < len(wanted):
+            self.risk = Risk.COMMON  # so a call that gets no spot check is unchecked
+        elif self.risk == Risk.COMMON:
+            self.risk = Risk.RARE  # what is left can hide only inside one function
         self.has_float16 = any(tensor.dtype == torch.float16 for node in nodes for tensor in _examples(node))
         self.has_collectives = any(_is_collective(node.target) for node in nodes)
         # Such as an optimizer's state. They count as inputs, and come first, as they do for AOTAutograd.

@@ -103,9 +103,10 @@ void Dataflow::define(Node& node, const TfOp& op, FrameList frames) {
   // The program may give any name to any op, so the stack decides where there is one.
   const bool adds_or_fills =
       op.kind != TfOp::kComputes || is_one_of(op.name, {"add_n", "full", "zeros_like"});
-  node.is_gradient = node.frames.empty() ? is_gradient_name(node.name, adds_or_fills)
-                                         : frames_.runs_through(LibraryRole::kEngine, node.frames) ||
-                                               frames_.runs_through(LibraryRole::kDerivative, node.frames);
+  node.is_gradient = !frames_.names_files(node.frames)
+                         ? is_gradient_name(node.name, adds_or_fills)
+                         : frames_.runs_through(LibraryRole::kEngine, node.frames) ||
+                               frames_.runs_through(LibraryRole::kDerivative, node.frames);
 }
 
 void Dataflow::connect(Node& from, size_t slot, Node& to) {

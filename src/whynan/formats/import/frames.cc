@@ -60,7 +60,7 @@ Stack Frames::stack(const FrameList& frames) const {
   Stack stack;
   for (auto index = frames.rbegin(); index != frames.rend(); ++index) {
     const StackFrame& stored = reader_->stack_frames[*index];
-    if (stored.file_index < 0 || stored.file_index >= std::ssize(reader_->source_files)) continue;
+    if (!has_file(*index)) continue;
     const SourceFile& file = reader_->source_files[stored.file_index];
     Frame frame{file.path, stored.line, stored.function, "",
                 libraries.is_library(file.path) || is_generated(file.path)};
@@ -75,12 +75,20 @@ Stack Frames::stack(const FrameList& frames) const {
   return stack;
 }
 
+bool Frames::has_file(uint32_t frame) const {
+  const auto file = reader_->stack_frames[frame].file_index;
+  return file >= 0 && file < std::ssize(reader_->source_files);
+}
+
+bool Frames::names_files(const FrameList& frames) const {
+  return std::ranges::any_of(frames, [&](uint32_t index) { return has_file(index); });
+}
+
 bool Frames::runs_through(LibraryRole role, const FrameList& frames) const {
   return std::ranges::any_of(frames, [&](uint32_t index) {
     const StackFrame& stored = reader_->stack_frames[index];
-    return stored.file_index >= 0 && stored.file_index < std::ssize(reader_->source_files) &&
-           Libraries::instance().has_role(role, reader_->source_files[stored.file_index].path,
-                                          stored.function);
+    return has_file(index) && Libraries::instance().has_role(
+                                  role, reader_->source_files[stored.file_index].path, stored.function);
   });
 }
 

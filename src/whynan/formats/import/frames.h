@@ -19,11 +19,15 @@ class Frames {
   // Leaves out ids that the set does not define.
   FrameList find(const std::vector<std::string_view>& ids);
   [[nodiscard]] Stack stack(const FrameList& frames) const;
+  // False if it is empty, or the set has lost its source files.
+  [[nodiscard]] bool names_files(const FrameList& frames) const;
   [[nodiscard]] bool runs_through(LibraryRole role, const FrameList& frames) const;
   // Whether a frame from before `time` belongs to no record that `find` has seen, which was then dropped.
   [[nodiscard]] bool has_orphan_before(double time) const;
 
  private:
+  [[nodiscard]] bool has_file(uint32_t frame) const;
+
   const V2Reader* reader_ = nullptr;
   std::unordered_map<std::string_view, uint32_t> by_id_;
   std::vector<bool> found_;

@@ -109,7 +109,7 @@ class V2Import {
     Node& node = flow_.node(graph, op.name);
     flow_.define(node, journal_.op(op.type), frames_.find(op.frame_ids));
     // The program may give its own function such a name too. The first op is the nearest to the tracer.
-    if (graph.nodes.size() == 1 && !node.frames.empty() && graph.prepares_data) {
+    if (graph.nodes.size() == 1 && frames_.names_files(node.frames) && graph.prepares_data) {
       graph.prepares_data = frames_.runs_through(LibraryRole::kPipeline, node.frames) ||
                             (graph.outer != nullptr && graph.outer->prepares_data);
     }
