@@ -63,7 +63,7 @@ PyObject* allocate_and_note(PyTypeObject* kind, Py_ssize_t items) {
 }
 
 // Calls `hook` on each thread, as it makes its first object of the class. For one class at a time.
-void note_first_objects(nanobind::type_object kind, nanobind::handle hook) {
+void note_first_objects(const nanobind::type_object& kind, nanobind::handle hook) {
   allocfunc& slot = reinterpret_cast<PyTypeObject*>(kind.ptr())->tp_alloc;
   if (slot != allocate_and_note) first_objects.allocate = slot;
   slot = hook.is_none() ? first_objects.allocate : allocate_and_note;
