@@ -149,6 +149,7 @@ def test_stray_infinities_are_faults():
         "state.max_exp_avg_sq": planted(weight().square(), (1, 2), INF),
         "bn.running_var": planted(torch.ones(16), 3, INF),
         "loss": torch.tensor(INF),
+        "clip.logit_scale": torch.tensor(INF),
         "nan.mask": planted(causal_mask(-INF), (9, 2), NAN),
         "positive.mask": planted(causal_mask(-INF), (9, 2), INF),
     }

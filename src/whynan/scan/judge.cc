@@ -56,11 +56,11 @@ class Key {
   // A limit or a best score so far, which starts at an infinity.
   [[nodiscard]] bool is_bound(int64_t values) const {
     if (is_weight() || is_bias() || mentions(last_, {"avg"})) return false;
-    const std::string_view text = values == 1 ? whole_ : last_;
-    return mentions(text,
+    // The parts before the last name what holds it, which may be a model called CLIP.
+    return mentions(last_,
                     {"min", "max", "minimum", "maximum", "best", "worst", "low", "high", "lower", "upper",
                      "bound", "bounds", "boundaries", "edges", "limit", "threshold", "clip", "clamp"}) ||
-           (values == 1 && (mentions(text, {"const", "constant", "kth"}) || tensor_.is_in_graph));
+           (values == 1 && (mentions(whole_, {"best", "const", "constant", "kth"}) || tensor_.is_in_graph));
   }
 
   [[nodiscard]] bool may_be_zero() const {
