@@ -27,7 +27,7 @@ bool has_own_generator(const Arguments& arguments) {
 
 using ByType = std::map<c10::ScalarType, std::vector<at::Tensor>>;
 
-// By torch's own reductions, since their memory lasts as long as the graph.
+// Uses torch's reductions in place of whynan's kernel, since torch keeps their results for the graph's life.
 void add_flags(c10::ArrayRef<at::Tensor> tensors, ByType& flags) {
   const OnlyKernels only_kernels;
   ByType by_type;

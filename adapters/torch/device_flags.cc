@@ -23,7 +23,7 @@ c10::Stream current_stream(c10::Device device) {
 
 }  // namespace
 
-// Frees tensors only once it has let go, since the last use of one may need the GIL.
+// Holds the mutex, and frees the launched tensors after releasing it, since freeing one may need the GIL.
 class DeviceFlags::Lock {
  public:
   explicit Lock(DeviceFlags& flags) : flags_(flags), lock_(flags.mutex_) {}

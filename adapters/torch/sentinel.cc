@@ -98,12 +98,20 @@ bool settle() {
 
 bool cut_tape() {
   if (!is_on || shared->is_capturing) return true;
-  // Each cut waits for the GPU, and would keep a job's collectives from overlapping with its work.
-  if (tapes_only_devices) return disable("sharded tensors"), true;
-  if (!Tape::follows_host_results.exchange(true) && shared->is_taping) return wake(), false;
+  if (tapes_only_devices) {
+    // Each cut waits for the GPU, and would keep a job's collectives from overlapping with its work.
+    disable("sharded tensors");
+    return true;
+  }
+  const bool knows_results = Tape::follows_host_results.exchange(true);
   if (!shared->is_taping) return true;
-  if (!settle()) return false;
-  return start_tape(), true;
+  if (!knows_results) {
+    wake();  // this tape has no list of its results, so only a replay can check them
+    return false;
+  }
+  const bool is_sound = settle();
+  if (is_sound) start_tape();
+  return is_sound;
 }
 
 bool is_thread_paused() { return !c10::impl::tls_is_dispatch_key_included(kKey) && !is_hiding_update; }

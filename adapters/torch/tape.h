@@ -70,8 +70,8 @@ class Tape {
     size_t bytes = 0;
     size_t last_use = 0;  // an entry
     c10::Storage held;    // unless an op on the tape made it
-    std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>>
-        made;  // unless it is on the host and not followed
+    // The result of an op on the tape. On the host, only with `follows_host_results`.
+    std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> made;
     c10::ScalarType made_type = c10::ScalarType::Undefined;
     bool is_current = true;
     bool is_blank = false;  // allocated, and not yet written

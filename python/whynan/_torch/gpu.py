@@ -139,12 +139,11 @@ class GpuSinks(SentinelSinks):
         self._adapter.flag_update(weights, self._state_to_check(optimizer))
 
     def _check_updates(self) -> None:
-        updates, self._unchecked_updates = self._unchecked_updates, weakref.WeakKeyDictionary()
+        updates = list(self._unchecked_updates.items())
+        self._unchecked_updates.clear()
         if self._adapter.were_updates_sound():
             return
-        found = [
-            self._judge_if_bad(optimizer, weights, optimizer.state) for optimizer, weights in updates.items()
-        ]
+        found = [self._judge_if_bad(optimizer, weights, optimizer.state) for optimizer, weights in updates]
         if not any(found):
             recorder.unwatched(_LOST_UPDATE, True)
 
