@@ -40,6 +40,16 @@ void for_each_tensor(const c10::IValue& value, const Visit& visit, uint32_t plac
   }
 }
 
+// The same value, with change(tensor) in the place of each tensor.
+template <class Change>
+c10::IValue map_tensors(const c10::IValue& value, const Change& change) {
+  if (value.isTensor()) return value.toTensor().defined() ? c10::IValue(change(value.toTensor())) : value;
+  if (!value.isList() || value.isIntList()) return value;
+  c10::impl::GenericList changed(value.toList().elementType());
+  for (const c10::IValue& item : value.toListRef()) changed.push_back(map_tensors(item, change));
+  return changed;
+}
+
 // What an op returned; may be empty if it returned no new tensor.
 using Results = c10::ArrayRef<c10::IValue>;
 

@@ -38,6 +38,7 @@
 #include "collectives.h"
 #include "flat_map.h"
 #include "sentinel.h"
+#include "shadow.h"
 #include "subclasses.h"
 #include "tensors.h"
 #include "watched_call.h"
@@ -130,6 +131,11 @@ Watching how_to_watch(const c10::OperatorHandle& op, DispatchKeySet keys) {
   return {plan, &thread};
 }
 
+void finish(sentinel::Call& call, shadow::Call& shadowed, Results results) {
+  call.finish(results);
+  if (shadowed.has_begun()) shadowed.finish(results, call.facts());
+}
+
 void boxed_kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit::Stack* stack) {
   keys = keys & kBelowUs;
   const auto [plan, thread] = how_to_watch(op, keys);
@@ -139,7 +145,9 @@ void boxed_kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit
   }
   const size_t start = stack->size() - plan->roles.size();
   const Arguments arguments{*plan, {stack->end() - std::ssize(plan->roles), stack->end()}};
+  shadow::Call shadowed(op, arguments);
   if (plan->is_collective) {
+    if (shadowed.has_begun()) shadowed.finish({}, {});
     if (sentinel::is_on) sentinel::before_collective(arguments);
     announce_collective(arguments);
     const c10::impl::ExcludeDispatchKeyGuard hide_inner_ops(kKey);
@@ -152,7 +160,7 @@ void boxed_kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit
     call.fail();
     throw;
   }
-  call.finish(Results(*stack).slice(start));
+  finish(call, shadowed, Results(*stack).slice(start));
 }
 
 // The same with no boxing on the way to the op, which costs a small op a tenth of its time.
@@ -174,13 +182,14 @@ class TypedKernel<Result(Parameters...)> final : public c10::OperatorKernel {
     }
     Arguments arguments{*plan};
     (arguments.values.emplace_back(parameters), ...);
+    shadow::Call shadowed(op_, arguments);
     sentinel::Call call(op_, arguments, *thread);
     try {
       Result result = redispatch_(keys, parameters...);
       if constexpr (std::is_same_v<Result, at::Tensor>) {
-        call.finish(c10::IValue(result));
+        finish(call, shadowed, c10::IValue(result));
       } else {
-        call.finish({});
+        finish(call, shadowed, {});
       }
       return result;
     } catch (const c10::Error&) {

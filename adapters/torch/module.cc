@@ -8,6 +8,7 @@
 
 #include "kernels.h"
 #include "sentinel_module.h"
+#include "shadow_module.h"
 #include "tensors.h"
 #include "watched_call.h"
 
@@ -111,6 +112,8 @@ PyModuleDef definition{PyModuleDef_HEAD_INIT, "whynan_torch_adapter", nullptr, -
 
 PyMODINIT_FUNC PyInit_whynan_torch_adapter() {
   PyObject* module = PyModule_Create(&whynan::torch_adapter::definition);
-  if (module != nullptr) PyModule_AddFunctions(module, whynan::torch_adapter::sentinel_methods());
+  if (module == nullptr) return nullptr;
+  PyModule_AddFunctions(module, whynan::torch_adapter::sentinel_methods());
+  PyModule_AddFunctions(module, whynan::torch_adapter::shadow_methods());
   return module;
 }

@@ -10,15 +10,6 @@
 namespace whynan::torch_adapter {
 namespace {
 
-c10::IValue map_tensors(const c10::IValue& value,
-                        const std::function<at::Tensor(const at::Tensor&)>& change) {
-  if (value.isTensor()) return value.toTensor().defined() ? c10::IValue(change(value.toTensor())) : value;
-  if (!value.isList()) return value;
-  c10::impl::GenericList changed(value.toList().elementType());
-  for (const c10::IValue& item : value.toListRef()) changed.push_back(map_tensors(item, change));
-  return changed;
-}
-
 torch::jit::Stack stand_in_arguments(const Arguments& arguments, double* const* inputs) {
   torch::jit::Stack stack;
   for (size_t index = 0; index < arguments.values.size(); ++index) {

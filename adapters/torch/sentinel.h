@@ -63,6 +63,8 @@ class Call {
 
   void finish(Results results);
   void fail();
+  // Once it has finished.
+  [[nodiscard]] CallFacts facts() const { return watched_ ? watched_->facts() : taped_facts_; }
 
  private:
   bool start_capturing();
@@ -76,6 +78,7 @@ class Call {
   const Arguments& arguments_;
   std::optional<WatchedCall> watched_;
   std::optional<OpScope> taped_;
+  CallFacts taped_facts_;
   Tape::Preparation preparation_;
   bool is_captured_ = false;
 };

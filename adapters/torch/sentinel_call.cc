@@ -142,7 +142,7 @@ void Call::finish(Results results) {
 }
 
 void Call::finish_taping(Results results) {
-  const CallFacts facts = taped_->close(current_stack(), running_node());
+  const CallFacts& facts = taped_facts_ = taped_->close(current_stack(), running_node());
   if (is_captured_) {
     const std::lock_guard lock(shared->mutex);
     if (shared->graph) shared->graph->append(op_, arguments_, results, facts);

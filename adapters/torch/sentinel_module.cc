@@ -1,66 +1,10 @@
 #include "sentinel_module.h"
-// Python.h comes first.
-#include <ATen/PythonTorchFunctionTLS.h>
 
+#include "python_tensors.h"
 #include "sentinel.h"
-#include "whynan/released_gil.h"
 
 namespace whynan::torch_adapter {
 namespace {
-
-PyTypeObject* tensor_type = nullptr;
-
-// Adds a tensor, or those in a list, a tuple or a dict's values.
-void gather(PyObject* object, std::vector<at::Tensor>& tensors, int depth) {
-  if (PyObject_TypeCheck(object, tensor_type) != 0) {
-    static PyObject* const name = PyUnicode_InternFromString("_cdata");
-    PyObject* address = PyObject_GetAttr(object, name);
-    if (address == nullptr) return PyErr_Clear();
-    auto* impl = static_cast<c10::TensorImpl*>(PyLong_AsVoidPtr(address));
-    Py_DECREF(address);
-    tensors.emplace_back(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(impl));
-  } else if (depth > 0 && (PyList_Check(object) || PyTuple_Check(object))) {
-    for (Py_ssize_t index = 0; index < PySequence_Fast_GET_SIZE(object); ++index)
-      gather(PySequence_Fast_GET_ITEM(object, index), tensors, depth - 1);
-  } else if (depth > 0 && PyDict_Check(object)) {
-    PyObject* value = nullptr;
-    for (Py_ssize_t place = 0; PyDict_Next(object, &place, nullptr, &value) != 0;)
-      gather(value, tensors, depth - 1);
-  }
-}
-
-std::vector<at::Tensor> tensors_in(PyObject* object) {
-  // A subclass would see each read of an attribute.
-  using at::impl::PythonTorchFunctionTLS;
-  const auto state = PythonTorchFunctionTLS::get_disabled_state();
-  PythonTorchFunctionTLS::set_disabled_state(at::impl::TorchFunctionDisabledState::ALL_DISABLED);
-  std::vector<at::Tensor> tensors;
-  constexpr int kMaxDepth = 3;
-  gather(object, tensors, kMaxDepth);
-  PythonTorchFunctionTLS::set_disabled_state(state);
-  return tensors;
-}
-
-template <class Work>
-PyObject* without_gil(const Work& work) {
-  bool result = false;
-  try {
-    const ReleasedGil released;
-    result = work();
-  } catch (const std::exception& error) {
-    return PyErr_Format(PyExc_RuntimeError, "%s", error.what());
-  }
-  return PyBool_FromLong(result ? 1 : 0);
-}
-
-// Only whynan calls these, and always with the right arguments.
-using Given = PyObject* const*;
-
-template <PyObject* (*kFunction)(Given)>
-PyMethodDef method(const char* name) {
-  const auto call = +[](PyObject*, Given given, Py_ssize_t) { return kFunction(given); };
-  return {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call)), METH_FASTCALL, nullptr};
-}
 
 template <void (*kFunction)()>
 PyObject* with_nothing(Given /*given*/) {

@@ -90,6 +90,12 @@ bool has_memory(const c10::TensorImpl& tensor) {
 
 uint8_t dtype_of(const at::TensorBase& tensor) { return dtypes[static_cast<size_t>(tensor.scalar_type())]; }
 
+uint8_t dtype_with_type(c10::ScalarType type) { return dtypes[static_cast<size_t>(type)]; }
+
+c10::ScalarType type_with_dtype(uint8_t dtype) {
+  return static_cast<c10::ScalarType>(std::ranges::find(dtypes, dtype) - dtypes.begin());
+}
+
 const at::TensorBase* leaf_under(const at::TensorBase& tensor) {
   const auto is_weight = [](const at::TensorBase& one) {
     return one.unsafeGetTensorImpl()->autograd_meta() != nullptr && is_leaf(*one.unsafeGetTensorImpl());

@@ -35,6 +35,8 @@ size_t bytes_reached(const c10::TensorImpl& tensor);
 // A program may shrink a storage under its tensors, or free it as FSDP does.
 bool has_memory(const c10::TensorImpl& tensor);
 uint8_t dtype_of(const at::TensorBase& tensor);
+uint8_t dtype_with_type(c10::ScalarType type);
+c10::ScalarType type_with_dtype(uint8_t dtype);
 // Such as "float32".
 std::string python_name_of(c10::ScalarType type);
 // The weight that a tensor is, or is a view of; or null.

@@ -74,6 +74,9 @@ class WatchedCall {
 
   // Once it has finished.
   [[nodiscard]] bool is_differentiable() const { return call_.differentiable; }
+  [[nodiscard]] CallFacts facts() const {
+    return {call_.stack, call_.differentiable, call_.first_new_node, call_.end_new_node, call_.running_node};
+  }
   [[nodiscard]] bool holds_origins() const { return holds_origins_; }
 
  private:

@@ -237,7 +237,8 @@ void bind_hooks(nb::module_& module) {
   nb::enum_<Level>(module, "Level")
       .value("sentinel", Level::kSentinel)
       .value("ops", Level::kOps)
-      .value("full", Level::kFull);
+      .value("full", Level::kFull)
+      .value("shadow", Level::kShadow);
   const nb::class_<Recorder::Mark> mark(module, "Mark");
   nb::class_<HeldHandle>(module, "Held").def("__bool__", [](const HeldHandle& held) {
     return !!held.tensors;

@@ -14,6 +14,7 @@ NB_MODULE(_core, module) {
   whynan::python::bind_kernel_runs(module);
   whynan::python::bind_values(module);
   whynan::python::bind_replay(module);
+  whynan::python::bind_shadow(module);
   whynan::python::bind_tensorflow(module);
   whynan::python::bind_training(module);
   whynan::python::bind_xla(module);

@@ -16,16 +16,14 @@ Rerun = Callable[[list[int], int, int, int], bool]
 
 
 @cache
-def _code_of(dtype: np.dtype[Any]) -> int:
+def code_of(dtype: np.dtype[Any]) -> int:
     return _core.dtype_named(dtype.name) if dtype.isnative else 0
 
 
 def value_of(array: np.ndarray[Any, Any]) -> Value:
     """It keeps the array alive. One of a type that whynan cannot read, such as text, is an empty value."""
-    code = _code_of(array.dtype)
-    return Value(
-        np.asarray(array if code else np.empty(0, bool), order="C"), code or _code_of(np.dtype(bool))
-    )
+    code = code_of(array.dtype)
+    return Value(np.asarray(array if code else np.empty(0, bool), order="C"), code or code_of(np.dtype(bool)))
 
 
 def rerun_by(shapes: Sequence[Sequence[int]], run: Callable[[list[Any]], Sequence[Any]]) -> Rerun:

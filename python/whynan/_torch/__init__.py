@@ -18,6 +18,7 @@ from whynan._torch.kernels import watch_kernels
 from whynan._torch.native import BuildError, NativeCapture
 from whynan._torch.native_threads import watch_native_threads
 from whynan._torch.sentinel import SentinelSinks
+from whynan._torch.shadow import start_shadow
 from whynan._torch.sinks import Sinks
 from whynan._torch.streams import share_streams
 
@@ -41,11 +42,13 @@ def attach(session: Session) -> None:
     share_streams()
     if session.level is Level.sentinel and isinstance(capture, NativeCapture):
         sinks: Sinks = SentinelSinks(session, capture, capture.adapter)
-    elif session.level is Level.ops and not session.has_filters and isinstance(capture, NativeCapture):
+    elif session.level is not Level.full and not session.has_filters and isinstance(capture, NativeCapture):
         sinks = GpuSinks(session, capture, capture.adapter)
     else:
         sinks = Sinks(session, capture)
     sinks.install()
+    if session.level is not Level.sentinel and isinstance(capture, NativeCapture):
+        start_shadow(session, capture.adapter)
     Exits(session, capture, sinks).install()
     watch_kernels(session, capture)  # after those, so that its hooks come before theirs
     follow_rank(session.patches)

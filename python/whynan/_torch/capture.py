@@ -42,6 +42,9 @@ class Capture(Protocol):
     def call_before_ops(self, function: Callable[[], None] | None) -> None:
         """On every thread, until it is called with None. The caller keeps `function` alive."""
 
+    def judge_rounding(self, tensor: object, op: str) -> None:
+        """The program reads the tensor's values."""
+
     def running_node(self) -> int: ...
 
     def storage_address(self, tensor: torch.Tensor) -> int: ...

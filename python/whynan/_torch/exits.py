@@ -88,6 +88,8 @@ class Exits:
 
     def _read(self, op: str, tensor: object = None, /, *_: object, **__: object) -> None:
         self._escape(op, [("", tensor)])
+        if op != "save":  # weights that differ by their training's noise are as good
+            self._capture.judge_rounding(tensor, op)
 
     def _unwatched_repr(self, original: Any) -> Any:
         read = never_throw(self._read)

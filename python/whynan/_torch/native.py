@@ -24,7 +24,7 @@ from whynan import _core
 from whynan._cache import cache_folder
 from whynan._patches import Patches, as_whynan, is_interruption, never_throw
 from whynan._threads import run_on_other_threads
-from whynan._torch.capture import OUR_KEY, Place, stacks
+from whynan._torch.capture import OUR_KEY, Place, plain_parts, stacks
 from whynan._torch.frames import MODULE_CALL
 from whynan._torch.schema import plan_for
 
@@ -174,6 +174,10 @@ class NativeCapture:
 
     def call_before_ops(self, function: Callable[[], None] | None) -> None:
         self.adapter.call_before_ops(function)
+
+    def judge_rounding(self, tensor: object, op: str) -> None:
+        if self.adapter.is_shadowing() and self.is_watching():
+            self.adapter.judge_rounding(plain_parts(tensor), _core.define_op(op, False))
 
     def running_node(self) -> int:
         return int(self.adapter.running_node())

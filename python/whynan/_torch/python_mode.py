@@ -94,6 +94,9 @@ class PythonCapture:
     def call_before_ops(self, function: Callable[[], None] | None) -> None:
         self._before_op = function
 
+    def judge_rounding(self, tensor: object, op: str) -> None:
+        """It has no shadow, and the verdict says that no op was checked for rounding."""
+
     def running_node(self) -> int:
         node = torch._C._current_autograd_node()
         return 0 if node is None else int(node._sequence_nr()) % 2**40 + 1

@@ -96,6 +96,53 @@ inline constexpr int64_t kLoopOpsToReplay = 20'000;
 // Other rounding or other random numbers may keep a replay in a loop that the real call left.
 inline constexpr int64_t kMaxReplayedIterations = 1 << 18;
 
+// Rounding has spoilt a result that is off by this share. Healthy bfloat16 models stay within 4%.
+inline constexpr double kSpoiltResult = 0.1;
+// Gradients are noisier: up to 29% in healthy runs, and from 61% in faulty ones.
+inline constexpr double kSpoiltGradient = 0.4;
+// A gradient's error is measured against at least this share of the norm of them all. A bias before a norm
+// has a true gradient of 0.
+inline constexpr double kLeastGradientShare = 0.05;
+// A value's error is measured against at least this share of the largest that its line has given, so that one
+// which crosses 0 or converges is no finding.
+inline constexpr double kLeastShareOfPeak = 0.1;
+// A result below this share of the highest loss is taken for a residual of a model that has converged.
+inline constexpr double kConvergedShare = 0.01;
+// Rounding has spoilt the outcomes of a comparison, or of rounding to integers, if it has changed this share.
+inline constexpr double kSpoiltOutcomes = 0.25;
+// Fewer changed outcomes, or fewer ranked values, may be a near tie.
+inline constexpr int64_t kLeastOutcomes = 8;
+// A value that is this many times its true one is a measure of rounding itself, as a residual is. The first
+// is for a true value in float64, and the second for one in float32.
+inline constexpr double kAllRounding = 1e6;
+inline constexpr double kAllRoundingInFloat32 = 1e3;
+// Widening lines has cured a result if at most this share of its error is left. True cures leave under 10%,
+// and chance ones over 35%.
+inline constexpr double kErrorAfterCure = 0.25;
+// One formula may take this many lines. Error from more is the ordinary noise of a model.
+inline constexpr size_t kMaxLinesToWiden = 3;
+// Several lines share the blame only if one op has multiplied their error by this, and the true result is
+// more than the share after it of the one that the program got.
+inline constexpr double kCancellingGain = 8;
+inline constexpr double kLeastTrueShare = 0.05;
+// Over at least so many ops, an error is chaos if it is this many times what their roundings add up to, even
+// with the largest gain of any one op. No precision would cure that for long.
+inline constexpr size_t kOpsForChaos = 64;
+inline constexpr double kChaos = 8;
+// A value is an accumulator once it has come through this many elementwise ops in a row.
+inline constexpr int32_t kAccumulatorOps = 32;
+// The shadow's work is counted in ops that are taped or run again, each once more for this many elements.
+inline constexpr int64_t kElementsPerShadowOp = 1 << 14;
+// The default level follows rounding until it has done this much work, which is under a second for small ops,
+// and then for two more passes. Later samples get less.
+inline constexpr int64_t kFirstShadowWork = 120'000;
+inline constexpr int64_t kLaterShadowWork = 20'000;
+// Between samples pass this many times their ops. A shadowed op takes up to four times as long again.
+inline constexpr int64_t kOpsPerShadowedOp = 400;
+// The default level's shadow may take this many bytes, or this share of the program's memory.
+inline constexpr int64_t kShadowBytes = int64_t{64} << 20;
+inline constexpr double kShadowShareOfMemory = 0.05;
+
 // Growth may slow down on the way, so an overflow bears a forecast out within this many times its steps.
 inline constexpr double kForecastLateness = 4;
 // A run that is still finite after this many times its steps has proved it wrong.

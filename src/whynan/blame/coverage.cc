@@ -105,6 +105,7 @@ void add_coverage(const Trace& trace, const AnalysisOptions& options, Report& re
   for (const auto& [key, journal] : trace.journals) {
     const Progress& progress = journal.progress;
     report.ops += progress.ops;
+    if (progress.shadowed_ops) report.shadowed_ops = report.shadowed_ops.value_or(0) + *progress.shadowed_ops;
     report.has_raised = report.has_raised || progress.raised;
     report.thinned_events += progress.thinned_events;
     report.steps = std::max(report.steps, progress.steps);

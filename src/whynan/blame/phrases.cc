@@ -15,6 +15,13 @@ std::string number(double value) {
   return is_plain_integer ? fmt::format("{:.0f}", value) : fmt::format("{:.4g}", value);
 }
 
+std::string percent(double share) {
+  constexpr double kLeastShown = 1e-4;
+  constexpr double kLeastWhole = 0.1;
+  if (share < kLeastShown) return "under 0.01%";
+  return share < kLeastWhole ? fmt::format("{:.2g}%", 100 * share) : fmt::format("{:.0f}%", 100 * share);
+}
+
 std::string grouped(int64_t count) {
   std::string digits = std::to_string(count);
   for (auto at = std::ssize(digits) - 3; at > (count < 0 ? 1 : 0); at -= 3)

@@ -7,6 +7,8 @@ namespace whynan {
 
 // NaN, +inf, -inf, or four significant digits.
 std::string number(double value);
+// "30%", "0.6%"
+std::string percent(double share);
 // 1,234,567
 std::string grouped(int64_t count);
 // "1 step", "2 steps"

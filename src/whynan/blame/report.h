@@ -32,6 +32,20 @@ struct Spread {
   std::vector<int64_t> ranks;  // that it reached, by that and any later one
 };
 
+// Of a finding by rounding: the result's relative error, and what is left once the line is widened.
+struct RoundingError {
+  double before = 0;
+  double after = 0;
+  std::string experiment;  // the same in words
+};
+
+// The relative error of one module's output in a run.
+struct ModuleError {
+  std::string name;
+  Phase phase = Phase::kForward;
+  double error = 0;
+};
+
 struct Finding {
   Severity severity = Severity::kFault;
   std::string cause;
@@ -50,6 +64,7 @@ struct Finding {
   std::vector<int64_t> ranks;  // every one on which that line gave birth in that step
   std::optional<Spread> spread;
   std::string reproducer;  // the path of its script, if there is one
+  std::optional<RoundingError> error;
 };
 
 // The state of a distributed job's ranks. Each list is sorted.
@@ -88,6 +103,8 @@ struct Report {
   std::optional<int64_t> program_status;
   int64_t ops = 0;
   int64_t steps = 0;
+  std::optional<int64_t> shadowed_ops;     // checked for rounding
+  std::vector<ModuleError> module_errors;  // in the order in which they ran
   int64_t thinned_events = 0;
   bool is_running = false;
   bool has_raised = false;

@@ -10,6 +10,7 @@
 #include "whynan/blame/exchanges.h"
 #include "whynan/blame/growth.h"
 #include "whynan/blame/phrases.h"
+#include "whynan/blame/rounding.h"
 #include "whynan/blame/story.h"
 #include "whynan/trace/sinks.h"
 
@@ -357,6 +358,7 @@ Report analyse(Trace& trace, const AnalysisOptions& options) {
   }
 
   if (report.ranks.count > 1) drop_the_guilty(report);
+  add_roundings(trace, options.since, report);
   add_alerts(trace, options.since, report.findings);
   add_coverage(trace, options, report);
   const Severity worst = report.findings.empty() ? Severity::kNone : report.findings.front().severity;

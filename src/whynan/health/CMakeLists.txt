@@ -1,7 +1,7 @@
 whynan_layer(health
-  SOURCES distribution.cc health.cc masks.cc scan.cc cpu/kernels.cc cpu/summarizer.cc cpu/thread_pool.cc
+  SOURCES difference.cc distribution.cc health.cc masks.cc scan.cc cpu/kernels.cc cpu/summarizer.cc cpu/thread_pool.cc
     device/cuda_loader.cc device/host_backend.cc device/plan.cc device/prober.cc device/scans.cc
-  TESTS distribution_test.cc health_test.cc masks_test.cc scan_test.cc cpu/kernels_test.cc cpu/summarizer_test.cc
+  TESTS difference_test.cc distribution_test.cc health_test.cc masks_test.cc scan_test.cc cpu/kernels_test.cc cpu/summarizer_test.cc
     cpu/thread_pool_test.cc device/prober_test.cc
   USES whynan_tensor PkgConfig::WHYNAN_HWY Threads::Threads ${CMAKE_DL_LIBS})
 # Highway includes this file again by its name.

@@ -33,11 +33,12 @@ enum class LibraryRole : uint8_t {
   kReduction,
   kReader,
   kPipeline,
+  kFramework,
 };
-inline constexpr std::array<std::string_view, 19> kLibraryRoleNames = {
-    "optimizer",   "loader",      "metric",       "validator",   "density", "dry-run",    "line-search",
-    "accumulator", "scaler-skip", "step-counter", "initializer", "engine",  "derivative", "op-wrapper",
-    "composite",   "own-test",    "reduction",    "reader",      "pipeline"};
+inline constexpr std::array<std::string_view, 20> kLibraryRoleNames = {
+    "optimizer",   "loader",      "metric",       "validator",   "density",  "dry-run",    "line-search",
+    "accumulator", "scaler-skip", "step-counter", "initializer", "engine",   "derivative", "op-wrapper",
+    "composite",   "own-test",    "reduction",    "reader",      "pipeline", "framework"};
 
 // Files and names are shell patterns, in which `*` crosses folders. An empty list matches all.
 struct LibraryEntry {

@@ -29,7 +29,9 @@ Rules arithmetic() {
        .onnx = "Sum"},
       {.names = "psum", .traits = {kPlain | kKeepsMasks}},
       {.names = "sub",
-       .traits = {kPlain | kKeepsMasks, -1, [](double x, double y) { return x - y; }},
+       .traits = {.flags = kPlain | kKeepsMasks,
+                  .formula = [](double x, double y) { return x - y; },
+                  .subtracts = true},
        .torch = "rsub",
        .jax = "subtract"},
       {.names = "neg", .traits = {kPlain | kKeepsMasks, -1, [](double x, double) { return -x; }}},
@@ -43,7 +45,8 @@ Rules arithmetic() {
        .traits = {kPlain}},
       {.names = "hypot", .traits = {kPlain}, .slope = kSlopeOfNorm},
       {.names = "atan2 angle", .traits = {kElementwise}, .slope = kSlopeOfNorm},
-      {.names = "ceil floor round trunc frac frexp copysign nextafter sgn real imag complex polar conj "
+      {.names = "ceil floor round trunc", .traits = {.flags = kElementwise, .gives_integers = true}},
+      {.names = "frac frexp copysign nextafter sgn real imag complex polar conj "
                 "conj_physical cbrt",
        .traits = {kElementwise}},
 
@@ -52,7 +55,9 @@ Rules arithmetic() {
        .tensorflow = "real_div xdivy truncate_div",
        .slope = kSlopeAtPole},
       {.names = "div_no_nan", .traits = {kDivision, 1}},
-      {.names = "floor_divide", .traits = {kDivision, 1}, .tensorflow = "floor_div"},
+      {.names = "floor_divide",
+       .traits = {.flags = kDivision, .divisor = 1, .gives_integers = true},
+       .tensorflow = "floor_div"},
       {.names = "remainder",
        .traits = {kDivision, 1},
        .tensorflow = "floor_mod mod truncate_mod",

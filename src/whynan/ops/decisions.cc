@@ -54,7 +54,7 @@ Rules decisions() {
        .onnx = "TopK"},
       {.names = "sort", .traits = {kMoves | kDecides | kSortsNanLast}},
       {.names = "searchsorted bucketize digitize",
-       .traits = {kDecides},
+       .traits = {.flags = kDecides, .gives_integers = true},
        .tensorflow = "lower_bound upper_bound"},
       {.names = "mode", .traits = {kDecides}},
       {.names = "multinomial poisson binomial", .traits = {.flags = kDecides, .checks_values = true}},

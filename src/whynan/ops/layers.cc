@@ -40,7 +40,9 @@ Rules layers() {
        .onnx = "GlobalMaxPool"},
 
       {.names = "relu", .traits = {kElementwise | kMoves}},
-      {.names = "relu6 relu_grad relu6_grad", .traits = {kMoves}},
+      {.names = "relu6", .traits = {kMoves}},
+      {.names = "relu_grad relu6_grad", .traits = {.flags = kMoves, .picking_operand = 1}},
+      {.names = "threshold_backward hardtanh_backward leaky_relu_backward", .traits = {.picking_operand = 1}},
       {.names = "leaky_relu tanh_grad sigmoid_grad", .traits = {kElementwise | kArithmetic}},
       {.names = "sigmoid softplus", .traits = {kElementwise | kUnderflows}, .jax = "logistic"},
       {.names =

@@ -45,6 +45,7 @@ JournalWriter::JournalWriter(const SiteTable& sites, const RecordingOptions& opt
       encoded_journal_(begin_block(writer_.process())),
       live_alerts_(*this, sites, options),
       ticker_(kTickPeriod, [this](bool is_last) { tick(is_last); }) {
+  if (options.level != Level::kSentinel) progress_.shadowed_ops = 0;
   if (max_trace_bytes_ > 0) writer_.keep_within(max_trace_bytes_);
   add(process_);
   writer_.flush_journal();
@@ -226,6 +227,28 @@ void JournalWriter::add_alert(const Alert& alert) {
   add(alert);
   writer_.keep_detail_near(alert.sequence);
   write_out();
+}
+
+void JournalWriter::add_rounding(const Rounding& rounding) {
+  const std::lock_guard lock(mutex_);
+  for (const uint32_t site : {rounding.site, rounding.amplifier, rounding.sink_site}) define_site(site);
+  for (const uint32_t site : rounding.other_sites) define_site(site);
+  add(rounding);
+  write_out();
+}
+
+void JournalWriter::add_rounding_profile(const RoundingProfile& profile) {
+  const std::lock_guard lock(mutex_);
+  define_site(profile.sink_site);
+  for (const SiteError& module : profile.modules) define_site(module.site);
+  add(profile);
+  write_out();
+}
+
+void JournalWriter::count_shadowed_ops(int64_t count) {
+  const std::lock_guard lock(mutex_);
+  progress_.shadowed_ops = progress_.shadowed_ops.value_or(0) + count;
+  has_changed_ = true;
 }
 
 void JournalWriter::add_reproducer(const Reproducer& reproducer) {

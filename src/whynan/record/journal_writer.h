@@ -42,6 +42,9 @@ class JournalWriter {
   void note_exception(bool raised);
   void add_loss_scale(const LossScale& scale);
   void add_alert(const Alert& alert);
+  void add_rounding(const Rounding& rounding);
+  void add_rounding_profile(const RoundingProfile& profile);
+  void count_shadowed_ops(int64_t count);
   void add_reproducer(const Reproducer& reproducer);
   void add_gap(const std::string& what, bool whole);
   void set_steps(int64_t steps, bool trains);

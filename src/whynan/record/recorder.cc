@@ -337,8 +337,15 @@ void Recorder::failed(const CapturedOp& op) {
   });
 }
 
-void Recorder::recall(const CapturedOp& op) {
-  while_recording([&] { prepare(op); });
+Moment Recorder::recall(const CapturedOp& op) {
+  Moment moment;
+  while_recording([&] { moment = prepare(op).moment; });
+  return moment;
+}
+
+Stack Recorder::stack_of(uint32_t site) {
+  const std::lock_guard lock(mutex_);
+  return sites_.stack(sites_.stack_of(site));
 }
 
 Moment Recorder::sink_moment(uint32_t stack, const std::string& op) {

@@ -88,8 +88,15 @@ class Recorder final : private Ledger {
   void failed(const CapturedOp& op);
   // The program has taken the address of this host tensor's memory, and no hook will see what uses it.
   void lend(uint32_t stack, const std::string& op, Operand& tensor);
-  // For an op that ran unchecked: learns only which derivative nodes it made.
-  void recall(const CapturedOp& op);
+  // Learns only which derivative nodes an op has made, as for one that ran unchecked. Says where it stands.
+  Moment recall(const CapturedOp& op);
+  // Of a site that the recording has.
+  Stack stack_of(uint32_t site);
+  // Calls `work(JournalWriter&, const Moment& now)` under the lock, if a recording is going on.
+  template <class Work>
+  void with_journal(Work work) {
+    while_recording([&] { work(journal_writer(), now(0, Phase::kForward)); });
+  }
 
   // The same for an op that touches a device. The tensors must last until `launch`.
   void use_streams(StreamOf stream_of);
@@ -125,6 +132,7 @@ class Recorder final : private Ledger {
   }
   [[nodiscard]] bool suspects_state() const { return lineage_.suspects_state() || doubts_state_; }
   [[nodiscard]] bool weights_are_ruined() const { return lineage_.weights_are_ruined(); }
+  [[nodiscard]] uint32_t recording_number() const { return recording_number_; }
   [[nodiscard]] Level level() const { return options_.level; }
   [[nodiscard]] uint64_t birth_count() const { return births_; }
   [[nodiscard]] int64_t sink_count() const { return sinks_; }

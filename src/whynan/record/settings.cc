@@ -17,7 +17,8 @@ Level parse_level(std::string_view text) {
   if (text == "sentinel") return Level::kSentinel;
   if (text == "ops") return Level::kOps;
   if (text == "full") return Level::kFull;
-  throw Error(fmt::format("'{:.80}' is not sentinel, ops or full", text));
+  if (text == "shadow") return Level::kShadow;
+  throw Error(fmt::format("'{:.80}' is not sentinel, ops, full or shadow", text));
 }
 
 }  // namespace

@@ -31,6 +31,14 @@ Json of_growth(const Growth& growth) {
           {"to", strict(growth.to)}};
 }
 
+Json of_error(const RoundingError& error) {
+  return {{"before", strict(error.before)}, {"after", strict(error.after)}, {"experiment", error.experiment}};
+}
+
+Json of_module_error(const ModuleError& module) {
+  return {{"name", module.name}, {"phase", name_of(module.phase)}, {"error", strict(module.error)}};
+}
+
 Json of_spread(const Spread& spread) {
   const Stop& stop = spread.collective;
   return {{"op", stop.text}, {"file", stop.file}, {"line", stop.line}, {"ranks", spread.ranks}};
@@ -62,6 +70,7 @@ Json of_finding(const Finding& finding) {
           {"evidence", finding.inferred ? "inferred" : "observed"},
           {"birth", of_birth(finding.birth)},
           {"path", list(finding.path, of_stop)},
+          {"error", or_null(finding.error, of_error)},
           {"growth", or_null(finding.growth, of_growth)},
           {"reproducer", finding.reproducer.empty() ? Json() : Json(finding.reproducer)}};
 }
@@ -95,6 +104,8 @@ Json of_report(const Report& report) {
                {"ranks", of_roll(report.ranks)},
                {"ops", report.ops},
                {"steps", report.steps},
+               {"shadowed_ops", or_null(report.shadowed_ops)},
+               {"module_errors", list(report.module_errors, of_module_error)},
                {"trace", report.trace}};
   if (!report.summary.empty()) json["summary"] = report.summary;
   if (report.tensors) json["tensors"] = of_tensors(*report.tensors);

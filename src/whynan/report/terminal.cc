@@ -135,6 +135,9 @@ class Page {
     if (report_.steps > 0) parts[0] += " in " + counted(report_.steps, "step");
     if (report_.ranks.count > 1)
       parts[0] += " on " + counted(report_.ranks.count - std::ssize(report_.ranks.missing), "rank");
+    if (const std::optional<int64_t> shadowed = report_.shadowed_ops)
+      parts[0] +=
+          format(", {} for rounding too", *shadowed > 0 ? grouped(std::min(*shadowed, report_.ops)) : "none");
     if (!report_.ignored.empty())
       parts.push_back(counted(std::ssize(report_.ignored), "harmless source") + " ignored");
     for (const Gap& gap : report_.unwatched) parts.push_back("unwatched: " + gap_text(gap));
@@ -187,11 +190,12 @@ class Page {
 
   void add_root_cause(const Finding& finding) {
     add_headline(finding);
-    add_place("born", finding);
+    add_place(finding.error ? "lost" : "born", finding);
     row("why", finding.explanation + (finding.inferred ? " [inferred]" : ""));
     std::vector<std::string> stops;
     for (const Stop& stop : finding.path) stops.push_back(stop_text(stop));
-    row("path", format("{}", fmt::join(stops, " → ")));
+    finding.error ? row("checked", finding.error->experiment)
+                  : row("path", format("{}", fmt::join(stops, " → ")));
     if (finding.spread)
       row("spread",
           format("by {} to {}", stop_text(finding.spread->collective), rank_list(finding.spread->ranks)));

@@ -39,6 +39,10 @@ void Journal::add(Record record) {
     loss_scales.push_back(*scale);
   } else if (const auto* alert = std::get_if<Alert>(&record)) {
     alerts.push_back(*alert);
+  } else if (auto* rounding = std::get_if<Rounding>(&record)) {
+    roundings.push_back(std::move(*rounding));
+  } else if (auto* profile = std::get_if<RoundingProfile>(&record)) {
+    rounding_profiles.push_back(std::move(*profile));
   } else if (auto* reproducer = std::get_if<Reproducer>(&record)) {
     reproducers[reproducer->birth] = std::move(reproducer->folder);
   } else if (auto* totals = std::get_if<Progress>(&record)) {
@@ -61,6 +65,14 @@ void Journal::keep_cited_sites() {
   for (const Alert& alert : alerts) {
     keep(alert.site);
     keep(alert.limit_site);
+  }
+  for (const Rounding& rounding : roundings) {
+    for (const uint32_t id : {rounding.site, rounding.amplifier, rounding.sink_site}) keep(id);
+    std::for_each(rounding.other_sites.begin(), rounding.other_sites.end(), keep);
+  }
+  for (const RoundingProfile& profile : rounding_profiles) {
+    keep(profile.sink_site);
+    for (const SiteError& module : profile.modules) keep(module.site);
   }
   sites = std::move(cited);
 }

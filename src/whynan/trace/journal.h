@@ -25,6 +25,8 @@ struct Journal {
   std::vector<Sink> sinks;
   std::vector<LossScale> loss_scales;
   std::vector<Alert> alerts;
+  std::vector<Rounding> roundings;
+  std::vector<RoundingProfile> rounding_profiles;
   std::map<uint64_t, std::string> reproducers;  // by birth
   Progress progress;
   std::map<uint64_t, Birthplace> born_elsewhere;
@@ -32,7 +34,7 @@ struct Journal {
   bool is_from_dump = false;  // another tool recorded it, and knew nothing of loss scalers
 
   void add(Record record);
-  // Drops the sites that no birth, sink or alert names.
+  // Drops the sites that no other record names.
   void keep_cited_sites();
 
   // An id that was never defined gives an empty site or stack.

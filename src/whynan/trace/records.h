@@ -15,7 +15,7 @@ namespace whynan {
 
 inline constexpr uint32_t kTraceVersion = 1;
 
-enum class Level : uint8_t { kUnknown = 0, kOps = 1, kFull = 2, kSentinel = 3 };
+enum class Level : uint8_t { kUnknown = 0, kOps = 1, kFull = 2, kSentinel = 3, kShadow = 4 };
 enum class Runtime : uint8_t { kTorch = 0, kTensorFlow = 1, kJax = 2, kOnnx = 3 };
 enum class Phase : uint8_t { kForward = 0, kBackward = 1, kOptimizer = 2, kInput = 3 };
 
@@ -269,6 +269,63 @@ struct Reproducer {
   std::string folder;  // inside the trace's
 };
 
+// Where rounding error was judged.
+enum class RoundingSink : uint8_t {
+  kUnknown = 0,
+  kResult = 1,  // the program read it
+  kLoss = 2,
+  kGradient = 3,
+  kRanking = 4,      // the input of an argmax, a top-k, a sort or a sampler
+  kOutcome = 5,      // of a comparison, or of rounding to integers
+  kAccumulator = 6,  // as it stood when a sample of passes ended
+  kInnerValue = 7,   // the last one of a pass that there was memory to reach
+};
+
+// How the digits were lost.
+enum class RoundingKind : uint8_t {
+  kUnknown = 0,
+  kStored = 1,        // in holding a value in its type
+  kCancellation = 2,  // the same, and a subtraction then left little else
+  kUnderflow = 3,
+  kAccumulation = 4,  // a little at each of many additions
+  kUpdates = 5,       // the same, for the updates of weights
+  kInsideOp = 6,
+};
+
+// A line whose rounding has spoilt a result, as a replay with only that line widened has shown.
+struct Rounding {
+  uint64_t sequence = 0;
+  std::optional<int64_t> step;
+  uint32_t site = 0;
+  RoundingKind kind = RoundingKind::kUnknown;
+  DType dtype = DType::kUnknown;
+  double magnitude = 0;    // the largest true value at the site
+  uint32_t amplifier = 0;  // the site that made the error grow most, if it is another
+  RoundingSink sink = RoundingSink::kUnknown;
+  uint32_t sink_site = 0;
+  double error = 0;  // relative
+  double error_after = 0;
+  std::vector<uint32_t> other_sites;  // of the lines that had to be widened with it
+};
+
+struct SiteError {
+  uint32_t site = 0;
+  double error = 0;
+};
+
+// Relative errors by module, for one result. Each module is named by one of its sites.
+struct RoundingProfile {
+  uint32_t sink_site = 0;
+  double error = 0;  // of the result
+  // If unknown, each error is that of the module's output in the run. Otherwise it is the error in the
+  // result if only that module were in this type.
+  DType as = DType::kUnknown;
+  std::vector<SiteError> modules;
+  // With `as`: how many of the first modules have to stay wide, and the error that is left then.
+  int64_t kept = 0;
+  double error_after = 0;
+};
+
 struct Gap {
   std::string what;
   int64_t count = 0;
@@ -292,12 +349,13 @@ struct Progress {
   bool terminated = false;     // SIGTERM ended it, after this was written
   int64_t thinned_events = 0;  // old ones, dropped to keep the trace within its cap
   bool has_optimizer = false;
-  uint64_t last_finite_loss = 0;  // its sequence number, if it came after a birth
-  bool raised = false;            // the program ended in an exception
+  uint64_t last_finite_loss = 0;        // its sequence number, if it came after a birth
+  bool raised = false;                  // the program ended in an exception
+  std::optional<int64_t> shadowed_ops;  // checked for rounding; absent at a level that checks none
 };
 
 // The position in this list, plus kFirstRecordField, is the stored field number: add at the end.
-using Record =
-    std::variant<Run, Process, Stack, Site, Event, Birth, Sink, LossScale, Progress, Alert, Reproducer>;
+using Record = std::variant<Run, Process, Stack, Site, Event, Birth, Sink, LossScale, Progress, Alert,
+                            Reproducer, Rounding, RoundingProfile>;
 
 }  // namespace whynan

@@ -60,10 +60,15 @@ WHYNAN_MEMBERS(LossScale, &T::step, &T::scale, &T::skipped);
 WHYNAN_MEMBERS(Gap, &T::what, &T::count, &T::whole);
 WHYNAN_MEMBERS(BirthCount, &T::site, &T::count);
 WHYNAN_MEMBERS(Progress, &T::ops, &T::steps, &T::trains, &T::finished, &T::lost_events, &T::gaps, &T::births,
-               &T::terminated, &T::thinned_events, &T::has_optimizer, &T::last_finite_loss, &T::raised);
+               &T::terminated, &T::thinned_events, &T::has_optimizer, &T::last_finite_loss, &T::raised,
+               &T::shadowed_ops);
 WHYNAN_MEMBERS(Alert, &T::kind, &T::sequence, &T::site, &T::step, &T::first_step, &T::from, &T::to, &T::dtype,
                &T::limit_site, &T::limit_step);
 WHYNAN_MEMBERS(Reproducer, &T::birth, &T::folder);
+WHYNAN_MEMBERS(Rounding, &T::sequence, &T::step, &T::site, &T::kind, &T::dtype, &T::magnitude, &T::amplifier,
+               &T::sink, &T::sink_site, &T::error, &T::error_after, &T::other_sites);
+WHYNAN_MEMBERS(SiteError, &T::site, &T::error);
+WHYNAN_MEMBERS(RoundingProfile, &T::sink_site, &T::error, &T::as, &T::modules, &T::kept, &T::error_after);
 
 #undef WHYNAN_MEMBERS
 

@@ -21,6 +21,7 @@
 
 #include "whynan/health/cpu/block-inl.h"
 #include "whynan/health/cpu/check-inl.h"
+#include "whynan/health/cpu/compare-inl.h"
 #include "whynan/health/cpu/distribution-inl.h"
 #include "whynan/health/cpu/widen-inl.h"
 
@@ -48,7 +49,7 @@ constexpr Kernels make_kernels() {
                   : HWY_TARGET == HWY_SSE4 ? "sse4"
                   : HWY_TARGET == HWY_NEON ? "neon"
                                            : "scalar",
-                  find_buckets, count_beyond};
+                  find_buckets, count_beyond, compare};
   add_floats<DType::kFloat64, DType::kFloat32, DType::kFloat16, DType::kBFloat16, DType::kFloat8E4M3FN,
              DType::kFloat8E4M3FNUZ, DType::kFloat8E5M2, DType::kFloat8E5M2FNUZ, DType::kFloat8E8M0FNU,
              DType::kFloat8E4M3, DType::kFloat8E3M4, DType::kFloat8E4M3B11FNUZ>(kernels);

@@ -120,12 +120,19 @@ struct BoundCounts {
   int64_t below, above;
 };
 
+// Over the pairs of which both values are finite.
+struct PairSums {
+  int64_t count, unequal;
+  double squared_error, squares, reference_sum, reference_squares, largest_reference;
+};
+
 struct Kernels {
   std::string_view name;
   // Both take one finite value or more.
   BucketSums (*find_buckets)(const double* values, int64_t count, const BucketGrid& grid, int64_t* buckets);
   // A value at or below `lower` does not count again as at or above `upper`.
   BoundCounts (*count_beyond)(const double* values, int64_t count, double lower, double upper);
+  PairSums (*compare)(const double* values, const double* references, int64_t count);
   std::array<TypeKernels, kDTypeCount> by_type;
 
   [[nodiscard]] const TypeKernels& of(DType dtype) const {

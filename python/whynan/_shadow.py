@@ -1,0 +1,170 @@
+"""The shadow of shadow/shadow.h, for the runtimes whose tensors never change and reach Python as arrays.
+
+An adapter runs a sampled call again op by op, and hands each op to `Shadow.follow` with a function that can
+run it on other arrays. It keeps the `Traced` of each result with that result, and gives it to `Shadow.judge`
+when the program reads it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from whynan import _core
+from whynan._core import Level, Place, Precision, RoundingSink, ShadowNext, Value
+from whynan._values import code_of, value_of
+
+# Takes the op's operands, and the type that its floats now have, or None for their own.
+Compute = Callable[[list[Any], "np.dtype[Any] | None"], Sequence[Any]]
+
+_WIDER = {"float16": np.float32, "bfloat16": np.float32, "float32": np.float64, "float64": np.float64}
+
+
+class Array:
+    """A tensor as the shadow holds it. `is_shared` if the program, or its model, has the same memory."""
+
+    def __init__(self, data: Any, is_shared: bool = False) -> None:
+        self.data = data
+        self.is_shared = is_shared
+
+    @property
+    def value(self) -> Value:
+        return value_of(np.asarray(self.data))
+
+
+class Traced:
+    """A real tensor, and what the shadow knows of it. With no `value` it is taken to be exact."""
+
+    def __init__(self, data: Any, value: _core.ShadowValue | None = None, is_shared: bool = False) -> None:
+        self.data = data
+        self.value = value
+        self.is_shared = is_shared
+
+
+class _Operation(NamedTuple):
+    compute: Compute
+    input_types: list[np.dtype[Any]]
+    outputs: list[tuple[np.dtype[Any], tuple[int, ...]]]
+
+    def __call__(self, inputs: list[Array], precision: Precision) -> list[Array] | None:
+        types = [*self.input_types, *(dtype for dtype, _ in self.outputs)]
+        has_fine = precision.is_float64 or any(_is_float(dtype) and dtype.itemsize > 2 for dtype in types)
+        wide = None if precision.is_own else np.dtype(np.float64 if has_fine else np.float32)
+        try:
+            with np.errstate(all="ignore"):
+                operands = [
+                    _as_asked(array.data, precision).astype(wide or own, copy=False)
+                    if _is_float(own)
+                    else array.data
+                    for array, own in zip(inputs, self.input_types, strict=True)
+                ]
+                results = zip(self.compute(operands, wide), self.outputs, strict=True)
+                return [
+                    Array(_stored(np.asarray(result).reshape(shape), own, precision))
+                    for result, (own, shape) in results
+                ]
+        except Exception:  # many ops have no wide form, and the runtimes' errors have no common base
+            return None
+
+
+def _is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype.name in _WIDER
+
+
+def _as_asked(data: Any, precision: Precision) -> Any:
+    if not precision.as_type:
+        return data
+    peak = np.abs(data[np.isfinite(data)]).max(initial=0)
+    scale = np.float32(precision.scaled_peak / peak if precision.scaled_peak and peak else 1)
+    return (data * scale).astype(precision.as_type).astype(scale.dtype) / scale
+
+
+def _stored(result: Any, own: np.dtype[Any], precision: Precision) -> Any:
+    if precision.is_own or precision.rounds_results or not _is_float(own):
+        return result.astype(own, copy=False)
+    return (result if precision.scaled_peak else _as_asked(result, precision)).astype(
+        np.float64 if precision.is_float64 else _WIDER[own.name], copy=False
+    )
+
+
+class Shadow:
+    """One for each runtime and recording. `forget` makes the adapter drop every Traced that it keeps."""
+
+    def __init__(self, level: Level, forget: Callable[[], None]) -> None:
+        self._core = _core.Shadow()
+        self._forget = forget
+        self._lock = threading.Lock()
+        self._process = os.getpid()
+        self.ops_to_rest = math.inf if level is Level.sentinel else 0  # the adapter counts them down
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[bool]:
+        """The other methods are for a caller that got True. A second thread, or a fork, gets False."""
+        if self.ops_to_rest > 0 or self._process != os.getpid() or not self._lock.acquire(blocking=False):
+            yield False
+            return
+        try:
+            yield True
+            if rest := self._core.ops_to_rest():
+                self._forget()
+                self.ops_to_rest = rest - 1
+        finally:
+            self._lock.release()
+
+    def follow(
+        self, place: Place, compute: Compute, inputs: Sequence[Traced], results: Sequence[Any]
+    ) -> list[Traced]:
+        """`results` are what the op gave on the real inputs."""
+        arrays = [*(given.data for given in inputs), *results]
+        if not results or not _core.Shadow.can_follow(place) or not all(code_of(a.dtype) for a in arrays):
+            return [Traced(result) for result in results]
+        picking = _core.Shadow.picking_operand(place)
+        values = [
+            self._value_of(Traced(given.data) if at == picking else given) for at, given in enumerate(inputs)
+        ]
+        operation = _Operation(
+            compute, [given.data.dtype for given in inputs], [(r.dtype, r.shape) for r in results]
+        )
+        asked, made = self._core.follow(
+            place, operation, values, [(code_of(r.dtype), r.size) for r in results]
+        )
+        outputs = [Traced(result, value) for result, value in zip(results, made, strict=True)]
+        if asked is ShadowNext.JUDGE_OUTCOME:
+            self.judge(RoundingSink.OUTCOME, place, outputs[0])
+            return [Traced(results[0])]
+        if asked is ShadowNext.JUDGE_RANKING:
+            self.judge(RoundingSink.RANKING, place, inputs[0])
+        for output in outputs:
+            if output.value is not None and output.data.size == 1:
+                output.value.note_number(float(output.data.item()))
+        return outputs
+
+    def judge(self, sink: RoundingSink, place: Place, tensor: Traced) -> None:
+        if tensor.value is not None and tensor.value.is_inexact:
+            self._core.judge(sink, place, tensor.value, Array(tensor.data))
+
+    def judge_gradients(self, gradients: Sequence[Traced]) -> None:
+        """It ends a pass."""
+        known = [
+            (gradient.value, Array(gradient.data)) for gradient in gradients if gradient.value is not None
+        ]
+        self._core.judge_gradients([value for value, _ in known], [real for _, real in known])
+
+    def note_work(self, ops: int) -> None:
+        """For what a replay has cost beyond its ops, in small ops of PyTorch's."""
+        self._core.note_work(ops)
+
+    def note_pass(self) -> None:
+        self._core.note_pass()
+
+    def _value_of(self, tensor: Traced) -> _core.ShadowValue:
+        if tensor.value is None:
+            data = tensor.data
+            tensor.value = self._core.add_leaf(Array(data, tensor.is_shared), code_of(data.dtype), data.size)
+        return tensor.value

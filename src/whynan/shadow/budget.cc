@@ -1,0 +1,77 @@
+#include "whynan/shadow/budget.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <fstream>
+#include <string>
+#include <utility>
+
+#include "whynan/base/thresholds.h"
+
+namespace whynan::shadow {
+namespace {
+
+// The first, so that a sample that began in the middle of a pass has a whole one.
+constexpr int kLastPasses = 2;
+// With no limit, a history is still cut some time, or a long run would keep every batch.
+constexpr int64_t kLongestHistoryBytes = int64_t{256} << 20;
+
+// The number after `key` in a file, or the first with no key.
+int64_t number_in(const char* path, std::string_view key, int64_t otherwise) {
+  std::ifstream file(path);
+  for (std::string word; !key.empty() && file >> word && word != key;) {
+  }
+  int64_t number = 0;
+  return file >> number ? number : otherwise;
+}
+
+int64_t free_bytes() {
+  constexpr int64_t kKibibyte = 1024;
+  const int64_t on_machine = number_in("/proc/meminfo", "MemAvailable:", 0) * kKibibyte;
+  const int64_t in_container = number_in("/sys/fs/cgroup/memory.max", "", INT64_MAX) -
+                               number_in("/sys/fs/cgroup/memory.stat", "anon", 0);
+  return std::min(on_machine, in_container);
+}
+
+int64_t resident_bytes() { return number_in("/proc/self/status", "VmRSS:", 0) * 1024; }
+
+}  // namespace
+
+Budget::Budget(bool is_unlimited)
+    : is_unlimited_(is_unlimited),
+      bytes_(threshold::kShadowBytes),
+      allowed_work_(threshold::kFirstShadowWork) {
+  if (is_unlimited) look_at_memory(0);
+}
+
+int64_t Budget::history_bytes() const {
+  const int64_t most = bytes_ / 4 * 3;
+  return is_unlimited_ ? std::min(most, kLongestHistoryBytes) : most;
+}
+
+void Budget::look_at_memory(int64_t own_bytes) {
+  const auto share = static_cast<double>(resident_bytes() - own_bytes) * threshold::kShadowShareOfMemory;
+  bytes_ = std::max(threshold::kShadowBytes, static_cast<int64_t>(share));
+  if (is_unlimited_) bytes_ = std::max(bytes_, (free_bytes() + own_bytes) / 2);
+}
+
+void Budget::note_op() {
+  ++ops_;
+  ++work_;
+}
+
+void Budget::note_pass() { passes_since_spent_ += work_ > allowed_work_ ? 1 : 0; }
+
+bool Budget::is_sample_over() const {
+  // A program may end no pass at all.
+  return !is_unlimited_ && (passes_since_spent_ >= kLastPasses || ops_ > threshold::kFirstShadowWork);
+}
+
+int64_t Budget::end_sample() {
+  allowed_work_ = threshold::kLaterShadowWork;
+  work_ = passes_since_spent_ = 0;
+  return std::max<int64_t>(std::exchange(ops_, 0), 1) * threshold::kOpsPerShadowedOp;
+}
+
+}  // namespace whynan::shadow

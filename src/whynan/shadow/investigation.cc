@@ -1,0 +1,279 @@
+#include "whynan/shadow/investigation.h"
+
+#include <algorithm>
+#include <cmath>
+#include <ranges>
+#include <utility>
+
+#include "whynan/base/thresholds.h"
+
+namespace whynan::shadow {
+namespace {
+
+using namespace op_flag;
+
+// The most that rounding to the type changes a value by.
+double roundoff(DType dtype) { return info(dtype).epsilon / 2; }
+
+// An error in a value that is truly 0 would be infinite.
+constexpr double kMaxError = 10;
+// An op that makes an error this many times what it was given, or what rounding its result would, has a
+// part of its own in it.
+constexpr double kNotableGain = 4;
+
+}  // namespace
+
+Investigation::Investigation(Target target, Lines& lines, int64_t room)
+    : target_(std::move(target)),
+      lines_(lines),
+      room_(room),
+      slice_({&target_.value, 1}, Slice::kFromLeaves),
+      reference_type_(Precision::kFloat64) {
+  // float64 takes twice the memory of float32, and more than twice the time.
+  constexpr int64_t kMaxBytesInFloat64 = int64_t{16} << 20;
+  const auto is_large = [](const Step& step) { return step.node->read_elements * 8 > kMaxBytesInFloat64; };
+  if (2 * slice_.peak_bytes() > std::min(room, kMaxBytesInFloat64) ||
+      std::ranges::any_of(slice_.steps(), is_large))
+    reference_type_ = Precision::kWider;
+}
+
+bool Investigation::measure() {
+  if (slice_.peak_bytes() > room_) return false;
+  work_ += 2 * slice_.work();
+  measures_.resize(slice_.slot_count());
+  Replay own(slice_, room_);
+  Replay wide(slice_, room_);
+  for (const Step& step : slice_.steps()) {
+    if (!own.run(step, {}) || !wide.run(step, widened(*step.node, reference_type_))) return false;
+    size_t slot = step.first_output;
+    for (const Value& output : step.node->outputs) {
+      const Difference found =
+          compare(own.at(slot)->read(), wide.at(slot)->read(), Part::whole(output)).value_or(Difference{});
+      const double error = found.error == 0 ? 0 : std::min(found.error / found.reference_size, kMaxError);
+      measures_[slot++] = {&step, error, found.reference_size, found.largest_reference, output.dtype};
+    }
+    own.finish(step);
+    wide.finish(step);
+  }
+  reference_ = wide.at(slice_.target_slot(0))->read();
+  const HostValues replayed = own.at(slice_.target_slot(0))->read();
+  if (target_.real.data == nullptr) target_.real = replayed;
+  const std::optional<Difference> found = compare(target_.real, reference_, target_.part);
+  const std::optional<Difference> repeated = compare(replayed, reference_, target_.part);
+  if (!found || !repeated) return false;
+  difference_ = *found;
+  error_ = target_.error_in(difference_);
+  error_after_ = target_.error_in(*repeated);
+  return true;
+}
+
+Investigation::Path Investigation::main_path() const {
+  Path path;
+  for (const Measure* value = &measures_[slice_.target_slot(0)];
+       value != nullptr && value->step != nullptr;) {
+    path.values.push_back(value);
+    const Step& step = *std::exchange(value, nullptr)->step;
+    for (const size_t slot : slice_.inputs_of(step)) {
+      if (measures_[slot].error > (value != nullptr ? value->error : 0)) value = &measures_[slot];
+    }
+  }
+  std::ranges::reverse(path.values);
+  double highest = 0;
+  for (size_t index = 0; index < path.values.size(); ++index) {
+    const Measure& value = *path.values[index];
+    if (!is_followed(value.dtype)) continue;
+    path.roundings += roundoff(value.dtype);
+    if (const double gain = value.error / std::max(highest, roundoff(value.dtype)); gain > path.gain) {
+      path.gain = gain;
+      path.amplifier = index;
+    }
+    highest = std::max(highest, value.error);
+  }
+  return path;
+}
+
+bool Investigation::is_excused(const Path& path) const {
+  if (!target_.is_spoilt(difference_) || path.values.empty()) return true;
+  // A replay as the program ran it is right, so the error has another cause, such as a write by pointer.
+  if (is_cured(error_after_)) return true;
+  if (target_.sink == RoundingSink::kAccumulator && path.gain > kNotableGain) return true;
+  if (path.values.size() >= threshold::kOpsForChaos &&
+      std::min(error_, 1.0) > threshold::kChaos * path.roundings * std::max(path.gain, 1.0)) {
+    return true;
+  }
+  if (target_.sink == RoundingSink::kOutcome) return false;
+  const bool is_in_float64 = reference_.dtype == DType::kFloat64 && reference_type_ == Precision::kFloat64;
+  const double all_rounding = is_in_float64 ? threshold::kAllRounding : threshold::kAllRoundingInFloat32;
+  const bool is_read = target_.sink == RoundingSink::kResult || target_.sink == RoundingSink::kLoss;
+  const bool looks_like_zero = is_read && difference_.size < threshold::kReplayNoise;
+  return difference_.size > difference_.reference_size * (looks_like_zero ? 1 : all_rounding);
+}
+
+// A wide value keeps its digits through moves, and into the next elementwise op, as by promotion.
+std::optional<double> Investigation::error_with(const std::function<bool(const Step&)>& is_wide) {
+  work_ += slice_.work();
+  Replay replay(slice_, room_);
+  std::vector<bool> is_unrounded(slice_.slot_count());
+  for (const Step& step : slice_.steps()) {
+    const Node& node = *step.node;
+    const bool reads_wide =
+        std::ranges::any_of(slice_.inputs_of(step), [&](size_t slot) { return is_unrounded[slot]; });
+    Precision precision;
+    if (is_wide(step) || (reads_wide && node.traits->is(kMoves | kElementwise))) {
+      precision = widened(node, Precision::kWider);
+      precision.rounds_results = !is_wide(step) && !node.traits->is(kMoves);
+    }
+    if (!replay.run(step, precision)) return std::nullopt;
+    for (size_t index = 0; index < node.outputs.size(); ++index)
+      is_unrounded[step.first_output + index] =
+          precision.type != Precision::kOwn && !precision.rounds_results;
+    replay.finish(step);
+  }
+  const auto found = compare(replay.at(slice_.target_slot(0))->read(), reference_, target_.part);
+  return found ? std::optional(target_.error_in(*found)) : std::nullopt;
+}
+
+bool Investigation::is_cured(std::optional<double> error) const {
+  return error && *error <= threshold::kErrorAfterCure * std::min(error_, 1.0);
+}
+
+// Takes as many of the lines out of `wide_` as leaves the target cured. False once too many must stay.
+bool Investigation::narrow(std::span<const Line> lines) {
+  for (const Line line : lines) wide_.erase(line);
+  if (!wide_.empty()) {
+    const auto error = error_with([&](const Step& step) { return wide_.contains(line_of(step)); });
+    if (is_cured(error)) return true;
+  }
+  wide_.insert(lines.begin(), lines.end());
+  if (lines.size() > 1)
+    return narrow(lines.first(lines.size() / 2)) && narrow(lines.subspan(lines.size() / 2));
+  needed_.push_back(lines.front());
+  return needed_.size() <= threshold::kMaxLinesToWiden;
+}
+
+// Any noise in a pass sends training another way, which is as good. Only the updates must not lose digits.
+bool Investigation::feeds_weights(Line line) const {
+  std::vector<bool> feeds(slice_.slot_count());
+  for (const Step& step : std::views::reverse(slice_.steps())) {
+    const Node& node = *step.node;
+    const auto outputs = feeds.begin() + static_cast<ptrdiff_t>(step.first_output);
+    const bool does = std::any_of(outputs, outputs + std::ssize(node.outputs), std::identity());
+    if (does && !node.is_exact && (node.is_backward || node.reads_weights) && line_of(step) == line)
+      return true;
+    for (size_t index = 0; index < node.inputs.size(); ++index) {
+      if (does || (node.reads_weights && node.inputs[index]->node->follows_gradient))
+        feeds[slice_.inputs_of(step)[index]] = true;
+    }
+  }
+  return false;
+}
+
+std::optional<Rounding> Investigation::blame() {
+  const Path path = main_path();
+  if (is_excused(path)) return std::nullopt;
+  std::vector<Line> lines;
+  for (const Step& step : slice_.steps()) {
+    if (!step.node->is_exact && wide_.insert(line_of(step)).second) lines.push_back(line_of(step));
+  }
+  if (lines.empty() || !narrow(lines)) return std::nullopt;
+  if (std::ranges::any_of(needed_, [&](Line line) { return feeds_weights(line); })) return std::nullopt;
+  std::optional<double> after = error_with([&](const Step& step) { return wide_.contains(line_of(step)); });
+  if (!is_cured(after)) return std::nullopt;
+
+  // The other lines may be in functions that one of them calls.
+  const auto calls_the_others = [&](Line line) {
+    const auto is_under = [&](const Step& step) { return lines_.is_under(step.node->site, line); };
+    const auto is_callee = [&](const Step& step) { return line_of(step) != line && is_under(step); };
+    if (std::ranges::none_of(slice_.steps(), is_callee)) return false;
+    const std::optional<double> error = error_with(is_under);
+    if (is_cured(error)) after = error;
+    return is_cured(error);
+  };
+  if (needed_.size() > 1) {
+    if (path.gain < threshold::kCancellingGain) return std::nullopt;
+    if (const auto caller = std::ranges::find_if(needed_, calls_the_others); caller != needed_.end()) {
+      needed_ = {*caller};
+    } else if (difference_.reference_size < threshold::kLeastTrueShare * difference_.size) {
+      return std::nullopt;
+    }
+  }
+
+  // Of several, the first: what follows a wide value is wide by promotion.
+  Rounding rounding = describe(path, needed_.front());
+  rounding.error_after = after.value_or(0);
+  for (const Line other : std::span(needed_).subspan(1))
+    rounding.other_sites.push_back(describe(path, other).site);
+  return rounding;
+}
+
+Rounding Investigation::describe(const Path& path, Line line) const {
+  const auto is_on_line = [&](const Measure* value) {
+    return value->step != nullptr && !value->step->node->is_exact && is_followed(value->dtype) &&
+           line_of(*value->step) == line;
+  };
+  const auto rounds = [&](const Measure* value) {
+    return is_on_line(value) && !value->step->node->traits->is(kMoves);
+  };
+  const bool is_amplified = path.gain > kNotableGain;
+  const Measure* amplifier = is_amplified ? path.values[path.amplifier] : nullptr;
+  const Measure* given = is_amplified && path.amplifier > 0 ? path.values[path.amplifier - 1] : nullptr;
+  const auto underflows = [](const Measure* value) {
+    return value->size < info(value->dtype).smallest_normal;
+  };
+  // Nothing before the op explains what it lost, if it is the line's first or has far finer inputs.
+  const bool is_own_loss =
+      is_amplified && is_on_line(amplifier) &&
+      (given == nullptr || underflows(amplifier) || given->error < roundoff(amplifier->dtype) / 64);
+
+  // Of the line's values before the amplifier, the last one in the coarsest type.
+  const Measure* lost = is_own_loss ? amplifier : nullptr;
+  const auto consider = [&](const Measure* value) {
+    if (lost == nullptr || roundoff(value->dtype) >= roundoff(lost->dtype)) lost = value;
+  };
+  if (!is_own_loss) {
+    const size_t end = is_amplified ? path.amplifier : path.values.size();
+    std::ranges::for_each(std::span(path.values).first(end) | std::views::filter(rounds), consider);
+  }
+  if (lost == nullptr) {
+    for (const Measure& value : measures_) {
+      if (is_on_line(&value)) consider(&value);
+    }
+  }
+  if (lost == nullptr) lost = path.values.back();
+
+  const Node& node = *lost->step->node;
+  const auto times_on_path = std::ranges::count(path.values, node.site,
+                                                [](const Measure* value) { return value->step->node->site; });
+  const bool cancels = given != nullptr && amplifier->step->node->traits->is(kArithmetic) &&
+                       amplifier->size * kNotableGain < given->size;
+  const bool repeats = times_on_path >= threshold::kLeastOutcomes;
+  return {.site = node.site,
+          .kind = underflows(lost)              ? RoundingKind::kUnderflow
+                  : is_own_loss                 ? RoundingKind::kInsideOp
+                  : repeats && node.is_update() ? RoundingKind::kUpdates
+                  : repeats && !cancels         ? RoundingKind::kAccumulation
+                  : cancels                     ? RoundingKind::kCancellation
+                                                : RoundingKind::kStored,
+          .dtype = lost->dtype,
+          .magnitude = lost->largest,
+          .amplifier = amplifier != nullptr && amplifier != lost ? amplifier->step->node->site : 0,
+          .sink = target_.sink,
+          .sink_site = target_.site,
+          .error = error_};
+}
+
+RoundingProfile Investigation::profile() const {
+  RoundingProfile profile{.sink_site = target_.site, .error = error_};
+  std::map<std::pair<size_t, bool>, size_t> places;
+  for (const Step& step : slice_.steps()) {
+    const Measure& output = measures_[step.first_output];
+    if (step.node->is_exact || !is_followed(output.dtype)) continue;
+    const auto [place, is_new] = places.try_emplace(
+        {lines_.module_of(step.node->site), step.node->is_backward}, profile.modules.size());
+    if (is_new) profile.modules.emplace_back();
+    profile.modules[place->second] = {step.node->site, output.error};
+  }
+  return profile;
+}
+
+}  // namespace whynan::shadow

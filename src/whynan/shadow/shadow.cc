@@ -1,0 +1,395 @@
+#include "whynan/shadow/shadow.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "whynan/base/thresholds.h"
+#include "whynan/shadow/investigation.h"
+
+namespace whynan::shadow {
+namespace {
+
+using namespace op_flag;
+
+// A sink that fewer ops have led to ends no pass.
+constexpr size_t kLeastOpsOfPass = 16;
+// In one sample of the default level, and in a whole run at any.
+constexpr int kMaxInvestigations = 8;
+constexpr size_t kMaxBlamedLines = 10;
+// What was no finding is looked into again once it has been suspect this many times as often.
+constexpr int64_t kSuspicionsBackOff = 4;
+// To follow updates takes copies and shadows of the weights and of the optimizer's state.
+constexpr int64_t kCopiesForUpdate = 12;
+
+bool is_float(const Value* value) { return is_followed(value->dtype); }
+
+// The program subtracts a value from its own cast, as a straight-through estimator, error feedback or
+// stochastic rounding does. It knows of that rounding, and makes up for it in ways that no shadow can follow.
+void mark_measured_casts(Value* rounded, const Value* source) {
+  constexpr int kMaxCasts = 3;
+  std::vector<Node*> casts;
+  while (rounded != source && casts.size() < kMaxCasts && rounded->node->inputs.size() == 1 &&
+         rounded->node->traits->is(kCasts | kMoves)) {
+    casts.push_back(rounded->node);
+    rounded = rounded->node->inputs[0];
+  }
+  if (rounded != source) return;
+  for (Node* cast : casts) cast->is_deliberate = is_coarse(cast->outputs[0].dtype);
+}
+
+}  // namespace
+
+Shadow::Shadow(Log& log, bool is_unlimited)
+    : log_(log), budget_(is_unlimited), lines_([&log](uint32_t site) { return log.stack_of(site); }) {}
+
+bool Shadow::can_follow(const OpTraits& traits) {
+  return !traits.is(kAllocates | kIntroduces | kExchanges | kTests | kEscapes) && !traits.is_opaque;
+}
+
+bool Shadow::follows_write(DType dtype, int64_t elements) const {
+  if (!is_followed(dtype)) return false;
+  if (!is_updating_ || follows_updates_ || elements == 1) return true;
+  // Such as a running average of the weights.
+  return is_coarse(dtype) && elements * info(dtype).size * kCopiesForUpdate < budget_.history_bytes() / 64;
+}
+
+bool Shadow::has_room_for_copy(int64_t bytes) {
+  uncounted_bytes_ += bytes;
+  if (graph_.history_bytes() + uncounted_bytes_ <= budget_.history_bytes()) return true;
+  graph_.count_leaves();
+  uncounted_bytes_ = bytes;
+  must_restart_ = must_restart_ || graph_.history_bytes() + bytes > budget_.history_bytes();
+  return !must_restart_;
+}
+
+Value* Shadow::add_leaf(TensorPtr tensor, DType dtype, int64_t elements) {
+  return graph_.add_leaf(std::move(tensor), dtype, elements);
+}
+
+void Shadow::release(Value* value) {
+  if (value->node->chain >= threshold::kAccumulatorOps) accumulators_.erase(value);
+  graph_.release(value);
+}
+
+Node Shadow::node_for(Call& call) const {
+  const OpTraits& traits = *call.traits;
+  Node node{.operation = std::move(call.operation),
+            .inputs = std::move(call.inputs),
+            .outputs = std::move(call.outputs),
+            .traits = &traits,
+            .site = call.site,
+            .read_elements = call.read_elements,
+            .is_backward = call.is_backward,
+            .follows_layer = traits.is(kContracts)};
+  node.follows_coarse = is_coarse(node.outputs[0].dtype);
+  const DTypeInfo& type = info(node.outputs[0].dtype);
+  bool reads_floats = false;
+  for (const Value* input : node.inputs) {
+    const Node& from = *input->node;
+    node.follows_gradient |= from.follows_gradient;
+    node.follows_update |= from.follows_update;
+    node.follows_layer |= from.follows_layer;
+    node.follows_coarse |= from.follows_coarse;
+    if (!is_float(input)) continue;
+    reads_floats = true;
+    const bool widens =
+        traits.is(kCasts) && (input->dtype == node.outputs[0].dtype || info(input->dtype).size < type.size);
+    node.is_exact = node.is_exact && from.is_exact && (traits.is(kMoves) || widens);
+    if (traits.is(kElementwise)) node.chain = std::max(node.chain, from.chain + 1);
+  }
+  // A derivative that moves elements may add them up as well.
+  node.is_exact = node.is_exact && reads_floats && !call.is_backward;
+  node.reads_weights = node.follows_gradient && !call.is_backward &&
+                       (call.is_differentiable || traits.is(kContracts | kLooksUp));
+  node.follows_update |= node.reads_weights;
+  node.follows_gradient = call.is_backward || (node.follows_gradient && !node.reads_weights);
+  return node;
+}
+
+// Whether the op adds a gradient to state of 32 bits or more. That loses no digits, and to follow it would
+// only bring the noise of every earlier pass into the next.
+bool Shadow::ends_feedback(const Node& node) const {
+  const Value& output = node.outputs[0];
+  if (!node.is_update() || follows_updates_ || !node.traits->is(kElementwise) || is_coarse(output.dtype))
+    return false;
+  return std::ranges::any_of(node.inputs, [&](const Value* input) {
+    return !input->node->follows_gradient && input->dtype == output.dtype &&
+           input->elements == output.elements;
+  });
+}
+
+Shadow::Next Shadow::follow(Call call, std::span<Value*> outputs) {
+  std::ranges::fill(outputs, nullptr);
+  budget_.note_op();
+  if (call.outputs.empty()) return Next::kNothing;
+  const OpTraits& traits = *call.traits;
+  if (!call.is_backward && (call.is_differentiable || traits.is(kContracts | kLooksUp))) is_updating_ = false;
+  Node node = node_for(call);
+  for (const Value& output : node.outputs) uncounted_bytes_ += output.bytes();
+
+  const auto is_index = [](const Value& output) {
+    return output.dtype == DType::kInt64 || output.dtype == DType::kInt32;
+  };
+  const bool reads_floats = std::ranges::any_of(node.inputs, is_float);
+  const bool is_outcome =
+      traits.gives_integers || traits.is(kCompares) || (traits.is(kCasts) && is_index(node.outputs[0]));
+  if (is_outcome) {
+    // What a layer gives is noisy enough to change some outcomes in any healthy run.
+    if (!reads_floats || !node.follows_coarse || node.follows_layer || node.follows_gradient ||
+        node.outputs.size() > 1 || node.outputs[0].elements < threshold::kLeastOutcomes ||
+        std::ranges::none_of(node.inputs, [](const Value* input) { return is_inexact(*input); })) {
+      return Next::kNothing;
+    }
+    node.is_exact = false;
+    outputs[0] = graph_.add(std::move(node))->outputs.data();
+    return Next::kJudgeOutcome;
+  }
+  const bool ranks = traits.is(kDecides) && reads_floats && std::ranges::any_of(node.outputs, is_index);
+  const Next next = ranks ? Next::kJudgeRanking : Next::kNothing;
+  const auto gives_float = [](const Value& output) { return is_float(&output); };
+  const bool is_widest =
+      std::ranges::all_of(
+          node.outputs,
+          [](const Value& output) { return output.dtype == DType::kFloat64 || !is_float(&output); }) &&
+      std::ranges::none_of(node.inputs, [](const Value* input) { return is_inexact(*input); });
+  if ((traits.is(kDecides) && !traits.is(kMoves)) || std::ranges::none_of(node.outputs, gives_float) ||
+      is_widest || ends_feedback(node)) {
+    return next;
+  }
+
+  if (traits.subtracts && node.inputs.size() == 2) {
+    mark_measured_casts(node.inputs[0], node.inputs[1]);
+    mark_measured_casts(node.inputs[1], node.inputs[0]);
+  }
+  Node& added = *graph_.add(std::move(node));
+  for (size_t index = 0; index < outputs.size(); ++index) outputs[index] = &added.outputs[index];
+  for (Value*& output : outputs) {
+    if (!is_float(output)) graph_.release(std::exchange(output, nullptr));
+  }
+  if (added.chain >= threshold::kAccumulatorOps && outputs[0] != nullptr && is_coarse(outputs[0]->dtype) &&
+      !added.follows_gradient) {
+    accumulators_.insert(outputs[0]);
+  }
+  return next;
+}
+
+Value* Shadow::follow_move(std::unique_ptr<Operation> operation, Value* input, int64_t elements) {
+  static constexpr OpTraits kMove{kMoves};
+  Call call{std::move(operation),
+            &kMove,
+            input->node->site,
+            input->node->is_backward,
+            false,
+            {input},
+            {{.dtype = input->dtype, .elements = elements}},
+            elements};
+  return graph_.add(node_for(call))->outputs.data();
+}
+
+void Shadow::note_number(const Value& value, double number) {
+  if (!std::isfinite(number)) return;
+  double& peak = peaks_[value.node->site];
+  peak = std::max(peak, std::abs(number));
+}
+
+// For the wide values of a replay. An investigation holds the program's own beside them.
+int64_t Shadow::room_for(const Slice& slice) {
+  const auto room = [&] {
+    return (budget_.bytes() - graph_.history_bytes() - graph_.cached_bytes()) / 3 * 2;
+  };
+  if (slice.peak_bytes() > threshold::kShadowBytes / 64 || slice.peak_bytes() > room()) {
+    graph_.count_leaves();
+    budget_.look_at_memory(graph_.history_bytes() + graph_.cached_bytes());
+  }
+  return room();
+}
+
+bool Shadow::evaluate(const Slice& slice, size_t count,
+                      const std::function<void(size_t, const Tensor&)>& use) {
+  const int64_t room = room_for(slice);
+  if (slice.peak_bytes() > room) return false;
+  budget_.note_work(slice.work());
+  Replay replay(slice, room);
+  int64_t new_ops = 0;
+  for (const Slice::Step& step : slice.steps()) {
+    Node& node = *step.node;
+    if (!replay.run(step, widened(node, Precision::kWider))) return false;
+    new_ops += node.is_evaluated ? 0 : 1;
+    graph_.note_evaluated(node);
+    size_t slot = step.first_output;
+    for (Value& output : node.outputs) {
+      if (graph_.cached_bytes() + output.wide_bytes() <= budget_.history_bytes() / 4)
+        graph_.cache(output, replay.at(slot));
+      ++slot;
+    }
+    replay.finish(step);
+  }
+  log_.count_ops(new_ops);
+  for (size_t index = 0; index < count; ++index) use(index, *replay.at(slice.target_slot(index)));
+  return true;
+}
+
+// Also gives the target its floor.
+bool Shadow::is_worth_blaming(Target& target, const HostValues& shadow) {
+  const std::optional<Difference> found = compare(target.real, shadow, target.part);
+  if (!found) return false;
+  if (target.sink != RoundingSink::kResult && target.sink != RoundingSink::kLoss)
+    return target.is_spoilt(*found);
+  const Value& value = *target.value;
+  const Node& node = *value.node;
+  if (target.sink == RoundingSink::kLoss) peak_loss_ = std::max(peak_loss_, found->size);
+  note_number(value, found->size);
+  target.floor = threshold::kLeastShareOfPeak * peaks_[node.site];
+  if (!target.is_spoilt(*found)) return false;
+  const bool has_converged = node.follows_layer && !node.follows_gradient &&
+                             found->reference_size < found->size &&
+                             found->size < threshold::kConvergedShare * peak_loss_;
+  if (has_converged) return false;
+  // One element may be near 0 by chance.
+  if (const auto whole = compare(shadow, shadow, Part::whole(value)))
+    target.floor = std::max(target.floor, threshold::kLeastShareOfPeak * whole->size);
+  return target.is_spoilt(*found);
+}
+
+void Shadow::judge(Target target) {
+  if (!is_inexact(*target.value)) return;
+  const Slice slice({&target.value, 1}, Slice::kFromCachedShadows);
+  bool is_suspect = false;
+  const auto check = [&](size_t, const Tensor& shadow) {
+    is_suspect = is_worth_blaming(target, shadow.read());
+  };
+  const bool is_evaluated = evaluate(slice, 1, check);
+  budget_.note_work(target.value->elements / threshold::kElementsPerShadowOp);
+  const bool ends_pass = slice.steps().size() >= kLeastOpsOfPass;
+  if (ends_pass && target.sink != RoundingSink::kLoss) budget_.note_pass();
+  if (!is_evaluated) return judge_part_that_fits(slice, target.site);
+  const bool wants_profile =
+      budget_.is_unlimited() && !has_profile_ && ends_pass && target.value->node->follows_layer;
+  if (is_suspect || wants_profile) investigate(std::move(target), is_suspect);
+}
+
+// Takes the largest value that the first step with no room reads. In a model that is its activations.
+void Shadow::judge_part_that_fits(const Slice& slice, uint32_t sink_site) {
+  const int64_t room = room_for(slice);
+  const auto first =
+      std::ranges::find_if(slice.steps(), [&](const Slice::Step& step) { return step.live_bytes > room; });
+  if (first == slice.steps().end() || first->node->is_backward) return;
+  Value* largest = nullptr;
+  for (Value* input : first->node->inputs) {
+    if (is_inexact(*input) && (largest == nullptr || input->elements > largest->elements)) largest = input;
+  }
+  if (largest == nullptr || largest->node->is_evaluated) return;
+  const Slice part({&largest, 1}, Slice::kFromCachedShadows);
+  if (evaluate(part, 0, {}))
+    investigate({RoundingSink::kInnerValue, sink_site, largest, Part::whole(*largest)}, true);
+}
+
+void Shadow::judge_gradients(std::span<Value* const> gradients, std::span<const TensorPtr> real) {
+  int64_t bytes = 0;
+  bool is_any_coarse = false;
+  bool follows_update = false;
+  for (const Value* gradient : gradients) {
+    bytes += gradient->bytes();
+    is_any_coarse |= is_coarse(gradient->dtype);
+    follows_update |= gradient->node->follows_update;
+  }
+  is_updating_ = true;
+  const bool are_few = bytes * kCopiesForUpdate < budget_.history_bytes();
+  follows_updates_ = is_any_coarse && are_few;
+  // The update would have to copy every weight that the graph refers to.
+  must_restart_ = must_restart_ || bytes > budget_.history_bytes() / 4;
+
+  // At weights that have drifted from the real ones, the true gradients are others.
+  std::vector<Difference> found(gradients.size());
+  const auto measure = [&](size_t index, const Tensor& shadow) {
+    found[index] =
+        compare(real[index]->read(), shadow.read(), Part::whole(*gradients[index])).value_or(Difference{});
+  };
+  const bool is_evaluated =
+      !follows_update && evaluate(Slice(gradients, Slice::kFromCachedShadows), gradients.size(), measure);
+  budget_.note_pass();
+  if (!is_evaluated) return;
+
+  double squares = 0;
+  for (const Difference& one : found)
+    squares += one.reference_size * one.reference_size * static_cast<double>(one.count);
+  peak_gradient_ = std::max(peak_gradient_, std::sqrt(squares));
+  const double least_norm = std::max(threshold::kLeastGradientShare * std::sqrt(squares),
+                                     threshold::kLeastShareOfPeak * peak_gradient_);
+  std::optional<Target> worst;
+  size_t worst_index = 0;
+  for (size_t index = 0; index < gradients.size(); ++index) {
+    Value& gradient = *gradients[index];
+    const Target target{RoundingSink::kGradient,
+                        gradient.node->site,
+                        &gradient,
+                        Part::whole(gradient),
+                        {},
+                        least_norm / std::sqrt(std::max<double>(static_cast<double>(found[index].count), 1))};
+    if (!target.is_spoilt(found[index])) continue;
+    if (worst && target.error_in(found[index]) <= worst->error_in(found[worst_index])) continue;
+    worst = target;
+    worst_index = index;
+  }
+  if (!worst) return;
+  worst->real = real[worst_index]->read();
+  investigate(std::move(*worst), true);
+}
+
+// The program may read them only long after the graph has ended.
+void Shadow::judge_accumulators() {
+  constexpr size_t kMaxJudged = 4;
+  std::vector<Value*> longest(accumulators_.begin(), accumulators_.end());
+  std::ranges::sort(longest, std::greater(),
+                    [](const Value* value) { return std::pair(value->node->chain, value->node->order); });
+  longest.resize(std::min(longest.size(), kMaxJudged));
+  // An adapter's garbage collector may release one while an op runs.
+  for (Value* value : longest) graph_.hold(value);
+  for (Value* value : longest) {
+    investigate({RoundingSink::kAccumulator, value->node->site, value, Part::whole(*value)}, true);
+    release(value);
+  }
+}
+
+void Shadow::investigate(Target target, bool blames) {
+  Suspicions& suspicions = suspicions_[{target.site, target.value->node->site}];
+  if (blames) {
+    const bool is_spent = !budget_.is_unlimited() && investigations_ >= kMaxInvestigations;
+    if (++suspicions.count < suspicions.next || is_spent || blamed_.size() >= kMaxBlamedLines) return;
+    suspicions.next = kSuspicionsBackOff * suspicions.count;
+    ++investigations_;
+  }
+  const int64_t room = room_for(Slice({&target.value, 1}, Slice::kFromLeaves));
+  const RoundingSink sink = target.sink;
+  Investigation investigation(std::move(target), lines_, room);
+  const bool is_measured = investigation.measure();
+  const std::optional<Rounding> rounding = is_measured && blames ? investigation.blame() : std::nullopt;
+  budget_.note_work(investigation.work());
+  // A line that has spoilt an inner value is told of again once it spoils a result.
+  const bool is_news = rounding && !blamed_.contains(lines_.line_of(rounding->site));
+  if (rounding) suspicions.next = INT64_MAX;
+  if (is_news && sink == RoundingSink::kResult) blamed_.insert(lines_.line_of(rounding->site));
+  if (is_news) log_.add(*rounding);
+  if (is_measured && (is_news || !blames)) log_.add(investigation.profile());
+  has_profile_ = has_profile_ || is_news || !blames;
+}
+
+int64_t Shadow::ops_to_rest() {
+  // The leaves that the program has let go of cost memory once it makes other tensors in their place.
+  if (uncounted_bytes_ > budget_.history_bytes() / 8) {
+    uncounted_bytes_ = 0;
+    graph_.count_leaves();
+  }
+  const bool is_over = budget_.is_sample_over();
+  if (!is_over && !must_restart_ && graph_.history_bytes() <= budget_.history_bytes()) return 0;
+  judge_accumulators();
+  must_restart_ = false;
+  uncounted_bytes_ = budget_.history_bytes();  // so that the leaves are counted again
+  if (!is_over) return 1;
+  investigations_ = 0;
+  is_updating_ = false;
+  return 1 + budget_.end_sample();
+}
+
+}  // namespace whynan::shadow
