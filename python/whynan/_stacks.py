@@ -85,7 +85,8 @@ class Stacks:
         self._ids: dict[int, int] = {}
         self._recursive = 0
         # The native adapter knows a frame by an address inside its code, which must not be used again.
-        self._code: dict[int, CodeType] = {}
+        # The lines are by instruction, since Python finds each by reading the code's table from its start.
+        self._code: dict[int, tuple[CodeType, dict[int, int | None]]] = {}
 
     def current(self) -> int:
         return self.of(outside_frames())
@@ -93,9 +94,11 @@ class Stacks:
     def of(self, frames: list[FrameType]) -> int:
         calls: list[tuple[Any, ...]] = []
         for frame in frames:
-            self._code[id(frame.f_code)] = frame.f_code
+            code, instruction = frame.f_code, frame.f_lasti
+            _, lines = self._code.get(id(code)) or self._code.setdefault(id(code), (code, {}))
+            line = lines.get(instruction) or lines.setdefault(instruction, frame.f_lineno)
             module = self._runtime.module_in(frame) if self._runtime else None
-            calls.append((id(frame.f_code), frame.f_lineno, id(module), type(module)))
+            calls.append((id(code), line, id(module), type(module)))
         context = self._context()
         digest = hash((context, *calls))  # a long tuple that stayed would fragment the program's heap
         if known := self._ids.get(digest):

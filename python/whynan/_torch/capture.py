@@ -16,6 +16,15 @@ from whynan._torch.graph_stacks import GraphStacks
 frames = TorchFrames()
 stacks = GraphStacks(frames)
 OUR_KEY: Any = torch._C._parse_dispatch_key("DeferredInit")  # kKey in watched_call.h
+# The dispatch keys of tensors whose values are elsewhere, or nowhere.
+_NOT_DENSE = (
+    "Python",
+    "NestedTensor",
+    "ZeroTensor",
+    "FuncTorchBatched",
+    "FuncTorchGradWrapper",
+    "Functionalize",
+)
 _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
@@ -52,16 +61,16 @@ def dtype_of(dtype: torch.dtype) -> int:
     return _core.dtype_named(str(dtype).removeprefix("torch."))
 
 
+@cache
+def _is_dense(raw_keys: int) -> bool:
+    keys = torch._C.DispatchKeySet.from_raw_repr(raw_keys)  # type: ignore[attr-defined]
+    has = (keys.has(torch._C._parse_dispatch_key(name)) for name in ("CPU", "CUDA"))
+    return any(has) and not any(keys.has(torch._C._parse_dispatch_key(name)) for name in _NOT_DENSE)
+
+
 def is_readable(tensor: torch.Tensor) -> bool:
-    keys = torch._C._dispatch_keys(tensor)
     return (
-        (keys.has(torch._C.DispatchKey.CPU) or keys.has(torch._C.DispatchKey.CUDA))
-        and not keys.has(torch._C.DispatchKey.Python)
-        and not (
-            tensor.is_nested
-            or tensor._is_zerotensor()
-            or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        )
+        _is_dense(torch._C._dispatch_keys(tensor).raw_repr())
         and dtype_of(tensor.dtype) != 0
         and (tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0)
     )
@@ -96,7 +105,7 @@ def operand_of(capture: Capture, tensor: torch.Tensor, flags: int = 0) -> _core.
         flags |= _core.DIFFERENTIABLE | (_core.WEIGHT if not tensor._is_view() and tensor.is_leaf else 0)
     return _core.Operand.tensor(
         capture.storage_address(tensor),
-        tensor.data_ptr(),
+        torch._C.TensorBase.data_ptr(tensor),  # which has no hook
         int(tensor.storage_offset()),
         tensor.untyped_storage().nbytes(),
         dtype_of(tensor.dtype),

@@ -117,6 +117,19 @@ def _without_our_key(keys_of: Any) -> Any:
     return lambda *args: keys_of(*args).remove(OUR_KEY)
 
 
+class _ThreadWatched:
+    """A class, since a generator would cost each compiled call several times as much."""
+
+    def __init__(self, adapter: ModuleType, on: bool) -> None:
+        self._adapter, self._on = adapter, on
+
+    def __enter__(self) -> None:
+        self._was_watched = self._adapter.watch_thread(self._on)
+
+    def __exit__(self, *_: object) -> None:
+        self._adapter.watch_thread(self._was_watched)
+
+
 class NativeCapture:
     def __init__(self) -> None:
         self._is_watching = False
@@ -145,18 +158,10 @@ class NativeCapture:
         never_throw(run_on_other_threads)(self.update_thread)
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
-        return self._thread_watched(False)
+        return _ThreadWatched(self.adapter, False)
 
     def watching_callback(self) -> contextlib.AbstractContextManager[None]:
-        return self._thread_watched(True)
-
-    @contextlib.contextmanager
-    def _thread_watched(self, on: bool) -> Iterator[None]:
-        was_watched = self.adapter.watch_thread(on)
-        try:
-            yield
-        finally:
-            self.adapter.watch_thread(was_watched)
+        return _ThreadWatched(self.adapter, True)
 
     def update_thread(self) -> None:
         self.adapter.watch_thread(self._is_watching)

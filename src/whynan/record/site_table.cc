@@ -18,6 +18,9 @@ uint32_t tag_of(uint64_t node) { return static_cast<uint32_t>(node >> kNodeBits)
 }  // namespace
 
 const Op& SiteTable::define_op(const std::string& name, bool elementwise, const std::string& like) {
+  // Finding a rule may try every pattern, and some callers come with each step.
+  if (const auto known = ops_.find(std::tie(name, elementwise, like)); known != ops_.end())
+    return known->second;
   OpTraits traits = op_traits(like.empty() ? name : like);
   // A step of a softmax that the runtime has taken apart.
   traits.flags |= op_traits(name).flags & op_flag::kNormalisesRow;

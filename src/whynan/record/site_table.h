@@ -75,7 +75,7 @@ class SiteTable {
 
   uint32_t find_or_add(uint32_t stack, const Op& op, uint32_t forward, Phase phase);
 
-  std::map<std::tuple<std::string, bool, std::string>, Op> ops_;
+  std::map<std::tuple<std::string, bool, std::string>, Op, std::less<>> ops_;
   std::string encoded_stacks_;
   std::vector<StackEntry> stacks_;
   std::map<std::pair<uint32_t, uint32_t>, uint32_t> joined_stacks_;  // by the inner and the outer one

@@ -44,8 +44,10 @@ class Inputs:
             for kind in ("cpu", "cuda")
         }
         self.lost: set[int] = set()  # overwritten, with no copy
-        with capture.paused():
-            self.random_state = random_state(self.gpu) if draws and self.can_replay else None
+        self.random_state = None
+        if draws and self.can_replay:
+            with capture.paused():
+                self.random_state = random_state(self.gpu)
         self._copies: dict[int, torch.Tensor] = {}
 
     def copy(self, written: set[int], doubtful: Iterable[int]) -> None:

@@ -53,6 +53,12 @@ def compiled_code(capture: Capture) -> Iterator[None]:
         _thread.is_in_compiled_code = was_in
 
 
+def _leaves_of(results: Any) -> list[Any]:
+    """Dynamo's graphs give a flat sequence, for which `tree_leaves` is slow."""
+    is_flat = type(results) in (tuple, list) and all(type(result) is torch.Tensor for result in results)
+    return list(results) if is_flat else tree_leaves(results)
+
+
 class _Call:
     """One call, from its forward pass to its backward pass."""
 
@@ -93,7 +99,7 @@ class Region:
                 never_throw(self._fail)(call)
             raise
         for call in calls:
-            never_throw(self._end)(call, given, tree_leaves(results), probes)
+            never_throw(self._end)(call, given, _leaves_of(results), probes)
         return results
 
     def _split(self, results: Any) -> tuple[Any, Sequence[torch.Tensor]]:
