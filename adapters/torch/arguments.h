@@ -30,14 +30,24 @@ inline bool is_scalar_operand(Role role, const c10::IValue& value) {
   return role == kScalar && (value.isDouble() || value.isInt());
 }
 
+// Apart, since a function that calls itself is not inlined.
+template <class Visit>
+[[gnu::noinline]] void for_each_tensor_in_list(const c10::IValue& list, const Visit& visit, uint32_t place);
+
 // Calls visit(tensor, place), where the place is 0, or counts from 1 in a list.
 template <class Visit>
-void for_each_tensor(const c10::IValue& value, const Visit& visit, uint32_t place = 0) {
+[[gnu::always_inline]] inline void for_each_tensor(const c10::IValue& value, const Visit& visit,
+                                                   uint32_t place = 0) {
   if (value.isTensor()) {
     if (value.toTensor().defined()) visit(value.toTensor(), place);
   } else if (value.isList()) {
-    for (const c10::IValue& item : value.toListRef()) for_each_tensor(item, visit, ++place);
+    for_each_tensor_in_list(value, visit, place);
   }
+}
+
+template <class Visit>
+void for_each_tensor_in_list(const c10::IValue& list, const Visit& visit, uint32_t place) {
+  for (const c10::IValue& item : list.toListRef()) for_each_tensor(item, visit, ++place);
 }
 
 // What an op returned; may be empty if it returned no new tensor.

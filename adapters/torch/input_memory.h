@@ -13,7 +13,7 @@ class InputMemory {
   enum Change : uint8_t { kNone, kReshaped, kGone };
 
   // The caller keeps the tensor alive.
-  void note(size_t operand, const at::TensorBase& tensor);
+  void note(size_t index, const WhynanOperand& operand, const at::TensorBase& tensor);
   // Gives each operand its old layout, where its values are now. One whose values are gone becomes empty.
   Change update(WhynanOperand* operands) const;
 
@@ -22,12 +22,12 @@ class InputMemory {
     size_t operand;
     const c10::TensorImpl* tensor;
     const c10::StorageImpl* storage;
-    size_t bytes;  // of the storage, up to the end of the last element
-    int64_t item_size;
+    size_t item_size;
+    size_t layout;  // where it starts in `layouts_`
   };
 
   c10::SmallVector<Input, 6> inputs_;
-  c10::SmallVector<int64_t, 48> layouts_;  // the sizes, and then the strides, of each in turn
+  c10::SmallVector<int64_t, 48> layouts_;  // the sizes, and then any strides, of each in turn
 };
 
 }  // namespace whynan::torch_adapter

@@ -155,6 +155,30 @@ void boxed_kernel(const c10::OperatorHandle& op, DispatchKeySet keys, torch::jit
   call.finish(Results(*stack).slice(start));
 }
 
+// Holds no reference to a tensor: torch takes the GIL whenever one that Python owns gains or loses its
+// second.
+class BorrowedArguments : public Arguments {
+ public:
+  template <class... Parameters>
+  explicit BorrowedArguments(const OpPlan& of, const Parameters&... parameters) : Arguments{of} {
+    (add(parameters), ...);
+  }
+  BorrowedArguments(const BorrowedArguments&) = delete;
+  BorrowedArguments& operator=(const BorrowedArguments&) = delete;
+  ~BorrowedArguments() {
+    for (c10::IValue& value : values) {
+      if (value.isTensor()) Traits::destroyBorrow(value.toTensor());
+    }
+  }
+
+ private:
+  using Traits = c10::MaybeOwnedTraits<at::Tensor>;
+
+  void add(const at::Tensor& tensor) { values.emplace_back(Traits::createBorrow(tensor)); }
+  void add(const std::optional<at::Tensor>& tensor) = delete;
+  void add(const auto& other) { values.emplace_back(other); }
+};
+
 // The same with no boxing on the way to the op, which costs a small op a tenth of its time.
 template <class Signature>
 class TypedKernel;
@@ -172,8 +196,7 @@ class TypedKernel<Result(Parameters...)> final : public c10::OperatorKernel {
       const InsidePythonDispatch watch_inside(keys);
       return redispatch_(keys, parameters...);
     }
-    Arguments arguments{*plan};
-    (arguments.values.emplace_back(parameters), ...);
+    const BorrowedArguments arguments(*plan, parameters...);
     sentinel::Call call(op_, arguments, *thread);
     try {
       Result result = redispatch_(keys, parameters...);

@@ -11,14 +11,17 @@ uint64_t key_of(const c10::StorageImpl* storage) { return reinterpret_cast<uintp
 
 }  // namespace
 
+StorageTable::Entry* StorageTable::add_entry(const c10::StorageImpl* storage) {
+  if (entries_.size() >= drop_at_) drop_old_entries();
+  void* record = spare_record();
+  return record != nullptr ? &entries_.insert(key_of(storage), {record}) : nullptr;
+}
+
 StorageTable::Entry* StorageTable::entry_for(const c10::StorageImpl* storage, const void* data, bool is_new) {
-  const uint64_t key = key_of(storage);
-  Entry* entry = entries_.find(key);
+  Entry* entry = entries_.find(key_of(storage));
   if (entry == nullptr) {
-    if (entries_.size() >= drop_at_) drop_old_entries();
-    void* record = spare_record();
-    if (record == nullptr) return nullptr;
-    entry = &entries_.insert(key, {record});
+    entry = add_entry(storage);
+    if (entry == nullptr) return nullptr;
     is_new = true;
   }
   const uint32_t era = era_.load(std::memory_order_relaxed);

@@ -21,7 +21,7 @@ class StorageTable {
   // Null if there is no memory for one.
   void* record_of(const c10::Storage& storage, bool is_new);
   // From now on the record is certain to be this storage's own.
-  void pin(const c10::Storage& storage);
+  [[gnu::noinline]] void pin(const c10::Storage& storage);
 
   // The other storage may be gone.
   void swap_records(const c10::Storage& storage, const c10::StorageImpl* other, const void* other_data);
@@ -39,6 +39,7 @@ class StorageTable {
     bool is_recent = true;
   };
 
+  [[gnu::noinline]] Entry* add_entry(const c10::StorageImpl* storage);
   Entry* entry_for(const c10::StorageImpl* storage, const void* data, bool is_new);
   void* spare_record();
   void drop_old_entries();

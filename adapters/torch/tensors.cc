@@ -29,6 +29,14 @@ bool is_leaf(const c10::TensorImpl& tensor) {
   return meta.requires_grad_ && !meta.grad_fn_;
 }
 
+void describe_layout(const c10::TensorImpl& tensor, WhynanOperand& operand) {
+  const c10::IntArrayRef sizes = tensor.sizes();
+  operand.shape = sizes.data();
+  operand.rank = static_cast<int32_t>(sizes.size());
+  operand.strides = tensor.is_contiguous() ? nullptr : tensor.strides().data();
+  operand.offset = tensor.storage_offset();
+}
+
 }  // namespace
 
 std::string python_name_of(c10::ScalarType type) {
@@ -72,15 +80,20 @@ bool is_plain(const at::TensorBase& tensor) {
          tensor.has_storage() && !tensor.is_nested();
 }
 
-size_t bytes_reached(const c10::TensorImpl& tensor) {
-  if (tensor.numel() == 0) return 0;
-  int64_t end = tensor.storage_offset() + tensor.numel();
-  if (!tensor.is_contiguous()) {
-    end = tensor.storage_offset() + 1;
-    for (int64_t axis = 0; axis < tensor.dim(); ++axis)
-      end += (tensor.sizes()[axis] - 1) * tensor.strides()[axis];
+size_t bytes_reached(const WhynanOperand& layout, size_t item_size) {
+  int64_t reach = 1;
+  for (int32_t axis = 0; axis < layout.rank; ++axis) {
+    const int64_t size = layout.shape[axis];
+    if (size == 0) return 0;
+    reach = layout.strides == nullptr ? reach * size : reach + (size - 1) * layout.strides[axis];
   }
-  return end * tensor.itemsize();
+  return (layout.offset + reach) * item_size;
+}
+
+size_t bytes_reached(const c10::TensorImpl& tensor) {
+  WhynanOperand layout{};
+  describe_layout(tensor, layout);
+  return bytes_reached(layout, tensor.itemsize());
 }
 
 bool has_memory(const c10::TensorImpl& tensor) {
@@ -147,7 +160,9 @@ void count_unreadable(const at::TensorBase& tensor) {
   api->unwatched("tensors of a layout that whynan cannot read; convert them with to_dense()", true);
 }
 
-bool describe(const at::TensorBase& tensor, bool is_new, WhynanOperand& operand) {
+// Flattened, since each of torch's accessors would cost more to call than to run.
+[[gnu::flatten, gnu::noinline]] bool describe(const at::TensorBase& tensor, bool is_new,
+                                              WhynanOperand& operand) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   const DispatchKeySet keys = impl.key_set();
   operand = {};
@@ -167,15 +182,17 @@ bool describe(const at::TensorBase& tensor, bool is_new, WhynanOperand& operand)
   const bool is_dense =
       (is_on_host || keys.has_all(kOnGpu)) && operand.dtype != 0 && impl.has_storage() && !tensor.is_nested();
   const c10::StorageImpl* storage = is_dense ? impl.unsafe_storage().unsafeGetStorageImpl() : nullptr;
-  if (storage == nullptr || !has_memory(impl)) return false;
+  if (storage == nullptr) return false;
+  describe_layout(impl, operand);
+  const auto* memory = static_cast<const char*>(storage->data());
+  const size_t item_size = impl.itemsize();
+  const size_t storage_bytes = storage->nbytes();
+  const size_t bytes = bytes_reached(operand, item_size);
+  if (bytes > (memory != nullptr ? storage_bytes : 0)) return false;  // see has_memory
   operand.storage = storages->record_of(impl.unsafe_storage(), is_new);
   operand.device = is_on_host ? host_device : static_cast<uint8_t>(1 + storage->device().index());
-  operand.offset = impl.storage_offset();
-  operand.data = impl.data();
-  operand.storage_bytes = static_cast<int64_t>(storage->nbytes());
-  operand.shape = impl.sizes().data();
-  operand.strides = impl.is_contiguous() ? nullptr : impl.strides().data();
-  operand.rank = static_cast<int32_t>(impl.dim());
+  operand.data = bytes > 0 ? memory + operand.offset * item_size : nullptr;
+  operand.storage_bytes = static_cast<int64_t>(storage_bytes);
   operand.flags = autograd_flags(impl);
   // Memory that is lent, as by NumPy, often comes back at the same address, and no op is seen to make it.
   if (!storage->resizable() || (operand.flags & kWhynanWeight) != 0) pin(tensor);

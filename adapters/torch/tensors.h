@@ -32,6 +32,7 @@ bool is_wrapped(const at::TensorBase& tensor);
 bool is_plain(const at::TensorBase& tensor);
 // Of its storage, up to the end of its last element.
 size_t bytes_reached(const c10::TensorImpl& tensor);
+size_t bytes_reached(const WhynanOperand& layout, size_t item_size);
 // A program may shrink a storage under its tensors, or free it as FSDP does.
 bool has_memory(const c10::TensorImpl& tensor);
 uint8_t dtype_of(const at::TensorBase& tensor);

@@ -106,7 +106,8 @@ void WatchedCall::finish(Results results) {
 
 const at::Tensor* WatchedCall::add(Operands& operands, const at::Tensor& tensor, uint32_t place,
                                    bool is_new) {
-  WhynanOperand& operand = operands.emplace_back();
+  operands.resize_for_overwrite(operands.size() + 1);
+  WhynanOperand& operand = operands.back();
   const at::Tensor* dense = &tensor;
   if (!describe(tensor, is_new, operand)) {
     is_complete_ = false;
@@ -149,7 +150,7 @@ void WatchedCall::pin_arguments() const {
   for (const at::Tensor& values : stored_values_) pin(values);
 }
 
-void WatchedCall::gather_outputs(Results results) {
+[[gnu::flatten]] void WatchedCall::gather_outputs(Results results) {
   const std::lock_guard lock(storage_mutex());
   const auto add_output = [&](const at::Tensor& tensor, uint32_t place, bool is_new) {
     if (add(outputs_, tensor, place, is_new) == nullptr || outputs_.back().storage != nullptr) return;
@@ -166,7 +167,7 @@ void WatchedCall::gather_outputs(Results results) {
   call_.output_count = outputs_.size();
 }
 
-void WatchedCall::gather_inputs() {
+[[gnu::flatten]] void WatchedCall::gather_inputs() {
   const std::lock_guard lock(storage_mutex());
   for (size_t index = 0; index < arguments_.values.size(); ++index) {
     const c10::IValue& value = arguments_.values[index];
@@ -176,7 +177,7 @@ void WatchedCall::gather_inputs() {
         const at::Tensor* dense = add(inputs_, tensor, place, false);
         if (dense == nullptr) return;
         inputs_.back().flags |= arguments_.flags(index) | (role == kWritten ? kWhynanWritten : 0);
-        if (inputs_.back().storage != nullptr) memory_.note(inputs_.size() - 1, *dense);
+        if (inputs_.back().storage != nullptr) memory_.note(inputs_.size() - 1, inputs_.back(), *dense);
       });
     } else if (is_scalar_operand(role, value)) {
       inputs_.push_back(scalar_operand(value));

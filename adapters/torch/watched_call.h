@@ -81,8 +81,9 @@ class WatchedCall {
 
   // Gives the dense tensor that it has added, or null.
   const at::Tensor* add(Operands& operands, const at::Tensor& tensor, uint32_t place, bool is_new);
-  const at::Tensor* describe_stored_values(const at::Tensor& tensor, bool is_input, bool is_new,
-                                           WhynanOperand& operand);
+  [[gnu::cold, gnu::noinline]] const at::Tensor* describe_stored_values(const at::Tensor& tensor,
+                                                                        bool is_input, bool is_new,
+                                                                        WhynanOperand& operand);
   void gather_inputs();
   void find_inputs_again();
   void gather_outputs(Results results);

@@ -112,6 +112,8 @@ class GpuSinks(SentinelSinks):
             super()._before_backward(roots)
 
     def _after_backward(self, gradients: Any, retains_graph: bool, creates_graph: bool) -> None:
+        if self._process is None and self._flagged_roots is None:
+            return
         if torch._C._current_graph_task_id() != -1 or self._graphs.capturing is not None:
             return
         if self._is_on:

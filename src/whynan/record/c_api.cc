@@ -21,6 +21,9 @@ struct ThreadScratch {
   };
   std::vector<Started> started;
 
+  void drop_saved() {
+    if (!saved.sources.empty() || !saved.copies.empty()) saved = {};
+  }
   CapturedOp capture(const WhynanCall& call) {
     return {call, inputs.assign({call.inputs, call.input_count}),
             outputs.assign({call.outputs, call.output_count})};
@@ -54,7 +57,7 @@ void guarded(Work work) noexcept {
 
 // The probes of all the lanes share their launches.
 template <class Work>
-void on_device(const WhynanCall& call, Work work) noexcept {
+[[gnu::noinline]] void on_device(const WhynanCall& call, Work work) noexcept {
   guarded([&](ThreadScratch& scratch) {
     HostCopies copies;
     for_each_lane(call, [&](const WhynanCall& lane, size_t index) {
@@ -64,9 +67,7 @@ void on_device(const WhynanCall& call, Work work) noexcept {
   guarded([](ThreadScratch&) { Recorder::instance().launch(); });
 }
 
-bool writes(const CapturedOp& op) {
-  return std::any_of(op.inputs.begin(), op.inputs.end(), [](const Operand& input) { return input.written; });
-}
+bool writes(const CapturedOp& op) { return std::ranges::any_of(op.inputs, &Operand::written); }
 
 void before(const WhynanCall* call) noexcept {
   if (touches_device(*call)) {
@@ -84,7 +85,7 @@ void before(const WhynanCall* call) noexcept {
                      });
   }
   // An op that raised may have left its own, with no call of `after` or `failed`.
-  scratch_of_thread().saved = {};
+  scratch_of_thread().drop_saved();
   if (Recorder::instance().has_clean_inputs(*call)) return;
   guarded(
       [&](ThreadScratch& scratch) { scratch.saved = Recorder::instance().before(scratch.capture(*call)); });
@@ -108,9 +109,10 @@ bool after(const WhynanCall* call) noexcept {
   bool holds_origins = true;
   guarded([&](ThreadScratch& scratch) {
     const CapturedOp op = scratch.capture(*call);
-    std::optional<SavedInputs> saved;
-    if (writes(op)) saved = std::exchange(scratch.saved, {});
-    holds_origins = Recorder::instance().after(op, saved ? &*saved : nullptr);
+    // What is saved may be another op's: autograd clones while an op in place runs.
+    SavedInputs* saved = writes(op) ? &scratch.saved : nullptr;
+    holds_origins = Recorder::instance().after(op, saved);
+    if (saved != nullptr) scratch.drop_saved();
   });
   return holds_origins;
 }
@@ -154,7 +156,7 @@ void failed(const WhynanCall* call) noexcept {
     });
   }
   guarded([&](ThreadScratch& scratch) {
-    scratch.saved = {};
+    scratch.drop_saved();
     Recorder::instance().failed(scratch.capture(*call));
   });
 }

@@ -9,9 +9,8 @@
 namespace whynan {
 
 inline bool touches_device(const WhynanCall& call) {
-  const auto is_on_device = [](const WhynanOperand& operand) { return operand.device != 0; };
-  return std::any_of(call.inputs, call.inputs + call.input_count, is_on_device) ||
-         std::any_of(call.outputs, call.outputs + call.output_count, is_on_device);
+  return std::ranges::any_of(std::span(call.inputs, call.input_count), &WhynanOperand::device) ||
+         std::ranges::any_of(std::span(call.outputs, call.output_count), &WhynanOperand::device);
 }
 
 // Calls visit(call, index) for each of the plain ops that a call on lists of tensors stands for.

@@ -11,17 +11,19 @@ class OperandList {
  public:
   std::span<Operand> assign(std::span<const WhynanOperand> raw) {
     if (operands_.size() < raw.size()) operands_.resize(raw.size());
-    size_t strides = 0;
-    for (const WhynanOperand& operand : raw) strides += operand.strides != nullptr ? operand.rank : 0;
-    strides_.clear();
-    strides_.reserve(strides);  // views point into it
-    for (size_t index = 0; index < raw.size(); ++index) fill(operands_[index], raw[index]);
-    return std::span(operands_).first(raw.size());
+    const std::span operands(operands_.data(), raw.size());
+    bool has_views = false;
+    for (size_t index = 0; index < raw.size(); ++index) {
+      fill(operands[index], raw[index]);
+      has_views |= raw[index].strides != nullptr || raw[index].offset != 0;
+    }
+    if (has_views) count_in_bytes(raw);
+    return operands;
   }
 
  private:
   // Leaves `health` alone: it is large, and only outputs have one, which the recorder fills.
-  void fill(Operand& operand, const WhynanOperand& raw) {
+  static void fill(Operand& operand, const WhynanOperand& raw) {
     operand.storage = static_cast<TrackedStorage*>(raw.storage);
     operand.differentiable = (raw.flags & kWhynanDifferentiable) != 0;
     operand.written = (raw.flags & kWhynanWritten) != 0;
@@ -37,13 +39,25 @@ class OperandList {
       operand.view.device = Device::kCuda;
       operand.view.device_index = raw.device - 1;
     }
-    const int64_t size = info(operand.view.dtype).size;
-    if (raw.strides != nullptr) {
-      for (size_t axis = 0; axis < rank; ++axis) strides_.push_back(raw.strides[axis] * size);
+    operand.offset = 0;
+    operand.storage_bytes = raw.storage_bytes;
+  }
+
+  // Offsets and strides, which most operands do not have.
+  [[gnu::noinline]] void count_in_bytes(std::span<const WhynanOperand> raw) {
+    size_t strides = 0;
+    for (const WhynanOperand& operand : raw) strides += operand.strides != nullptr ? operand.rank : 0;
+    strides_.clear();
+    strides_.reserve(strides);  // views point into it
+    for (size_t index = 0; index < raw.size(); ++index) {
+      Operand& operand = operands_[index];
+      const int64_t size = info(operand.view.dtype).size;
+      operand.offset = raw[index].offset * size;
+      if (raw[index].strides == nullptr) continue;
+      const auto rank = static_cast<size_t>(raw[index].rank);
+      for (size_t axis = 0; axis < rank; ++axis) strides_.push_back(raw[index].strides[axis] * size);
       operand.view.strides = std::span(strides_).last(rank);
     }
-    operand.offset = raw.offset * size;
-    operand.storage_bytes = raw.storage_bytes;
   }
 
   std::vector<Operand> operands_;

@@ -18,9 +18,27 @@ constexpr const char* kOwedResults = "the last ops on a GPU, which has not finis
 
 thread_local HeldSinks* held_sinks = nullptr;
 
-bool has_origins(const Operand& operand) {
-  return operand.storage != nullptr && operand.storage->has_origins();
+bool any_has_origins(std::span<const Operand> operands) {
+  return std::ranges::any_of(operands, [](const Operand& operand) {
+    return operand.storage != nullptr && operand.storage->has_origins();
+  });
 }
+
+// Not inlined, or each use of the vector would look the thread's storage up again.
+[[gnu::noinline]] std::vector<OutputView>& output_views() {
+  thread_local std::vector<OutputView> views;
+  return views;
+}
+
+std::span<OutputView> room_for_outputs(size_t count) {
+  std::vector<OutputView>& views = output_views();
+  if (views.size() < count) [[unlikely]]
+    views.resize(count);
+  const std::span room(views.data(), count);
+  std::ranges::fill(room, OutputView());
+  return room;
+}
+
 const Op& op_of(const CapturedOp& op) { return *static_cast<const Op*>(op.raw.op); }
 
 // Those of forked processes, such as a data loader's, that have met harm since the given sequence number, or
@@ -64,9 +82,8 @@ Recorder::Recorder() : results_ticker_(kResultsPeriod, [this](bool) { take_arriv
                  });
 }
 
-JournalWriter& Recorder::journal_writer() {
-  if (!journal_writer_) journal_writer_ = std::make_unique<JournalWriter>(sites_, options_, forked_);
-  return *journal_writer_;
+void Recorder::make_journal_writer() {
+  journal_writer_ = std::make_unique<JournalWriter>(sites_, options_, forked_);
 }
 
 void Recorder::start(RecordingOptions options, Filters filters) {
@@ -177,7 +194,8 @@ void Recorder::enrol(std::span<Operand> operands) {
   for (const Operand& operand : operands) {
     if (operand.storage == nullptr || tracked(operand).recording == recording_number_) continue;
     TrackedStorage& storage = tracked(operand);
-    if (storage.recording != 0) storage = TrackedStorage();
+    if (storage.recording != 0) [[unlikely]]
+      storage = TrackedStorage();
     storage.recording = recording_number_;
     storage.id.storage = ++storages_;
   }
@@ -194,7 +212,7 @@ Phase Recorder::phase_of(const CapturedOp& op) const {
   const bool in_model = op.place != nullptr ? op_of(op).traits.is(op_flag::kContracts) : stack.in_module;
   const bool has_gradient = op.place != nullptr && op.place->reads_gradient
                                 ? *op.place->reads_gradient
-                                : std::any_of(op.inputs.begin(), op.inputs.end(), reads_gradient);
+                                : std::ranges::any_of(op.inputs, reads_gradient);
   const bool updates = stack.role == Role::kOptimizer || (!in_model && has_gradient);
   return updates ? Phase::kOptimizer : Phase::kForward;
 }
@@ -241,7 +259,7 @@ OpCall Recorder::next_call(const CapturedOp& op) {
 
 bool Recorder::has_clean_inputs(const WhynanCall& call) {
   const std::lock_guard lock(mutex_);
-  return std::all_of(call.inputs, call.inputs + call.input_count, [&](const WhynanOperand& input) {
+  return std::ranges::all_of(std::span(call.inputs, call.input_count), [&](const WhynanOperand& input) {
     const auto* storage = static_cast<const TrackedStorage*>(input.storage);
     return storage == nullptr || (storage->recording == recording_number_ && storage->scanned &&
                                   !storage->has_origins() && !storage->late);
@@ -267,9 +285,7 @@ bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
   }
   bool holds_origins = false;
   // The scans take most of the time, and need no lock.
-  thread_local std::vector<OutputView> room;
-  room.assign(op.outputs.size(), {});
-  const std::span<OutputView> stored = room;
+  const std::span<OutputView> stored = room_for_outputs(op.outputs.size());
   const bool writes_values = !Lineage::skips_check(op_of(op).traits);
   for (size_t index = 0; index < op.outputs.size(); ++index) {
     if (writes_values) {
@@ -323,8 +339,7 @@ bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
     } else {
       count_left_out(1);
     }
-    holds_origins = std::any_of(op.inputs.begin(), op.inputs.end(), has_origins) ||
-                    std::any_of(op.outputs.begin(), op.outputs.end(), has_origins);
+    holds_origins = any_has_origins(op.inputs) || any_has_origins(op.outputs);
   });
   return holds_origins;
 }

@@ -173,7 +173,12 @@ class Recorder final : private Ledger {
     const std::lock_guard lock(mutex_);
     if (recording_) work();
   }
-  JournalWriter& journal_writer();
+  JournalWriter& journal_writer() {
+    if (!journal_writer_) [[unlikely]]
+      make_journal_writer();
+    return *journal_writer_;
+  }
+  [[gnu::noinline]] void make_journal_writer();
   void enrol(std::span<Operand> operands);
   [[nodiscard]] Phase phase_of(const CapturedOp& op) const;
   OpCall prepare(const CapturedOp& op);
@@ -185,7 +190,13 @@ class Recorder final : private Ledger {
   // If not, the op is counted as unwatched.
   bool can_probe(std::span<const Operand> inputs, std::span<const Operand> outputs);
   // Before the host reads what a device wrote there.
-  void sync_to_host(std::span<const Operand> operands);
+  void sync_to_host(std::span<const Operand> operands) {
+    for (const Operand& operand : operands) {
+      if (operand.storage != nullptr && tracked(operand).late) [[unlikely]]
+        sync_to_host(tracked(operand));
+    }
+  }
+  [[gnu::noinline]] void sync_to_host(TrackedStorage& storage);
   void advance();
   void take_arrived_results();
   void publish_steps();

@@ -54,17 +54,13 @@ bool Recorder::can_probe(std::span<const Operand> inputs, std::span<const Operan
   return false;
 }
 
-void Recorder::sync_to_host(std::span<const Operand> operands) {
-  for (const Operand& operand : operands) {
-    if (operand.storage == nullptr || !tracked(operand).late) continue;
-    TrackedStorage& storage = tracked(operand);
-    if (device_ops_) device_ops_->backlog().catch_up(storage.ticket);
-    Storage& late = *(storage.former_late = std::move(storage.late));
-    late.id = storage.id;
-    late.weight = storage.weight;
-    static_cast<Storage&>(storage) = std::move(late);
-    storage.outlook = {.replayed = storage.outlook.replayed};
-  }
+void Recorder::sync_to_host(TrackedStorage& storage) {
+  if (device_ops_) device_ops_->backlog().catch_up(storage.ticket);
+  Storage& late = *(storage.former_late = std::move(storage.late));
+  late.id = storage.id;
+  late.weight = storage.weight;
+  static_cast<Storage&>(storage) = std::move(late);
+  storage.outlook = {.replayed = storage.outlook.replayed};
 }
 
 bool Recorder::bring_to_host(HostCopies& copies, std::span<Operand> inputs, std::span<Operand> outputs,

@@ -204,12 +204,20 @@ class ShortMessage {
  public:
   static constexpr size_t kMaxOperands = 6;
   static constexpr size_t kMaxRank = 6;
+  // More than the longest event within these limits. It is no member, since then `end_` would have to be read
+  // again after each byte.
+  using Bytes = std::array<char, 1024>;
+
+  explicit ShortMessage(Bytes& bytes) : begin_(bytes.data()), end_(begin_) {}
 
   void add(uint32_t field, uint64_t value) {
     tag(field, pbf_wire_type::varint);
     add_bare(value);
   }
-  void add_bare(uint64_t value) { end_ += protozero::add_varint_to_buffer(end_, value); }
+  void add_bare(uint64_t value) {
+    for (; value >= 0x80U; value >>= 7U) *end_++ = static_cast<char>(value | 0x80U);
+    *end_++ = static_cast<char>(value);
+  }
   void add_double(uint32_t field, double value) {
     tag(field, pbf_wire_type::fixed64);
     std::memcpy(end_, &value, sizeof value);
@@ -230,7 +238,7 @@ class ShortMessage {
     });
   }
   bool append_to(std::string& block) const {
-    if (fits_) block.append(bytes_.data(), static_cast<size_t>(end_ - bytes_.data()));
+    if (fits_) block.append(begin_, static_cast<size_t>(end_ - begin_));
     return fits_;
   }
 
@@ -239,12 +247,12 @@ class ShortMessage {
     *end_++ = static_cast<char>(field << 3U | static_cast<uint32_t>(type));
   }
 
-  std::array<char, 1024> bytes_;  // more than the longest event within the limits above
-  char* end_ = bytes_.data();
+  char* begin_;
+  char* end_;
   bool fits_ = true;
 };
 
-bool append_short_event(std::string& block, const EventView& event) {
+[[gnu::flatten]] bool append_short_event(std::string& block, const EventView& event) {
   if (event.inputs.size() + event.outputs.size() > ShortMessage::kMaxOperands) return false;
   for (const OutputView& output : event.outputs) {
     const bool only_checked = (output.health->known & ~Health::kChecked) == 0;
@@ -254,7 +262,8 @@ bool append_short_event(std::string& block, const EventView& event) {
   }
   constexpr uint32_t kEventIndex = 4;
   static_assert(std::is_same_v<std::variant_alternative_t<kEventIndex, Record>, Event>);
-  ShortMessage out;
+  ShortMessage::Bytes bytes;
+  ShortMessage out(bytes);
   out.nest(schema::kFirstRecordField + kEventIndex, [&] {
     out.add(1, event.sequence);
     out.add(2, event.site);
