@@ -262,6 +262,8 @@ bool is_transparent(const c10::OperatorHandle& op) {
 
 void set_active(bool active) { is_active = active; }
 
+bool& is_thread_only_shadowed() { return this_thread().is_only_shadowed; }
+
 void register_kernels() {
   c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
   // The ops that optimizers and small layers are made of.

@@ -7,4 +7,7 @@ void register_kernels();
 
 void set_active(bool active);
 
+// See ThreadState.
+bool& is_thread_only_shadowed();
+
 }  // namespace whynan::torch_adapter

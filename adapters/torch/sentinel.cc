@@ -5,6 +5,7 @@
 
 #include "alarms.h"
 #include "hazards.h"
+#include "kernels.h"
 #include "rewind.h"
 #include "sink_scan.h"
 #include "tensors.h"
@@ -114,7 +115,9 @@ bool cut_tape() {
   return is_sound;
 }
 
-bool is_thread_paused() { return !c10::impl::tls_is_dispatch_key_included(kKey) && !is_hiding_update; }
+bool is_thread_paused() {
+  return (!c10::impl::tls_is_dispatch_key_included(kKey) && !is_hiding_update) || is_thread_only_shadowed();
+}
 
 bool check(Tensors sinks) {
   if (is_thread_paused()) return true;

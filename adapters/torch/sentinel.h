@@ -81,6 +81,7 @@ class Call {
   CallFacts taped_facts_;
   Tape::Preparation preparation_;
   bool is_captured_ = false;
+  bool is_only_shadowed_;
 };
 
 }  // namespace whynan::torch_adapter::sentinel

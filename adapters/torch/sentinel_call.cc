@@ -49,9 +49,9 @@ bool Call::start_capturing() {
 }
 
 Call::Call(const c10::OperatorHandle& op, const Arguments& arguments, ThreadState& thread)
-    : op_(op), arguments_(arguments) {
+    : op_(op), arguments_(arguments), is_only_shadowed_(thread.is_only_shadowed) {
   if (is_on && shared->is_capturing) or_disable([&] { is_captured_ = start_capturing(); });
-  if (is_captured_) {
+  if (is_captured_ || is_only_shadowed_) {
     taped_.emplace(thread, arguments.is_differentiable_write());
     return;
   }
@@ -137,12 +137,17 @@ bool Call::start_taping() {
 }
 
 void Call::finish(Results results) {
-  if (watched_) watched_->finish(results);
-  if (is_on) or_disable([&] { watched_ ? finish_watching(results) : finish_taping(results); });
+  if (watched_) {
+    watched_->finish(results);
+  } else {
+    taped_facts_ = taped_->close(current_stack(), running_node());
+  }
+  if (is_on && !is_only_shadowed_)
+    or_disable([&] { watched_ ? finish_watching(results) : finish_taping(results); });
 }
 
 void Call::finish_taping(Results results) {
-  const CallFacts& facts = taped_facts_ = taped_->close(current_stack(), running_node());
+  const CallFacts& facts = taped_facts_;
   if (is_captured_) {
     const std::lock_guard lock(shared->mutex);
     if (shared->graph) shared->graph->append(op_, arguments_, results, facts);
@@ -198,7 +203,7 @@ void Call::finish_watching(Results results) {
 }
 
 void Call::fail() {
-  if (is_captured_) return;
+  if (is_captured_ || is_only_shadowed_) return;
   if (!watched_) {
     or_disable([&] { look(kWhynanAnyNonFinite, inputs_of(arguments_, is_read_or_written)); });
     if (shared->is_taping) return;

@@ -317,6 +317,12 @@ void follow_conversion(const at::Tensor& exact, const at::Tensor& tensor, const 
   });
 }
 
+bool wants_replay(int64_t ops, int64_t input_bytes) {
+  bool wants = false;
+  with_shadow([&] { wants = core->wants_replay(ops, input_bytes); });
+  return wants;
+}
+
 void take_from_twin(const at::Tensor& tensor, const at::Tensor& twin, bool is_gradient) {
   with_shadow([&] {
     if (!is_dense(tensor) || !is_dense(twin) || tensor.scalar_type() != twin.scalar_type() ||

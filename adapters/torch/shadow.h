@@ -18,6 +18,8 @@ void start(const WhynanShadowApi* given);
 void judge_result(const at::Tensor& tensor, const void* op);
 // The tensor was made from Python's numbers, and `exact` has those in float64. `op` is a cast.
 void follow_conversion(const at::Tensor& exact, const at::Tensor& tensor, const void* op);
+// Whether a call of compiled code is to be replayed for the shadow. That takes copies of its inputs.
+bool wants_replay(int64_t ops, int64_t input_bytes);
 // The tensor is the result of compiled code, and `twin` that of a replay.
 void take_from_twin(const at::Tensor& tensor, const at::Tensor& twin, bool is_gradient);
 // Unknown code is about to write it.

@@ -2,6 +2,7 @@
 // Python.h comes first.
 #include <ATen/PythonTorchFunctionTLS.h>
 
+#include "kernels.h"
 #include "python_tensors.h"
 #include "shadow.h"
 #include "tensors.h"
@@ -83,10 +84,21 @@ PyObject* start_shadow(Given given) {
   return without_gil([&] { return shadow::start(static_cast<const WhynanShadowApi*>(core)), true; });
 }
 
-PyObject* is_shadowing(Given /*given*/) { return PyBool_FromLong(shadow::is_following() ? 1 : 0); }
-
-PyObject* count_unshadowed(Given given) {
+// Counts the ops of a compiled call that it does not follow.
+PyObject* shadows_ops(Given given) {
+  if (shadow::is_following()) Py_RETURN_TRUE;
   shadow::ops_to_rest = std::max<int64_t>(shadow::ops_to_rest - PyLong_AsLongLong(given[0]), 0);
+  Py_RETURN_FALSE;
+}
+
+PyObject* wants_shadow_replay(Given given) {
+  return without_gil([ops = PyLong_AsLongLong(given[0]), bytes = PyLong_AsLongLong(given[1])] {
+    return shadow::wants_replay(ops, bytes);
+  });
+}
+
+PyObject* only_shadow_thread(Given /*given*/) {
+  is_thread_only_shadowed() = true;
   Py_RETURN_NONE;
 }
 
@@ -116,8 +128,9 @@ PyObject* before_unseen_write(Given given) {
 
 PyMethodDef* shadow_methods() {
   static std::array methods{method<start_shadow>("start_shadow"),
-                            method<is_shadowing>("is_shadowing"),
-                            method<count_unshadowed>("count_unshadowed"),
+                            method<shadows_ops>("shadows_ops"),
+                            method<wants_shadow_replay>("wants_shadow_replay"),
+                            method<only_shadow_thread>("only_shadow_thread"),
                             method<judge_rounding>("judge_rounding"),
                             method<shadow_twin>("shadow_twin"),
                             method<before_unseen_write>("before_unseen_write"),

@@ -264,6 +264,7 @@ void bind_hooks(nb::module_& module) {
              const Settings& settings, int64_t rank, uint64_t parent_sequence) {
             RecordingOptions options{std::move(folder), std::move(spill), settings.level, rank};
             options.max_trace_bytes = settings.max_trace_bytes.value_or(options.max_trace_bytes);
+            options.as = settings.as;
             if (parent_sequence != 0) options.parent_sequence = parent_sequence;
             Libraries::instance().use_project_entries(settings.libraries);
             recorder.start(std::move(options), settings.filters);

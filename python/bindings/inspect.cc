@@ -23,6 +23,13 @@ nb::list notes(const Recording& recording) {
   return list;
 }
 
+nb::list errors_by_module(const Recording& recording) {
+  nb::list rows;
+  for (const ModuleError& module : recording.module_errors())
+    rows.append(nb::make_tuple(text(module.name), name_of(module.phase), module.error));
+  return rows;
+}
+
 nb::list node_names(const Recording& recording, const std::string& regex) {
   const Pattern pattern(regex);
   const NodeGraph& graph = recording.graph();
@@ -98,6 +105,7 @@ void bind_inspect(nb::module_& module) {
       .def_prop_ro("kind", &Recording::kind)
       .def("notes", notes)
       .def("check_order", [](Recording& recording) { recording.check_order(); })
+      .def("module_errors", errors_by_module)
       .def("node_names", node_names)
       .def("node", node)
       .def("links", links)

@@ -8,7 +8,7 @@ from types import ModuleType
 
 from whynan import _core
 from whynan._health import Health, health
-from whynan._load import Link, RecordedNode, RecordedTensor, Recording, load
+from whynan._load import Link, ModuleError, RecordedNode, RecordedTensor, Recording, load
 from whynan._session import StoppedOnFault
 from whynan._watch import Finding, Frame, Run, watch
 
@@ -18,6 +18,7 @@ __all__ = [
     "Frame",
     "Health",
     "Link",
+    "ModuleError",
     "RecordedNode",
     "RecordedTensor",
     "Recording",

@@ -39,6 +39,15 @@ class Link:
 
 
 @dataclass(frozen=True, slots=True)
+class ModuleError:
+    """How far a module's output was from its value in a wider type, as a share of that."""
+
+    name: str
+    phase: str
+    error: float
+
+
+@dataclass(frozen=True, slots=True)
 class RecordedTensor:
     """One output, at one time. What was not recorded is None.
 
@@ -94,6 +103,10 @@ class Recording:
     def notes(self) -> list[str]:
         """What is missing or damaged, as far as the files have been read."""
         return self._native.notes()
+
+    def module_errors(self) -> list[ModuleError]:
+        """In the order in which they ran. It needs `--level shadow`, or a finding by rounding."""
+        return [ModuleError(*row) for row in self._native.module_errors()]
 
     @_bad_types_as_values()
     def nodes(self, pattern: str = "") -> list[str]:

@@ -86,11 +86,11 @@ def _as_asked(data: Any, precision: Precision) -> Any:
 
 
 def _stored(result: Any, own: np.dtype[Any], precision: Precision) -> Any:
-    if precision.is_own or precision.rounds_results or not _is_float(own):
+    if not _is_float(own):
         return result.astype(own, copy=False)
-    return (result if precision.scaled_peak else _as_asked(result, precision)).astype(
-        np.float64 if precision.is_float64 else _WIDER[own.name], copy=False
-    )
+    result = result if precision.scaled_peak else _as_asked(result, precision)
+    wide = np.float64 if precision.is_float64 else _WIDER[own.name]
+    return result.astype(own if precision.is_own or precision.rounds_results else wide, copy=False)
 
 
 class Shadow:

@@ -24,7 +24,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Finding:
-    """One harmful birth. The fields are those of a finding in the JSON report."""
+    """A harmful birth, or a line that loses digits. The fields are those of a finding in the JSON report."""
 
     severity: str
     cause: str
@@ -37,6 +37,7 @@ class Finding:
     harm: str
     explanation: str
     fix: str
+    error: dict[str, Any] | None = None
 
 
 class Run:

@@ -181,7 +181,7 @@ class NativeCapture:
         self.adapter.call_before_ops(function)
 
     def judge_rounding(self, tensor: object, op: str) -> None:
-        if self.adapter.is_shadowing() and self.is_watching():
+        if self.adapter.shadows_ops(0) and self.is_watching():
             self.adapter.judge_rounding(plain_parts(tensor), _core.define_op(op, False))
 
     def running_node(self) -> int:

@@ -98,6 +98,8 @@ inline constexpr int64_t kMaxReplayedIterations = 1 << 18;
 
 // Rounding has spoilt a result that is off by this share. Healthy bfloat16 models stay within 4%.
 inline constexpr double kSpoiltResult = 0.1;
+// Advice keeps modules wide until the error in the result is this small, which is that of a healthy model.
+inline constexpr double kAdvisedError = 0.04;
 // Gradients are noisier: up to 29% in healthy runs, and from 61% in faulty ones.
 inline constexpr double kSpoiltGradient = 0.4;
 // A gradient's error is measured against at least this share of the norm of them all. A bias before a norm

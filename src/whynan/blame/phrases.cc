@@ -18,6 +18,7 @@ std::string number(double value) {
 std::string percent(double share) {
   constexpr double kLeastShown = 1e-4;
   constexpr double kLeastWhole = 0.1;
+  if (!std::isfinite(share)) return "infinitely far";
   if (share < kLeastShown) return "under 0.01%";
   return share < kLeastWhole ? fmt::format("{:.2g}%", 100 * share) : fmt::format("{:.0f}%", 100 * share);
 }

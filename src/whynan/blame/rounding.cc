@@ -127,17 +127,6 @@ Finding finding_of(const Journal& journal, const Rounding& rounding) {
           .error = RoundingError{rounding.error, rounding.error_after, experiment_of(journal, rounding)}};
 }
 
-void add_module_errors(const Journal& journal, Report& report) {
-  const RoundingProfile* worst = nullptr;
-  for (const RoundingProfile& profile : journal.rounding_profiles) {
-    if (profile.as == DType::kUnknown && (worst == nullptr || profile.error > worst->error)) worst = &profile;
-  }
-  if (worst == nullptr || !report.module_errors.empty()) return;
-  for (const SiteError& module : worst->modules)
-    report.module_errors.push_back(
-        {module_name(journal, module.site), journal.site(module.site).phase, module.error});
-}
-
 }  // namespace
 
 std::string module_name(const Journal& journal, uint32_t site) {
@@ -146,12 +135,27 @@ std::string module_name(const Journal& journal, uint32_t site) {
   return stack.names_node() ? stack.name.substr(0, stack.name.rfind('/')) : stack.name;
 }
 
+std::vector<ModuleError> module_errors(const Trace& trace) {
+  std::vector<ModuleError> errors;
+  double worst = -1;
+  for (const auto& [process, journal] : trace.journals) {
+    for (const RoundingProfile& profile : journal.rounding_profiles) {
+      if (profile.as != DType::kUnknown || profile.error <= worst) continue;
+      worst = profile.error;
+      errors.clear();
+      for (const SiteError& module : profile.modules)
+        errors.push_back({module_name(journal, module.site), journal.site(module.site).phase, module.error});
+    }
+  }
+  return errors;
+}
+
 void add_roundings(const Trace& trace, uint64_t since, Report& report) {
   // A NaN or an overflow makes errors of its own.
   const bool has_fault = !report.findings.empty() && report.findings.front().severity == Severity::kFault;
   std::map<std::string, size_t> by_line;
+  report.module_errors = module_errors(trace);
   for (const auto& [process, journal] : trace.journals) {
-    add_module_errors(journal, report);
     for (const Rounding& rounding : journal.roundings) {
       if (has_fault || rounding.sequence < since) continue;
       Finding finding = finding_of(journal, rounding);

@@ -6,6 +6,7 @@
 
 #include <cstdlib>
 
+#include "whynan/analysis/precision/precision.h"
 #include "whynan/base/error.h"
 #include "whynan/base/file.h"
 #include "whynan/base/paths.h"
@@ -150,7 +151,11 @@ int run(RunOptions options) {
   keep_spill(spill, trace);
   note_sizes(trace);
   add_notes(trace);
-  const Report report = analyse(trace);
+  Report report = analyse(trace);
+  if (const DType as = settings_from(options.choices).as; as != DType::kUnknown) {
+    Trace whole = read_trace(folder);
+    add_precision_advice(whole, as, report);
+  }
   const int status = delivery.deliver(report, stderr);
   return report.verdict != Verdict::kFault && ending.status != 0 ? end_like(ending) : status;
 }

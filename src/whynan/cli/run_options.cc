@@ -28,6 +28,8 @@ void add_settings(CLI::App& command, RunOptions& options) {
   add_setting(command, options, "level", "LEVEL",
               "sentinel checks the sinks and replays a bad step; ops (the default) checks each op; full also "
               "summarises and hashes it; shadow follows rounding error in every pass");
+  add_setting(command, options, "as", "TYPE",
+              "Rank the modules by the error that each would cause in this type");
   add_setting(command, options, "max-trace-size", "SIZE", "Such as 500MB or 2G; 0 for no cap");
   command.add_flag_function(
       "--stop-on-fault,!--no-stop-on-fault",

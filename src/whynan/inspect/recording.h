@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "whynan/blame/report.h"
 #include "whynan/inspect/node_graph.h"
 #include "whynan/inspect/summary.h"
 #include "whynan/trace/reader.h"
@@ -47,6 +48,7 @@ class Recording {
   virtual const NodeGraph& wired_graph() { return graph_; }
   // Throws Error if the tensors contradict the graph. Otherwise it says what could be checked.
   virtual std::string check_order() = 0;
+  [[nodiscard]] virtual std::vector<ModuleError> module_errors() const { return {}; }
   // The lines of a file that the stacks name; none if they are not to be had. `recorded` are the stacks' own.
   [[nodiscard]] virtual std::vector<std::string> source(const std::string& path,
                                                         const std::map<int64_t, std::string>& recorded) const;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "whynan/blame/rounding.h"
 #include "whynan/inspect/producers.h"
 #include "whynan/inspect/recording.h"
 
@@ -24,6 +25,9 @@ class TraceRecording final : public Recording {
   }
 
   [[nodiscard]] std::string_view kind() const override { return "trace"; }
+  [[nodiscard]] std::vector<ModuleError> module_errors() const override {
+    return whynan::module_errors(trace_);
+  }
 
   void offer_entries(const Chooser& choose, const Visitor& visit) override {
     int64_t number = 0;

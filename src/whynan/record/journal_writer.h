@@ -22,6 +22,7 @@ struct RecordingOptions {
   // For a process that a `watch` block has started: how far its parent had come. It counts on as a fork
   // would.
   std::optional<uint64_t> parent_sequence;
+  DType as = DType::kUnknown;  // see Settings
 };
 
 // Decides what of one process's recording is written and when, and keeps the journal in memory too.

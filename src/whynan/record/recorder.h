@@ -132,7 +132,7 @@ class Recorder final : private Ledger {
   }
   [[nodiscard]] bool suspects_state() const { return lineage_.suspects_state() || doubts_state_; }
   [[nodiscard]] bool weights_are_ruined() const { return lineage_.weights_are_ruined(); }
-  [[nodiscard]] uint32_t recording_number() const { return recording_number_; }
+  [[nodiscard]] DType advised_type() const { return options_.as; }
   [[nodiscard]] Level level() const { return options_.level; }
   [[nodiscard]] uint64_t birth_count() const { return births_; }
   [[nodiscard]] int64_t sink_count() const { return sinks_; }

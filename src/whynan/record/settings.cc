@@ -21,11 +21,19 @@ Level parse_level(std::string_view text) {
   throw Error(fmt::format("'{:.80}' is not sentinel, ops, full or shadow", text));
 }
 
+DType parse_narrower_type(std::string_view text) {
+  const DType dtype = dtype_named(text).value_or(DType::kUnknown);
+  if (std::ranges::count(kNarrowerTypes, dtype) > 0) return dtype;
+  throw Error(fmt::format("'{:.80}' is not float16, bfloat16 or float8_e4m3fn", text));
+}
+
 }  // namespace
 
-const std::array<SettingKey, 7> kSettingKeys = {{
+const std::array<SettingKey, 8> kSettingKeys = {{
     {"level", SettingKey::kWord, "WHYNAN_LEVEL",
      [](Settings& settings, std::string_view text) { settings.level = parse_level(text); }},
+    {"as", SettingKey::kWord, "WHYNAN_AS",
+     [](Settings& settings, std::string_view text) { settings.as = parse_narrower_type(text); }},
     {"max-trace-size", SettingKey::kWordOrNumber, "WHYNAN_MAX_TRACE_SIZE",
      [](Settings& settings, std::string_view text) { settings.max_trace_bytes = parse_size(text); }},
     {"stop-on-fault", SettingKey::kSwitch, "WHYNAN_STOP_ON_FAULT",

@@ -11,11 +11,15 @@
 
 namespace whynan {
 
+// Those that whynan gives advice for.
+inline constexpr std::array kNarrowerTypes = {DType::kFloat16, DType::kBFloat16, DType::kFloat8E4M3FN};
+
 // What a flag of `whynan run`, an argument of `whynan.watch` and a key of [tool.whynan] can each set.
 struct Settings {
   Level level = Level::kOps;
   std::optional<int64_t> max_trace_bytes;
   bool stop_on_fault = false;
+  DType as = DType::kUnknown;  // rank modules by the error that they would cause in this type
   Filters filters;
   std::vector<LibraryEntry> libraries;           // only from the file
   std::map<std::string, std::string> variables;  // that take all these to a child
@@ -29,7 +33,7 @@ struct SettingKey {
   const char* variable;                                    // that takes it to the processes of a run
   void (*set)(Settings& settings, std::string_view text);  // throws Error, with only the cause
 };
-extern const std::array<SettingKey, 7> kSettingKeys;
+extern const std::array<SettingKey, 8> kSettingKeys;
 
 // Throws Error, with only the cause, if there is none.
 const SettingKey& setting_key(std::string_view name);

@@ -286,6 +286,7 @@ Report abridged(Report report) {
   keep_first(report.findings, kMaxFindings);
   for (Finding& finding : report.findings) keep_first(finding.stack.frames, kMaxFrames);
   keep_first(report.ignored, kMaxIgnored);
+  keep_first(report.module_errors, kMaxFits);
   for (Ignored& source : report.ignored) {
     if (const Frame* own = source.stack.user_frame()) source.stack.frames = std::vector{*own};
   }
@@ -293,6 +294,7 @@ Report abridged(Report report) {
     auto advice = std::make_shared<PrecisionAdvice>(*report.precision);
     keep_first(advice->fits, kMaxFits);
     keep_first(advice->keep, kMaxFits);
+    if (advice->ranking) keep_first(advice->ranking->modules, kMaxFits);
     keep_first(advice->keep_backward, kMaxFits);
     report.precision = std::move(advice);
   }
@@ -309,6 +311,7 @@ std::string to_html(const Report& report) {
     add_sources(shown.findings[at], report.history.get(), data["findings"][at]);
   data["totals"] = {{"findings", report.findings.size()},
                     {"ignored", report.ignored.size()},
+                    {"module_errors", report.module_errors.size()},
                     {"fits", report.precision ? report.precision->fits.size() : 0},
                     {"keep", report.precision ? report.precision->keep.size() : 0},
                     {"rows", report.tensors ? report.tensors->rows.size() : 0}};

@@ -35,10 +35,6 @@ Json of_error(const RoundingError& error) {
   return {{"before", strict(error.before)}, {"after", strict(error.after)}, {"experiment", error.experiment}};
 }
 
-Json of_module_error(const ModuleError& module) {
-  return {{"name", module.name}, {"phase", name_of(module.phase)}, {"error", strict(module.error)}};
-}
-
 Json of_spread(const Spread& spread) {
   const Stop& stop = spread.collective;
   return {{"op", stop.text}, {"file", stop.file}, {"line", stop.line}, {"ranks", spread.ranks}};
@@ -89,6 +85,10 @@ Json of_ignored(const Ignored& source) {
 Json of_gap(const Gap& gap) { return {{"what", gap.what}, {"count", gap.count}}; }
 
 }  // namespace
+
+Json of_module_error(const ModuleError& module) {
+  return {{"name", module.name}, {"phase", name_of(module.phase)}, {"error", strict(module.error)}};
+}
 
 Json of_report(const Report& report) {
   Json json = {{"verdict", name_of(report.verdict)},

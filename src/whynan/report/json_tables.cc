@@ -63,6 +63,14 @@ Json of_precision(const PrecisionAdvice& advice) {
   return {{"dtype", info(advice.target).name},
           {"keep", advice.keep},
           {"keep_backward", advice.keep_backward},
+          {"ranking", or_null(advice.ranking,
+                              [](const ErrorRanking& ranking) -> Json {
+                                return {{"result", ranking.result},
+                                        {"error", strict(ranking.error)},
+                                        {"modules", list(ranking.modules, of_module_error)},
+                                        {"kept", ranking.kept},
+                                        {"error_after", strict(ranking.error_after)}};
+                              })},
           {"fits", list(advice.fits, of_fit)}};
 }
 

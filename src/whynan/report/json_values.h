@@ -27,6 +27,7 @@ Json list(const std::vector<T>& items, Convert convert) {
   return array;
 }
 
+Json of_module_error(const ModuleError& module);
 Json of_report(const Report& report);
 Json of_tensors(const TensorTable& table);
 Json of_precision(const PrecisionAdvice& advice);

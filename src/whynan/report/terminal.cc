@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "whynan/analysis/precision/precision.h"
 #include "whynan/base/escape_controls.h"
 #include "whynan/blame/phrases.h"
 #include "whynan/report/terminal_tables.h"
@@ -39,6 +40,10 @@ class Page {
     if (report_.tensors && report_.subject != Subject::kRun)
       text_ += tensor_lines(*report_.tensors, report_.subject, options_.colour);
     if (report_.precision) text_ += precision_lines(*report_.precision, options_.colour);
+    if (report_.precision && !report_.precision->ranking && report_.subject == Subject::kRun) {
+      text_ += format("to rank the modules by their rounding error too: whynan run --as {} …\n\n",
+                      info(report_.precision->target).name);
+    }
     report_.subject == Subject::kRun ? add_run() : add_check();
     for (const std::string& error : report_.errors) styled_row("error", styled(kRed, error));
     return std::move(text_);

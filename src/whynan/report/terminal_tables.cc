@@ -152,6 +152,21 @@ void add_errors(const std::optional<Difference>& difference, Grid& grid) {
   add(errors.largest_relative, errors.relative_index);
 }
 
+std::string ranking_lines(const ErrorRanking& ranking, bool colour) {
+  std::string text =
+      fmt::format("the value at {} would be {} off", escape_controls(ranking.result), percent(ranking.error));
+  if (ranking.kept > 0)
+    text += fmt::format(", and {} with {} kept wide", percent(ranking.error_after),
+                        counted(ranking.kept, "module"));
+  Grid grid("<>", {"name", "error if only it is narrow"}, colour);
+  const size_t shown = std::min(ranking.modules.size(), static_cast<size_t>(ranking.kept) + kFewestFits);
+  for (size_t index = 0; index < shown; ++index) {
+    grid.add(ranking.modules[index].name, std::cmp_less(index, ranking.kept) ? kBold : "");
+    grid.add(percent(ranking.modules[index].error));
+  }
+  return text + "\n" + grid.lines();
+}
+
 }  // namespace
 
 std::string styled(std::string_view style, std::string_view text, bool colour) {
@@ -239,6 +254,7 @@ std::string precision_lines(const PrecisionAdvice& advice, bool colour) {
     text += "  " +
             styled(kDim, fmt::format("and {} more (--json)", grouped(static_cast<int64_t>(rest))), colour) +
             "\n";
+  if (advice.ranking) text += ranking_lines(*advice.ranking, colour);
   if (!advice.keep.empty()) text += "keep in float32:\n";
   for (const std::string& name : advice.keep) text += "  " + escape_controls(name) + "\n";
   if (!advice.keep_backward.empty()) text += "keep in float32 for the gradients, or scale the loss down:\n";

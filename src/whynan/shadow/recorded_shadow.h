@@ -18,7 +18,7 @@ class RecordedShadow {
   RecorderLog log_;
 
  public:
-  Shadow shadow{log_, Recorder::instance().level() == Level::kShadow};
+  Shadow shadow{log_, Recorder::instance().level() == Level::kShadow, Recorder::instance().advised_type()};
 };
 
 }  // namespace whynan::shadow

@@ -87,9 +87,10 @@ bool Replay::run(const Slice::Step& step, Precision precision) {
   inputs_.clear();
   for (const size_t slot : slice_.inputs_of(step)) inputs_.push_back(tensors_[slot]);
   const std::span outputs = std::span(tensors_).subspan(step.first_output, node.outputs.size());
-  if (step.live_bytes + widened_input_bytes(node) > room_) precision = {};
-  const bool has_run = node.operation->run(inputs_, precision, outputs) ||
-                       (precision.type != Precision::kOwn && node.operation->run(inputs_, {}, outputs));
+  if (step.live_bytes + widened_input_bytes(node) > room_) precision = {.as = precision.as};
+  const bool has_run =
+      node.operation->run(inputs_, precision, outputs) ||
+      (precision.type != Precision::kOwn && node.operation->run(inputs_, {.as = precision.as}, outputs));
   inputs_.clear();
   return has_run;
 }

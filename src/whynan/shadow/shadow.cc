@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "whynan/base/thresholds.h"
+#include "whynan/record/settings.h"
+#include "whynan/shadow/advice.h"
 #include "whynan/shadow/investigation.h"
 
 namespace whynan::shadow {
@@ -40,8 +42,11 @@ void mark_measured_casts(Value* rounded, const Value* source) {
 
 }  // namespace
 
-Shadow::Shadow(Log& log, bool is_unlimited)
-    : log_(log), budget_(is_unlimited), lines_([&log](uint32_t site) { return log.stack_of(site); }) {}
+Shadow::Shadow(Log& log, bool is_unlimited, DType advised)
+    : log_(log),
+      advised_(advised),
+      budget_(is_unlimited || advised != DType::kUnknown),
+      lines_([&log](uint32_t site) { return log.stack_of(site); }) {}
 
 bool Shadow::can_follow(const OpTraits& traits) {
   return !traits.is(kAllocates | kIntroduces | kExchanges | kTests | kEscapes) && !traits.is_opaque;
@@ -61,6 +66,19 @@ bool Shadow::has_room_for_copy(int64_t bytes) {
   uncounted_bytes_ = bytes;
   must_restart_ = must_restart_ || graph_.history_bytes() + bytes > budget_.history_bytes();
   return !must_restart_;
+}
+
+bool Shadow::wants_replay(int64_t ops, int64_t input_bytes) {
+  // Python starts the replay, and calls each op.
+  constexpr int64_t kWorkToStart = 256;
+  constexpr int64_t kWorkPerOp = 4;
+  // A backward pass takes the gradients and the activations too.
+  constexpr int64_t kCopies = 4;
+  budget_.note_work(kWorkToStart + kWorkPerOp * ops);
+  if (kCopies * input_bytes > budget_.bytes()) budget_.look_at_memory(graph_.history_bytes());
+  if (kCopies * input_bytes <= budget_.bytes()) return true;
+  budget_.note_pass();
+  return false;
 }
 
 Value* Shadow::add_leaf(TensorPtr tensor, DType dtype, int64_t elements) {
@@ -264,9 +282,19 @@ void Shadow::judge(Target target) {
   const bool ends_pass = slice.steps().size() >= kLeastOpsOfPass;
   if (ends_pass && target.sink != RoundingSink::kLoss) budget_.note_pass();
   if (!is_evaluated) return judge_part_that_fits(slice, target.site);
-  const bool wants_profile =
-      budget_.is_unlimited() && !has_profile_ && ends_pass && target.value->node->follows_layer;
-  if (is_suspect || wants_profile) investigate(std::move(target), is_suspect);
+  const bool is_shown = budget_.is_unlimited() && target.value->node->follows_layer;
+  if (is_shown && target.sink != RoundingSink::kOutcome && !std::exchange(has_advised_, true)) advise(target);
+  if (is_suspect || (is_shown && !has_profile_)) investigate(std::move(target), is_suspect);
+}
+
+// Unasked, only where that costs no more than a sample of the default level.
+void Shadow::advise(const Target& target) {
+  Advice advice(target, lines_, budget_.bytes() / 2);
+  const bool is_cheap = advice.work() * std::ssize(kNarrowerTypes) <= threshold::kFirstShadowWork;
+  for (const DType type : kNarrowerTypes) {
+    if (type != advised_ && !is_cheap) continue;
+    if (const std::optional<RoundingProfile> profile = advice.rank_modules(type)) log_.add(*profile);
+  }
 }
 
 // Takes the largest value that the first step with no room reads. In a model that is its activations.

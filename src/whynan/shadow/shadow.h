@@ -43,7 +43,8 @@ struct Call {
 // Not thread-safe.
 class Shadow {
  public:
-  Shadow(Log& log, bool is_unlimited);
+  // With `advised`, the first pass of a model ranks its modules for that type, whatever it costs.
+  Shadow(Log& log, bool is_unlimited, DType advised = DType::kUnknown);
 
   // What the adapter is to do after `follow`.
   enum class Next : uint8_t {
@@ -58,6 +59,8 @@ class Shadow {
   [[nodiscard]] bool follows_write(DType dtype, int64_t elements) const;
   // If not, the graph has to start anew.
   bool has_room_for_copy(int64_t bytes);
+  // Before an adapter runs a compiled call again on copies of its inputs, to hand over its ops.
+  bool wants_replay(int64_t ops, int64_t input_bytes);
 
   // The caller has a hold on each value that it gets. An output that is not followed gets null.
   Value* add_leaf(TensorPtr tensor, DType dtype, int64_t elements);
@@ -95,9 +98,11 @@ class Shadow {
   void judge_part_that_fits(const Slice& slice, uint32_t sink_site);
   void judge_accumulators();
   void investigate(Target target, bool blames);
+  void advise(const Target& target);
   int64_t room_for(const Slice& slice);
 
   Log& log_;
+  DType advised_;
   Budget budget_;
   Graph graph_;
   Lines lines_;
@@ -111,6 +116,7 @@ class Shadow {
   int investigations_ = 0;       // in this sample
   bool must_restart_ = false;
   bool has_profile_ = false;
+  bool has_advised_ = false;
   bool is_updating_ = false;      // from the end of a backward pass to the next pass
   bool follows_updates_ = false;  // the weights are coarse, and few enough
 };

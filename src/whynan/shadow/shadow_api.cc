@@ -137,6 +137,7 @@ const WhynanShadowApi* whynan_shadow_api() {
             return recorded->shadow.follows_write(static_cast<DType>(dtype), elements);
           },
       .has_room_for_copy = [](int64_t bytes) { return recorded->shadow.has_room_for_copy(bytes); },
+      .wants_replay = [](int64_t ops, int64_t bytes) { return recorded->shadow.wants_replay(ops, bytes); },
       .add_leaf =
           [](void* tensor, uint8_t dtype, int64_t elements) {
             return or_nothing([&](Shadow& shadow) -> void* {

@@ -61,6 +61,7 @@ struct WhynanShadowApi {
   WhynanShadowRule (*rule_of)(const void* op);
   bool (*follows_write)(uint8_t dtype, int64_t elements);
   bool (*has_room_for_copy)(int64_t bytes);
+  bool (*wants_replay)(int64_t ops, int64_t input_bytes);
   void* (*add_leaf)(void* tensor, uint8_t dtype, int64_t elements);
   WhynanShadowNext (*follow)(const WhynanShadowCall* call);
   void* (*follow_move)(void* operation, void* input, int64_t elements);

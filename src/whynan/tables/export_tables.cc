@@ -89,6 +89,13 @@ class JobExport {
     }
   }
 
+  void write_module_errors(const std::vector<ModuleError>& modules) const {
+    TableFile<ModuleErrorRow> file(folder_ / "module_errors", write_);
+    for (int64_t position = 0; position < std::ssize(modules); ++position)
+      file.add({position, modules[position]});
+    file.finish();
+  }
+
   // Those of the report, and those that only reading every event shows.
   [[nodiscard]] std::vector<Gap> write_gaps(const Report& report) const {
     std::vector<Gap> gaps = report.unwatched;
@@ -171,6 +178,7 @@ ExportMessages export_tables(const std::vector<fs::path>& paths, const fs::path&
   JobExport job(trace, output.draft(), write);
   const int64_t events = job.write_events();
   job.write_findings(report.findings);
+  job.write_module_errors(report.module_errors);
   ExportMessages messages{fmt::format("whynan: exported {} and {} to {}\n", counted(events, "op"),
                                       counted(std::ssize(report.findings), "finding"),
                                       escape_controls(out.string()))};

@@ -122,6 +122,8 @@ void fill_row(Row row, const FindingRow& item) {
   row.add_list("ranks", &finding.ranks);
   row.add("spread_by", spread ? spread->collective.text : std::string_view());
   row.add_list("spread_to", spread ? &spread->ranks : nullptr);
+  row.add("error_before", finding.error ? finding.error->before : 0, finding.error.has_value());
+  row.add("error_after", finding.error ? finding.error->after : 0, finding.error.has_value());
 }
 
 void fill_row(Row row, const ProcessRow& item) {
@@ -133,6 +135,14 @@ void fill_row(Row row, const ProcessRow& item) {
   row.add("ops", item.progress.ops);
   row.add("events", item.events);
   row.add("finished", item.progress.finished);
+  row.add("shadowed_ops", item.progress.shadowed_ops);
+}
+
+void fill_row(Row row, const ModuleErrorRow& item) {
+  row.add("position", item.position);
+  row.add("module", item.module.name);
+  row.add("phase", name_of(item.module.phase));
+  row.add("error", item.module.error);
 }
 
 void fill_row(Row row, const Gap& item) {

@@ -31,6 +31,12 @@ struct ProcessRow {
   int64_t events = 0;  // that were exported
 };
 
+struct ModuleErrorRow {
+  int64_t position = 0;
+  ModuleError module;
+};
+
+void fill_row(Row row, const ModuleErrorRow& item);
 void fill_row(Row row, const EventRow& item);
 void fill_row(Row row, const SiteRow& item);
 void fill_row(Row row, const FindingRow& item);

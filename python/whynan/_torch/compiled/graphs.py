@@ -47,6 +47,7 @@ class Graph:
             self.risk = Risk.RARE  # what is left can hide only inside one function
         self.has_float16 = any(tensor.dtype == torch.float16 for node in nodes for tensor in _examples(node))
         self.has_collectives = any(_is_collective(node.target) for node in nodes)
+        self.has_unknown_code = any(_may_have_effects(node.target) for node in nodes)
         # Such as an optimizer's state. They count as inputs, and come first, as they do for AOTAutograd.
         held = dict(
             [*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False)]
@@ -63,6 +64,14 @@ class Graph:
         """Only once, since their nodes hold all of Dynamo's graph."""
         probes, self._probes = self._probes, []
         return probes
+
+
+def _may_have_effects(target: object) -> bool:
+    """A custom op or a Triton kernel may do more than write its results."""
+    name = getattr(target, "_qualified_op_name", None) or getattr(target, "_name", "")
+    return isinstance(name, str) and (
+        name.startswith("triton") or name.partition("::")[0] not in (name, *BUILT_IN)
+    )
 
 
 def version_of(value: object) -> int:

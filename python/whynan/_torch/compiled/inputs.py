@@ -50,7 +50,7 @@ class Inputs:
                 self.random_state = random_state(self.gpu)
         self._copies: dict[int, torch.Tensor] = {}
 
-    def copy(self, written: set[int], doubtful: Iterable[int]) -> None:
+    def copy(self, written: set[int], doubtful: Iterable[int], is_shadowed: bool) -> None:
         """Before the call, as many as there is room for."""
         indices = written.union(doubtful) if self.can_replay else ()
         tensors = [
@@ -60,8 +60,8 @@ class Inputs:
         for index, tensor in sorted(tensors, key=lambda item: (item[0] not in written, item[1].nbytes)):
             if (room := room - tensor.nbytes) < 0:
                 break
-            if recorder.may_hold_non_finite():
-                copies[index] = tensor.detach().clone()  # in sight of the recorder, so with its origins
+            if recorder.may_hold_non_finite() or (is_shadowed and index in written):
+                copies[index] = tensor.detach().clone()  # in sight, so with its origins and its shadow
             else:
                 with self._capture.paused():
                     copies[index] = tensor.detach().clone()

@@ -21,6 +21,7 @@ from whynan._torch.compiled.graphs import Graph
 from whynan._torch.compiled.inputs import Inputs, random_state
 from whynan._torch.compiled.probes import trips_in
 from whynan._torch.compiled.replay import Replayer, Tangent, parts_of
+from whynan._torch.compiled.shadow import RegionShadow
 from whynan._torch.kernels.own_ops import Unseen
 from whynan._torch.sinks import Sinks
 
@@ -62,8 +63,9 @@ def _leaves_of(results: Any) -> list[Any]:
 class _Call:
     """One call, from its forward pass to its backward pass."""
 
-    def __init__(self, inputs: Inputs, was_taping: bool) -> None:
+    def __init__(self, inputs: Inputs, was_taping: bool, is_shadowed: bool) -> None:
         self.inputs = inputs
+        self.is_shadowed = is_shadowed
         self.was_taping = was_taping
         self.stack = stacks.caller()
         self.first_node = _get_sequence_nr()
@@ -81,6 +83,7 @@ class Region:
         self._probe_outputs = probe_outputs  # they come after the program's own
         self._forward = CompiledProgram(_NAME, _ADVICE, graph.ops, graph.risk, graph.has_float16)
         self._backward = CompiledProgram(_NAME, _ADVICE, graph.ops, _core.Risk.NONE, graph.has_float16)
+        self._shadow = RegionShadow(capture, graph)
         self._has_run = False
         self._functions: set[type] = set()
 
@@ -112,8 +115,11 @@ class Region:
             is_first = not self._has_run
             was_taping = self._sinks.before_region(args)
             inputs = Inputs(self._capture, args, self._graph.draws or is_first)
-            inputs.copy(self._graph.written, range(len(args)) if is_first else ())
-            calls.append(_Call(inputs, was_taping))
+            is_shadowed = self._shadow.is_following()
+            inputs.copy(self._graph.written, range(len(args)) if is_first else (), is_shadowed)
+            if is_shadowed:
+                self._shadow.before_call(args)
+            calls.append(_Call(inputs, was_taping, is_shadowed))
 
     def _end(
         self, call: _Call, args: Sequence[Any], outputs: list[Any], probes: Sequence[torch.Tensor]
@@ -244,6 +250,8 @@ class Region:
         )
         if replayer.is_asked and not replayer.is_exact and not is_backward:
             self._count_missed_harm(replayer, probes)
+        if call.is_shadowed:
+            self._shadow.after_call(replayer, results, is_backward)
 
     def _count_missed_harm(self, replayer: Replayer, probes: Sequence[torch.Tensor]) -> None:
         """A replay on other values, or one that stopped, clears only the probes that it has tripped too."""

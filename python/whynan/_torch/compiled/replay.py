@@ -53,8 +53,7 @@ class Replayer:
         self.is_asked = True
         if not inputs.can_replay:
             return Replay(obstacle="it takes a wrapper of tensors, or another object")
-        with self._keeping_state():
-            _on_new_thread(lambda: self._run(trial))
+        self.twins(trial.join)
         self.trials += 1
         if self.obstacle or len(self.values) != self.result_count:
             alive = [operand_of(self.capture, part.tensor) for part in parts_of(self.values)]
@@ -63,11 +62,17 @@ class Replayer:
         self.is_exact = not (self.graph.draws or inputs.lost or inputs.changed())
         return Replay(twins, is_exact=self.is_exact, can_redraw=self.graph.draws)
 
+    def twins(self, enter_thread: Callable[[], None]) -> Sequence[Any]:
+        """One for each of the call's results, or none if the replay stopped."""
+        with self._keeping_state():
+            _on_new_thread(lambda: self._run(enter_thread))
+        return () if self.obstacle else self.values
+
     def _twin(self, value: Any) -> Operand:
         return operand_of(self.capture, value) if parts_of([value]) else Operand.scalar(0)
 
-    def _run(self, trial: Trial) -> None:
-        trial.join()
+    def _run(self, enter_thread: Callable[[], None]) -> None:
+        enter_thread()
         if self.inputs.gpu is not None:
             torch.cuda.set_device(self.inputs.gpu)
         torch.autocast_increment_nesting()  # so that leaving a block clears no cache

@@ -9,6 +9,7 @@
 #include "whynan/base/thresholds.h"
 #include "whynan/base/words.h"
 #include "whynan/blame/phrases.h"
+#include "whynan/blame/rounding.h"
 #include "whynan/health/masks.h"
 #include "whynan/ops/op_rule.h"
 
@@ -201,6 +202,21 @@ class Survey {
   std::map<Key, Peaks> peaks_;
 };
 
+void add_ranking(const Journal& journal, const RoundingProfile& profile, PrecisionAdvice& advice) {
+  ErrorRanking& ranking =
+      advice.ranking.emplace(ErrorRanking{place(journal.stack_of(profile.sink_site)),
+                                          profile.error,
+                                          {},
+                                          std::clamp<int64_t>(profile.kept, 0, std::ssize(profile.modules)),
+                                          profile.error_after});
+  for (const SiteError& module : profile.modules) {
+    const std::string name = module_name(journal, module.site);
+    if (std::ssize(ranking.modules) < ranking.kept && std::ranges::count(advice.keep, name) == 0)
+      advice.keep.push_back(name);
+    ranking.modules.push_back({name, Phase::kForward, module.error});
+  }
+}
+
 }  // namespace
 
 void add_precision_advice(Trace& trace, DType target, Report& report) {
@@ -212,7 +228,12 @@ void add_precision_advice(Trace& trace, DType target, Report& report) {
   if (report.thinned_events > 0)
     report.unwatched.push_back({fit + " in thinned events", report.thinned_events});
   PrecisionAdvice advice = survey.advice();
-  if (advice.fits.empty()) return report.unwatched.push_back({fit + ": no magnitudes were recorded", 1});
+  for (const auto& [process, journal] : trace.journals) {
+    const auto profile = std::ranges::find(journal.rounding_profiles, target, &RoundingProfile::as);
+    if (profile != journal.rounding_profiles.end() && !advice.ranking) add_ranking(journal, *profile, advice);
+  }
+  if (advice.fits.empty() && !advice.ranking)
+    return report.unwatched.push_back({fit + ": no magnitudes were recorded", 1});
   report.precision = std::make_shared<PrecisionAdvice>(std::move(advice));
 }
 

@@ -139,13 +139,14 @@ function findingView(finding) {
   const where = origin(finding);
   const facts = el(
     "dl.facts",
-    where.length > 0 && fact(report.subject === "run" ? "Born" : "Where", where),
+    where.length > 0 && fact(report.subject !== "run" ? "Where" : finding.error ? "Lost" : "Born", where),
     finding.explanation &&
       fact(
         "Why",
         withCode(finding.explanation),
         finding.evidence === "inferred" && [" ", el("span.tag", "inferred")],
       ),
+    finding.error && fact("Checked", finding.error.experiment),
     finding.fix && fact("Fix", el("span.fix", withCode(finding.fix))),
     finding.reproducer &&
       fact("Repro", !finding.reproducer.endsWith(".py") && "No script; see ", el("code", finding.reproducer)),
@@ -173,6 +174,7 @@ function verdictSection() {
     ? [report.summary]
     : [
         `${counted(report.ops, "op")} checked`,
+        report.shadowed_ops != null && `${grouped(Math.min(report.shadowed_ops, report.ops))} for rounding too`,
         report.steps > 0 && counted(report.steps, "step"),
         report.ranks?.count > 1 && counted(report.ranks.count, "rank"),
         report.program_status > 0 && `exit status ${report.program_status}`,
