@@ -48,9 +48,9 @@ class Side:
         print(steps, file=self.process.stdin, flush=True)
         return float(self._answer())
 
-    def close(self) -> None:
+    def close(self, may_fail: bool = False) -> None:
         _, errors = self.process.communicate()
-        if self.process.returncode != 0:
+        if self.process.returncode not in (0, int(may_fail)):
             sys.exit(errors)
 
     def peak_megabytes(self) -> float:
@@ -61,10 +61,10 @@ class Side:
         return sum(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
 
 
-def take_turns(sides: list[Side], steps: int, rounds: int) -> Iterator[None]:
+def take_turns(sides: list[Side], steps: int, rounds: int, warm_ups: int = 3) -> Iterator[None]:
     """Warms up, and then yields after each round."""
     for side in sides:
-        side.run(3 * steps)
+        side.run(warm_ups * steps)
     for turn in range(rounds):
         for side in random.Random(turn).sample(sides, len(sides)):
             side.times.append(side.run(steps))

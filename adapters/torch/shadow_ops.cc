@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 #include <ATen/ops/zeros.h>
+#include <c10/util/accumulate.h>
 
 #include "tensors.h"
 
@@ -16,7 +17,13 @@ bool is_float(ScalarType type) {
   return type == at::kHalf || type == at::kBFloat16 || type == at::kFloat || type == at::kDouble;
 }
 
-ScalarType wider_than(ScalarType type) { return c10::elementSize(type) < 4 ? at::kFloat : at::kDouble; }
+bool is_fine(ScalarType type) { return is_float(type) && c10::elementSize(c10::toRealValueType(type)) >= 4; }
+
+ScalarType wider_than(ScalarType type) { return is_fine(type) ? at::kDouble : at::kFloat; }
+
+int64_t bytes_of(const View& view) {
+  return c10::multiply_integers(view.sizes) * static_cast<int64_t>(c10::elementSize(view.type));
+}
 
 // The float type, or the complex one made of it if `like` is complex.
 ScalarType in_kind_of(ScalarType like, ScalarType type) {
@@ -48,14 +55,16 @@ class Silence final : c10::WarningHandler {
 class Run {
  public:
   Run(const Operation& operation, WhynanPrecision precision) : operation_(operation), precision_(precision) {
-    const auto is_fine = [](const View& view) {
-      return is_float(view.type) && c10::elementSize(c10::toRealValueType(view.type)) >= 4;
-    };
-    // One that has only integers, such as a factory, goes by its result.
-    const bool reads_floats = std::ranges::any_of(operation.views, is_float, &View::type);
-    const bool has_fine = std::ranges::any_of(operation.views, is_fine) ||
-                          std::ranges::any_of(operation.outputs, is_fine, &Operation::Output::view);
-    wide_ = has_fine || precision.type == kWhynanFloat64 ? at::kDouble : at::kFloat;
+    // Statistics and scalars in float32 do not make an op in 16 bits any finer.
+    const View* largest = nullptr;
+    for (const View& view : operation.views) {
+      if (is_float(view.type) && (largest == nullptr || bytes_of(view) > bytes_of(*largest))) largest = &view;
+    }
+    const bool reads_floats = largest != nullptr;
+    const bool is_fine_op =
+        is_fine(operation.outputs[0].view.type) || (reads_floats && is_fine(largest->type));
+    wide_ = is_fine_op || precision.type == kWhynanFloat64 ? at::kDouble : at::kFloat;
+    is_wide_cast_ = is_wide() && operation.op && operation.op->schema().name() == "aten::_to_copy";
     widens_integers_ = !reads_floats && is_wide() && operation.op && operation.op->hasTag(at::Tag::pointwise);
   }
 
@@ -141,7 +150,8 @@ class Run {
       const Role role = roles.role(index);
       if (role == kDType && is_wide() && is_float(operation_.outputs[0].view.type) &&
           (value.isNone() || is_float(value.toScalarType()))) {
-        stack.emplace_back(computed_in(operation_.outputs[0].view.type));
+        const ScalarType own = operation_.outputs[0].view.type;
+        stack.emplace_back(is_wide_cast_ ? in_kind_of(own, stored_in(own)) : computed_in(own));
         continue;
       }
       stack.push_back(map_tensors(value, [&](const at::Tensor& tensor) {
@@ -149,6 +159,7 @@ class Run {
         const View& view = *next++;
         if (is_statistic(*operation_.op, index))
           return view_on(flats_[view.flat], view).to(computed_in(view.type), false, true);
+        if (is_wide_cast_) return view_on(flats_[view.flat], view);
         const bool is_written = role == kWritten || role == kOut;
         if (is_written) copy_written(view.flat, view);
         const bool widens = widens_integers_ && !is_written && view.type != at::kBool;
@@ -184,6 +195,7 @@ class Run {
   WhynanPrecision precision_;
   ScalarType wide_;
   bool widens_integers_;
+  bool is_wide_cast_;  // which needs no wide copy of its input
   c10::SmallVector<at::Tensor, 6> flats_;
   c10::SmallVector<std::pair<const View*, at::Tensor>, 2> written_;
 };

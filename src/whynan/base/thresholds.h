@@ -127,6 +127,9 @@ inline constexpr size_t kMaxLinesToWiden = 3;
 // more than the share after it of the one that the program got.
 inline constexpr double kCancellingGain = 8;
 inline constexpr double kLeastTrueShare = 0.05;
+// One number that comes from terms of either sign is this many times smaller than they are by chance, about
+// once in as many times. So a lower gain there does not show that a line is wrong.
+inline constexpr double kChanceGain = 2000;
 // Over at least so many ops, an error is chaos if it is this many times what their roundings add up to, even
 // with the largest gain of any one op. No precision would cure that for long.
 inline constexpr size_t kOpsForChaos = 64;
@@ -134,7 +137,7 @@ inline constexpr double kChaos = 8;
 // A value is an accumulator once it has come through this many elementwise ops in a row.
 inline constexpr int32_t kAccumulatorOps = 32;
 // The shadow's work is counted in ops that are taped or run again, each once more for this many elements.
-inline constexpr int64_t kElementsPerShadowOp = 1 << 14;
+inline constexpr int64_t kElementsPerShadowOp = 1 << 11;
 // The default level follows rounding until it has done this much work, which is under a second for small ops,
 // and then for two more passes. Later samples get less.
 inline constexpr int64_t kFirstShadowWork = 120'000;

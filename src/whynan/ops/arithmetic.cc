@@ -45,8 +45,9 @@ Rules arithmetic() {
        .traits = {kPlain}},
       {.names = "hypot", .traits = {kPlain}, .slope = kSlopeOfNorm},
       {.names = "atan2 angle", .traits = {kElementwise}, .slope = kSlopeOfNorm},
+      {.names = "nextafter", .traits = {.flags = kElementwise, .depends_on_type = true}},
       {.names = "ceil floor round trunc", .traits = {.flags = kElementwise, .gives_integers = true}},
-      {.names = "frac frexp copysign nextafter sgn real imag complex polar conj "
+      {.names = "frac frexp copysign sgn real imag complex polar conj "
                 "conj_physical cbrt",
        .traits = {kElementwise}},
 

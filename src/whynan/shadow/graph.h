@@ -38,7 +38,7 @@ struct Node {
 
   bool is_backward = false;
   bool is_exact = true;        // it only moves or widens exact values
-  bool is_deliberate = false;  // a cast whose rounding the program goes on to measure
+  bool is_deliberate = false;  // it is meant for its own type, as a cast whose error the program measures
   bool is_evaluated = false;   // its shadow has been computed
   bool reads_weights = false;  // it starts a pass from values that an update has made
   // These pass from a node to those that read it.

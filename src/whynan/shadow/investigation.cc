@@ -20,6 +20,8 @@ constexpr double kMaxError = 10;
 // An op that makes an error this many times what it was given, or what rounding its result would, has a
 // part of its own in it.
 constexpr double kNotableGain = 4;
+// An input whose error is this many times below the rounding of an op's result is as good as exact.
+constexpr double kFarFiner = 64;
 
 }  // namespace
 
@@ -102,11 +104,37 @@ bool Investigation::is_excused(const Path& path) const {
     return true;
   }
   if (target_.sink == RoundingSink::kOutcome) return false;
-  const bool is_in_float64 = reference_.dtype == DType::kFloat64 && reference_type_ == Precision::kFloat64;
-  const double all_rounding = is_in_float64 ? threshold::kAllRounding : threshold::kAllRoundingInFloat32;
+  // What the program got, or else what rounding the operands of a subtraction could have left.
+  double noise = difference_.size / difference_.reference_size;
+  if (const Measure* given = path.given(); given != nullptr && path.cancels())
+    noise = std::max(noise, roundoff(given->dtype) * given->size / path.values[path.amplifier]->size);
+  const bool is_in_float64 = reference_type_ == Precision::kFloat64;
+  if (noise > (is_in_float64 ? threshold::kAllRounding : threshold::kAllRoundingInFloat32)) return true;
+  if (looks_like_zero() && difference_.size > difference_.reference_size) return true;
+  return path.is_by_chance() && !path.values[path.amplifier]->step->node->traits->is(kElementwise);
+}
+
+bool Investigation::looks_like_zero() const {
   const bool is_read = target_.sink == RoundingSink::kResult || target_.sink == RoundingSink::kLoss;
-  const bool looks_like_zero = is_read && difference_.size < threshold::kReplayNoise;
-  return difference_.size > difference_.reference_size * (looks_like_zero ? 1 : all_rounding);
+  return is_read && std::max(difference_.size, difference_.reference_size) < threshold::kReplayNoise;
+}
+
+const Investigation::Measure* Investigation::Path::given() const {
+  return gain > kNotableGain && amplifier > 0 ? values[amplifier - 1] : nullptr;
+}
+
+bool Investigation::Path::cancels() const {
+  const Measure& result = *values[amplifier];
+  return given() != nullptr && result.step->node->traits->is(kArithmetic) &&
+         result.size * kNotableGain < given()->size;
+}
+
+bool Investigation::Path::is_by_chance() const {
+  const Node& node = *values[amplifier]->step->node;
+  const bool was_given_error =
+      given() != nullptr && given()->error > roundoff(values[amplifier]->dtype) / kFarFiner;
+  return was_given_error && node.traits->is(kArithmetic) && node.outputs[0].elements == 1 &&
+         gain < threshold::kChanceGain;
 }
 
 // A wide value keeps its digits through moves, and into the next elementwise op, as by promotion.
@@ -177,6 +205,10 @@ std::optional<Rounding> Investigation::blame() {
   }
   if (lines.empty() || !narrow(lines)) return std::nullopt;
   if (std::ranges::any_of(needed_, [&](Line line) { return feeds_weights(line); })) return std::nullopt;
+  const auto is_needed_layer = [&](const Step& step) {
+    return step.node->traits->is(kContracts) && wide_.contains(line_of(step));
+  };
+  if (path.is_by_chance() && std::ranges::any_of(slice_.steps(), is_needed_layer)) return std::nullopt;
   std::optional<double> after = error_with([&](const Step& step) { return wide_.contains(line_of(step)); });
   if (!is_cured(after)) return std::nullopt;
 
@@ -190,7 +222,7 @@ std::optional<Rounding> Investigation::blame() {
     return is_cured(error);
   };
   if (needed_.size() > 1) {
-    if (path.gain < threshold::kCancellingGain) return std::nullopt;
+    if (path.gain < threshold::kCancellingGain || looks_like_zero()) return std::nullopt;
     if (const auto caller = std::ranges::find_if(needed_, calls_the_others); caller != needed_.end()) {
       needed_ = {*caller};
     } else if (difference_.reference_size < threshold::kLeastTrueShare * difference_.size) {
@@ -216,14 +248,14 @@ Rounding Investigation::describe(const Path& path, Line line) const {
   };
   const bool is_amplified = path.gain > kNotableGain;
   const Measure* amplifier = is_amplified ? path.values[path.amplifier] : nullptr;
-  const Measure* given = is_amplified && path.amplifier > 0 ? path.values[path.amplifier - 1] : nullptr;
+  const Measure* given = path.given();
   const auto underflows = [](const Measure* value) {
     return value->size < info(value->dtype).smallest_normal;
   };
   // Nothing before the op explains what it lost, if it is the line's first or has far finer inputs.
   const bool is_own_loss =
       is_amplified && is_on_line(amplifier) &&
-      (given == nullptr || underflows(amplifier) || given->error < roundoff(amplifier->dtype) / 64);
+      (given == nullptr || underflows(amplifier) || given->error < roundoff(amplifier->dtype) / kFarFiner);
 
   // Of the line's values before the amplifier, the last one in the coarsest type.
   const Measure* lost = is_own_loss ? amplifier : nullptr;
@@ -244,8 +276,7 @@ Rounding Investigation::describe(const Path& path, Line line) const {
   const Node& node = *lost->step->node;
   const auto times_on_path = std::ranges::count(path.values, node.site,
                                                 [](const Measure* value) { return value->step->node->site; });
-  const bool cancels = given != nullptr && amplifier->step->node->traits->is(kArithmetic) &&
-                       amplifier->size * kNotableGain < given->size;
+  const bool cancels = path.cancels();
   const bool repeats = times_on_path >= threshold::kLeastOutcomes;
   return {.site = node.site,
           .kind = underflows(lost)              ? RoundingKind::kUnderflow

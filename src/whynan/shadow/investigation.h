@@ -46,10 +46,18 @@ class Investigation {
     size_t amplifier = 0;  // the one at which the error rose most above all that came before
     double gain = 0;
     double roundings = 0;  // the most that each could add, summed
+
+    // The amplifier's input; null if nothing was amplified, or the amplifier comes first.
+    [[nodiscard]] const Measure* given() const;
+    [[nodiscard]] bool cancels() const;
+    // Whether the amplifier gives one number, which may have come near 0 as any mean or difference can.
+    [[nodiscard]] bool is_by_chance() const;
   };
 
   [[nodiscard]] Path main_path() const;
   [[nodiscard]] bool is_excused(const Path& path) const;
+  // So small that a reader takes it for 0, as a residual.
+  [[nodiscard]] bool looks_like_zero() const;
   // With those steps wide. Empty if the replay failed.
   std::optional<double> error_with(const std::function<bool(const Step&)>& is_wide);
   [[nodiscard]] bool is_cured(std::optional<double> error) const;

@@ -12,6 +12,7 @@ namespace {
 constexpr size_t kNoSlot = SIZE_MAX;
 
 int64_t widened_input_bytes(const Node& node) {
+  if (node.traits->is(op_flag::kCasts)) return 0;
   const bool is_coarse_op = std::ranges::all_of(
       node.inputs, [](const Value* input) { return is_coarse(input->dtype) || !is_followed(input->dtype); });
   return node.read_elements * info(is_coarse_op ? DType::kFloat32 : DType::kFloat64).size;

@@ -27,7 +27,7 @@ using TensorPtr = std::shared_ptr<const Tensor>;
 struct Precision {
   enum Type : uint8_t {
     kOwn,    // the types that the program ran the op in
-    kWider,  // float32 for an op in 16 bits, and float64 for one with any operand in more
+    kWider,  // float32 for an op in 16 bits, and float64 for one in more
     kFloat64,
   };
   Type type = kOwn;

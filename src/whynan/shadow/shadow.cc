@@ -26,8 +26,9 @@ constexpr int64_t kCopiesForUpdate = 12;
 
 bool is_float(const Value* value) { return is_followed(value->dtype); }
 
-// The program subtracts a value from its own cast, as a straight-through estimator, error feedback or
-// stochastic rounding does. It knows of that rounding, and makes up for it in ways that no shadow can follow.
+// The program compares a value with its own cast, or subtracts the two, as a straight-through estimator,
+// error feedback or stochastic rounding does. It knows of that rounding, and makes up for it in ways that no
+// shadow can follow.
 void mark_measured_casts(Value* rounded, const Value* source) {
   constexpr int kMaxCasts = 3;
   std::vector<Node*> casts;
@@ -99,6 +100,7 @@ Node Shadow::node_for(Call& call) const {
             .site = call.site,
             .read_elements = call.read_elements,
             .is_backward = call.is_backward,
+            .is_deliberate = traits.depends_on_type,
             .follows_layer = traits.is(kContracts)};
   node.follows_coarse = is_coarse(node.outputs[0].dtype);
   const DTypeInfo& type = info(node.outputs[0].dtype);
@@ -145,6 +147,10 @@ Shadow::Next Shadow::follow(Call call, std::span<Value*> outputs) {
   if (!call.is_backward && (call.is_differentiable || traits.is(kContracts | kLooksUp))) is_updating_ = false;
   Node node = node_for(call);
   for (const Value& output : node.outputs) uncounted_bytes_ += output.bytes();
+  if ((traits.subtracts || traits.is(kCompares)) && node.inputs.size() == 2) {
+    mark_measured_casts(node.inputs[0], node.inputs[1]);
+    mark_measured_casts(node.inputs[1], node.inputs[0]);
+  }
 
   const auto is_index = [](const Value& output) {
     return output.dtype == DType::kInt64 || output.dtype == DType::kInt32;
@@ -176,10 +182,6 @@ Shadow::Next Shadow::follow(Call call, std::span<Value*> outputs) {
     return next;
   }
 
-  if (traits.subtracts && node.inputs.size() == 2) {
-    mark_measured_casts(node.inputs[0], node.inputs[1]);
-    mark_measured_casts(node.inputs[1], node.inputs[0]);
-  }
   Node& added = *graph_.add(std::move(node));
   for (size_t index = 0; index < outputs.size(); ++index) outputs[index] = &added.outputs[index];
   for (Value*& output : outputs) {
