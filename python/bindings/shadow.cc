@@ -6,6 +6,7 @@
 
 #include "bindings.h"
 #include "held_value.h"
+#include "whynan/base/thresholds.h"
 #include "whynan/shadow/recorded_shadow.h"
 #include "whynan/shadow/shadow_api.h"
 
@@ -113,6 +114,7 @@ void bind_shadow(nb::module_& module) {
   using shadow::Precision;
   using shadow::Shadow;
   module.attr("shadow_api") = nb::capsule(whynan_shadow_api());
+  module.attr("SHADOW_BYTES") = threshold::kShadowBytes;
   nb::enum_<RoundingSink>(module, "RoundingSink")
       .value("RESULT", RoundingSink::kResult)
       .value("LOSS", RoundingSink::kLoss)

@@ -12,7 +12,9 @@ import math
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +26,13 @@ from whynan._values import code_of, value_of
 Compute = Callable[[list[Any], "np.dtype[Any] | None"], Sequence[Any]]
 
 _WIDER = {"float16": np.float32, "bfloat16": np.float32, "float32": np.float64, "float64": np.float64}
+
+# A replay has repeated a value if it is within this share of it.
+_REPEATED = 0.02
+
+
+class TooLargeError(Exception):
+    """A replay would take more than the default level allows."""
 
 
 class Array:
@@ -47,7 +56,8 @@ class Traced:
         self.is_shared = is_shared
 
 
-class _Operation(NamedTuple):
+@dataclass(slots=True)
+class _Operation:
     compute: Compute
     input_types: list[np.dtype[Any]]
     outputs: list[tuple[np.dtype[Any], tuple[int, ...]]]
@@ -56,12 +66,25 @@ class _Operation(NamedTuple):
         types = [*self.input_types, *(dtype for dtype, _ in self.outputs)]
         has_fine = precision.is_float64 or any(_is_float(dtype) and dtype.itemsize > 2 for dtype in types)
         wide = None if precision.is_own else np.dtype(np.float64 if has_fine else np.float32)
+        results = self._run(inputs, precision, wide)
+        # Many ops have no float64 form.
+        if (
+            results is None
+            and wide == np.dtype(np.float64)
+            and any(_is_float(t) and t.itemsize == 2 for t in types)
+        ):
+            return self._run(inputs, precision, np.dtype(np.float32))
+        return results
+
+    def _run(
+        self, inputs: list[Array], precision: Precision, wide: np.dtype[Any] | None
+    ) -> list[Array] | None:
         try:
             with np.errstate(all="ignore"):
                 operands = [
-                    _as_asked(array.data, precision).astype(wide or own, copy=False)
+                    _as_asked(np.asarray(array.data), precision).astype(wide or own, copy=False)
                     if _is_float(own)
-                    else array.data
+                    else np.asarray(array.data)
                     for array, own in zip(inputs, self.input_types, strict=True)
                 ]
                 results = zip(self.compute(operands, wide), self.outputs, strict=True)
@@ -73,6 +96,7 @@ class _Operation(NamedTuple):
             return None
 
 
+@cache  # a dtype's name is slow to get
 def _is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.name in _WIDER
 
@@ -93,6 +117,17 @@ def _stored(result: Any, own: np.dtype[Any], precision: Precision) -> Any:
     return result.astype(own if precision.is_own or precision.rounds_results else wide, copy=False)
 
 
+def repeats(twin: Any, real: Any) -> bool:
+    """Whether a replay has given what the program got, but for the order of sums and for near ties."""
+    if twin.shape != real.shape:
+        return False
+    if not _is_float(real.dtype):
+        return bool(np.count_nonzero(twin != real) <= _REPEATED * real.size)
+    is_finite = np.isfinite(real)
+    twin, real = (array[is_finite].astype(_WIDER[real.dtype.name]) for array in (twin, real))
+    return bool(np.square(twin - real).sum() <= _REPEATED**2 * np.square(real).sum())
+
+
 class Shadow:
     """One for each runtime and recording. `forget` makes the adapter drop every Traced that it keeps."""
 
@@ -101,6 +136,8 @@ class Shadow:
         self._forget = forget
         self._lock = threading.Lock()
         self._process = os.getpid()
+        self._held: list[tuple[RoundingSink, Place, Traced]] | None = None
+        self.is_unlimited = level is Level.shadow
         self.ops_to_rest = math.inf if level is Level.sentinel else 0  # the adapter counts them down
 
     @contextlib.contextmanager
@@ -116,6 +153,15 @@ class Shadow:
                 self.ops_to_rest = rest - 1
         finally:
             self._lock.release()
+
+    @contextlib.contextmanager
+    def holding_sinks(self) -> Iterator[list[tuple[RoundingSink, Place, Traced]]]:
+        """The sinks inside a replay count only if it `repeats` the real call. The caller judges them then."""
+        self._held = []
+        try:
+            yield self._held
+        finally:
+            self._held = None
 
     def follow(
         self, place: Place, compute: Compute, inputs: Sequence[Traced], results: Sequence[Any]
@@ -146,8 +192,11 @@ class Shadow:
         return outputs
 
     def judge(self, sink: RoundingSink, place: Place, tensor: Traced) -> None:
-        if tensor.value is not None and tensor.value.is_inexact:
-            self._core.judge(sink, place, tensor.value, Array(tensor.data))
+        if tensor.value is None or not tensor.value.is_inexact:
+            return
+        if self._held is not None:
+            return self._held.append((sink, place, tensor))
+        self._core.judge(sink, place, tensor.value, Array(tensor.data))
 
     def judge_gradients(self, gradients: Sequence[Traced]) -> None:
         """It ends a pass."""

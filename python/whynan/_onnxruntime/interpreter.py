@@ -1,10 +1,11 @@
-"""Runs a model step by step, into its branches, loops and functions, and shows each step to the recorder."""
+"""Runs a model step by step, into its branches, loops and functions, and shows each step to an observer."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,11 +13,29 @@ from whynan._core import MAX_REPLAYED_ITERATIONS, Plan, Step, StepKind
 from whynan._onnxruntime.kernels import Kernels
 from whynan._onnxruntime.model import Model
 from whynan._onnxruntime.slots import Inputs, Slot
-from whynan._onnxruntime.tracer import Iteration, Tracer
+from whynan._onnxruntime.tracer import Iteration, Move
+
+
+class Observer(Protocol):
+    """`load`, `run` and `move` do the step again."""
+
+    def loaded(self, name: str, slot: Slot, load: Callable[[], Slot]) -> None: ...
+    def ran(
+        self,
+        step: Step,
+        at: Iteration,
+        inputs: Inputs,
+        outputs: list[Slot],
+        run: Callable[[Inputs], list[Slot]],
+    ) -> None: ...
+    def loop_tested(self, step: Step, condition: Slot) -> None: ...
+    def moved(
+        self, step: Step, at: Iteration, op: str, inputs: list[Slot], output: Slot, move: Move
+    ) -> None: ...
 
 
 class Interpreter:
-    def __init__(self, model: Model, kernels: Kernels, tracer: Tracer) -> None:
+    def __init__(self, model: Model, kernels: Kernels, tracer: Observer) -> None:
         self._model = model
         self._kernels = kernels
         self._tracer = tracer
@@ -45,9 +64,10 @@ class Interpreter:
 
         def read(name: str) -> Slot | None:
             if name not in scope and name in stored:
-                scope[name] = slot = self._kernels.load(name, stored[name])
+                load = partial(self._kernels.load, name, stored[name])
+                scope[name] = slot = load()
                 slot.is_stored = True
-                self._tracer.loaded(name, slot)
+                self._tracer.loaded(name, slot, load)
             return scope.get(name)
 
         self.scopes.append(scope)
@@ -81,10 +101,9 @@ class Interpreter:
             if outputs is not None:
                 return outputs
         inputs = [*inputs, *map(captures.get, step.captures)]
-        results = self._kernels.run(self._program, step, inputs)
-        self._tracer.ran(
-            step, at, inputs, results, lambda other: self._kernels.run(self._program, step, other)
-        )
+        run = partial(self._kernels.run, self._program, step)
+        results = run(inputs)
+        self._tracer.ran(step, at, inputs, results, run)
         given = iter(results)
         return [next(given) if name else None for name in step.outputs]
 
@@ -117,9 +136,8 @@ class Interpreter:
         for index in range(scanned[0][0].data.shape[scanned[0][1]]):
             slices = []
             for slot, axis, is_reversed in scanned:
-                piece = slot.data.take(-1 - index if is_reversed else index, axis)
-                slices.append(Slot(np.asarray(piece), slot.type))
-                self._tracer.moved(step, (*at, index), "slice", [slot], slices[-1])
+                take = partial(_take, -1 - index if is_reversed else index, axis)
+                slices.append(self._move(step, (*at, index), "slice", [slot], take))
             results = self._iterate(step, [*state, *slices], captures, (*at, index))
             state, row = results[: len(state)], results[len(state) :]
             rows.append(row)
@@ -141,6 +159,13 @@ class Interpreter:
         return self._call(step.bodies[0], arguments, captures, at)
 
     def _stack(self, step: Step, at: Iteration, slots: list[Slot], axis: int) -> Slot:
-        stacked = Slot(np.stack([slot.data for slot in slots], axis), slots[0].type)
-        self._tracer.moved(step, at, "stack", slots, stacked)
-        return stacked
+        return self._move(step, at, "stack", slots, partial(np.stack, axis=axis))
+
+    def _move(self, step: Step, at: Iteration, op: str, slots: list[Slot], move: Move) -> Slot:
+        moved = Slot(move([slot.data for slot in slots]), slots[0].type)
+        self._tracer.moved(step, at, op, slots, moved, move)
+        return moved
+
+
+def _take(index: int, axis: int, arrays: list[Any]) -> Any:
+    return np.asarray(arrays[0].take(index, axis))

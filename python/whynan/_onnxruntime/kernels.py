@@ -54,6 +54,7 @@ class Kernels:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._kernels: dict[bytes, Kernel | None] = {}
+        self.made = 0
 
     def run(self, program: _core.Program, step: _core.Step, inputs: Sequence[Slot | None]) -> list[Slot]:
         """`inputs` are the step's, and then its captures. Omitted outputs have no slot."""
@@ -63,6 +64,7 @@ class Kernels:
         if model not in self._kernels:
             if len(self._kernels) == _MAX_KERNELS:
                 self._kernels.clear()
+            self.made += 1
             try:
                 self._kernels[model] = Kernel(model, self._model.extras.libraries)
             except Exception:  # the runtime's errors have no common base

@@ -95,7 +95,7 @@ class _Runs:
                 if _NODE_FAILED in str(error):
                     never_throw(watch.failed)(_given(input_feed), _names_of(session, output_names))
                 raise
-            if watch.is_plain and run_passes(outputs, watch.nodes):
+            if watch.is_plain and watch.rounding_rests() and run_passes(outputs, watch.nodes):
                 return outputs[: len(output_names)] if watch.probes else outputs
             names = _names_of(session, output_names)
             own, probed = outputs[: len(names)], outputs[len(names) :]

@@ -10,6 +10,7 @@ import numpy as np
 
 from whynan import _core
 from whynan._core import Value
+from whynan._shadow import Traced
 from whynan._values import value_of
 
 _ONNX_NAMES = {"float32": "float", "float64": "double", "object": "string"}
@@ -32,12 +33,13 @@ class UnreadableError(Exception):
 class Slot:
     """`type` is spelled as the runtime does. `values` are the tensors in `data`, for the recorder."""
 
-    __slots__ = ("data", "is_stored", "type", "values")
+    __slots__ = ("data", "is_stored", "traced", "type", "values")
 
     def __init__(self, data: Any, type: str) -> None:
         self.data = on_host(data)
         self.type = type
         self.is_stored = False
+        self.traced: Traced | None = None
         self.values = values_in(self.data)
 
     def is_finite(self) -> bool:

@@ -17,6 +17,7 @@ from whynan._values import Rerun, rerun_by
 
 Lines = tuple[Line, ...]
 Iteration = tuple[int, ...]
+Move = Callable[[list[Any]], Any]  # from arrays to an array
 
 _WIDER_TYPES = {"tensor(double)": np.float64, "tensor(float)": np.float32}
 _SWALLOW_NAN = ("FusedConv", "GRU", "GlobalMaxPool", "LSTM", "MaxPool", "RNN", "ReduceMax", "ReduceMin")
@@ -46,7 +47,7 @@ class Tracer:
     def __init__(self, lines: Lines) -> None:
         self._lines = lines
 
-    def loaded(self, name: str, slot: Slot) -> None:
+    def loaded(self, name: str, slot: Slot, load: object = None) -> None:
         place = Place(op_named("load"), stack_at(self._lines, name, Role.LOADING))
         self._observe(place, [], [slot])
         for value in slot.values:
@@ -89,7 +90,7 @@ class Tracer:
     def loop_tested(self, step: Step, condition: Slot) -> None:
         values.loop_tested(stack_at(self._lines, step.name), condition.values[0])
 
-    def moved(self, step: Step, at: Iteration, op: str, inputs: list[Slot], output: Slot) -> None:
+    def moved(self, step: Step, at: Iteration, op: str, inputs: list[Slot], output: Slot, move: Move) -> None:
         self._observe(
             Place(op_named(op), stack_at(self._lines, step.name), iteration=at), values_of(inputs), [output]
         )

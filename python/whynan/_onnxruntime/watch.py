@@ -27,9 +27,11 @@ from whynan._onnxruntime.interpreter import Interpreter
 from whynan._onnxruntime.kernels import Kernels
 from whynan._onnxruntime.loading import Probes
 from whynan._onnxruntime.model import Model
+from whynan._onnxruntime.rounding import Rounding
 from whynan._onnxruntime.slots import Slot, UnreadableError, feed_slot, on_host
 from whynan._onnxruntime.tracer import Lines, Tracer, current_lines, op_named, stack_at, values_of
 from whynan._replay import Replay
+from whynan._session import Session
 from whynan._values import value_of
 
 Feeds = Callable[[], Mapping[str, Any]]  # they are gathered only for a replay
@@ -56,7 +58,9 @@ class Watch:
         self._looks_inside = model is not None and model.has_float16  # for what other hardware would do
         self.recording: object = None
 
-    def begin(self, recording: object) -> None:
+    def begin(self, recording: Session) -> None:
+        self._rounding = self._model and self._kernels and Rounding(self._model, self._kernels, recording)
+        self.rounding_rests = self._rounding.rests if self._rounding else lambda: True
         self.recording = recording
         self.is_plain = False  # if so, finite outputs and probes are all that a run needs
         self._has_run = False
@@ -93,6 +97,13 @@ class Watch:
         lines: Lines = (),
     ) -> None:
         """After a run that gave `outputs` for `names`, and `probed` for the other probes."""
+        self._judge_health(feeds, names, outputs, probed, lines)
+        if self._rounding and not self.rounding_rests():
+            self._rounding.follow(lambda: self._slots(feeds), names, outputs, lines or current_lines())
+
+    def _judge_health(
+        self, feeds: Feeds, names: Sequence[str], outputs: Sequence[Any], probed: Sequence[Any], lines: Lines
+    ) -> None:
         doubt, bad_feeds = self._doubt(feeds, names, outputs, probed)
         program = self._program(doubt)
         is_due = (bool(doubt) or self._looks_inside) and _is_spot_check_due(program, feeds)
@@ -153,12 +164,15 @@ class Watch:
         lines = current_lines()
         self._program("").failed(lambda trial: self._replay(self._read(feeds, lines), names, lines, trial))
 
-    def _read(self, feeds: Feeds, lines: Lines) -> dict[str, Slot] | None:
+    def _slots(self, feeds: Feeds) -> dict[str, Slot]:
         omitted = {name: None for name, type in self._input_types.items() if type.startswith("optional")}
+        with np.errstate(all="ignore"):
+            given = {**omitted, **feeds()}
+            return {name: feed_slot(data, self._input_types[name]) for name, data in given.items()}
+
+    def _read(self, feeds: Feeds, lines: Lines) -> dict[str, Slot] | None:
         try:
-            with np.errstate(all="ignore"):
-                given = {**omitted, **feeds()}
-                slots = {name: feed_slot(data, self._input_types[name]) for name, data in given.items()}
+            slots = self._slots(feeds)
         except (UnreadableError, KeyError):
             return None
         for name, slot in slots.items():
