@@ -1,6 +1,6 @@
 #include "whynan/shadow/budget.h"
 
-#include <unistd.h>
+#include <malloc.h>
 
 #include <algorithm>
 #include <fstream>
@@ -54,6 +54,12 @@ void Budget::look_at_memory(int64_t own_bytes) {
   const auto share = static_cast<double>(resident_bytes() - own_bytes) * threshold::kShadowShareOfMemory;
   bytes_ = std::max(threshold::kShadowBytes, static_cast<int64_t>(share));
   if (is_unlimited_) bytes_ = std::max(bytes_, (free_bytes() + own_bytes) / 2);
+}
+
+void Budget::note_allocation(int64_t bytes) {
+  if ((allocated_ += bytes) < history_bytes() / 2) return;
+  allocated_ = 0;
+  malloc_trim(0);
 }
 
 void Budget::note_op() {

@@ -21,6 +21,10 @@ class Budget {
   // The program's memory changes, and is slow to ask for.
   void look_at_memory(int64_t own_bytes);
 
+  // The graph's small blocks lie between the program's large ones, so the heap cannot reuse all that is freed.
+  // This gives such pages back to the system, after so many bytes of new tensors.
+  void note_allocation(int64_t bytes);
+
   void note_op();
   void note_work(int64_t work) { work_ += work; }
   void note_pass();
@@ -32,6 +36,7 @@ class Budget {
   bool is_unlimited_;
   int64_t bytes_;
   int64_t allowed_work_;
+  int64_t allocated_ = 0;  // since the heap was last trimmed
   int64_t ops_ = 0;
   int64_t work_ = 0;
   int passes_since_spent_ = 0;

@@ -21,6 +21,7 @@ constexpr int kMaxInvestigations = 8;
 constexpr size_t kMaxBlamedLines = 10;
 // What was no finding is looked into again once it has been suspect this many times as often.
 constexpr int64_t kSuspicionsBackOff = 4;
+constexpr int64_t kLargeTensorBytes = 1 << 16;
 // To follow updates takes copies and shadows of the weights and of the optimizer's state.
 constexpr int64_t kCopiesForUpdate = 12;
 
@@ -146,7 +147,11 @@ Shadow::Next Shadow::follow(Call call, std::span<Value*> outputs) {
   const OpTraits& traits = *call.traits;
   if (!call.is_backward && (call.is_differentiable || traits.is(kContracts | kLooksUp))) is_updating_ = false;
   Node node = node_for(call);
-  for (const Value& output : node.outputs) uncounted_bytes_ += output.bytes();
+  for (const Value& output : node.outputs) {
+    uncounted_bytes_ += output.bytes();
+    // The heap has no trouble with small tensors.
+    if (output.bytes() >= kLargeTensorBytes) budget_.note_allocation(output.bytes());
+  }
   if ((traits.subtracts || traits.is(kCompares)) && node.inputs.size() == 2) {
     mark_measured_casts(node.inputs[0], node.inputs[1]);
     mark_measured_casts(node.inputs[1], node.inputs[0]);
@@ -230,6 +235,7 @@ bool Shadow::evaluate(const Slice& slice, size_t count,
   const int64_t room = room_for(slice);
   if (slice.peak_bytes() > room) return false;
   budget_.note_work(slice.work());
+  if (slice.peak_bytes() >= kLargeTensorBytes) budget_.note_allocation(slice.peak_bytes());
   Replay replay(slice, room);
   int64_t new_ops = 0;
   for (const Slice::Step& step : slice.steps()) {
