@@ -17,6 +17,10 @@ constexpr const char* kLostOutcomes =
     "truth values or indices that a non-finite value decided in a TensorFlow graph on a GPU; run it on the "
     "CPU";
 
+constexpr const char* kUnreadSum =
+    "a variable of a TensorFlow graph that a huge term may have overflowed; run it with "
+    "tf.config.run_functions_eagerly(True)";
+
 struct Kernel {
   explicit Kernel(Probe given) : probe(std::move(given)) {}
 
@@ -180,8 +184,19 @@ class Run {
     });
   }
 
+  // To hold the variable too would make TensorFlow copy it for each write.
+  void note_unread_sum(const OpType& type, int32_t term) {
+    const Probe::Tensor& tensor = probe_.tensors[term];
+    if (!is_inexact(tensor.type.dtype) || tensor.input == Probe::kNone) return;
+    const Health health = tensor.is_checked ? slots_[term].health : check(held(term).view, {.threads = 1});
+    if (type.may_overflow_by(tensor.type.dtype, health.largest))
+      Recorder::instance().unwatched(kUnreadSum, true);
+  }
+
   void take(const Probe::Step& step) {
     const OpSite& site = step.site;
+    if (site.type->arithmetic == OpType::kAdds && step.outputs.empty() && !step.inputs.empty())
+      note_unread_sum(*site.type, step.inputs.back());
     if (site.is_idle_when_finite() && !Values::instance().holds_origins()) return;
     inputs_.clear();
     outputs_.clear();

@@ -1,5 +1,7 @@
 #include "site.h"
 
+#include <cfloat>
+#include <cmath>
 #include <set>
 
 #include "whynan/base/words.h"
@@ -196,6 +198,11 @@ const OpType& OpType::of(std::string_view type) {
 bool OpType::needs_read_back(DType dtype) const {
   // A float32 sum overflows only if its terms are about to.
   return is_inexact(dtype) && (arithmetic == kOptimizes || (arithmetic == kAdds && dtype == DType::kFloat16));
+}
+
+bool OpType::may_overflow_by(DType dtype, double largest) const {
+  // A smaller term is lost in rounding before the sum reaches the limit.
+  return arithmetic == kAdds && largest >= std::ldexp(info(dtype).largest, -DBL_MANT_DIG - 1);
 }
 
 bool OpType::judges_inputs() const {

@@ -28,6 +28,8 @@ struct OpType {
 
   // Whether a write can make a non-finite value of finite ones, so that the variable has to be read back.
   [[nodiscard]] bool needs_read_back(DType dtype) const;
+  // The same for one write, by the largest of its terms.
+  [[nodiscard]] bool may_overflow_by(DType dtype, double largest) const;
   // Whether a non-finite input can do harm though no output is of floats.
   [[nodiscard]] bool judges_inputs() const;
 

@@ -145,7 +145,9 @@ void follow_tensors(OpSite& site, nb::handle given, nb::handle results, bool ask
   nb::object variable;
   if (type.kind == OpType::kWrites && !inputs.empty()) {
     const Value& written = inputs.back();
-    if (type.needs_read_back(written.view.dtype)) {
+    if (type.needs_read_back(written.view.dtype) ||
+        (type.arithmetic == OpType::kAdds && is_inexact(written.view.dtype) &&
+         type.may_overflow_by(written.view.dtype, check(written.view, {.threads = 1}).largest))) {
       variable = callbacks.read_variable(given[0], tf::data_type_of(written.view.dtype));
       outputs.add(variable);
     }

@@ -85,6 +85,23 @@ def of_constants(expression):
     """
 
 
+def summing(function):
+    """Each term is finite, and the variable is reset outside the function that adds to it."""
+    return f"""
+        def run(level):
+            total = tf.Variable([1.0, 1.0])
+            def share(x):
+                for _ in range(2):
+                    total.assign_add(3e38 * tf.nn.relu(10 * (1 - x)))
+                return 1e30 / total
+            def step(x):
+                result = tf.cond(x[0] > 0, lambda: share(x), lambda: x)
+                total.assign([1.0, 1.0])
+                return result
+            call({function}, level)
+    """
+
+
 def fitting(options, before=""):
     return f"""
         def model():
@@ -188,6 +205,42 @@ PROGRAMS = {
         """,
         WATCHED,
     ),
+    "xla in a pipeline": (
+        """
+        def run(level):
+            rows = tf.data.Dataset.from_tensor_slices(batches(level, 4))
+            for row in rows.map(tf.function(pick, jit_compile=True)):
+                row.numpy()
+        """,
+        WATCHED,
+    ),
+    "fused filters": (
+        """
+        def run(level):
+            options = tf.data.Options()
+            options.experimental_optimization.filter_fusion = True
+            rows = tf.data.Dataset.from_tensor_slices(batches(level, 4)).with_options(options)
+            sum(rows.filter(lambda x: x[0] > 0).filter(lambda x: pick(x) < 9)).numpy()
+        """,
+        UNPROBED,
+    ),
+    "loaded pipeline": (
+        """
+        import gc
+        def prepare():
+            module = tf.Module()
+            total = lambda x: tf.data.Dataset.from_tensors(x).map(pick).batch(1).get_single_element()
+            module.total = tf.function(total, [tf.TensorSpec([2])], autograph=False)
+            tf.saved_model.save(module, "saved")
+        def run(level):
+            gc.collect()
+            call(tf.saved_model.load("saved").total, level, 4)
+        """,
+        WATCHED,
+    ),
+    "a sum that overflows": (summing("step"), WATCHED),
+    "a sum that overflows, xla": (summing("tf.function(step, jit_compile=True, autograph=False)"), WATCHED),
+    "a sum that overflows, graph": (summing("tf.function(step, autograph=False)"), REFUSED),
     "loop over a pipeline": (
         """
         def run(level):

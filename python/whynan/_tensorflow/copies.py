@@ -15,7 +15,7 @@ import tensorflow as tf
 from whynan._patches import never_throw
 from whynan._tensorflow import private
 from whynan._tensorflow.nodes import CALLS, all_ops, callees, is_v1_control_flow
-from whynan._tensorflow.risk import can_hide_harm, planner_of
+from whynan._tensorflow.risk import can_hide_harm, overwritten_in, planner_of
 
 _MARK = "_whynan_"
 _FLOAT = tf.float32.as_datatype_enum
@@ -35,6 +35,7 @@ class Copy:
         self.is_compiled = private.must_compile(function)
         self.probed: set[bytes] = set()  # the functions whose copies give one more result
         self.gives_probes = False  # whether it is such a copy itself
+        self.overwritten: set[Any] = set()  # of the function that is being given probes
 
     def add(self, definition: Any) -> str:
         definition.signature.name += f"{_MARK}{next(_numbers)}"
@@ -75,7 +76,10 @@ def _probed(function: Any, made: Copy) -> str:
     if not can_hide_harm(ops) or any(map(is_v1_control_flow, ops)):
         return ""
     made.probed.add(function.name)
-    return _Body(function, made).returning_probes()
+    made.overwritten = overwritten_in(ops)
+    name = _Body(function, made).returning_probes()
+    made.overwritten = set()  # or the copy would keep the graph alive
+    return name
 
 
 def _redirected(function: Any, made: Copy) -> str:
@@ -187,7 +191,7 @@ class _Body:
             for op, node in self.nodes.items()
             for tensor, name in zip(op.inputs, node.input, strict=False)
         }
-        planner, needed = planner_of(list(self.nodes)), _needed(self._graph)
+        planner, needed = planner_of(list(self.nodes), self._made.overwritten), _needed(self._graph)
         wanted: dict[str, int] = {}
         parts = []
         for number, (op, node) in enumerate(self.nodes.items()):
@@ -206,7 +210,7 @@ class _Body:
 
     def _enter(self, op: Any, node: Any) -> list[str]:
         functions = callees(op)
-        if not any(can_hide_harm(list(all_ops(function.graph))) for function in functions):
+        if not any(can_hide_harm([*all_ops(each.graph)], self._made.overwritten) for each in functions):
             return []
         bodies = [_Body(function, self._made) for function in functions]
         if _flow_of(op) != "While":
@@ -223,7 +227,7 @@ class _Body:
         """A condition has no result for a probe, but a NaN that ended the loop shows once more after it."""
         ops = list(all_ops(test.graph))
         has_effects = any(op.op_def.is_stateful and op.type != "ReadVariableOp" for op in ops)
-        if has_effects or not can_hide_harm(ops):
+        if has_effects or not can_hide_harm(ops, self._made.overwritten):
             return []
         types = loop.attr["T"].list.type
         name = self._add("StatefulPartitionedCall", [f"{loop.name}:output:{at}" for at in range(len(types))])

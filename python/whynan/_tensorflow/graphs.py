@@ -37,6 +37,10 @@ _GIVEN_OUTCOMES = (
     "truth values or indices that a non-finite value decided, in a TensorFlow function that was given them; "
     "run it with tf.config.run_functions_eagerly(True)"
 )
+_UNKNOWN_PIPELINE = (
+    "a tf.data function that was fused, or that whynan has not seen traced; "
+    "run it with tf.data.experimental.enable_debug_mode()"
+)
 _NOT_INLINED = "ops inside a TensorFlow function that was not inlined"
 
 
@@ -115,6 +119,7 @@ class Graphs:
         self._watched: weakref.WeakKeyDictionary[Any, list[Compiled] | Compiled] = weakref.WeakKeyDictionary()
         self._compiled: weakref.WeakValueDictionary[str, Compiled] = weakref.WeakValueDictionary()
         self._probed_sessions: weakref.WeakKeyDictionary[Any, list[Compiled]] = weakref.WeakKeyDictionary()
+        self._pipelines_with_xla: list[_Run] = []  # nothing else keeps their checks alive
         self._copies: weakref.WeakKeyDictionary[Any, dict[bytes, Copy | None]] = weakref.WeakKeyDictionary()
         self._older = private.names_of_functions()
         self._unprobed_runs = UnprobedRuns(tracing)
@@ -229,23 +234,36 @@ class Graphs:
             or isinstance(self._watched.get(run.graph), Compiled)
             or (run.graph in self._watched and _likeness(run.graph, nodes) < 0.5)
         ):
-            return self._describe_pipeline(nodes, sources, 0.5 if run is None else 0.9)
+            return self._describe_pipeline(nodes, sources, run is not None)
+        # A loaded model's are not traced here.
+        for op in () if run.ends else all_ops(run.graph):
+            self._tracing.pipelines += [weakref.ref(f.graph) for f in callees(op) if "Dataset" in op.type]
         request = self._request(run, nodes, sources)
         run.is_described = True
         return request
 
     def _describe_pipeline(
-        self, nodes: NamedNodes, sources: list[list[int]], least_likeness: float
+        self, nodes: NamedNodes, sources: list[list[int]], is_in_run: bool
     ) -> native.Request | None:
         """tf.data optimises its functions when it likes, so they are known by their nodes."""
         if not any(name.startswith("args_") and op == "_Arg" for name, op in nodes):
             return None
         graphs = [graph for reference in reversed(self._tracing.pipelines) if (graph := reference())]
         best = max(graphs, key=lambda graph: _likeness(graph, nodes), default=None)
-        if best is None or _likeness(best, nodes) <= least_likeness:
+        if best is None or _likeness(best, nodes) <= (0.9 if is_in_run else 0.5):
+            if not is_in_run and _computing(nodes) and not self._is_called_by_graph(nodes):
+                recorder.unwatched(_UNKNOWN_PIPELINE, True)
             return None
-        nodes = [(name, _PIPELINE_ENDS.get(op, op)) for name, op in nodes]
-        return self._request(_Run(best), nodes, sources)
+        run = _Run(best)
+        request = self._request(run, [(name, _PIPELINE_ENDS.get(op, op)) for name, op in nodes], sources)
+        if run.compiled:
+            self._pipelines_with_xla.append(run)
+        return request
+
+    def _is_called_by_graph(self, nodes: NamedNodes) -> bool:
+        """The arguments of any function may be named as tf.data's are."""
+        graphs = {op.graph for root in [*self._copies, *self._tracing.graphs()] for op in all_ops(root)}
+        return any(_likeness(graph, nodes) > 0.5 for graph in graphs if not private.is_pipeline(graph))
 
     def _request(self, run: _Run, nodes: NamedNodes, sources: list[list[int]]) -> native.Request:
         names = Nodes(run.graph)
@@ -327,10 +345,14 @@ def _ops_to_run(graph: Any, ends: set[str], fed: set[str]) -> list[Any]:
     return [op for op in ops if op in needed]
 
 
+def _computing(nodes: NamedNodes) -> NamedNodes:
+    return [(name, op) for name, op in nodes if native.is_followed(op) and op != "Const"]
+
+
 def _likeness(graph: Any, nodes: NamedNodes) -> float:
     """The share of the nodes that are the graph's."""
     names = Nodes(graph)
-    ops = [(names.op_named(name), op) for name, op in nodes if native.is_followed(op) and op != "Const"]
+    ops = [(names.op_named(name), op) for name, op in _computing(nodes)]
     return sum(op is not None and (1 if op.type == op_type else 0.75) for op, op_type in ops) / max(
         len(ops), 1
     )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Sequence, Set
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -10,20 +12,23 @@ import tensorflow as tf
 from whynan._core import Risk, dtype_named
 from whynan._core import tensorflow as native
 from whynan._planner import Facts, Planner
+from whynan._tensorflow.nodes import callees
+
+_ADDS = ("ReadVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 
 
-def risk_of(ops: Sequence[Any]) -> Risk:
+def risk_of(ops: Sequence[Any], overwritten: Set[Any] | None = None) -> Risk:
     """`ops` are those of a function and of all that it calls."""
-    return planner_of(ops).risk()
+    return planner_of(ops, overwritten).risk()
 
 
-def can_hide_harm(ops: Sequence[Any]) -> bool:
-    return risk_of(ops) is not Risk.NONE
+def can_hide_harm(ops: Sequence[Any], overwritten: Set[Any] | None = None) -> bool:
+    return risk_of(ops, overwritten) is not Risk.NONE
 
 
-def planner_of(ops: Sequence[Any]) -> Planner:
-    """Each op's number is its place in `ops`."""
-    planner = Planner(_describe)
+def planner_of(ops: Sequence[Any], overwritten: Set[Any] | None = None) -> Planner:
+    """Each op's number is its place in `ops`. An inner function needs its caller's `overwritten_in`."""
+    planner = Planner(partial(_describe, overwritten_in(ops) if overwritten is None else overwritten))
     for op in ops:
         planner.add_op(native.neutral_name(op.type), op.inputs, op.outputs)
     planner.add_results(tensor for op in ops for tensor in op.outputs if not tensor.consumers())
@@ -34,16 +39,26 @@ def planner_of(ops: Sequence[Any]) -> Planner:
     return planner
 
 
-def _describe(tensor: Any) -> Facts:
+def overwritten_in(ops: Sequence[Any]) -> set[Any]:
+    """The handles, in every inner function, of the variables that are more than read and added to."""
+    waiting, aliases = [], defaultdict(list)
+    for op in ops:
+        if op.type not in _ADDS and not callees(op):
+            waiting += [given.ref() for given in op.inputs if given.dtype == tf.resource]
+        for function in callees(op):
+            for given, inner in zip(op.inputs[::-1], function.graph.inputs[::-1], strict=False):
+                if given.dtype == tf.resource:
+                    aliases[given.ref()].append(inner.ref())
+                    aliases[inner.ref()].append(given.ref())
+    for handle in waiting:
+        waiting += aliases.pop(handle, ())
+    return set(waiting)
+
+
+def _describe(overwritten: Set[Any], tensor: Any) -> Facts:
     is_scalar = tensor.shape.rank == 0
     is_number = is_scalar and tensor.op.type == "Const" and tensor.dtype.is_floating
     constant = float(tf.make_ndarray(tensor.op.get_attr("value"))) if is_number else None
-    return Facts(dtype_named(tensor.dtype.base_dtype.name), is_scalar, constant, _is_checked(tensor.op))
-
-
-def _is_checked(op: Any) -> bool:
-    """An overflow stays in a variable that is only added to, such as Adam's, and is judged there."""
-    return op.type == "ReadVariableOp" and all(
-        user.type in ("ReadVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
-        for user in op.inputs[0].consumers()
-    )
+    # An overflow stays in a variable that is only added to, such as Adam's, and is judged there.
+    is_checked = tensor.op.type == "ReadVariableOp" and tensor.op.inputs[0].ref() not in overwritten
+    return Facts(dtype_named(tensor.dtype.base_dtype.name), is_scalar, constant, is_checked)

@@ -89,6 +89,9 @@ class Tracing:
         self._derivative = _Derivative()
         self._order = itertools.count(1)
 
+    def graphs(self) -> list[Any]:
+        return list(self._places)
+
     def birthplace(self, op: Any) -> Birthplace:
         if place := self._places.get(op.graph, {}).get(op.name):
             return place
