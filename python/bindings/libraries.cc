@@ -2,11 +2,13 @@
 
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include <algorithm>
 #include <cctype>
 
 #include "bindings.h"
+#include "whynan/libraries/launches.h"
 
 namespace whynan::python {
 
@@ -22,7 +24,11 @@ void bind_libraries(nanobind::module_& module) {
       .def("locate", &Libraries::locate)
       .def("add_installation", &Libraries::add_installation)
       .def("is_library", &Libraries::is_library)
-      .def("has_role", &Libraries::has_role);
+      .def("has_role", &Libraries::has_role)
+      .def("gap_in_command",
+           [](const Libraries& libraries, const std::vector<std::string>& words, const std::string& folder) {
+             return gap_in_command(libraries, words, folder);
+           });
   module.attr("libraries") = nanobind::cast(&Libraries::instance(), nanobind::rv_policy::reference);
 }
 

@@ -1,20 +1,23 @@
-"""Has the processes that a `watch` block starts join its recording, as those below `whynan run` do."""
+"""Has the processes that a `watch` block starts join its recording, and notes those that no recording can."""
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from whynan._core import recorder
-from whynan._patches import Patches, never_throw
-from whynan._stacks import is_library, outside_frames
+from whynan._core import libraries, recorder
+from whynan._patches import Patches, as_program
+from whynan._stacks import is_library, outside_frames, printable
 
 if TYPE_CHECKING:
     from whynan._session import Session
 
 _BOOT = os.path.join(os.path.dirname(__file__), "_boot")
+_ENV_OF_POPEN = 11  # its place among the arguments
 PARENT_SEQUENCE = "WHYNAN_PARENT_SEQUENCE"
 
 
@@ -38,9 +41,20 @@ class _Joining:
         )
 
 
-def pass_on(session: Session, variables: dict[str, str]) -> None:
-    session.on_import("multiprocessing.spawn", lambda: _watch_workers(session.patches, variables))
-    session.on_import("subprocess", lambda: _watch_commands(session.patches, variables))
+def watch_commands(session: Session, variables: dict[str, str] | None) -> None:
+    """`variables` is None below `whynan run`, which every Python finds by itself."""
+    commands = _Commands(variables)
+    patches = session.patches
+    patches.replace(os, "system", commands.through_shell)
+    patches.replace(os, "execv", commands.without_environment)
+    for name in "execve", "posix_spawn", "posix_spawnp":
+        patches.replace(os, name, partial(commands.starting, "argv", 2))
+    popen = partial(commands.starting, "args", _ENV_OF_POPEN)
+    session.on_import(
+        "subprocess", lambda: patches.replace(sys.modules["subprocess"].Popen, "__init__", popen)
+    )
+    if variables is not None and "WHYNAN_TRACE" not in os.environ:
+        session.on_import("multiprocessing.spawn", lambda: _watch_workers(patches, variables))
 
 
 def _watch_workers(patches: Patches, variables: dict[str, str]) -> None:
@@ -49,25 +63,85 @@ def _watch_workers(patches: Patches, variables: dict[str, str]) -> None:
     patches.follow(spawn, "get_preparation_data", lambda data: data.update(whynan=_Joining(variables)))
 
 
-def _watch_commands(patches: Patches, variables: dict[str, str]) -> None:
-    def make(original: Any) -> Any:
-        add = never_throw(partial(_add_variables, variables))
+class _Commands:
+    """Arguments of the wrong kind are left for the original to refuse."""
+
+    def __init__(self, variables: dict[str, str] | None) -> None:
+        self._variables = variables
+
+    def starting(self, words_name: str, place: int, original: Any) -> Any:
+        """For a function whose second argument is the command, and which has the environment at `place`."""
 
         def start(*args: Any, **options: Any) -> Any:
-            if len(args) <= 2:  # so the environment is not among them
-                add(options)
+            given: dict[object, Any] = dict([*enumerate(args), *options.items()])
+            key = place if place in given else "env"
+            added = self._prepare(given.get(1, given.get(words_name)), given.get(key), options)
+            if added is not None and key == place:
+                args = *args[:place], added, *args[place + 1 :]
+            elif added is not None:
+                options["env"] = added
             return original(*args, **options)
 
         return start
 
-    patches.replace(sys.modules["subprocess"].Popen, "__init__", make)
+    def without_environment(self, original: Any) -> Any:
+        def execv(*args: Any, **options: Any) -> Any:
+            added = self._prepare(args[1], None, {}) if len(args) == 2 else None
+            return (
+                original(*args, **options)
+                if added is None
+                else as_program(os.execve)(args[0], args[1], added)
+            )
+
+        return execv
+
+    def through_shell(self, original: Any) -> Any:
+        def system(*args: Any, **options: Any) -> Any:
+            given = [*args, *options.values()]
+            added = self._prepare(given[0], None, {"shell": True}) if len(given) == 1 else None
+            if added is None:
+                return original(*args, **options)
+            # The process's own environment is shared with its other threads.
+            new = (
+                f"{name}={text}".replace("'", r"'\''") for name, text in added.items() - os.environ.items()
+            )
+            return original("".join(f"export '{entry}'; " for entry in new) + os.fsdecode(given[0]))
+
+        return system
+
+    def _prepare(self, words: Any, environment: Any, options: dict[str, Any]) -> dict[str, str] | None:
+        """Notes a command that cannot be watched. Gives its environment, if that needs our variables."""
+        try:
+            if not isinstance(words, list | tuple):  # an iterator must be left for the original
+                words = [words] if isinstance(words, str | bytes | os.PathLike) else []
+            words = ["sh", "-c"] * bool(options.get("shell")) + [
+                printable(os.fsdecode(word)) for word in words
+            ]
+            folder = printable(os.fsdecode(options.get("cwd") or "."))
+            entries = (os.environ if environment is None else environment).items()
+            given = {os.fsdecode(name): os.fsdecode(text) for name, text in entries}
+        except (TypeError, AttributeError):
+            return None
+        if gap := libraries.gap_in_command(words, folder):
+            recorder.unwatched(gap, True)
+        if self._variables is None or "WHYNAN_TRACE" in given or _is_for_library():
+            return None
+        path = os.pathsep.join(filter(None, [_BOOT, given.get("PYTHONPATH")]))
+        return {**given, **_as_of_now(self._variables), "PYTHONPATH": path}
 
 
-def _add_variables(variables: dict[str, str], options: dict[str, Any]) -> None:
-    """Not for a library's helpers, nor where the program has chosen an environment of its own."""
-    files = (frame.f_code.co_filename for frame in outside_frames())
-    caller = next((file for file in files if file != sys.modules["subprocess"].__file__), None)
-    given = os.environ if options.get("env") is None else options["env"]
-    if caller is not None and not is_library(caller) and os.environ.keys() <= given.keys():
-        path = os.pathsep.join(filter(None, [_BOOT, os.fsdecode(given.get("PYTHONPATH", ""))]))
-        options["env"] = {**given, **_as_of_now(variables), "PYTHONPATH": path}
+def _is_for_library() -> bool:
+    """Such as a compiler's helpers. The standard library starts what its caller asks for."""
+    for frame in outside_frames():
+        if not is_library(frame.f_code.co_filename):
+            return False
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in sys.stdlib_module_names:
+            return True
+    return False
+
+
+def note_failures(folder: Path) -> None:
+    """A child that cannot load whynan leaves a line of text, which otherwise `whynan run` reads."""
+    with contextlib.suppress(OSError):
+        for line in (folder / "unwatched.txt").read_text(errors="replace").splitlines():
+            recorder.unwatched(line, True)

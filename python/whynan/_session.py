@@ -35,7 +35,7 @@ class StoppedOnFault(SystemExit):
 class Session:
     def __init__(self, folder: Path, spill: str, settings: _core.Settings, parent_sequence: int = 0) -> None:
         self._folder = folder
-        self._children_join = bool(spill) or "WHYNAN_TRACE" in os.environ  # by themselves
+        self._has_launcher = bool(spill)
         self.level = settings.level
         self.has_filters = settings.has_filters
         self.is_whole_process = False  # and not a block of code
@@ -63,8 +63,9 @@ class Session:
         self.patches.replace(_thread, "start_new_thread", self._entering_thread)
         # This is how multiprocessing's children leave.
         self.patches.precede(os, "_exit", lambda *_, **__: self.end())
-        if not self._children_join:
-            _children.pass_on(self, self._variables)
+        _children.watch_commands(self, None if self._has_launcher else self._variables)
+        if not self.is_whole_process:
+            self.settle_hooks.append(lambda: _children.note_failures(self._folder))
         self.on_import("numpy", self._attach_numpy)
         for module, name, adapter in _FRAMEWORKS:
             self.on_import(module, functools.partial(self._attach, module, name, adapter))

@@ -169,3 +169,55 @@ def test_a_damaged_journal_is_never_healthy(ending):
         command("runs", "runs", "--clean", "--keep", "0")
         assert not list(Path("runs").glob("*/*.txt"))
         shutil.rmtree("runs")
+
+
+CHILDREN = {
+    "system": "os.system(f'{sys.executable} child.py')",
+    "popen": "os.popen(f'PYTHONPATH=. {sys.executable} child.py').read()",
+    "posix_spawn": "os.waitpid(os.posix_spawn(sys.executable, words, {}), 0)",
+    "exec": "os.spawnv(os.P_WAIT, sys.executable, words)",
+    "own environment": "subprocess.run(iter(words), env={b'PYTHONPATH': b'.'})",
+}
+
+
+@pytest.mark.parametrize("start", CHILDREN)
+def test_a_watch_block_covers_a_python_however_it_is_started(start):
+    script("root(-1)", "child.py", PRELUDE)
+    path = script(f"root(4); words = [sys.executable, 'child.py']\n{CHILDREN[start]}", prelude=PRELUDE)
+    assert [finding["op"] for finding in watch(path, framework="onnxruntime")["findings"]] == ["sqrt"]
+
+
+def test_a_child_of_a_watch_block_that_cannot_load_whynan_is_unchecked():
+    path = script("root(4); python('root(4)', env={'WHYNAN_ISA': 'none'}).wait()", prelude=PRELUDE)
+    report = watch(path, framework="onnxruntime")
+    assert report["verdict"] == "unchecked" and "could not load whynan" in next(iter(gaps(report)))
+
+
+@pytest.fixture
+def mocks():
+    """Code that makes the commands mean programs which only wait."""
+    Path("mocks").mkdir()
+    for name in "ssh", "sbatch", "docker", "git":
+        script('#!/bin/sh\n/bin/sleep "${PAUSE:-0}"\n', f"mocks/{name}", "").chmod(0o700)
+    Path("job").write_text("#!/bin/sh\ntorchrun -m train\n")
+    return "root(4); os.environ['PATH'] = os.path.abspath('mocks')\n"
+
+
+@pytest.mark.parametrize(
+    ("start", "verdict"),
+    [
+        ("subprocess.run(['ssh', 'node', 'cd lab && python3 -m train'])", "unchecked"),
+        ("os.system('cd . && A=1 sbatch job')", "unchecked"),
+        ("subprocess.run(args='docker run image ./train.py', shell=True)", "unchecked"),
+        ("os.system('ssh node nvidia-smi; git add ssh train.py; docker pull python')", "healthy"),
+    ],
+)
+def test_python_that_is_sent_elsewhere_is_unchecked(start, verdict, mocks):
+    assert watch(script(mocks + start, prelude=PRELUDE), framework="onnxruntime")["verdict"] == verdict
+
+
+def test_a_run_sees_a_launcher_that_a_script_of_the_shell_starts(mocks):
+    Path("both.sh").write_text("PAUSE=1 ssh node python train.py\n")
+    outcome = ran(mocks + "subprocess.run(['/bin/sh', 'both.sh']); os.system('sbatch job')")
+    assert_unchecked(outcome, "that ssh runs")
+    assert_unchecked(outcome, "that sbatch runs")

@@ -12,6 +12,7 @@
 
 #include "whynan/base/file.h"
 #include "whynan/base/thresholds.h"
+#include "whynan/libraries/launches.h"
 #include "whynan/trace/presence.h"
 
 namespace whynan::cli {
@@ -28,14 +29,14 @@ std::set<pid_t> all_pids() {
   return pids;
 }
 
-struct Libraries {
+struct Loaded {
   bool has_framework = false;
   bool has_whynan = false;
 };
 
-Libraries libraries_of(pid_t pid) {
+Loaded libraries_of(pid_t pid) {
   static const RE2 kFramework(R"(/(torch/_C\.|tensorflow/python/|jaxlib/|onnxruntime/capi/).*\.so$)");
-  Libraries loaded;
+  Loaded loaded;
   std::ifstream maps(fmt::format("/proc/{}/maps", pid));
   for (std::string line; std::getline(maps, line);) {
     loaded.has_framework = loaded.has_framework || RE2::PartialMatch(line, kFramework);
@@ -47,6 +48,15 @@ Libraries libraries_of(pid_t pid) {
 std::filesystem::path executable_of(pid_t pid) {
   std::error_code error;
   return std::filesystem::read_symlink(fmt::format("/proc/{}/exe", pid), error);
+}
+
+std::string gap_in_command_of(pid_t pid) {
+  std::vector<std::string> words;
+  std::ifstream file(fmt::format("/proc/{}/cmdline", pid));
+  for (std::string word; std::getline(file, word, '\0');) words.push_back(word);
+  // A shell's command may have branches that it never takes.
+  if (words.size() > 1 && words[1] == "-c") return "";
+  return gap_in_command(Libraries::instance(), words, fmt::format("/proc/{}/cwd", pid));
 }
 
 }  // namespace
@@ -96,12 +106,17 @@ void Descendants::look() {
     // A fork is watched if its parent is.
     if (member.has_whynan || ready.contains(pid) || status_of(pid).value_or(ProcessStatus{}).is_fork)
       continue;
-    const Libraries loaded = libraries_of(pid);
+    const Loaded loaded = libraries_of(pid);
     member.has_whynan = loaded.has_whynan;
     if (loaded.has_whynan) {
       unwatched_.erase(pid);
     } else if (loaded.has_framework) {
-      unwatched_.try_emplace(pid, executable_of(pid).string());
+      unwatched_.try_emplace(
+          pid,
+          executable_of(pid).string() +
+              ", which loaded a framework without whynan; install whynan there, and do not start it with -S");
+    } else if (std::string gap = gap_in_command_of(pid); !gap.empty()) {
+      unwatched_.try_emplace(pid, std::move(gap));
     }
   }
 }
@@ -131,11 +146,11 @@ std::vector<Descendants::Leftover> Descendants::leftovers() const {
 
 std::vector<std::string> Descendants::unwatched() const {
   const std::set<pid_t> ready = ready_pythons();
-  std::vector<std::string> names;
-  for (const auto& [pid, name] : unwatched_) {
-    if (!ready.contains(pid)) names.push_back(name);
+  std::vector<std::string> gaps;
+  for (const auto& [pid, gap] : unwatched_) {
+    if (!ready.contains(pid)) gaps.push_back(gap);
   }
-  return names;
+  return gaps;
 }
 
 }  // namespace whynan::cli

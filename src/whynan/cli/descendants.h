@@ -26,14 +26,14 @@ class Descendants {
   // After the run's variables are set, and before the program starts.
   Descendants();
 
-  // Now and then: looks for processes that have loaded a framework without whynan.
+  // Now and then: looks for processes that have loaded a framework without whynan, or run Python elsewhere.
   void look();
   // Whether any is left, and has been using the processor. Call it at short intervals.
   bool are_busy();
 
   // Those that may yet run a framework's ops: they have loaded one, or are Pythons or shells.
   [[nodiscard]] std::vector<Leftover> leftovers() const;
-  // The names of those that `look` found.
+  // A gap, with advice, for each that `look` found.
   [[nodiscard]] std::vector<std::string> unwatched() const;
 
  private:

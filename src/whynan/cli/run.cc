@@ -49,6 +49,7 @@ void prepare_environment(const RunOptions& options, const fs::path& folder, cons
   setenv("WHYNAN_SPILL", spill.c_str(), 1);
   unsetenv("WHYNAN_RANK");
   pass_to_children(options.choices);
+  Libraries::instance().use_project_entries(settings_from(options.choices).libraries);
 }
 
 // An interpreter that cannot load our module leaves a line of text in place of a journal.
@@ -76,12 +77,8 @@ void note_descendants(const fs::path& folder, const Ending& ending) {
     const std::string_view prefix = process.is_idle ? kIdleLeftoverPrefix : kLeftoverPrefix;
     note_presence(folder, fmt::format("{}{}", prefix, process.pid), process.pid);
   }
-  for (const std::string& program : ending.unwatched) {
-    const std::string note = fmt::format(
-        "{}, which loaded a framework without whynan; install whynan there, and do not start it with -S\n",
-        program);
-    (void)append_to_file(folder / kNotesName, note, trace_file_mode(folder));
-  }
+  for (const std::string& gap : ending.unwatched)
+    (void)append_to_file(folder / kNotesName, gap + '\n', trace_file_mode(folder));
 }
 
 // The journal of a process that was stopped has no last record, so only its size can show a later cut.

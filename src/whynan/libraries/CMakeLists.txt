@@ -1,5 +1,5 @@
 whynan_layer(libraries
-  SOURCES entries.cc libraries.cc
+  SOURCES entries.cc launches.cc libraries.cc
   TESTS libraries_test.cc
   USES whynan_base PkgConfig::WHYNAN_RE2)
 target_include_directories(whynan_libraries SYSTEM PRIVATE ${TOML_INCLUDE_DIR})

@@ -43,7 +43,12 @@ std::vector<std::string> strings_at(const toml::table& table, std::string_view k
   return strings;
 }
 
+bool is_of_commands(LibraryRole role) {
+  return role == LibraryRole::kLauncher || role == LibraryRole::kPython;
+}
+
 std::string_view key_of_names(LibraryRole role) {
+  if (is_of_commands(role)) return "commands";
   return role == LibraryRole::kStepCounter ? "variables" : "functions";
 }
 
@@ -66,6 +71,13 @@ LibraryEntry entry_in(const toml::node& node) {
     if (!is_one_of(key.str(), {"role", "package", "files", names}))
       throw Error(
           fmt::format("no such key '{:.80}'; the keys are role, package, files, {}", key.str(), names));
+  }
+  if (is_of_commands(role)) {
+    if (!table.contains(names) || table.contains("package")) throw Error("it needs commands, and no package");
+    return {role,
+            {},
+            strings_at(table, "files", "*?[]!-.", "the name of a script, such as *.sh"),
+            strings_at(table, names, "*?[]!-. ", "the name of a command, such as ssh or docker run")};
   }
   if (!table.contains("package")) throw Error("it needs a package");
   return {role, strings_at(table, "package", "", "the name of a top-level package, as it is imported"),

@@ -89,6 +89,16 @@ bool Libraries::is_in_package(std::string_view file, std::string_view package) c
   return installed && installed->package == package;
 }
 
+std::vector<LibraryEntry> Libraries::entries_of(LibraryRole role) const {
+  const std::lock_guard lock(mutex_);
+  std::vector<LibraryEntry> found;
+  for (const auto* entries : {&built_in_, &project_entries_}) {
+    std::ranges::copy_if(*entries, std::back_inserter(found),
+                         [&](const LibraryEntry& entry) { return entry.role == role; });
+  }
+  return found;
+}
+
 bool Libraries::has_role(LibraryRole role, std::string_view file, const std::string& name) const {
   const std::lock_guard lock(mutex_);
   if (const auto installed = find_installed(file)) {

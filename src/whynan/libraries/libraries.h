@@ -33,18 +33,20 @@ enum class LibraryRole : uint8_t {
   kReduction,
   kReader,
   kPipeline,
+  kLauncher,
+  kPython,
 };
-inline constexpr std::array<std::string_view, 19> kLibraryRoleNames = {
-    "optimizer",   "loader",      "metric",       "validator",   "density", "dry-run",    "line-search",
-    "accumulator", "scaler-skip", "step-counter", "initializer", "engine",  "derivative", "op-wrapper",
-    "composite",   "own-test",    "reduction",    "reader",      "pipeline"};
+inline constexpr std::array<std::string_view, 21> kLibraryRoleNames = {
+    "optimizer",   "loader",      "metric",       "validator",   "density",  "dry-run",    "line-search",
+    "accumulator", "scaler-skip", "step-counter", "initializer", "engine",   "derivative", "op-wrapper",
+    "composite",   "own-test",    "reduction",    "reader",      "pipeline", "launcher",   "python"};
 
 // Files and names are shell patterns, in which `*` crosses folders. An empty list matches all.
 struct LibraryEntry {
   LibraryRole role{};
   std::vector<std::string> packages;
-  std::vector<std::string> files;  // below the package's folder
-  std::vector<std::string> names;  // of functions; for kStepCounter, of variables
+  std::vector<std::string> files;  // below the package's folder; for kLauncher, the scripts that it is given
+  std::vector<std::string> names;  // of functions, or of variables or commands where the role has those
 };
 
 // From TOML with an array of tables called `libraries`. Throws Error, with only the cause.
@@ -74,6 +76,7 @@ class Libraries {
   [[nodiscard]] bool is_library(std::string_view file) const;
   [[nodiscard]] bool is_in_package(std::string_view file, std::string_view package) const;
   [[nodiscard]] bool has_role(LibraryRole role, std::string_view file, const std::string& name) const;
+  [[nodiscard]] std::vector<LibraryEntry> entries_of(LibraryRole role) const;
 
  private:
   struct InstalledFile {

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "whynan/base/error.h"
+#include "whynan/libraries/launches.h"
 
 namespace whynan {
 namespace {
@@ -51,6 +52,22 @@ TEST(Libraries, AFrameworkIsKnownWhereverItWasFound) {
   EXPECT_TRUE(libraries.is_library("/src/pytorch/torch/optim/adam.py"));
   EXPECT_TRUE(libraries.has_role(kOptimizer, "/src/pytorch/torch/optim/adam.py", "step"));
   EXPECT_FALSE(libraries.is_library("/src/pytorch/torch_demo/optim/adam.py"));
+}
+
+TEST(Libraries, ACommandThatSendsPythonElsewhereIsAGap) {
+  Libraries libraries;
+  libraries.use_project_entries(
+      parse_library_entries("libraries = [{role = 'launcher', commands = 'lab send'}]"));
+  const auto is_gap = [&](const char* line) {
+    return !gap_in_command(libraries, {"sh", "-c", line}, "").empty();
+  };
+  for (const char* line : {"ssh a 'cd b; python3.12 -m c'", "true && sudo -u a /bin/docker -D run b c.py",
+                           "A=1 sbatch --wrap=\"torchrun a\"", "bash -c 'srun python'", "lab send a.py"})
+    EXPECT_TRUE(is_gap(line)) << line;
+  for (const char* line :
+       {"ssh a nvidia-smi; python b.py", "rsync -e ssh a.py b:", "docker cp a.py b:", "", "'",
+        "echo 'a; ssh b python' # ; ssh b python", "srun whynan run a.py", "lab list a.py"})
+    EXPECT_FALSE(is_gap(line)) << line;
 }
 
 TEST(Libraries, AProjectAddsEntries) {
