@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unordered_map>
+
 #include "device_flags.h"
 #include "sentinel.h"
 #include "tensors.h"
@@ -23,6 +25,9 @@ struct Shared {
   std::array<std::vector<WhynanCall>, kTapesRemembered> earlier_nodes;
   size_t tapes = 0;
   std::vector<const void*> checked_gradients;  // sorted; as of the last watched op
+  // Those whose addresses other code has. The weak reference keeps a key from going to another storage.
+  std::unordered_map<const c10::StorageImpl*, c10::weak_intrusive_ptr<c10::StorageImpl>> lent;
+  std::atomic<bool> has_lent = false;
   std::atomic<bool> is_taping = false;
   std::atomic<bool> follows_backward = false;
   std::atomic<int64_t> watched_ops = 0;  // in a row

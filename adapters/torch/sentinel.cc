@@ -130,6 +130,17 @@ bool before_backward(Tensors roots) {
   return is_sound;
 }
 
+void flag_writes(c10::StorageImpl* storage) {
+  if (!is_on) return;
+  constexpr size_t kAddedBetweenPurges = 256;
+  const std::lock_guard lock(shared->mutex);
+  static size_t added = 0;
+  if (++added % kAddedBetweenPurges == 0)
+    std::erase_if(shared->lent, [](const auto& entry) { return entry.second.expired(); });
+  shared->lent.try_emplace(storage, c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
+  shared->has_lent = true;
+}
+
 bool flag_roots(Tensors roots) {
   if (!are_readable(roots) || !shared->is_taping || !std::ranges::all_of(roots, &at::Tensor::is_cuda))
     return false;

@@ -32,6 +32,8 @@ bool check(Tensors sinks);
 bool before_backward(Tensors roots);
 // In its place, if the roots can wait to be checked with the gradients. False if they cannot.
 bool flag_roots(Tensors roots);
+// From now on, each taped op that writes this storage on a GPU gets a flag.
+void flag_writes(c10::StorageImpl* storage);
 bool after_backward(Tensors gradients, bool keeps_graph);
 bool after_update(Tensors weights, Tensors state);
 // On a GPU, `flag_update` replaces `after_update` and does not wait. If `were_updates_sound` is false later,

@@ -32,6 +32,15 @@ bool is_bad_scalar(const at::Tensor& tensor) {
   return !are_sound(kWhynanAnyNonFinite, tensor);
 }
 
+// A weight is checked after each update anyway.
+void flag_if_lent(const at::Tensor& written, uint32_t /*lane*/) {
+  if (!written.is_cuda() || (written.requires_grad() && written.is_leaf())) return;
+  std::unique_lock lock(shared->mutex);
+  if (!shared->lent.contains(written.storage().unsafeGetStorageImpl())) return;
+  lock.unlock();
+  flags().add(kWhynanInResult, written);
+}
+
 }  // namespace
 
 // An op on the host, or on a stream of another thread's, runs during a capture too, and is watched.
@@ -149,6 +158,7 @@ void Call::finish_taping(Results results) {
     return;
   }
   flags().add(kWhynanInHazard, hazards_among(results, arguments_.plan));
+  if (arguments_.plan.writes && shared->has_lent) arguments_.for_each_written(flag_if_lent);
   bool is_full = false;
   if (const std::lock_guard lock(shared->mutex); shared->tape) {
     shared->tape->append(op_, arguments_, results, facts, preparation_);

@@ -92,6 +92,11 @@ PyObject* asks(Given /*given*/) {
 
 PyObject* is_thread_paused(Given /*given*/) { return PyBool_FromLong(sentinel::is_thread_paused() ? 1 : 0); }
 
+PyObject* flag_writes(Given given) {
+  auto* storage = static_cast<c10::StorageImpl*>(PyLong_AsVoidPtr(given[0]));
+  return without_gil([storage] { return sentinel::flag_writes(storage), true; });
+}
+
 PyObject* disable(Given given) {
   return without_gil([why = PyUnicode_AsUTF8(given[0])] { return sentinel::disable(why), true; });
 }
@@ -134,6 +139,7 @@ PyMethodDef* sentinel_methods() {
                             method<with_tensors<sentinel::check>>("check"),
                             method<with_tensors<sentinel::before_backward>>("before_backward"),
                             method<with_tensors<sentinel::flag_roots>>("flag_roots"),
+                            method<flag_writes>("flag_writes"),
                             method<with_tensors_and_flag<sentinel::after_backward>>("after_backward"),
                             method<with_tensors_and_flag<sentinel::before_update>>("before_update"),
                             method<with_two_lists<sentinel::after_update>>("after_update"),

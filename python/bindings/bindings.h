@@ -24,6 +24,7 @@ void bind_capture(nanobind::module_& module);
 void bind_kernel_runs(nanobind::module_& module);
 void bind_debug_ops(nanobind::module_& module);
 void bind_dump_files(nanobind::module_& module);
+void bind_followed_calls(nanobind::module_& module);
 void bind_grpc(nanobind::module_& module);
 void bind_inspect(nanobind::module_& module);
 void bind_libraries(nanobind::module_& module);

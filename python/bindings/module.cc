@@ -5,6 +5,7 @@ NB_MODULE(_core, module) {
   nanobind::set_leak_warnings(false);
   module.attr("version") = WHYNAN_VERSION;
   whynan::python::bind_proxies(module);
+  whynan::python::bind_followed_calls(module);
   whynan::python::bind_threads(module);
   whynan::python::bind_graph(module);
   whynan::python::bind_health(module);

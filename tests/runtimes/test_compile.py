@@ -225,6 +225,25 @@ def test_harm_that_starts_late_on_ordinary_inputs_and_leaves_the_results_finite(
     assert_blamed(watch(path), path)
 
 
+@pytest.mark.parametrize(("last", "verdict", "ops"), [(-0.7, "warning", ["sqrt"]), (-0.4, "healthy", [])])
+def test_a_custom_op_that_swallows_a_nan_late_is_a_warning_as_in_eager_mode(last, verdict, ops):
+    path = program(f"""
+        @torch.library.custom_op("test::attend", mutates_args=())
+        def attend(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+            return (x + mask).softmax(0).nan_to_num()
+        attend.register_fake(lambda x, mask: torch.empty_like(x))
+
+        def f(x, mask):
+            return attend((x + 0.5).sqrt(), mask) * 2
+
+        f, mask = compiled(f), torch.tensor([0, 0, 0, -math.inf])
+        for step in range(300):
+            f(torch.full((4,), {last} if step == 299 else -0.4), mask).tolist()
+    """)
+    report = watch(path)
+    assert (report["verdict"], [found["op"] for found in report["findings"]]) == (verdict, ops), report
+
+
 def test_calls_that_can_have_no_probe_and_get_no_spot_check_are_unchecked():
     path = program("""
         pick = compiled(torch.vmap(lambda x: x.exp().argmax()))

@@ -1,5 +1,6 @@
 """Compiled code that reads and writes tensors by their addresses, and memory that an op only overwrites."""
 
+import importlib.util
 import json
 import subprocess
 import sysconfig
@@ -38,6 +39,18 @@ static PyObject* descend_by_address(PyObject* module, PyObject* arguments) {
   descend((float*)weight, (float*)slope, count);
   Py_RETURN_NONE;
 }
+static PyObject* any_positive(PyObject* self, PyObject* given) {
+  if (PyList_Check(given)) return any_positive(self, PyList_GetItem(given, 0));
+  if (PyObject_HasAttrString(given, "x")) return any_positive(self, PyObject_GetAttrString(given, "x"));
+  return PyBool_FromLong(count_positive((float*)ask(given, "data_ptr"), 4));
+}
+static PyMethodDef untyped[] = {{"any_positive", any_positive, METH_O}, {NULL}};
+static PyTypeObject reader = {PyVarObject_HEAD_INIT(NULL, 0) "linked.Reader", sizeof(PyObject),
+                              .tp_methods = untyped, .tp_new = PyType_GenericNew};
+static int add_reader(PyObject* module) { return PyModule_AddType(module, &reader); }
+static PyModuleDef_Slot phases[] = {{Py_mod_exec, add_reader}, {0}};
+static PyModuleDef linked = {PyModuleDef_HEAD_INIT, "linked", NULL, 0, untyped, phases};
+PyMODINIT_FUNC PyInit_linked(void) { return PyModuleDef_Init(&linked); }
 static PyMethodDef methods[] = {
     {"root", new_root, METH_O, "root(arg0: torch.Tensor) -> torch.Tensor\n"},
     {"by_address", by_address, METH_VARARGS},
@@ -75,6 +88,10 @@ def prelude(tmp_path_factory):
     library = tmp_path_factory.mktemp("fused") / "fused.so"
     include = f"-I{sysconfig.get_path('include')}"
     command = ["cc", "-x", "c", "-", "-shared", "-fPIC", include, "-o", library, "-lm"]
+    subprocess.run(command, input=SOURCE, text=True, check=True)
+    # The module `linked` has no signatures, but is linked to torch, as code that unpacks a tensor must be.
+    folder = f"{importlib.util.find_spec('torch').submodule_search_locations[0]}/lib"
+    command[-2:] = library.with_name("linked.so"), "-lm", "-Wl,--no-as-needed", f"-L{folder}", "-lc10"
     subprocess.run(command, input=SOURCE, text=True, check=True)
     return PRELUDE + (
         f"import ctypes, sys; sys.path.append('{library.parent}'); import fused\n"
@@ -114,6 +131,9 @@ READS = {
     "wiped": "x = NEW; ctypes.memset(x.data_ptr(), 0, 16); print(x.tolist())",
     "truth values": "x = NEW > 0; print(library.count_positive(pointer(x), 1))",
     "a custom op": "print(pick(NEW).item())",
+    "no signature": "import linked; print(linked.any_positive([NEW]))",
+    "a method with none": "import linked; print(linked.Reader().any_positive(NEW))",
+    "an attribute": "import linked, types; print(linked.any_positive(types.SimpleNamespace(x=NEW)))",
 }
 
 
@@ -157,7 +177,34 @@ def test_a_function_that_was_imported_before_the_watch_is_hooked(prelude):
         print(json.dumps([run.to_dict(), root is fused.root]))
     """
     report, is_restored = json.loads(watch(script(body, prelude=prelude), None)["stdout"])
-    assert is_restored and [finding["op"] for finding in report["findings"]] == ["root", "take"]
+    assert is_restored and [finding["op"] for finding in report["findings"]] == ["root", "external::take"]
+
+
+@pytest.mark.parametrize(
+    "held",
+    [
+        "import linked; held = [linked.any_positive]; del linked.any_positive; linked.again = held[0]",
+        "import linked; held = [linked.Reader().any_positive]",
+        # As torch.utils.cpp_extension.load does, which leaves it out of sys.modules.
+        "import importlib.util as u; spec = u.find_spec('linked'); module = u.module_from_spec(spec)\n"
+        "spec.loader.exec_module(module); held = [module.any_positive]",
+    ],
+    ids=["function", "method", "unlisted module"],
+)
+def test_a_function_that_was_held_before_the_watch_is_hooked(held, prelude):
+    body = """
+import pickle, whynan
+def looks(): return repr(held[0]), held[0].__doc__, held[0].__module__, held[0].__class__
+before = looks()
+for number in 1.0, -1.0:
+    with whynan.watch() as run:
+        for _ in range(20):  # Python then calls a built-in function by a shorter way
+            held[0](torch.ones(4))
+        held[0](torch.full((4,), number).sqrt())
+        assert looks() == before
+    print(run.verdict, type(held[0]) is type(len))
+"""
+    assert watch(script(held + body, prelude=prelude), None)["stdout"] == "healthy True\nwarning True\n"
 
 
 @pytest.mark.parametrize("mode", ["native", "python"])
@@ -243,7 +290,7 @@ big = torch.full((2, 2), 1e30)
         ("addmm", "y = torch.addmm(recycled(2, 2), big, big, beta=0)"),
         ("addmv", "y = recycled(4).addmv_(big.repeat(2, 1), big[0], beta=0)"),
         ("mul", "y = torch.mul(big, big, out=recycled(2, 2))"),
-        ("square", "y = recycled(2, 2); square(big, y, False)"),
+        ("plugin::square", "y = recycled(2, 2); square(big, y, False)"),
     ],
 )
 def test_memory_that_an_op_only_overwrites_is_no_source(op, line, mode):
@@ -318,3 +365,32 @@ square(x, y, {adds}){"  # born" * (not adds)}
 print((y - y).sum().item())
 """)
     assert_blamed(watch(path, "gpu"), path, cause=cause)
+
+
+# The driver's copy, called in a way that no hook sees.
+KEPT_ON_GPU = """
+import cffi
+ffi = cffi.FFI()
+ffi.cdef("int cuMemcpyDtoH_v2(long, long, long);")
+driver, host = ffi.dlopen("libcuda.so.1"), np.ones(4, "float32")
+model = nn.Linear(4, 1).cuda()
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+y = torch.ones(4).cuda()
+at = TAKE
+for step in range(6):
+    model(torch.ones(4).cuda()).sum().backward()
+    if step == 4:
+        y.copy_(torch.full_like(y, X).sqrt())  # born
+        driver.cuMemcpyDtoH_v2(host.ctypes.data, at, 16)
+        print((host > 0).sum())
+        y.fill_(1)
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("take", ["y.data_ptr()", "y.untyped_storage().data_ptr()"])
+def test_a_nan_that_passes_through_memory_on_a_gpu_whose_address_is_kept(take):
+    body = KEPT_ON_GPU.replace("TAKE", take)
+    path = script(body.replace("X", "-1.0"))
+    assert_blamed(watch(path, "gpu"), path, "warning", op="sqrt")
+    assert watch(script(body.replace("X", "1.0")), "gpu")["verdict"] == "healthy"

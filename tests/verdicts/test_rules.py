@@ -78,6 +78,34 @@ def test_a_folder_is_no_library_for_its_name(folder):
     assert assert_blamed(watch(path), path)["stack"][0]["file"] == str(path)
 
 
+def test_a_folder_on_the_path_is_no_library_for_its_name():
+    Path("site-packages").mkdir()
+    module = script("def root(x): return x.sqrt().nan_to_num()  # born\n", "site-packages/mine.py", "")
+    path = script("""
+        import os, sys
+        sys.path.append("site-packages"), os.environ.update(PYTHONPATH="site-packages")
+        import mine
+        print(mine.root(-torch.ones(2)))
+    """)
+    assert_blamed(watch(path), module, "warning")
+
+
+@pytest.mark.parametrize("name", ["share", "div", "softmax"])
+def test_a_custom_op_is_not_taken_for_the_op_that_it_is_named_like(name):
+    path = script(f"""
+        @torch.library.custom_op("lab::{name}", mutates_args=())
+        def share(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+            return x / y
+        model = nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters())
+        for step in range(8):
+            model(torch.ones(2)).backward(), optimizer.step()
+            print(share(torch.tensor(0.0), torch.tensor(float(step))).item())  # born
+    """)
+    found = assert_blamed(watch(path), path, cause="domain-error")
+    assert found["op"] == (name if name == "share" else f"lab::{name}")
+
+
 def test_a_row_that_two_masks_leave_empty_names_both():
     path = script("""
         scores = torch.ones(2, 3).masked_fill(torch.tensor([True, False, False]), -math.inf)

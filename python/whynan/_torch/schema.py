@@ -99,11 +99,19 @@ def _plan_collective(name: str, overload: str) -> Plan:
     return Plan(_core.define_op(op, False), "".join(roles))
 
 
+def _name_apart(library: str, name: str) -> str:
+    """For another library's code, which the rule of an op with the same name does not describe."""
+    return f"{library}::{name}" if _core.has_op_rule(name) else name
+
+
 def _plan_own(name: str, overload: str) -> Plan:
     """It is shown by the name of its kernel or function, which says nothing of what that does."""
     arguments = torch._C._get_schema(name, overload).arguments
+    library, _, function = name.partition("::")[2].partition("_")
     return Plan(
-        _core.define_op(name.partition("_")[2], False, like=UNKNOWN_CODE if overload == OPAQUE else name),
+        _core.define_op(
+            _name_apart(library, function), False, like=UNKNOWN_CODE if overload == OPAQUE else name
+        ),
         "".join(_role(argument, name, False, False) for argument in arguments),
         input_flags=bytes(_OWN_FLAGS.get(argument.name, 0) for argument in arguments),
     )
@@ -124,7 +132,7 @@ def plan_for(name: str, overload: str) -> Plan:
         return Plan(0)
     schema = torch._C._get_schema(name, overload)
     tags = getattr(getattr(getattr(torch.ops, namespace), base), overload or "default").tags
-    op = neutral_name(name)
+    op = neutral_name(name) if namespace in BUILT_IN else _name_apart(namespace, base.strip("_"))
     names = [argument.name for argument in schema.arguments]
     training = names.index("training") if "training" in names and op == "batch_norm" else -1
     has_lanes = namespace == "aten" and base.startswith(_OPS_WITH_LANES)

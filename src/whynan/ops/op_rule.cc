@@ -70,6 +70,7 @@ const OpRule& op_rule(std::string_view neutral_name) {
   const RuleIndex& index = rule_index();
   if (const auto found = index.by_name.find(neutral_name); found != index.by_name.end())
     return *found->second;
+  if (neutral_name.find("::") != std::string_view::npos) return kNone;  // another library's
   const std::string name(neutral_name);
   for (const auto& [pattern, rule] : index.patterns) {
     if (fnmatch(pattern.c_str(), name.c_str(), 0) == 0) return *rule;

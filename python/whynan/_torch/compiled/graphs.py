@@ -106,10 +106,7 @@ def _is_call_of_unknown_code(node: fx.Node) -> bool:
 def _op_of(node: fx.Node, operands: list[Any]) -> str:
     name = _name_of(node)
     if _is_call_of_unknown_code(node):
-        # What it does is unknown. It may write its decision to an integer tensor that it is given.
-        tensors = [node, *(operand for operand in operands if isinstance(operand, fx.Node))]
-        has_integers = any(not tensor.is_floating_point() for given in tensors for tensor in _examples(given))
-        return UNKNOWN_CODE if has_integers or _is_launch(node) else "call"
+        return UNKNOWN_CODE
     if _gives_integers(node) and not (name.startswith("new_") or name.endswith("_like")):
         return "cast"  # whatever it is called, it makes integers of any floats that it takes
     if name in ("layer_norm", "group_norm") and any(t.dtype == torch.float16 for t in _examples(node)):
@@ -138,7 +135,7 @@ def _plan(nodes: list[fx.Node]) -> tuple[Risk, list[Probe]]:
 
 
 def _probes_for(node: fx.Node, values: list[fx.Node]) -> list[Probe]:
-    if values and (count := _NORMS.get(_name_of(node))):
+    if values and not _is_call_of_unknown_code(node) and (count := _NORMS.get(_name_of(node))):
         return [Probe(value, node, True) for value in node.all_input_nodes[:count]]
     return [Probe(value, node, False) for value in values]
 

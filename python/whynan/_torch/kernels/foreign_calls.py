@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import os
-import re
 import sys
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
-from functools import cache, partial
-from importlib.machinery import ExtensionFileLoader
-from types import BuiltinFunctionType, CodeType, FrameType, ModuleType
+from functools import cache
+from types import CodeType, FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -22,14 +20,12 @@ from whynan._patches import Patches, never_throw
 from whynan._source.addresses import address_use
 from whynan._source.tree import Position
 from whynan._torch.capture import Capture, Place, is_readable, operand_of, plain_parts, stacks
+from whynan._torch.kernels.extensions import TRUSTED, Extensions
 from whynan._torch.kernels.lent_memory import LentMemory, Loan, tensors_of
 from whynan._torch.kernels.open_calls import ARRAY_INTERFACE, OpenCalls
 from whynan._torch.kernels.own_ops import Operands, Unseen, call_op
+from whynan._torch.native import NativeCapture
 
-# As pybind11 writes a signature.
-_TAKES_TENSORS = re.compile(r"(: |-> |\[)(torch\.|at::)Tensor\b")
-# These take addresses to compare them, or for calls that are seen in other ways.
-_TRUSTED = ("torch", "triton", "whynan", "safetensors")
 _SINKS = (
     (torch.autograd, "_engine_run_backward"),
     *((torch.Tensor, name) for name in ("tolist", "numpy", "__repr__", "__reduce_ex__", "__dlpack__")),
@@ -70,7 +66,6 @@ class ForeignCalls:
         self._thread = _Thread()
         self._watched_types: weakref.WeakSet[type] = weakref.WeakSet()
         self._watches_sinks = False
-        self._hooked: dict[int, Any] = {}  # the functions of extensions, by id
         self._after_call = never_throw(self._note_call)
         self._open = OpenCalls()
         self.report_due = never_throw(self._report_due)
@@ -81,11 +76,7 @@ class ForeignCalls:
         for owner in torch.Tensor, torch.UntypedStorage, torch.TypedStorage:
             patches.replace(owner, "data_ptr", self._lending)
         patches.follow(ctypes.CDLL, "__getitem__", lambda _: self._watch_ctypes() if self._lent else None)
-        patches.replace(ExtensionFileLoader, "exec_module", self._loading)
-        for module in list(sys.modules.values()):
-            if type(module) is ModuleType and isinstance(vars(module).get("__loader__"), ExtensionFileLoader):
-                self._watch_extension(module)
-        self._watch_imported_names()
+        Extensions(self._after_call).install(patches)
         patches.callback(register_optimizer_step_pre_hook(never_throw(self._before_step)).remove)
         handle = register_optimizer_step_post_hook(never_throw(self._after_step))
         patches.callback(handle.remove)
@@ -124,13 +115,24 @@ class ForeignCalls:
 
     def _lend_for_good(self, storage: Any, caller: FrameType) -> None:
         """For an address that no known call is about to take."""
-        if not self._capture.is_watching() or storage.device.type != "cpu" or not storage.nbytes():
+        if (
+            not self._capture.is_watching()
+            or storage.device.type not in ("cpu", "cuda")
+            or not storage.nbytes()
+        ):
             return
         if address_use(Position(caller.f_code.co_filename, caller.f_lineno or 0), "data_ptr").is_compared:
             return
         with Unseen():
-            whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+            whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
             recorder.lend(stacks.current(), _FOREIGN_CALL, operand_of(self._capture, whole))
+            self._flag_writes([whole])
+
+    def _flag_writes(self, tensors: Iterable[torch.Tensor]) -> None:
+        """A tape checks only what is left at its end, and code with an address may read at any time."""
+        for tensor in tensors:
+            if tensor.is_cuda and isinstance(self._capture, NativeCapture):
+                self._capture.adapter.flag_writes(tensor.untyped_storage()._cdata)
 
     def _watch_sinks(self) -> None:
         """These take a tensor with no op."""
@@ -157,62 +159,27 @@ class ForeignCalls:
             if kind not in self._watched_types:
                 self._watched_types.add(kind)
                 if not getattr(kind, "_flags_", 0) & ctypes._FUNCFLAG_PYTHONAPI:  # type: ignore[attr-defined]
-                    self._patches.replace(kind, "__call__", partial(self._calling, None))
+                    self._patches.replace(kind, "__call__", self._calling)
 
-    def _loading(self, original: Any) -> Any:
-        watch = never_throw(self._watch_extension)
-
-        def exec_module(loader: Any, module: Any) -> None:
-            original(loader, module)
-            watch(module)
-
-        return exec_module
-
-    def _watch_extension(self, module: Any) -> None:
-        if type(module) is not ModuleType or module.__name__.partition(".")[0] in _TRUSTED:
-            return
-        for name, value in list(vars(module).items()):
-            if type(value) is BuiltinFunctionType and _TAKES_TENSORS.search(value.__doc__ or ""):
-                self._patches.replace(module, name, partial(self._calling, name))
-                self._hooked[id(value)] = value
-            elif issubclass(type(value), type):
-                self._watch_class(value)
-            elif type(value) is ModuleType and value.__name__ == f"{module.__name__}.{name}":
-                self._watch_extension(value)
-
-    def _watch_class(self, kind: type) -> None:
-        for name, value in list(vars(kind).items()):
-            if type(value).__name__ == "instancemethod" and _TAKES_TENSORS.search(value.__doc__ or ""):
-                self._patches.replace(kind, name, partial(self._calling, name))
-
-    def _watch_imported_names(self) -> None:
-        """As after `from extension import function`, before the watch began."""
-        modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
-        for module in modules if self._hooked else ():
-            for name, value in list(vars(module).items()):
-                if id(value) in self._hooked:
-                    self._patches.replace(module, name, partial(self._calling, value.__name__))
-
-    def _calling(self, name: str | None, original: Any) -> Any:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            result = original(*args, **kwargs)
-            self._after_call(name, args, kwargs, result)
+    def _calling(self, original: Any) -> Any:
+        def call(function: Any, *args: Any, **kwargs: Any) -> Any:
+            result = original(function, *args, **kwargs)
+            self._after_call(getattr(function, "__name__", "function"), args, kwargs, None)
             return result
 
         return call
 
-    def _note_call(self, name: str | None, args: Any, kwargs: Any, result: Any) -> None:
+    def _note_call(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
         if not self._capture.is_watching():
             return
-        if name is None:
-            name, args, result = getattr(args[0], "__name__", "function"), args[1:], None
         given = list(_leaves((args, kwargs, result), _MAX_NESTING + 1))
         with Unseen():
             loans = self._lent.loans_at(given)
             tensors = [part for value in given for part in _parts(value)] + tensors_of(loans)
         if loans:
             self._open.discard()  # this was the call that they were for
-        self._report(name, tensors)
+        if tensors:
+            self._report(name, tensors)
 
     def _note_kernel(self, name: str, given: list[Any]) -> None:
         """For a Triton kernel that may find its addresses in a table."""
@@ -235,6 +202,7 @@ class ForeignCalls:
             for tensor in written.tensors if thread.step else ():
                 for gradient in thread.step.gradients_for(tensor) if thread.step else ():
                     read.add(gradient)
+            self._flag_writes(written.tensors)
             own = {tensor.untyped_storage()._cdata for tensor in written.tensors}
             reads = [tensor for tensor in read.tensors if tensor.untyped_storage()._cdata not in own]
         with Unseen(is_watched=True):
@@ -263,7 +231,7 @@ class ForeignCalls:
 
 @cache
 def _may_hand_on(code: CodeType) -> bool:
-    folders = [os.path.dirname(getattr(sys.modules.get(name), "__file__", None) or "") for name in _TRUSTED]
+    folders = [os.path.dirname(getattr(sys.modules.get(name), "__file__", None) or "") for name in TRUSTED]
     is_trusted = any(folder and code.co_filename.startswith(folder + os.sep) for folder in folders)
     return not is_trusted or code.co_name == ARRAY_INTERFACE
 
@@ -290,6 +258,9 @@ def _floats(value: object) -> list[torch.Tensor]:
 def _leaves(value: Any, depth: int) -> Iterator[Any]:
     if not isinstance(value, list | tuple | dict):
         yield value
+        # Such as a batch or a layer, whose tensors the code may take itself.
+        if type(value).__dictoffset__ and not isinstance(value, torch.Tensor | type | ModuleType):
+            yield from _leaves(getattr(value, "__dict__", ()), depth)
     elif depth:
         for item in value.values() if isinstance(value, dict) else value:
             yield from _leaves(item, depth - 1)

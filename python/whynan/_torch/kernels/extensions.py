@@ -1,0 +1,111 @@
+"""Finds the functions of extension modules that can reach a tensor's memory, and follows their calls."""
+
+from __future__ import annotations
+
+import _ctypes
+import gc
+import os
+import re
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.machinery import ExtensionFileLoader
+from types import BuiltinFunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from whynan import _core
+from whynan._patches import Patches, never_throw
+from whynan._stacks import outside_frames
+
+# These take addresses to compare them, or for calls that are seen in other ways.
+TRUSTED = ("torch", "triton", "whynan", "safetensors")
+# As pybind11 writes a signature.
+_TAKES_TENSORS = re.compile(r"(: |-> |\[)(torch\.|at::)Tensor\b")
+# Code that unpacks a tensor is linked to libc10, which has this. Any other has to ask Python for the memory.
+_SYMBOL = "_ZN3c1019UndefinedTensorImpl10_singletonE"
+_COMPILED: tuple[str, ...] = ("builtin_function_or_method", "method_descriptor")
+_COMPILED += ("cython_function_or_method", "nb_func", "nb_method")
+
+
+class Extensions:
+    def __init__(self, after_call: Callable[..., None]) -> None:
+        self._after_call = after_call
+        self._classes: set[int] = set()  # by id
+
+    def install(self, patches: Patches) -> None:
+        patches.replace(ExtensionFileLoader, "exec_module", self._loading)
+        patches.callback(_core.stop_following_calls)
+        # A module need not be in sys.modules, and a class that is written in C binds each method anew.
+        held = gc.get_objects() if _has_linked_extension() else list(sys.modules.values())
+        for module in held:
+            if type(module) is ModuleType and isinstance(vars(module).get("__loader__"), ExtensionFileLoader):
+                self._watch_module(module)
+        for method in held:
+            if type(method) is BuiltinFunctionType and id(type(method.__self__)) in self._classes:
+                self._watch(method.__name__, method, True)
+
+    def _loading(self, original: Any) -> Any:
+        @never_throw
+        def watch(module: Any) -> None:
+            # Inductor's kernels are part of a compiled region.
+            if not any(
+                f.f_globals.get("__name__") == "torch._inductor.codecache" for f in outside_frames()[:1]
+            ):
+                self._watch_module(module)
+
+        def exec_module(loader: Any, module: Any) -> None:
+            original(loader, module)
+            watch(module)
+
+        return exec_module
+
+    def _watch_module(self, module: Any, is_linked: bool = False) -> None:
+        package = module.__name__.partition(".")[0] if type(module) is ModuleType else "whynan"
+        if package in (*TRUSTED, "whynan_torch_adapter"):
+            return
+        is_linked = is_linked or _finds(vars(module).get("__file__") or "", _SYMBOL)
+        for name, value in list(vars(module).items()):
+            is_class = issubclass(type(value), type)
+            if type(value) is ModuleType and value.__name__ == f"{module.__name__}.{name}":
+                self._watch_module(value, is_linked)
+            elif is_class or type(value).__name__ in _COMPILED:
+                # It may also hold what it has imported.
+                is_own = is_linked and str(getattr(value, "__module__", "")).partition(".")[0] == package
+                self._watch_class(value, is_own) if is_class else self._watch(name, value, is_own)
+
+    def _watch_class(self, kind: type, is_linked: bool) -> None:
+        if is_linked:
+            self._classes.add(id(kind))
+        for name, value in list(vars(kind).items()):
+            if issubclass(type(value), property):
+                value = value.fset
+            elif type(value).__name__ in ("instancemethod", "staticmethod"):
+                value = value.__func__
+            self._watch(name, value, is_linked)
+
+    def _watch(self, name: str, function: Any, is_linked: bool) -> None:
+        if type(function).__name__ in _COMPILED and (
+            is_linked or _TAKES_TENSORS.search(function.__doc__ or "")
+        ):
+            _core.follow_calls(function, partial(self._after_call, name))
+
+
+def _finds(library: str, symbol: str) -> bool:
+    """In a library that is loaded, or in one that it needs."""
+    try:
+        return bool(library and _ctypes.dlsym(_ctypes.dlopen(library, os.RTLD_NOLOAD), symbol))
+    except OSError:
+        return False
+
+
+def _has_linked_extension() -> bool:
+    with open("/proc/self/maps", "rb") as maps:
+        files = set(map(os.fsdecode, re.findall(rb" r-xp [^/\n]*(/.*\.so)$", maps.read(), re.MULTILINE)))
+    own = os.path.realpath(os.path.dirname(torch.__file__)) + os.sep
+    return any(
+        _finds(file, "PyInit_" + os.path.basename(file).partition(".")[0]) and _finds(file, _SYMBOL)
+        for file in files
+        if not file.startswith(own)
+    )
