@@ -34,18 +34,21 @@ enum class LibraryRole : uint8_t {
   kReader,
   kPipeline,
   kFramework,
+  kLauncher,
+  kPython,
 };
-inline constexpr std::array<std::string_view, 20> kLibraryRoleNames = {
-    "optimizer",   "loader",      "metric",       "validator",   "density",  "dry-run",    "line-search",
-    "accumulator", "scaler-skip", "step-counter", "initializer", "engine",   "derivative", "op-wrapper",
-    "composite",   "own-test",    "reduction",    "reader",      "pipeline", "framework"};
+inline constexpr std::array<std::string_view, 22> kLibraryRoleNames = {
+    "optimizer",   "loader",      "metric",      "validator",    "density",     "dry-run",
+    "line-search", "accumulator", "scaler-skip", "step-counter", "initializer", "engine",
+    "derivative",  "op-wrapper",  "composite",   "own-test",     "reduction",   "reader",
+    "pipeline",    "framework",   "launcher",    "python"};
 
 // Files and names are shell patterns, in which `*` crosses folders. An empty list matches all.
 struct LibraryEntry {
   LibraryRole role{};
   std::vector<std::string> packages;
-  std::vector<std::string> files;  // below the package's folder
-  std::vector<std::string> names;  // of functions; for kStepCounter, of variables
+  std::vector<std::string> files;  // below the package's folder; for kLauncher, the scripts that it is given
+  std::vector<std::string> names;  // of functions, or of variables or commands where the role has those
 };
 
 // From TOML with an array of tables called `libraries`. Throws Error, with only the cause.
@@ -75,6 +78,7 @@ class Libraries {
   [[nodiscard]] bool is_library(std::string_view file) const;
   [[nodiscard]] bool is_in_package(std::string_view file, std::string_view package) const;
   [[nodiscard]] bool has_role(LibraryRole role, std::string_view file, const std::string& name) const;
+  [[nodiscard]] std::vector<LibraryEntry> entries_of(LibraryRole role) const;
 
  private:
   struct InstalledFile {

@@ -21,8 +21,8 @@ class Budget {
   // The program's memory changes, and is slow to ask for.
   void look_at_memory(int64_t own_bytes);
 
-  // The graph's small blocks lie between the program's large ones, so the heap cannot reuse all that is freed.
-  // This gives such pages back to the system, after so many bytes of new tensors.
+  // The graph's small blocks lie between the program's large ones, so the heap cannot reuse all that is
+  // freed. This gives such pages back to the system, after so many bytes of new tensors.
   void note_allocation(int64_t bytes);
 
   void note_op();
