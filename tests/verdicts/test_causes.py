@@ -11,7 +11,10 @@ from harness import reporting
 import whynan
 
 ROOT = Path(__file__).parents[2]
-SOURCES = [ROOT / "src/whynan/blame" / name for name in ("causes.cc", "derivative_causes.cc", "alerts.cc")]
+SOURCES = [
+    ROOT / "src/whynan/blame" / name
+    for name in ("causes.cc", "derivative_causes.cc", "alerts.cc", "rounding.cc")
+]
 INTRODUCTION = (ROOT / "docs/causes.md").read_text("utf-8")
 PAGES = sorted((ROOT / "docs/causes").glob("*.md"))
 SECTIONS = [part for page in PAGES for part in re.split(r"^## ", page.read_text("utf-8"), flags=re.M)[1:]]
