@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from whynan._core import libraries, recorder
-from whynan._patches import Patches, as_program
+from whynan._patches import Patches, as_program, never_throw
 from whynan._stacks import is_library, outside_frames, printable
 
 if TYPE_CHECKING:
@@ -120,14 +120,19 @@ class _Commands:
             folder = printable(os.fsdecode(options.get("cwd") or "."))
             entries = (os.environ if environment is None else environment).items()
             given = {os.fsdecode(name): os.fsdecode(text) for name, text in entries}
-        except (TypeError, AttributeError):
+        except (TypeError, AttributeError, ValueError):
             return None
-        if gap := libraries.gap_in_command(words, folder):
-            recorder.unwatched(gap, True)
+        _note_gap(words, folder)
         if self._variables is None or "WHYNAN_TRACE" in given or _is_for_library():
             return None
         path = os.pathsep.join(filter(None, [_BOOT, given.get("PYTHONPATH")]))
         return {**given, **_as_of_now(self._variables), "PYTHONPATH": path}
+
+
+@never_throw
+def _note_gap(words: list[str], folder: str) -> None:
+    if gap := libraries.gap_in_command(words, folder):
+        recorder.unwatched(gap, True)
 
 
 def _is_for_library() -> bool:
