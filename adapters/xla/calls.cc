@@ -50,8 +50,11 @@ Calls& Calls::instance() {
 }
 
 Calls::Calls() {
-  const auto unlock = [] { instance().mutex_.unlock(); };
-  pthread_atfork([] { instance().mutex_.lock(); }, unlock, unlock);
+  const auto unlock = [] {
+    instance().mutex_.unlock();
+    instance().samples_.mutex.unlock();
+  };
+  pthread_atfork([] { std::lock(instance().mutex_, instance().samples_.mutex); }, unlock, unlock);
 }
 
 void* Calls::handle(ffi::CallFrame* frame) noexcept {
@@ -101,6 +104,7 @@ void Calls::check(int64_t number, std::span<ffi::Buffer* const> buffers) {
     const ShapeView shape(buffer->dims, static_cast<size_t>(buffer->rank));
     values.push_back({{buffer->data, program.dtypes[values.size()], shape}, buffer->data});
   }
+  if (samples_.is_sampled(number)) samples_.keep(number, std::span(values).first(program.shapes.size()));
   check_values(number, values, false);
 }
 
@@ -226,6 +230,7 @@ void Calls::set_watching(bool watching) {
   has_ended = false;
   take_suspects();
   set_weights({});
+  samples_.clear();
 }
 
 }  // namespace whynan::xla

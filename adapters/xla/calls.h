@@ -3,6 +3,7 @@
 #include <deque>
 
 #include "ffi.h"
+#include "samples.h"
 #include "whynan/replay/value_call.h"
 
 namespace whynan::xla {
@@ -55,6 +56,7 @@ class Calls {
   static bool take_ended();
   // Programs that were compiled under a watch may outlive it.
   void set_watching(bool watching);
+  Samples& samples() { return samples_; }
 
  private:
   Calls();
@@ -67,6 +69,7 @@ class Calls {
   bool passes(const Program& program, std::span<Value> inputs, std::span<Value> outputs);
   void keep_suspect(int64_t number, std::span<const Value> values, Trips tripped);
 
+  Samples samples_;
   std::mutex mutex_;
   std::deque<Program> programs_;
   std::vector<uintptr_t> weights_;  // sorted

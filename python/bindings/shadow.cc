@@ -68,6 +68,14 @@ uint32_t site_of(const Place& place) {
   return Recorder::instance().recall({call, {}, {}, &place}).site;
 }
 
+SharedValue add_leaf(const SharedShadow& self, nb::object array, uint8_t code, int64_t elements) {
+  const auto dtype = static_cast<DType>(code);
+  auto tensor = std::make_shared<ArrayTensor>(std::move(array));
+  // The copy exists by now. With no room for it, the graph starts anew after this call.
+  if (!tensor->is_shared()) self->shadow.has_room_for_copy(elements * info(dtype).size);
+  return std::make_shared<ShadowValue>(self, self->shadow.add_leaf(std::move(tensor), dtype, elements));
+}
+
 std::pair<shadow::Shadow::Next, std::vector<SharedValue>> follow(
     const SharedShadow& self, const Place& place, nb::callable function,
     const std::vector<ShadowValue*>& inputs, const std::vector<std::pair<uint8_t, int64_t>>& outputs) {
@@ -144,12 +152,10 @@ void bind_shadow(nb::module_& module) {
                     return Shadow::can_follow(place.op->traits) && !place.op->traits.is(op_flag::kTemplate);
                   })
       .def_static("picking_operand", [](const Place& place) { return place.op->traits.picking_operand; })
-      .def("add_leaf",
-           [](const SharedShadow& self, nb::object array, uint8_t dtype, int64_t elements) {
-             return std::make_shared<ShadowValue>(
-                 self, self->shadow.add_leaf(std::make_shared<ArrayTensor>(std::move(array)),
-                                             static_cast<DType>(dtype), elements));
-           })
+      .def("add_leaf", add_leaf)
+      .def_prop_ro("bytes", [](shadow::RecordedShadow& self) { return self.shadow.budget().bytes(); })
+      .def_prop_ro("is_unlimited",
+                   [](shadow::RecordedShadow& self) { return self.shadow.budget().is_unlimited(); })
       .def("follow", follow)
       .def("judge", judge)
       .def("judge_gradients", judge_gradients)

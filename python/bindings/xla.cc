@@ -29,16 +29,26 @@ void check(Calls& calls, int64_t number, Held holders) {
   calls.check_copies(number, values);
 }
 
+nb::list as_bytes(std::vector<std::string>& contents) {
+  nb::list list;
+  for (std::string& content : contents) {
+    list.append(nb::bytes(content.data(), content.size()));
+    std::string().swap(content);
+  }
+  return list;
+}
+
+nb::list take_samples(xla::Samples& samples) {
+  nb::list taken;
+  for (auto& [number, contents] : samples.take()) taken.append(nb::make_tuple(number, as_bytes(contents)));
+  return taken;
+}
+
 nb::list take_suspects(Calls& calls) {
   nb::list suspects;
-  for (xla::Suspect& suspect : calls.take_suspects()) {
-    nb::list contents;
-    for (std::string& content : suspect.contents) {
-      contents.append(nb::bytes(content.data(), content.size()));
-      std::string().swap(content);
-    }
-    suspects.append(nb::make_tuple(suspect.program, contents, suspect.homes, suspect.tripped));
-  }
+  for (xla::Suspect& suspect : calls.take_suspects())
+    suspects.append(
+        nb::make_tuple(suspect.program, as_bytes(suspect.contents), suspect.homes, suspect.tripped));
   return suspects;
 }
 
@@ -55,7 +65,16 @@ void bind_xla(nb::module_& module) {
       .def("set_watching", &Calls::set_watching, NoGil())
       .def("take_suspects", take_suspects)
       .def("has_suspects", &Calls::has_suspects)
-      .def("ended_well", [](Calls& calls) { return Calls::take_ended() && !calls.has_suspects(); });
+      .def("ended_well", [](Calls& calls) {
+        return Calls::take_ended() && !calls.has_suspects() && !calls.samples().has_any();
+      });
+  nb::class_<xla::Samples>(module, "XlaSamples")
+      .def("set_sampled", &xla::Samples::set_sampled)
+      .def("rest", &xla::Samples::rest)
+      .def("is_sampled", &xla::Samples::is_sampled)
+      .def("has_any", &xla::Samples::has_any)
+      .def("take", take_samples);
+  module.attr("xla_samples") = nb::cast(&Calls::instance().samples(), nb::rv_policy::reference);
   module.attr("xla_calls") = nb::cast(&Calls::instance(), nb::rv_policy::reference);
 }
 

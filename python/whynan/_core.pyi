@@ -15,6 +15,7 @@ api: object
 recorder: Recorder
 values: Values
 xla_calls: XlaCalls
+xla_samples: XlaSamples
 WRITTEN: int
 UNREAD: int
 MAY_KEEP: int
@@ -280,6 +281,13 @@ class TrainingFacts:
     def is_bad_loss(self, tensor: Value, /) -> bool: ...
 
 training: TrainingFacts
+
+class XlaSamples:
+    def set_sampled(self, program: int, is_sampled: bool, work: int, /) -> None: ...
+    def rest(self, work: int, /) -> None: ...
+    def is_sampled(self, program: int, /) -> bool: ...
+    def has_any(self) -> bool: ...
+    def take(self) -> list[tuple[int, list[bytes]]]: ...
 
 class XlaCalls:
     handler: object
@@ -628,6 +636,8 @@ class ShadowValue:
     def note_number(self, number: float) -> None: ...
 
 class Shadow:
+    bytes: int
+    is_unlimited: bool
     @staticmethod
     def can_follow(place: Place) -> bool: ...
     @staticmethod

@@ -64,14 +64,14 @@ class _Operation:
 
     def __call__(self, inputs: list[Array], precision: Precision) -> list[Array] | None:
         types = [*self.input_types, *(dtype for dtype, _ in self.outputs)]
-        has_fine = precision.is_float64 or any(_is_float(dtype) and dtype.itemsize > 2 for dtype in types)
+        has_fine = precision.is_float64 or any(is_followed(dtype) and dtype.itemsize > 2 for dtype in types)
         wide = None if precision.is_own else np.dtype(np.float64 if has_fine else np.float32)
         results = self._run(inputs, precision, wide)
         # Many ops have no float64 form.
         if (
             results is None
             and wide == np.dtype(np.float64)
-            and any(_is_float(t) and t.itemsize == 2 for t in types)
+            and any(is_followed(t) and t.itemsize == 2 for t in types)
         ):
             return self._run(inputs, precision, np.dtype(np.float32))
         return results
@@ -83,7 +83,7 @@ class _Operation:
             with np.errstate(all="ignore"):
                 operands = [
                     _as_asked(np.asarray(array.data), precision).astype(wide or own, copy=False)
-                    if _is_float(own)
+                    if is_followed(own)
                     else np.asarray(array.data)
                     for array, own in zip(inputs, self.input_types, strict=True)
                 ]
@@ -97,7 +97,7 @@ class _Operation:
 
 
 @cache  # a dtype's name is slow to get
-def _is_float(dtype: np.dtype[Any]) -> bool:
+def is_followed(dtype: np.dtype[Any]) -> bool:
     return dtype.name in _WIDER
 
 
@@ -110,7 +110,7 @@ def _as_asked(data: Any, precision: Precision) -> Any:
 
 
 def _stored(result: Any, own: np.dtype[Any], precision: Precision) -> Any:
-    if not _is_float(own):
+    if not is_followed(own):
         return result.astype(own, copy=False)
     result = result if precision.scaled_peak else _as_asked(result, precision)
     wide = np.float64 if precision.is_float64 else _WIDER[own.name]
@@ -121,7 +121,7 @@ def repeats(twin: Any, real: Any) -> bool:
     """Whether a replay has given what the program got, but for the order of sums and for near ties."""
     if twin.shape != real.shape:
         return False
-    if not _is_float(real.dtype):
+    if not is_followed(real.dtype):
         return bool(np.count_nonzero(twin != real) <= _REPEATED * real.size)
     is_finite = np.isfinite(real)
     twin, real = (array[is_finite].astype(_WIDER[real.dtype.name]) for array in (twin, real))
@@ -137,8 +137,13 @@ class Shadow:
         self._lock = threading.Lock()
         self._process = os.getpid()
         self._held: list[tuple[RoundingSink, Place, Traced]] | None = None
-        self.is_unlimited = level is Level.shadow
+        self.is_unlimited = self._core.is_unlimited
         self.ops_to_rest = math.inf if level is Level.sentinel else 0  # the adapter counts them down
+
+    @property
+    def bytes(self) -> int:
+        """The most memory that it may take."""
+        return self._core.bytes
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[bool]:

@@ -16,6 +16,7 @@ from whynan._jax.internals.dispatch import keep_stages_plain, on_dispatch, on_fa
 from whynan._jax.interpreter import ENTERED
 from whynan._jax.marks import unmarked
 from whynan._jax.pending import Pending
+from whynan._jax.rounding import Rounding
 from whynan._jax.training import Training
 from whynan._patches import never_throw
 
@@ -26,9 +27,11 @@ if TYPE_CHECKING:
 def attach(session: Session) -> None:
     patches = session.patches
     training = Training()
-    calls = Calls(session, training)
-    pending = Pending(session, calls)
-    boundary = Boundary(session, calls, pending, training)
+    rounding = Rounding(session.level)
+    patches.callback(rounding.forget)
+    calls = Calls(session, training, rounding)
+    pending = Pending(session, calls, rounding)
+    boundary = Boundary(session, calls, pending, training, rounding)
     # What was traced or compiled before has no probes, and what is compiled from now on must not stay.
     internals.jax.clear_caches()
     patches.callback(internals.jax.clear_caches)
@@ -44,7 +47,7 @@ def attach(session: Session) -> None:
     keep_stages_plain(patches, pending.probed, unmarked, after_call)
     internals.hide_quiet_events(patches)
     on_gradient(patches, boundary.around_gradient)
-    on_read(patches, pending.queue, boundary.escape)
+    on_read(patches, lambda: pending.queue or rounding.holds_values, boundary.escape)
     on_arrival(patches, boundary.arrive)
     pending.attach(patches)
     session.catch_up_hooks.append(never_throw(pending.catch_up))

@@ -18,6 +18,7 @@ from whynan._jax.internals import FOLDER, Array, concrete, jax, thread
 from whynan._jax.jaxprs import LOSS, WEIGHTS, is_float
 from whynan._jax.ops import op_for
 from whynan._jax.pending import Pending
+from whynan._jax.rounding import Rounding
 from whynan._jax.slots import Slot, held_slot, slot_of
 from whynan._jax.training import Training
 from whynan._patches import as_program, as_whynan, never_throw
@@ -29,11 +30,14 @@ if TYPE_CHECKING:
 
 
 class Boundary:
-    def __init__(self, session: Session, calls: Calls, pending: Pending, gradients: Training) -> None:
+    def __init__(
+        self, session: Session, calls: Calls, pending: Pending, gradients: Training, rounding: Rounding
+    ) -> None:
         self._session = session
         self._calls = calls
         self._pending = pending
         self._training = gradients
+        self._rounding = rounding
         self._contexts: dict[object, Context] = {}
         self._sites: dict[object, int] = {}
 
@@ -61,7 +65,9 @@ class Boundary:
             return
         if not _is_read_by_program() or jax.dtypes.issubdtype(array.dtype, jax.dtypes.extended):
             return
-        if uses_reductions() and self._pending.is_clean(array):
+        is_clean = uses_reductions() and self._pending.is_clean(array)
+        self._rounding.judge_result(array)
+        if is_clean:
             return
         self._pending.catch_up()
         if not values.holds_origins():
@@ -106,12 +112,14 @@ class Boundary:
 
     def _judge_loss(self, loss: Any) -> None:
         self._pending.catch_up()
+        self._rounding.judge_loss(loss)
         for slot in _readable(loss):
             if not slot.is_finite:
                 training.loss_seen(slot.value, 0, self._stack())
 
     def _end(self, site: int, gradients: Any) -> None:
         self._pending.catch_up()
+        self._rounding.judge_gradients(gradients)
         slots = _readable(gradients)
         finite = [slot.value for slot in slots if slot.is_finite]
         values.passes(Place(op_for("grad"), 0, backward=True), finite, 1)

@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from whynan._core import Outcome, Trial, Trip, recorder, training, values, xla_calls
+from whynan._core import Outcome, Trial, Trip, recorder, training, values, xla_calls, xla_samples
 from whynan._jax import programs
 from whynan._jax.context import Context, live_context
-from whynan._jax.internals import Array, core, jax, own_work
+from whynan._jax.internals import Array, core, own_work
 from whynan._jax.interpreter import Interpreter
-from whynan._jax.jaxprs import dtype_code, is_float, stored
-from whynan._jax.loops import CannotReplay
 from whynan._jax.ops import place_of
 from whynan._jax.programs import Program
+from whynan._jax.rounding import Rounding
 from whynan._jax.slots import Slot, held_slot, literal_slot, slot_of
 from whynan._jax.training import Training
+from whynan._jax.walker import CannotReplay
 from whynan._replay import Replay
 
 if TYPE_CHECKING:
@@ -30,15 +30,18 @@ _FEW_OPS = 8
 
 
 class Calls:
-    def __init__(self, session: Session, gradients: Training) -> None:
+    def __init__(self, session: Session, gradients: Training, rounding: Rounding) -> None:
         self._session = session
         self._training = gradients
+        self._rounding = rounding
         self._lock = threading.RLock()
 
-    def after_call(self, results: list[Any]) -> None:
+    def after_call(self, results: list[Any], given: Any) -> None:
         if xla_calls.has_suspects():
             self.finish(results)
             self._session.stop_if_faulty()
+        if xla_samples.has_any():
+            self._rounding.after_call(results, given)
 
     def finish(self, results: Sequence[Any] = (), context: Context | None = None) -> None:
         """Deals with every suspect so far. With no `context`, they were called from where this thread is."""
@@ -50,20 +53,14 @@ class Calls:
                     continue
                 where = context or live_context(program.contexts)
                 with own_work():
-                    outputs = self._examine(program, where, list(zip(contents, homes, strict=True)), tripped)
+                    outputs = self._examine(program, where, contents, homes, tripped)
                     _follow_copies(program, outputs, results)
 
     def _examine(
-        self, program: Program, context: Context, buffers: list[tuple[bytes, int]], tripped: list[Trip]
+        self, program: Program, context: Context, contents: list[bytes], homes: list[int], tripped: list[Trip]
     ) -> list[Slot]:
-        jaxpr = program.jaxpr
-        avals = [jaxpr.invars[i].aval for i in program.inputs] + [
-            jaxpr.outvars[i].aval for i in program.outputs
-        ]
-        slots = [
-            slot_of(np.frombuffer(content, stored(aval).dtype).reshape(stored(aval).shape), home)
-            for (content, home), aval in zip(buffers, avals, strict=True)
-        ]
+        avals = program.ends
+        slots = [slot_of(*pair) for pair in zip(program.arrays_in(contents), homes, strict=True)]
         count = len(program.inputs)
         self._training.expect(program.gradients)
         inputs = [_as_argument(slot, aval, context) for slot, aval in zip(slots[:count], avals, strict=False)]
@@ -104,7 +101,9 @@ class Calls:
         given = dict(zip(program.inputs, inputs, strict=True))
         interpreter = Interpreter(self._training)
         try:
-            arguments = [given.get(i) or _unused(var.aval) for i, var in enumerate(program.jaxpr.invars)]
+            arguments = [
+                given.get(i) or slot_of(program.stand_in(i)) for i in range(len(program.jaxpr.invars))
+            ]
             results = interpreter.run(core.ClosedJaxpr(program.jaxpr, program.consts), arguments, context, ())
         except Exception as error:
             return Replay(obstacle=f"at {error}" if isinstance(error, CannotReplay) else type(error).__name__)
@@ -134,13 +133,6 @@ def _as_tensor(slot: Slot, context: Context) -> Slot:
         place_of("full" if slot.is_literal else "copy", context, ()), [slot.value], [tensor.value], None
     )
     return tensor
-
-
-def _unused(aval: Any) -> Slot:
-    """A stand-in for an input that no output needs, and that the compiled code was never given."""
-    if not dtype_code(aval) and getattr(aval, "dtype", None) != jax.dtypes.float0:
-        raise CannotReplay(f"an argument of type {aval}")
-    return slot_of((np.ones if is_float(aval) else np.zeros)(stored(aval).shape, stored(aval).dtype))
 
 
 def _follow_copies(program: Program, outputs: list[Slot], results: Sequence[Any]) -> None:

@@ -1,4 +1,4 @@
-"""Whether calls are checked by reductions on their device, and what is then known of each array."""
+"""Whether calls are checked by reductions on their device, and what is known of each array."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+from whynan._core import ShadowValue
 from whynan._jax.internals import jax
 
 
@@ -28,9 +29,15 @@ class Record:
     home: int = field(default_factory=_homes.__next__)
     call: int = 0  # the number of the one that gave it, if any
     may_have_origins: bool = False
+    shadow: ShadowValue | None = None
 
 
 _records: dict[int, Record] = {}
+
+
+def forget_shadows() -> None:
+    for record in _records.copy().values():
+        record.shadow = None
 
 
 def record_of(array: Any) -> Record:

@@ -22,7 +22,7 @@ def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any) -> A
 
 
 # XLA takes 10 ms or more to compile an op. These have the same results in NumPy.
-_MOVES: dict[str, Callable[..., Any]] = {
+MOVES: dict[str, Callable[..., Any]] = {
     "broadcast_in_dim": _broadcast,
     "concatenate": lambda *parts, dimension: np.concatenate(parts, dimension),
     "reshape": lambda x, *, new_sizes, dimensions, **_: x.transpose(dimensions or range(x.ndim)).reshape(
@@ -33,7 +33,7 @@ _MOVES: dict[str, Callable[..., Any]] = {
     "squeeze": lambda x, *, dimensions: x.squeeze(dimensions),
     "transpose": lambda x, *, permutation: x.transpose(permutation),
 }
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
+ARITHMETIC: dict[str, Callable[..., Any]] = {
     "abs": np.abs,
     "add": np.add,
     "add_any": np.add,
@@ -55,15 +55,17 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
 }
 _PLAIN_FLOATS = np.float16, np.float32, np.float64
+_SCATTERS = {"scatter-add", "scatter-sub", "scatter-mul", "scatter-min", "scatter-max"}
+_SCATTER_OPTIONS = "dimension_numbers", "mode"
 
 
-def evaluate(eqn: Any, operands: Sequence[Any], wide: bool = False) -> list[Any]:
-    """With `wide`, the floating-point operands and results are float64."""
+def evaluate(eqn: Any, operands: Sequence[Any], wide: np.dtype[Any] | None = None) -> list[Any]:
+    """With `wide`, the floating-point operands and results are of that type."""
     name = eqn.primitive.name
     result = eqn.outvars[0].aval if eqn.outvars else None
-    if name in _MOVES and not is_key(result):
-        return [np.asarray(_MOVES[name](*operands, **eqn.params), operands[-1].dtype, order="C")]
-    is_plain = name in _ARITHMETIC and all(operand.dtype in _PLAIN_FLOATS for operand in operands)
+    if name in MOVES and not is_key(result):
+        return [np.asarray(MOVES[name](*operands, **eqn.params), operands[-1].dtype, order="C")]
+    is_plain = name in ARITHMETIC and all(operand.dtype in _PLAIN_FLOATS for operand in operands)
     if (
         is_plain
         and result is not None
@@ -71,11 +73,16 @@ def evaluate(eqn: Any, operands: Sequence[Any], wide: bool = False) -> list[Any]
         and not eqn.params.get("out_dtype")
     ):
         with np.errstate(all="ignore"):
-            exact = np.asarray(_ARITHMETIC[name](*operands))
-            return [exact if wide else _flushed(exact.astype(result.dtype))]
+            exact = np.asarray(ARITHMETIC[name](*operands))
+            return [_flushed(exact.astype(result.dtype)) if wide is None else exact]
     params = tuple((key, _replayed(key, value, wide)) for key, value in eqn.params.items())
-    function = _compiled_op(eqn.primitive, params, tuple(_key_type(var.aval) for var in eqn.invars))
-    with jax.enable_x64(wide or jax.config.jax_enable_x64 or any(o.dtype.itemsize == 8 for o in operands)):
+    if wide is not None and name in _SCATTERS:  # its way to combine two numbers has their types
+        function = _compiled_scatter(name, *(eqn.params[key] for key in _SCATTER_OPTIONS))
+    else:
+        function = _compiled_op(eqn.primitive, params, tuple(_key_type(var.aval) for var in eqn.invars))
+    with jax.enable_x64(
+        wide is not None or jax.config.jax_enable_x64 or any(o.dtype.itemsize == 8 for o in operands)
+    ):
         return [np.asarray(result) for result in function(*operands)]
 
 
@@ -86,11 +93,11 @@ def _flushed(array: Any) -> Any:
     return array
 
 
-def _replayed(key: str, value: Any, wide: bool) -> Any:
+def _replayed(key: str, value: Any, wide: np.dtype[Any] | None) -> Any:
     if key in ("sharding", "out_sharding"):  # a replay is on one device
         return None
     is_float_type = isinstance(value, np.dtype) and jax.dtypes.issubdtype(value, np.floating)
-    return np.dtype(np.float64) if wide and is_float_type else value
+    return wide if wide is not None and is_float_type else value
 
 
 def _key_type(aval: Any) -> Any:
@@ -121,6 +128,12 @@ def _compiled_op(primitive: Any, params: tuple[tuple[str, Any], ...], key_types:
         return results if primitive.multiple_results else [results]
 
     return _on_stored(run, key_types)
+
+
+@lru_cache(64)
+def _compiled_scatter(name: str, numbers: Any, mode: Any) -> Any:
+    scatter = getattr(jax.lax, name.replace("-", "_"))
+    return jax.jit(lambda *operands: [scatter(*operands, numbers, mode=mode)])
 
 
 def compiled(closed: Any) -> Callable[..., list[Any]]:

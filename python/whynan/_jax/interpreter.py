@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +13,6 @@ from whynan._jax import loops, shards
 from whynan._jax.context import Context
 from whynan._jax.evaluate import evaluate
 from whynan._jax.gradients import gradients_in
-from whynan._jax.internals import core
 from whynan._jax.jaxprs import (
     CALLS,
     LOSS,
@@ -20,78 +20,88 @@ from whynan._jax.jaxprs import (
     WEIGHTS,
     inner_jaxprs,
     is_float,
-    live_eqns,
     mark_of,
     opened,
     search_in,
     stored,
 )
-from whynan._jax.loops import CannotReplay, Iteration
 from whynan._jax.ops import TESTS, place_of
 from whynan._jax.slots import Slot, filler_slot, held_slot, literal_slot, slot_of
 from whynan._jax.training import Training
+from whynan._jax.walker import IDENTITIES, CannotReplay, Iteration, Walker
 from whynan._values import rerun_by
 
 ENTERED = {*CALLS, "scan", "while", "cond", "shard_map", "optimization_barrier"}
-_IDENTITIES = {
-    *("copy", "stop_gradient", "optimization_barrier", "name", "device_put"),
-    *("sharding_constraint", "reshard", "pvary", "pcast"),
-}
 
 
-class Interpreter:
+class Interpreter(Walker[Slot]):
     def __init__(self, gradients: Training) -> None:
         self.training = gradients
         self.ops = 0
-        self.bodies: dict[Any, loops.Body] = {}
+        self._bodies: dict[Any, loops.Body] = {}
 
     def run(self, closed: Any, arguments: Sequence[Slot], context: Context, at: Iteration) -> list[Slot]:
-        jaxpr = opened(closed)
-        if search := search_in(jaxpr):
+        if search := search_in(opened(closed)):
             undefined = [slot for slot in arguments if not slot.is_finite and np.isnan(slot.array).any()]
             values.judge(Sink.DECISION, context.stack, search, _tensors(undefined))
-        slots = self.bind(closed, arguments)
-        eqns = live_eqns(jaxpr)
-        last_uses = {var: eqn for eqn in eqns for var in eqn.invars if isinstance(var, core.Var)}
-        last_uses.update((var, None) for var in jaxpr.outvars if isinstance(var, core.Var))
-        for eqn in eqns:
-            results = self.apply(eqn, self.read(slots, eqn.invars), context.of(eqn), at)
-            slots.update(zip(eqn.outvars, results, strict=True))
-            for var in (*eqn.invars, *eqn.outvars):
-                if isinstance(var, core.Var) and last_uses.get(var, eqn) is eqn:
-                    slots.pop(var, None)
-        return self.read(slots, jaxpr.outvars)
+        return super().run(closed, arguments, context, at)
 
-    @staticmethod
-    def bind(closed: Any, arguments: Sequence[Slot]) -> dict[Any, Slot]:
-        jaxpr = opened(closed)
-        consts = [held_slot(const) for const in getattr(closed, "consts", ())]
-        return dict(zip(jaxpr.constvars + jaxpr.invars, [*consts, *arguments], strict=True))
+    def array_of(self, tensor: Slot) -> Any:
+        return tensor.array
 
-    @staticmethod
-    def read(slots: dict[Any, Slot], atoms: Sequence[Any]) -> list[Slot]:
-        return [slots[atom] if isinstance(atom, core.Var) else _constant(atom) for atom in atoms]
+    def captured(self, const: Any) -> Slot:
+        return held_slot(const)
+
+    def literal(self, literal: Any) -> Slot:
+        if np.ndim(literal.val):
+            return held_slot(literal.val)
+        with np.errstate(all="ignore"):
+            return literal_slot(np.asarray(held_slot(literal.val).array, stored(literal.aval).dtype))
+
+    def row(self, whole: Slot, index: int, context: Context) -> Slot:
+        return whole.rows.get(index) or loops.part_of(whole, index, context)
+
+    def stack_for(self, aval: Any) -> loops.Rows:
+        return loops.Rows(aval)
+
+    def chosen(self, takes_new: Any, new: Slot, old: Slot, context: Context) -> Slot:
+        which, chosen = slot_of(takes_new), slot_of(np.where(takes_new, new.array, old.array))
+        inputs = [which.value, new.value, old.value]
+        values.observe(place_of("select_n", context, ()), inputs, [chosen.value], None)
+        return chosen
+
+    def iterate(
+        self, loop: Any, body: Any, turn: int, arguments: list[Slot], context: Context, at: Iteration
+    ) -> list[Slot]:
+        known = self._bodies.get(body) or self._bodies.setdefault(body, loops.Body(body))
+        is_same_gradient = turn and loop.primitive.name == "scan" and known.keeps_weights(loop)
+        with self.training.in_step() if is_same_gradient else contextlib.nullcontext():
+            return known.run(self, arguments, context, at)
+
+    def branch(
+        self, cond: Any, taken: Any, operands: list[Slot], context: Context, at: Iteration
+    ) -> list[Slot]:
+        values.identify(operands[0].value)
+        if operands[0].value.has_origins and not context.tests_for_itself:
+            values.judge(Sink.ESCAPE, context.stack, "cond", [operands[0].value])  # as an `if` reads it
+        # Steps are counted as in a call that is not replayed, where the branch is not known.
+        if not gradients_in(taken.jaxpr):
+            self.training.count(next(filter(None, map(gradients_in, inner_jaxprs(cond))), []))
+        return super().branch(cond, taken, operands, context, at)
+
+    def loop_ended(self, outcome: Slot, context: Context) -> None:
+        values.loop_tested(context.stack, outcome.value)
 
     def apply(self, eqn: Any, operands: list[Slot], context: Context, at: Iteration) -> list[Slot]:
         name = eqn.primitive.name
         self.ops += 1
         if context.is_in_reduction:
             operands = [filler_slot(o.array) if o.is_literal and np.isnan(o.array) else o for o in operands]
-        if name in CALLS:
-            return self.run(eqn.params[CALLS[name]], operands, context, at)
-        if name == "cond":
-            values.identify(operands[0].value)
-            if operands[0].value.has_origins and not context.tests_for_itself:
-                values.judge(Sink.ESCAPE, context.stack, name, [operands[0].value])  # as an `if` reads it
-            branches = eqn.params["branches"]
-            taken = branches[_branch(eqn, int(operands[0].array))]
-            # Steps are counted as in a call that is not replayed, where the branch is not known.
-            if not gradients_in(taken.jaxpr):
-                self.training.count(next(filter(None, map(gradients_in, inner_jaxprs(eqn))), []))
-            return self.run(taken, operands[1:], context, at)
-        if enter := {"scan": loops.scan, "while": loops.while_loop, "shard_map": shards.shard_map}.get(name):
-            return enter(self, eqn, operands, context, at)
-        if name in _IDENTITIES:
+        if (results := self.enter(eqn, operands, context, at)) is not None:
+            return results
+        if name == "shard_map":
+            return shards.shard_map(self, eqn, operands, context, at)
+        if name in IDENTITIES:
             self._follow_mark(eqn, operands, context)
             return operands
         if name in PRINTS:
@@ -129,7 +139,7 @@ class Interpreter:
             for index, (operand, var) in enumerate(zip(operands, eqn.invars, strict=True)):
                 if arrays[index] is None:
                     arrays[index] = operand.array.astype(np.float64) if is_float(var.aval) else operand.array
-            return evaluate(eqn, arrays, wide=True)
+            return evaluate(eqn, arrays, np.dtype(np.float64))
 
         shown = "select" if name == "select_n" and not is_where else name
         outputs = [result.value for result in results]
@@ -189,17 +199,6 @@ def _fill(eqn: Any, operands: list[Slot], context: Context, at: Iteration) -> li
 
 def _is_plain_infinity(slot: Slot) -> bool:
     return slot.is_literal and bool(np.isinf(slot.array))
-
-
-def _constant(literal: Any) -> Slot:
-    if np.ndim(literal.val):
-        return held_slot(literal.val)
-    with np.errstate(all="ignore"):
-        return literal_slot(np.asarray(held_slot(literal.val).array, stored(literal.aval).dtype))
-
-
-def _branch(eqn: Any, index: int) -> int:
-    return min(max(index, 0), len(eqn.params["branches"]) - 1)
 
 
 def _tensors(slots: Sequence[Slot]) -> list[Value]:

@@ -76,6 +76,22 @@ def live_eqns(jaxpr: Any) -> list[Any]:
     return _live[jaxpr]
 
 
+_last_reads: weakref.WeakKeyDictionary[Any, list[list[Any]]] = weakref.WeakKeyDictionary()
+
+
+def last_reads(jaxpr: Any) -> list[list[Any]]:
+    """For each of the live equations, the variables that nothing needs after it."""
+    if jaxpr not in _last_reads:
+        needed = {var for var in jaxpr.outvars if isinstance(var, core.Var)}
+        lists = []
+        for eqn in reversed(live_eqns(jaxpr)):
+            named = {var for var in (*eqn.invars, *eqn.outvars) if isinstance(var, core.Var)}
+            lists.append(list(named - needed))
+            needed |= named
+        _last_reads[jaxpr] = lists[::-1]
+    return _last_reads[jaxpr]
+
+
 def _holds_mark(eqn: Any) -> bool:
     return bool(mark_of(eqn)[0]) or any(_holds_mark(e) for inner in inner_jaxprs(eqn) for e in inner.eqns)
 

@@ -1,34 +1,28 @@
-"""Replays scan and while_loop. A long loop runs its uneventful iterations compiled."""
+"""What the recorder is shown of a loop. A long one runs its uneventful iterations compiled."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from whynan._core import LOOP_OPS_TO_REPLAY, MAX_REPLAYED_ITERATIONS, recorder, values
+from whynan._core import LOOP_OPS_TO_REPLAY, recorder, values
 from whynan._jax.context import Context
 from whynan._jax.evaluate import compiled
 from whynan._jax.gradients import gradients_in, keeps_weights
-from whynan._jax.internals import scan_counts
 from whynan._jax.jaxprs import all_eqns, inner_jaxprs, stored
 from whynan._jax.ops import place_of
 from whynan._jax.probes import folded
 from whynan._jax.slots import Slot, slot_of
+from whynan._jax.walker import Iteration
 from whynan._values import rerun_by
 
 if TYPE_CHECKING:
     from whynan._jax.interpreter import Interpreter
 
-Iteration = tuple[int, ...]
-
 # So many ops take about as long to replay as a body takes to compile.
 _OPS_BEFORE_COMPILING = 2000
-
-
-class CannotReplay(Exception):
-    """The op would change the program's state, or needs what a replay does not have."""
 
 
 def calls_host(eqn: Any) -> bool:
@@ -56,6 +50,7 @@ class Body:
         self._ops = 0
         self._compiled: Any = None
         self._twins: dict[object, list[Slot]] = {}
+        self.keeps_weights = functools.cache(keeps_weights)  # which is asked in each iteration
 
     def run(self, replay: Interpreter, arguments: list[Slot], context: Context, at: Iteration) -> list[Slot]:
         looks = None
@@ -84,10 +79,6 @@ class Body:
         return True
 
 
-def _body(replay: Interpreter, closed: Any) -> Body:
-    return replay.bodies.get(closed) or replay.bodies.setdefault(closed, Body(closed))
-
-
 def part_of(whole: Slot, index: Any, context: Context) -> Slot:
     part = slot_of(whole.array[index])
     if not part.is_finite and not (whole.value.has_origins and values.inherit(part.value, whole.value)):
@@ -104,60 +95,17 @@ def joined(array: Any, parts: list[Slot], context: Context) -> Slot:
     return whole
 
 
-def scan(replay: Interpreter, eqn: Any, operands: list[Slot], context: Context, at: Iteration) -> list[Slot]:
-    params = eqn.params
-    first, carried = scan_counts(eqn)
-    consts, carry, sequences = (
-        operands[:first],
-        operands[first : first + carried],
-        operands[first + carried :],
-    )
-    stacks = [np.zeros(stored(var.aval).shape, stored(var.aval).dtype) for var in eqn.outvars[carried:]]
-    bad_rows: list[dict[int, Slot]] = [{} for _ in stacks]
-    body = _body(replay, params["jaxpr"])
-    is_one_gradient = keeps_weights(eqn)
-    for turn, index in enumerate(range(params["length"])[:: -1 if params["reverse"] else 1]):
-        rows = [whole.rows.get(index) or part_of(whole, index, context) for whole in sequences]
-        with replay.training.in_step() if turn and is_one_gradient else contextlib.nullcontext():
-            results = body.run(replay, consts + carry + rows, context, (*at, index))
-        carry = results[:carried]
-        for stack, bad, row in zip(stacks, bad_rows, results[carried:], strict=True):
-            stack[index] = row.array
-            if not row.is_finite:
-                bad[index] = row
-    stacked = [
-        joined(stack, list(bad.values()), context) for stack, bad in zip(stacks, bad_rows, strict=True)
-    ]
-    for whole, bad in zip(stacked, bad_rows, strict=True):
-        whole.rows = bad
-    return carry + stacked
+class Rows:
+    def __init__(self, aval: Any) -> None:
+        self._array = np.zeros(stored(aval).shape, stored(aval).dtype)
+        self._bad: dict[int, Slot] = {}
 
+    def put(self, index: int, row: Slot) -> None:
+        self._array[index] = row.array
+        if not row.is_finite:
+            self._bad[index] = row
 
-def while_loop(
-    replay: Interpreter, eqn: Any, operands: list[Slot], context: Context, at: Iteration
-) -> list[Slot]:
-    params = eqn.params
-    first, second = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-    test, body = _body(replay, params["cond_jaxpr"]), _body(replay, params["body_jaxpr"])
-    carry = operands[second:]
-    for index in range(MAX_REPLAYED_ITERATIONS):
-        (outcome,) = test.run(replay, operands[:first] + carry, context, (*at, index))
-        goes_on = outcome.array
-        if not goes_on.any():
-            values.loop_tested(context.stack, outcome.value)
-            return carry
-        results = body.run(replay, operands[first:second] + carry, context, (*at, index))
-        # Under vmap, the cases that have finished keep their values.
-        carry = [_chosen(goes_on, new, old, context) for new, old in zip(results, carry, strict=True)]
-    raise CannotReplay("while")
-
-
-def _chosen(takes_new: Any, new: Slot, old: Slot, context: Context) -> Slot:
-    if takes_new.all():
-        return new
-    which = slot_of(takes_new.reshape(takes_new.shape + (1,) * (new.array.ndim - takes_new.ndim)))
-    chosen = slot_of(np.where(which.array, new.array, old.array))
-    values.observe(
-        place_of("select_n", context, ()), [which.value, new.value, old.value], [chosen.value], None
-    )
-    return chosen
+    def whole(self, context: Context) -> Slot:
+        whole = joined(self._array, list(self._bad.values()), context)
+        whole.rows = self._bad
+        return whole

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from whynan._core import recorder, training, values, xla_calls
+from whynan._core import recorder, training, values, xla_calls, xla_samples
 from whynan._jax import programs, summaries
 from whynan._jax.calls import Calls
 from whynan._jax.context import Context, live_context
@@ -23,6 +23,7 @@ from whynan._jax.internals.arrays import before_deletion
 from whynan._jax.internals.dispatch import Probed, wait_for
 from whynan._jax.jaxprs import is_float, stored
 from whynan._jax.programs import Program
+from whynan._jax.rounding import Rounding
 from whynan._jax.slots import on_host, slot_of
 from whynan._patches import Patches, never_throw
 from whynan._values import value_of
@@ -51,9 +52,10 @@ class _Call:
 class Pending:
     current: Pending | None = None  # an executable may outlive a watch, and run in the next
 
-    def __init__(self, session: Session, calls: Calls) -> None:
+    def __init__(self, session: Session, calls: Calls, rounding: Rounding) -> None:
         self._session = session
         self._calls = calls
+        self._rounding = rounding
         self._process = os.getpid()
         self._lock = threading.RLock()
         self._callers_of_host: set[_Call] = set()  # that are running
@@ -68,6 +70,7 @@ class Pending:
         if programs.is_new(params["jaxpr"]):
             self.catch_up()  # a new program tells the recorder how it trains
         program, changed = programs.with_check(params)
+        self._rounding.consider(program)
         if not uses_reductions():
             return Probed(changed, None)
         return Probed(changed, functools.partial(_run, program, changed["donated_invars"]))
@@ -184,6 +187,8 @@ class Pending:
                 recorder.unwatched(f"a suspect JAX call whose arrays {obstacle}", True)
             else:
                 self._examine(call, summaries.probe_stand_ins(summary, len(program.telling)))
+        if call.context and xla_samples.is_sampled(program.number) and not _why_out_of_reach(call.arrays):
+            self._rounding.after_summary(program, call.context, call.arrays, call.records)
 
     def _examine(self, call: _Call, probes: list[Any]) -> None:
         slots = [

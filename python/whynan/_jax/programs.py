@@ -5,6 +5,8 @@ from __future__ import annotations
 import weakref
 from typing import Any
 
+import numpy as np
+
 from whynan._core import CompiledProgram, Place, define_op, recorder, training, xla_calls
 from whynan._jax import internals
 from whynan._jax.context import Context, live_context
@@ -12,10 +14,11 @@ from whynan._jax.devices import uses_reductions
 from whynan._jax.gradients import accumulated_rounds, gradients_in, other_readers, weights_in
 from whynan._jax.internals import UNSPECIFIED, Params, core, jax, scopes_of
 from whynan._jax.internals.check_op import check_p
-from whynan._jax.jaxprs import PRINTS, all_eqns, dtype_code, is_jax_function, stored
+from whynan._jax.jaxprs import PRINTS, all_eqns, dtype_code, is_float, is_jax_function, stored
 from whynan._jax.ops import neutral_name
 from whynan._jax.probes import probed
 from whynan._jax.summaries import summary_equation
+from whynan._jax.walker import CannotReplay
 
 # So many first operands of these ops make the result non-finite wherever they are.
 _CARRIED_OPERANDS = {"add": 2, "sub": 2, "mul": 2, "div": 1, "neg": 1}
@@ -72,6 +75,23 @@ class Program:
             self.name in ("add", "sub"),
         )
         by_number[self.number] = self
+
+    @property
+    def ends(self) -> list[Any]:
+        """The types of the inputs and the outputs that the check is given."""
+        jaxpr = self.jaxpr
+        return [jaxpr.invars[i].aval for i in self.inputs] + [jaxpr.outvars[i].aval for i in self.outputs]
+
+    def arrays_in(self, contents: list[bytes]) -> list[Any]:
+        pairs = zip(contents, map(stored, self.ends), strict=True)
+        return [np.frombuffer(content, aval.dtype).reshape(aval.shape) for content, aval in pairs]
+
+    def stand_in(self, index: int) -> Any:
+        """For an input that no output needs, and that the compiled code was never given."""
+        aval = self.jaxpr.invars[index].aval
+        if not dtype_code(aval) and getattr(aval, "dtype", None) != jax.dtypes.float0:
+            raise CannotReplay(f"an argument of type {aval}")
+        return (np.ones if is_float(aval) else np.zeros)(stored(aval).shape, stored(aval).dtype)
 
 
 def _shown_by_others(jaxpr: Any, results: list[Any]) -> set[Any]:

@@ -11,9 +11,10 @@ import numpy as np
 from whynan._core import values
 from whynan._jax.context import Context
 from whynan._jax.jaxprs import CALLS, live_eqns, manual_axes, opened, stored
-from whynan._jax.loops import Iteration, joined, part_of
+from whynan._jax.loops import joined, part_of
 from whynan._jax.ops import place_of
 from whynan._jax.slots import Slot, slot_of
+from whynan._jax.walker import Iteration
 
 if TYPE_CHECKING:
     from whynan._jax.interpreter import Interpreter

@@ -53,8 +53,17 @@ def filler_slot(array: Any) -> Slot:
 
 def on_host(array: Any) -> Any:
     with own_work():
-        is_key = isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
-        return np.asarray(jax.random.key_data(array) if is_key else array, order="C")
+        return np.asarray(_without_keys(array), order="C")
+
+
+def host_copy(array: Any) -> Any:
+    """Within `own_work`. Unlike a view, it does not keep the array from being donated or freed."""
+    return np.array(_without_keys(array), order="C")
+
+
+def _without_keys(array: Any) -> Any:
+    is_key = isinstance(array, jax.Array) and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return jax.random.key_data(array) if is_key else array
 
 
 def held_slot(array: Any) -> Slot:

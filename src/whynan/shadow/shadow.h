@@ -80,6 +80,7 @@ class Shadow {
   // For what an adapter does on the shadow's behalf, such as running a compiled call again op by op.
   void note_work(int64_t work) { budget_.note_work(work); }
   void note_pass() { budget_.note_pass(); }
+  [[nodiscard]] const Budget& budget() const { return budget_; }
 
   // 0 to go on. Otherwise the adapter releases all its values, and lets so many ops pass, less one.
   int64_t ops_to_rest();

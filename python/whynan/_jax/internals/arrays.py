@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Any
 
 from whynan import _core
@@ -13,8 +13,8 @@ from whynan._jax.internals import (
 from whynan._patches import Patches, as_program, as_whynan, never_throw
 
 
-def on_read(patches: Patches, pending: Collection[Any], hook: Callable[[Any], None]) -> None:
-    """`hook` gets each array that is about to be read, while a call is pending or a value has an origin."""
+def on_read(patches: Patches, is_wanted: Callable[[], object], hook: Callable[[Any], None]) -> None:
+    """`hook` gets each array that is about to be read, while `is_wanted` or a value has an origin."""
     original = vars(Array)["_value"]
     holds_origins = _core.values.holds_origins
     safe_hook = never_throw(hook)
@@ -22,7 +22,7 @@ def on_read(patches: Patches, pending: Collection[Any], hook: Callable[[Any], No
 
     @as_whynan
     def note(array: Any) -> None:
-        if pending or holds_origins():
+        if is_wanted() or holds_origins():
             safe_hook(array)
 
     @as_whynan

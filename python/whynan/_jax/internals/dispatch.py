@@ -26,6 +26,9 @@ from whynan._jax.internals import (
 )
 from whynan._patches import Patches, as_program, as_whynan, is_interruption
 
+# Gets the results of a call, and its arguments.
+After = Callable[[Any, Any], None]
+
 
 class Probed(NamedTuple):
     params: Params
@@ -60,7 +63,7 @@ def _or_unprobed(
     return result
 
 
-def on_dispatch(patches: Patches, probe: Callable[[Params], Probed], after: Callable[[Any], None]) -> None:
+def on_dispatch(patches: Patches, probe: Callable[[Params], Probed], after: After) -> None:
     """For the calls that JAX's C++ code hands to Python: the first of each function, and any with effects.
 
     A function with a summary is kept among those, since the C++ code would return the summary too.
@@ -93,7 +96,7 @@ def on_dispatch(patches: Patches, probe: Callable[[Params], Probed], after: Call
             outcome = _or_unprobed(
                 lambda: probe(params), functools.partial(run, args), lambda: original(*args, **params)
             )
-            after(outcome[0])
+            after(outcome[0], args)
             return outcome
 
         return call
@@ -140,7 +143,7 @@ def keep_stages_plain(
     patches: Patches,
     probe: Callable[[Params], Probed],
     unmarked: Callable[[Any], Any],
-    after: Callable[[Any], None],
+    after: After,
 ) -> None:
     """What is compiled ahead of time is as it would be unwatched. Only its calls go to a probed twin."""
     twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -184,7 +187,7 @@ def keep_stages_plain(
             results = original(compiled, *args, **options)
             if compiled not in _with_probes:
                 _core.recorder.unwatched(_NO_PROBES, True)
-            after(results)
+            after(results, (args, options))
             return results
 
         return call
@@ -225,25 +228,25 @@ def wait_for(results: Any) -> list[Any] | None:
     return leaves
 
 
-def once_ready(is_fine: Callable[[], bool], hook: Callable[[list[Any]], None]) -> Callable[[Any], None]:
+def once_ready(is_fine: Callable[[], bool], hook: After) -> After:
     """What waits for a call's results and gives them to `hook`, unless `is_fine`."""
 
-    def after(results: Any) -> None:
+    def after(results: Any, given: Any) -> None:
         # A replay needs the caller's lines, and must come before any call that reads these results.
         if not (is_fine() or thread.is_ours) and (leaves := wait_for(results)) is not None:
-            hook(leaves)
+            hook(leaves, given)
 
     return after
 
 
-def on_fast_call(patches: Patches, after: Callable[[Any], None]) -> None:
+def on_fast_call(patches: Patches, after: After) -> None:
     """`after` gets the results of each call that JAX's C++ code makes by itself."""
     state = api._post_hook_state
-    after_fast_call = as_whynan(lambda function, args, kwargs, results: after(results))
+    after_fast_call = as_whynan(lambda function, args, kwargs, results: after(results, (args, kwargs)))
 
     @as_whynan
     def after_checked_call(function: Any, args: Any, kwargs: Any, results: Any) -> None:
-        after(results)
+        after(results, (args, kwargs))
         as_program(check_for_nans)(function, args, kwargs, results)
 
     class SharedState:
