@@ -84,6 +84,8 @@ bool Shadow::wants_replay(int64_t ops, int64_t input_bytes) {
 }
 
 Value* Shadow::add_leaf(TensorPtr tensor, DType dtype, int64_t elements) {
+  // It may be a batch that no op has made.
+  uncounted_bytes_ += elements * info(dtype).size;
   return graph_.add_leaf(std::move(tensor), dtype, elements);
 }
 
