@@ -4,6 +4,7 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <cmath>
 #include <deque>
 
 #include "bindings.h"
@@ -43,6 +44,8 @@ struct Forward {
 std::unordered_map<uint64_t, StackHere> known_stacks;
 std::unordered_map<const void*, Forward> forward_ops;
 std::unordered_map<uint32_t, bool> writes_parameter;  // by stack, since asking Python is slow
+nb::object& shadow_op = *new nb::object;
+double ops_to_rest = INFINITY;  // of the shadow
 
 struct Thread {
   int pauses = 0;
@@ -169,6 +172,30 @@ void follow_tensors(OpSite& site, nb::handle given, nb::handle results, bool ask
   follow(site, site.place, inputs, outputs);
 }
 
+bool is_taped() { return !nb::steal(static_cast<PyObject*>(api.has_no_tape())).is(Py_True); }
+
+StackHere stack_of_op() {
+  return thread.derivative_of.op != nullptr ? StackHere{thread.derivative_of.stack} : stack_here();
+}
+
+Place place_of(const OpType& type, uint32_t stack, bool is_on_tape) {
+  const bool is_backward = thread.backward_passes > 0;
+  return {type.op, stack, thread.derivative_of.op, is_backward, is_on_tape && !is_backward};
+}
+
+// If so, it has counted the ops.
+bool shadow_rests(double ops) {
+  if (ops_to_rest <= 0) return false;
+  ops_to_rest -= ops;
+  return true;
+}
+
+void show_to_shadow(std::string_view name, nb::handle inputs, nb::handle attributes, nb::handle outputs) {
+  if (name.starts_with("__") || shadow_rests(1)) return;
+  const nb::object callback = shadow_op;  // another thread may end the recording
+  callback(name, inputs, attributes, outputs, place_of(OpType::of(name), stack_of_op().id, is_taped()));
+}
+
 void observe_op(std::string_view name, nb::handle inputs, nb::handle attributes, nb::handle outputs) {
   OpSite site{&OpType::of(name)};
   // A function has probes of its own.
@@ -176,12 +203,11 @@ void observe_op(std::string_view name, nb::handle inputs, nb::handle attributes,
   if (site.type->kind == OpType::kIgnored) return forget_past_of_results(inputs, outputs);
   if (site.is_idle_when_finite() && !Values::instance().holds_origins()) return;
   const Forward forward = thread.derivative_of;
-  const bool is_backward = thread.backward_passes > 0;
-  const StackHere stack = forward.op != nullptr ? StackHere{forward.stack} : stack_here();
-  const bool is_taped = !nb::steal(static_cast<PyObject*>(api.has_no_tape())).is(Py_True);
-  site.place = {site.type->op, stack.id, forward.op, is_backward, is_taped && !is_backward};
+  const StackHere stack = stack_of_op();
+  const bool is_on_tape = is_taped();
+  site.place = place_of(*site.type, stack.id, is_on_tape);
   site.checks_gradient = stack.in_optimizer && site.type->op->traits.is(op_flag::kTests);
-  if (is_taped)
+  if (is_on_tape)
     forward_ops[attributes.ptr()] = forward.op != nullptr ? forward : Forward{stack.id, site.type->op};
   follow_tensors(site, inputs, outputs, true);
 }
@@ -211,6 +237,7 @@ nb::handle op_callback(nb::handle type, nb::handle inputs, nb::handle attributes
   never_throw([&] {
     const char* name = PyBytes_Check(type.ptr()) ? PyBytes_AsString(type.ptr()) : nb::cast<const char*>(type);
     observe_op(name, inputs, attributes, outputs);
+    show_to_shadow(name, inputs, attributes, outputs);
   });
   return nb::none();
 }
@@ -271,6 +298,15 @@ void bind_tensorflow_eager(nb::module_& module) {
   });
   module.def("op_callback", op_callback, "op_type"_a, "inputs"_a, "attrs"_a.none(), "outputs"_a.none(),
              "op_name"_a.none() = nb::none(), "graph"_a.none() = nb::none());
+  module.def(
+      "use_shadow",
+      [](nb::object callback) {
+        ops_to_rest = callback.is_none() ? INFINITY : 0;
+        shadow_op = std::move(callback);
+      },
+      "callback"_a.none());
+  module.def("rest_shadow", [](double ops) { ops_to_rest += ops - std::min(ops_to_rest, 0.0); });
+  module.def("shadow_rests", shadow_rests);
   module.def("introduce", [](nb::handle tensor) { never_throw([&] { introduce(tensor); }); });
   module.def("value_of", value_of, "tensor"_a.none());
   module.def("is_array_on_gpu", is_array_on_gpu, "tensor"_a.none());

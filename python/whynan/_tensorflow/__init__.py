@@ -19,6 +19,7 @@ from whynan._tensorflow import frames, private
 from whynan._tensorflow.compiled import read_variable, values_of
 from whynan._tensorflow.graphs import Graphs, NamedNodes, running_copies, without_probes
 from whynan._tensorflow.metadata import remove_probes
+from whynan._tensorflow.rounding import Rounding
 from whynan._tensorflow.tracing import Tracing
 from whynan._threads import run_on_other_threads
 
@@ -52,10 +53,11 @@ def attach(session: Session) -> None:
     native.forget_stored_values()
     tracing = Tracing()
     _graphs = graphs = Graphs(tracing, session.stop_if_faulty)
+    rounding = Rounding(session.level, tracing)
     patches = session.patches
     _watch_eager_ops(session)
     _watch_gradients(session, tracing)
-    _watch_escapes(session)
+    _watch_escapes(session, rounding)
     _clean_run_metadata(session)
     patches.follow(*private.CREATE_OP, tracing.note_op)
     patches.replace(*private.CALL_FUNCTION, graphs.watch_calls)
@@ -63,6 +65,7 @@ def attach(session: Session) -> None:
     patches.replace(*private.RUN_SESSION, graphs.watch_sessions)
     patches.replace(*private.OPTIMISE_FOR_EXPORT, without_probes)
     patches.precede(*private.CALL_PYTHON, session.enter_thread)  # which may be one of TensorFlow's
+    rounding.attach(session)
     for hook in private.OTHER_SESSION_RUNS:
         patches.precede(*hook, lambda *_: recorder.unwatched("a session's partial runs and callables", True))
 
@@ -204,15 +207,22 @@ def _watch_gradients(session: Session, tracing: Tracing) -> None:
     patches.callback(private.use_gradient_function, private.gradient_of_op)
 
 
-def _watch_escapes(session: Session) -> None:
+def _watch_escapes(session: Session, rounding: Rounding) -> None:
     @never_throw
     def judge(tensor: Any) -> None:
         if native.count_pauses(0) == 0 and frames.is_asked_by_program():
-            values.judge(Sink.ESCAPE, native.stack_here(), "numpy", values_of([tensor]))
+            if values.holds_origins():
+                values.judge(Sink.ESCAPE, native.stack_here(), "numpy", values_of([tensor]))
+            rounding.judge_read(tensor)
+
+    @as_whynan
+    def judge_buffer(tensor: Any) -> None:
+        if values.holds_origins() or rounding.is_inexact(tensor):
+            judge(tensor)
 
     def watched(original: Any) -> Any:
         def to_numpy(tensor: Any) -> Any:
-            if values.holds_origins():
+            if values.holds_origins() or rounding.is_inexact(tensor):
                 judge(tensor)
                 session.stop_if_faulty()
             return original(tensor)
@@ -220,5 +230,5 @@ def _watch_escapes(session: Session) -> None:
         return to_numpy
 
     session.patches.replace(*private.TO_NUMPY, watched)
-    _core.watch_buffer_reads(private.EagerTensor, judge)
+    _core.watch_buffer_reads(private.EagerTensor, judge_buffer, True)
     session.patches.callback(_core.watch_buffer_reads, private.EagerTensor, None)

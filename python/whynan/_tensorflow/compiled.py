@@ -228,7 +228,7 @@ class Compiled:
         try:
             with paused():
                 for index, content in before.items():
-                    arguments[index] = _new_variable(content)
+                    arguments[index] = new_variable(content)
                 results = values_of(interpreter.run(self._graph(), arguments))[:result_count]
                 after = [read_variable(arguments[index], self.variable_types[index]) for index in before]
         except tf.errors.OpError as error:
@@ -264,7 +264,7 @@ def _is_halved(before: Value, after: Value) -> bool:
     return bool(old > 0 and new == old / 2)
 
 
-def _new_variable(content: Any) -> Any:
+def new_variable(content: Any) -> Any:
     attributes = "dtype", content.dtype, "shape", content.shape, "shared_name", private.unshared_name()
     (handle,) = private.run_op("VarHandleOp", [], attributes, 1)
     private.run_op("AssignVariableOp", [handle, content], ("dtype", content.dtype), 0)

@@ -63,17 +63,34 @@ class Interpreter:
             self.ops_run += 1
             if attributes is None or site is None:
                 results[op] = self._run_control_flow(op, inputs, iteration)
-                continue
-            if op.type == "Const":
-                results[op] = run_alone(op, inputs)
             else:
-                self.last_site = site
-                results[op] = private.run_op(op.type, inputs, attributes, len(op.outputs))
-            native.follow(site, inputs, results[op], iteration)
-            self.has_met_more_than_masks = self.has_met_more_than_masks or any(
-                map(_is_more_than_a_mask, results[op])
-            )
+                results[op] = self._run_op(op, attributes, site, inputs, iteration)
+            self._after(graph, op, results)
         return [results[tensor.op][tensor.value_index] for tensor in graph.outputs]
+
+    def _run_op(
+        self,
+        op: Any,
+        attributes: tuple[Any, ...],
+        site: native.OpSite,
+        inputs: list[Any],
+        iteration: tuple[int, ...],
+    ) -> list[Any]:
+        if op.type == "Const":
+            outputs = run_alone(op, inputs)
+        else:
+            self.last_site = site
+            outputs = private.run_op(op.type, inputs, attributes, len(op.outputs))
+        native.follow(site, inputs, outputs, iteration)
+        self.has_met_more_than_masks = self.has_met_more_than_masks or any(map(_is_more_than_a_mask, outputs))
+        return outputs
+
+    def _after(self, graph: Any, op: Any, results: dict[Any, list[Any]]) -> None:
+        """A subclass may look at the op's results, and drop those that are no longer needed."""
+
+    def _note_end_of_loop(self, op: Any, test: Any) -> None:
+        if (value := native.value_of(test)) is not None:
+            values.loop_tested(self._site_of(op).place.stack, value)
 
     def _run_control_flow(self, op: Any, inputs: list[Any], iteration: tuple[int, ...]) -> list[Any]:
         if op.type in _PASSES:
@@ -92,8 +109,7 @@ class Interpreter:
         for turn in range(MAX_REPLAYED_ITERATIONS):
             goes_on = self.run(condition, inputs, (*iteration, turn))[0]
             if not goes_on:
-                if (value := native.value_of(goes_on)) is not None:
-                    values.loop_tested(self._site_of(op).place.stack, value)
+                self._note_end_of_loop(op, goes_on)
                 return inputs
             inputs = self.run(body, inputs, (*iteration, turn))
         raise tf.errors.AbortedError(None, op, "the loop does not end")

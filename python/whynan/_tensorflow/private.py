@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import functools
 import gc
+import operator
 import os
 import site
 import sys
 import threading
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python import _pywrap_tfe, pywrap_tfe
 from tensorflow.python.client import pywrap_tf_session, session
 from tensorflow.python.eager import backprop, context, execute, imperative_grad, record
 from tensorflow.python.eager.polymorphic_function import atomic_function
-from tensorflow.python.framework import auto_control_deps_utils, constant_op, func_graph, ops
+from tensorflow.python.framework import auto_control_deps_utils, constant_op, func_graph, op_def_registry, ops
 from tensorflow.python.framework import op_callbacks as callbacks
 from tensorflow.python.grappler import tf_optimizer
 from tensorflow.python.ops import gradients_util, handle_data_util, resource_variable_ops, script_ops
@@ -42,6 +44,7 @@ GRAPH_GRADIENTS: Hook = gradients_util, "_GradientsHelper"
 GRAPH_GRADIENT_OF_OP: Hook = gradients_util, "_MaybeCompile"
 MAKE_TENSOR: Hook = constant_op, "convert_to_eager_tensor"
 TO_NUMPY: Hook = ops._EagerTensorBase, "_numpy"
+COPY_TENSOR: Hook = ops._EagerTensorBase, "_copy_nograd"
 RAISE_OP_ERROR: Hook = ops, "raise_from_not_ok_status"
 CALLBACKS_IN_GRAPHS: Hook = callbacks, "should_invoke_op_callbacks"
 OPTIMISE_FOR_EXPORT: Hook = tf_optimizer, "OptimizeGraph"
@@ -60,6 +63,8 @@ is_taping = record.could_possibly_record
 eager_mode = context.eager_mode
 unshared_name = context.anonymous_name
 read_only_inputs = auto_control_deps_utils.get_read_only_resource_input_indices_graph
+definition_of = op_def_registry.get
+number_of = operator.attrgetter("_id")  # of an eager tensor; it is never used again
 load_plugin = pywrap_tf_session.TF_LoadPluggableDeviceLibrary
 _PIPELINE = "Dataset_"
 _name_of_operation = pywrap_tf_session.TF_OperationName
@@ -67,6 +72,7 @@ _source_mappers = tf_stack._source_mapper_stacks
 _function_references = atomic_function.RUNTIME_FUNCTION_REFS
 _current_context = context.context
 _quick_execute = execute.quick_execute
+_elements_of = EagerTensor._numpy_internal
 _handle_data = handle_data_util.get_resource_handle_data
 
 
@@ -82,6 +88,23 @@ def host() -> str:
 def run_op(op_type: str, inputs: list[Any], attributes: tuple[Any, ...], outputs: int) -> list[Any]:
     """Eagerly, and unseen by tapes and callbacks."""
     return list(_quick_execute(op_type, outputs, inputs, attributes, _current_context()) or ())
+
+
+def array_of(tensor: Any) -> np.ndarray[Any, Any]:
+    """It shares the tensor's memory, which TensorFlow then leaves as it is."""
+    return np.asarray(_elements_of(tensor))
+
+
+def tensor_of_array(array: Any) -> Any:
+    """Also while a function is traced."""
+    return EagerTensor(array, _current_context().device_name)
+
+
+def notes_on(graph: Any) -> dict[Any, Any]:
+    """For what refers to a graph's ops, and so would keep the graph alive from a table of ours."""
+    if not hasattr(graph, "_whynan_notes"):
+        graph._whynan_notes = {}
+    return graph._whynan_notes  # type: ignore[no-any-return]
 
 
 def source_map() -> dict[tuple[str, int], tuple[str, int, str]]:
