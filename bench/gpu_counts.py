@@ -1,4 +1,4 @@
-"""Prints the launches and bytes that whynan adds to a step of a tiny Llama under Trainer.
+"""Prints the launches and bytes that whynan adds to a step of a tiny Llama under Trainer, between samples.
 
 Run it by `./dev gpu-sim`, which counts both.
 """
@@ -6,6 +6,7 @@ Run it by `./dev gpu-sim`, which counts both.
 from __future__ import annotations
 
 import contextlib
+import os
 import tempfile
 from collections import Counter
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ import transformers
 import whynan
 
 STEPS = 8
-FIRST_COUNTED = 4  # the steps before it are sampled
+FIRST_COUNTED = 4  # the steps before it warm up
 
 
 class Cost(NamedTuple):
@@ -53,6 +54,7 @@ def cost_of_a_step(is_watched: bool) -> Cost:
 
 
 if __name__ == "__main__":
+    os.environ["WHYNAN_NO_SAMPLES"] = "1"
     own, watched = cost_of_a_step(False), cost_of_a_step(True)
     for name, before, after in zip(Cost._fields, own, watched, strict=True):
         added = after - before

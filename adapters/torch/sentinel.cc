@@ -7,6 +7,7 @@
 #include "hazards.h"
 #include "kernels.h"
 #include "rewind.h"
+#include "shadow.h"
 #include "sink_scan.h"
 #include "tensors.h"
 
@@ -17,7 +18,9 @@ thread_local bool is_hiding_update = false;
 
 // If an optimizer raised, its end was never reported.
 void stop_hiding() {
-  if (std::exchange(is_hiding_update, false)) c10::impl::tls_set_dispatch_key_included(kKey, true);
+  if (!std::exchange(is_hiding_update, false)) return;
+  c10::impl::tls_set_dispatch_key_included(kKey, true);
+  is_thread_only_shadowed() = false;
 }
 
 // A subclass such as DTensor hides its values, so all that the tape has made is checked in its place.
@@ -116,7 +119,7 @@ bool cut_tape() {
 }
 
 bool is_thread_paused() {
-  return (!c10::impl::tls_is_dispatch_key_included(kKey) && !is_hiding_update) || is_thread_only_shadowed();
+  return (!c10::impl::tls_is_dispatch_key_included(kKey) || is_thread_only_shadowed()) && !is_hiding_update;
 }
 
 bool check(Tensors sinks) {
@@ -203,7 +206,11 @@ bool before_update(Tensors weights, bool is_ordinary) {
   if (tapes_only_devices && !std::ranges::all_of(weights, &at::Tensor::is_cuda)) is_ordinary = false;
   if (!rules().may_hide_update() || !is_ordinary || !c10::impl::tls_is_dispatch_key_included(kKey))
     return false;
-  c10::impl::tls_set_dispatch_key_included(kKey, false);
+  if (shadow::is_following()) {
+    is_thread_only_shadowed() = true;
+  } else {
+    c10::impl::tls_set_dispatch_key_included(kKey, false);
+  }
   return is_hiding_update = true;
 }
 

@@ -21,7 +21,7 @@ struct ThreadState {
   uint64_t thread = at::RecordFunction::currentThreadId();
   uint64_t next_node = at::sequence_number::peek();
   bool inside_in_place_op = false;
-  bool is_only_shadowed = false;  // it runs a replay that is for the shadow, and not for the recorder
+  bool is_only_shadowed = false;  // its ops are for the shadow, and not for the recorder
 };
 
 // See WhynanCall.

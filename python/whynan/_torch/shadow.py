@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 
 def start_shadow(session: Session, adapter: ModuleType) -> None:
+    if "WHYNAN_NO_SAMPLES" in os.environ:  # for tests and counts of the steps between samples
+        return
     constructors = torch._C._VariableFunctions.tensor, torch._C._VariableFunctions.as_tensor
     in_float64 = {"dtype": torch.float64, "device": "cpu"}
     given = torch.Tensor, _core.define_op("cast", True), constructors, in_float64

@@ -358,8 +358,8 @@ Report analyse(Trace& trace, const AnalysisOptions& options) {
   }
 
   if (report.ranks.count > 1) drop_the_guilty(report);
-  add_roundings(trace, options.since, report);
   add_alerts(trace, options.since, report.findings);
+  add_roundings(trace, options.since, report);
   add_coverage(trace, options, report);
   const Severity worst = report.findings.empty() ? Severity::kNone : report.findings.front().severity;
   const bool is_blind =

@@ -266,8 +266,13 @@ Outcome CompiledProgram::examine(CompiledCall& call, Replayer& replayer, bool is
   const Outcome outcome = give_origins(call, replay);
   if (std::ranges::any_of(replay.twins, is_decided_by_nan)) cache_.note_hidden_nan();
 
-  ReplayCache::Outcome kept{.is_plain = call.gives_non_finite() && call.trips.empty() &&
-                                        call.takes_only_masks() && are_masks(origins_in(call.outputs))};
+  // A probe may have met no more than a mask that the call was given.
+  const bool trips_on_given_masks =
+      !call.trips.empty() && !call.taken.empty() && Recorder::instance().birth_count() == held.older_births &&
+      std::ranges::all_of(call.trips, [](const auto& trip) { return trip.kind == kNegInf; });
+  const bool has_only_masks = call.takes_only_masks() && are_masks(origins_in(call.outputs));
+  ReplayCache::Outcome kept{.is_plain = has_only_masks && (trips_on_given_masks ||
+                                                           (call.gives_non_finite() && call.trips.empty()))};
   for (const Operand& output : call.outputs) {
     kept.origins.push_back(origins_by_class(output));
     const bool is_decided = is_decided_by_nan(output) && !output.health.has_non_finite();

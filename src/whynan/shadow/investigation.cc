@@ -230,7 +230,12 @@ std::optional<Rounding> Investigation::blame() {
     }
   }
 
-  // Of several, the first: what follows a wide value is wide by promotion.
+  // Of several, the first: what follows a wide value is wide by promotion. An underflow is one op's own
+  // doing.
+  const Measure& amplifier = *path.values[path.amplifier];
+  if (const auto line = std::ranges::find(needed_, line_of(*amplifier.step));
+      line != needed_.end() && amplifier.underflows())
+    std::rotate(needed_.begin(), line, line + 1);
   Rounding rounding = describe(path, needed_.front());
   rounding.error_after = after.value_or(0);
   for (const Line other : std::span(needed_).subspan(1))
@@ -249,13 +254,10 @@ Rounding Investigation::describe(const Path& path, Line line) const {
   const bool is_amplified = path.gain > kNotableGain;
   const Measure* amplifier = is_amplified ? path.values[path.amplifier] : nullptr;
   const Measure* given = path.given();
-  const auto underflows = [](const Measure* value) {
-    return value->size < info(value->dtype).smallest_normal;
-  };
   // Nothing before the op explains what it lost, if it is the line's first or has far finer inputs.
   const bool is_own_loss =
       is_amplified && is_on_line(amplifier) &&
-      (given == nullptr || underflows(amplifier) || given->error < roundoff(amplifier->dtype) / kFarFiner);
+      (given == nullptr || amplifier->underflows() || given->error < roundoff(amplifier->dtype) / kFarFiner);
 
   // Of the line's values before the amplifier, the last one in the coarsest type.
   const Measure* lost = is_own_loss ? amplifier : nullptr;
@@ -279,7 +281,7 @@ Rounding Investigation::describe(const Path& path, Line line) const {
   const bool cancels = path.cancels();
   const bool repeats = times_on_path >= threshold::kLeastOutcomes;
   return {.site = node.site,
-          .kind = underflows(lost)              ? RoundingKind::kUnderflow
+          .kind = lost->underflows()            ? RoundingKind::kUnderflow
                   : is_own_loss                 ? RoundingKind::kInsideOp
                   : repeats && node.is_update() ? RoundingKind::kUpdates
                   : repeats && !cancels         ? RoundingKind::kAccumulation

@@ -38,6 +38,8 @@ class Investigation {
     double size = 0;
     double largest = 0;
     DType dtype = DType::kUnknown;
+
+    [[nodiscard]] bool underflows() const { return size < info(dtype).smallest_normal; }
   };
 
   // The values through which most of the error came, from its start to the target.
