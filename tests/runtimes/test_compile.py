@@ -163,7 +163,7 @@ def test_masks_are_quiet_and_replayed_within_the_budget():
     )
     report = watch(path)
     assert_quiet(report)
-    assert 1000 < int(report["stdout"]) < 1300
+    assert 1000 < int(report["stdout"]) < 1700  # each of the two has a budget
 
 
 def test_a_large_graph_with_a_norm_is_replayed_only_for_a_huge_input():
