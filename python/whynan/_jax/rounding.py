@@ -18,7 +18,6 @@ from whynan._jax.internals import Array, concrete, core, jax, own_work
 from whynan._jax.jaxprs import is_float, stored
 from whynan._jax.programs import Program
 from whynan._jax.slots import host_copy
-from whynan._jax.walker import CannotReplay
 from whynan._patches import is_interruption
 from whynan._shadow import Shadow, TooLargeError, Traced, repeats
 
@@ -52,7 +51,9 @@ class Rounding:
         self._considered[program] = None
         try:
             cost = costs.cost_of(program.jaxpr)
-        except CannotReplay:
+        except Exception as error:  # also at a symbolic size; the call must still get its probes
+            if is_interruption(error):
+                raise
             return xla_samples.set_sampled(program.number, False, costs.Cost().unwatched_work)
         self._considered[program] = cost
         work = cost.work + min(program.ops, cost.ops) * costs.NEW_OP + self._compile_work(cost)
