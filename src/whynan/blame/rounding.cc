@@ -77,6 +77,11 @@ Cause cause_of_rounding(const Journal& journal, const Rounding& rounding) {
               journal.site(rounding.site).phase == Phase::kBackward && rounding.dtype == DType::kFloat16
                   ? "scale the loss, as a GradScaler does, or use bfloat16"
                   : format("scale the values up first, or compute this in {}", wide)};
+    case RoundingKind::kOverflow:
+      return {"overflow",
+              format("values up to {} pass {}'s limit of {}, and the infinity later gives a finite number",
+                     number(rounding.magnitude), type.name, number(type.largest)),
+              format("scale the inputs down, or compute this in {}", wide)};
     case RoundingKind::kCancellation:
       return {"cancellation", format("{}; {} then takes away nearly all but that error", held, amplifier),
               format("subtract the common part before anything is rounded, or compute this in {} up to the "

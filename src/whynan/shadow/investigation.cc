@@ -39,6 +39,17 @@ Investigation::Investigation(Target target, Lines& lines, int64_t room)
     reference_type_ = Precision::kWider;
 }
 
+Investigation::Measure Investigation::measure_of(const Value& value, const HostValues& own,
+                                                 const HostValues& wide) {
+  const Difference found = compare(own, wide, Part::whole(value)).value_or(Difference{});
+  const double error = found.error == 0 ? 0 : std::min(found.error / found.reference_size, kMaxError);
+  Measure measure{nullptr, error, found.reference_size, found.largest_reference, value.dtype};
+  if (found.count == value.elements) return measure;
+  const Difference all = compare(wide, wide, Part::whole(value)).value_or(Difference{});
+  if (all.count > found.count && all.reference_mean > 0) measure.overflow = all.largest_reference;
+  return measure;
+}
+
 bool Investigation::measure() {
   if (slice_.peak_bytes() > room_) return false;
   work_ += 2 * slice_.work();
@@ -49,10 +60,8 @@ bool Investigation::measure() {
     if (!own.run(step, {}) || !wide.run(step, widened(*step.node, reference_type_))) return false;
     size_t slot = step.first_output;
     for (const Value& output : step.node->outputs) {
-      const Difference found =
-          compare(own.at(slot)->read(), wide.at(slot)->read(), Part::whole(output)).value_or(Difference{});
-      const double error = found.error == 0 ? 0 : std::min(found.error / found.reference_size, kMaxError);
-      measures_[slot++] = {&step, error, found.reference_size, found.largest_reference, output.dtype};
+      measures_[slot] = measure_of(output, own.at(slot)->read(), wide.at(slot)->read());
+      measures_[slot++].step = &step;
     }
     own.finish(step);
     wide.finish(step);
@@ -248,6 +257,16 @@ Rounding Investigation::describe(const Path& path, Line line) const {
     return value->step != nullptr && !value->step->node->is_exact && is_followed(value->dtype) &&
            line_of(*value->step) == line;
   };
+  const auto overflows = [&](const Measure& value) { return value.overflow > 0 && is_on_line(&value); };
+  if (const auto first = std::ranges::find_if(measures_, overflows); first != measures_.end()) {
+    return {.site = first->step->node->site,
+            .kind = RoundingKind::kOverflow,
+            .dtype = first->dtype,
+            .magnitude = first->overflow,
+            .sink = target_.sink,
+            .sink_site = target_.site,
+            .error = error_};
+  }
   const auto rounds = [&](const Measure* value) {
     return is_on_line(value) && !value->step->node->traits->is(kMoves);
   };

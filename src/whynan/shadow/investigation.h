@@ -38,6 +38,7 @@ class Investigation {
     double size = 0;
     double largest = 0;
     DType dtype = DType::kUnknown;
+    double overflow = 0;  // its largest true value, if its type cannot hold that and it is no mask
 
     [[nodiscard]] bool underflows() const { return size < info(dtype).smallest_normal; }
   };
@@ -56,6 +57,7 @@ class Investigation {
     [[nodiscard]] bool is_by_chance() const;
   };
 
+  static Measure measure_of(const Value& value, const HostValues& own, const HostValues& wide);
   [[nodiscard]] Path main_path() const;
   [[nodiscard]] bool is_excused(const Path& path) const;
   // So small that a reader takes it for 0, as a residual.

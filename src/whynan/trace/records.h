@@ -290,6 +290,7 @@ enum class RoundingKind : uint8_t {
   kAccumulation = 4,  // a little at each of many additions
   kUpdates = 5,       // the same, for the updates of weights
   kInsideOp = 6,
+  kOverflow = 7,  // whose infinity left no trace but a wrong number
 };
 
 // A line whose rounding has spoilt a result, as a replay with only that line widened has shown.
