@@ -92,7 +92,7 @@ def is_interruption(error: BaseException) -> bool:
         return True
     # Another thread can only name a class, and the error appears where nothing raises one.
     last = error.__traceback__
-    if error.args or last is None or isinstance(error, MemoryError | StopIteration):
+    if error.args or vars(error) or last is None or isinstance(error, MemoryError | StopIteration):
         return False
     while last.tb_next is not None:
         last = last.tb_next

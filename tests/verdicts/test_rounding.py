@@ -191,6 +191,11 @@ HEALTHY = {
         with torch.autocast("cpu", torch.bfloat16):
             print(nn.functional.mse_loss(model(x), 30 * x[:, :1]).item())
         """,
+    "factors that are free to differ": """
+        x = torch.randn(6, 3) * 1.1
+        singular = x @ x.T
+        print(torch.linalg.eigh(singular)[1], torch.linalg.svd(singular).U, torch.linalg.pinv(singular))
+        """,
     "chaos on one line": """
         x = torch.rand(50)
         for step in range(200):

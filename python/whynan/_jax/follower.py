@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from whynan._core import Place, RoundingSink
-from whynan._jax import costs, factors
+from whynan._jax import costs
 from whynan._jax.context import Context
 from whynan._jax.evaluate import compiled, evaluate
 from whynan._jax.jaxprs import LOSS, PRINTS, mark_of, stored
@@ -128,8 +128,6 @@ class Follower(Walker[Traced]):
             return list(map(Traced, results))
         if name == "lu":
             compute = functools.partial(_lu, results[1:])
-        elif name in factors.VECTORS:
-            compute = functools.partial(_factorise, eqn, results)
         return self._follow(name, compute, operands, results, context)
 
     def _follow(
@@ -165,8 +163,13 @@ def _in_numpy(eqn: Any, operands: list[Any], _: Any) -> list[Any]:
 
 
 def _lu(choices: list[Any], operands: list[Any], _: Any) -> list[Any]:
-    return factors.lu_with_pivots(operands[0], *choices)
+    return _lu_with_pivots(operands[0], *choices)
 
 
-def _factorise(eqn: Any, real: list[Any], operands: list[Any], wide: Any) -> list[Any]:
-    return factors.with_signs_of(real, eqn.primitive.name, evaluate(eqn, operands, wide))
+def _lu_with_pivots(matrix: Any, pivots: Any, permutation: Any) -> list[Any]:
+    """Other pivots are as right, but would not fit the real indices."""
+    lu = np.take_along_axis(matrix, permutation[..., None], -2)
+    for k in range(min(lu.shape[-2:])):
+        lu[..., k + 1 :, k] /= lu[..., k, k, None]
+        lu[..., k + 1 :, k + 1 :] -= lu[..., k + 1 :, k, None] * lu[..., k, None, k + 1 :]
+    return [lu, pivots, permutation]

@@ -66,9 +66,13 @@ def dtype_of(dtype: torch.dtype) -> int:
 
 @cache
 def _is_dense(raw_keys: int) -> bool:
-    keys = torch._C.DispatchKeySet.from_raw_repr(raw_keys)  # type: ignore[attr-defined]
-    has = (keys.has(torch._C._parse_dispatch_key(name)) for name in ("CPU", "CUDA"))
-    return any(has) and not any(keys.has(torch._C._parse_dispatch_key(name)) for name in _NOT_DENSE)
+    keys = torch._C.DispatchKeySet.from_raw_repr(raw_keys)
+
+    def has(name: str) -> bool:
+        key = torch._C._parse_dispatch_key(name)
+        return key is not None and keys.has(key)
+
+    return (has("CPU") or has("CUDA")) and not any(map(has, _NOT_DENSE))
 
 
 def is_readable(tensor: torch.Tensor) -> bool:

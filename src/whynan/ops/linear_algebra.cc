@@ -62,13 +62,13 @@ Rules linear_algebra() {
                "add a larger multiple of the identity to the matrix, or compute in float64"}},
       // It raises the error of the factorisation that gave it its input.
       {.names = "linalg_check_errors", .traits = {kFactorises}},
-      {.names = "linalg_eigh linalg_eig linalg_eigvals eigh eig",
-       .traits = {.checks_values = true},
+      {.names = "linalg_eigh linalg_eig linalg_eigvals eigh eig self_adjoint_eig",
+       .traits = {.checks_values = true, .picks_basis = true},
        .slope = {"repeated-eigenvalues",
                  "two eigenvalues are equal, and the derivative of {op} divides by their difference",
                  kSeparate}},
       {.names = "linalg_svd svd",
-       .traits = {.checks_values = true},
+       .traits = {.checks_values = true, .picks_basis = true},
        .slope = {"repeated-eigenvalues",
                  "two singular values are equal, and the derivative of {op} divides by their difference",
                  kSeparate}},
@@ -78,8 +78,9 @@ Rules linear_algebra() {
             "the columns of the matrix are not independent, and the derivative of QR divides by a 0 on the "
             "diagonal of R",
             "add a little noise to the matrix, or drop the dependent columns"}},
-      {.names = "linalg_lstsq linalg_pinv", .traits = {.checks_values = true}},
-      {.names = "linalg_lu linalg_lu_factor_ex linalg_ldl_factor_ex linalg_polar linalg_matrix_sqrth"},
+      {.names = "linalg_lstsq linalg_pinv", .traits = {.checks_values = true, .depends_on_type = true}},
+      {.names = "linalg_lu linalg_lu_factor_ex linalg_ldl_factor_ex", .traits = {.picks_basis = true}},
+      {.names = "linalg_polar linalg_matrix_sqrth"},
   });
   return kRules;
 }

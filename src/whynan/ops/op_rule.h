@@ -66,9 +66,10 @@ struct OpTraits {
   bool checks_values = false;   // it raises an error at a value that is not finite
   bool is_opaque = false;       // unknown code, which may test a value, decide by it or hand it on
   bool subtracts = false;
-  bool depends_on_type = false;  // in a wider type it would mean something else
-  bool gives_integers = false;   // by rounding or binning its operand, whatever the type of its result
-  int picking_operand = -1;      // one that only picks elements of another, as in the derivative of a ReLU
+  bool depends_on_type = false;  // in a wider type it would take another step or cut-off
+  bool picks_basis = false;  // the matrices that it gives could have other signs or pivots, and be as right
+  bool gives_integers = false;  // by rounding or binning its operand, whatever the type of its result
+  int picking_operand = -1;     // one that only picks elements of another, as in the derivative of a ReLU
 
   [[nodiscard]] bool is(uint32_t any_of) const { return (flags & any_of) != 0; }
 };

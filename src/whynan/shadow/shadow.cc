@@ -189,15 +189,21 @@ Shadow::Next Shadow::follow(Call call, std::span<Value*> outputs) {
     return next;
   }
 
+  // Of a factorisation, only the eigenvalues or the singular values are the same in any precision.
+  const auto is_basis = [&](const Value& output) {
+    const Node& of = *output.node;
+    return traits.picks_basis &&
+           (output.elements >= of.inputs[0]->elements ||
+            output.elements > std::ranges::min(of.outputs, {}, &Value::elements).elements);
+  };
   Node& added = *graph_.add(std::move(node));
+  const bool is_accumulator = added.chain >= threshold::kAccumulatorOps && !added.follows_gradient;
   for (size_t index = 0; index < outputs.size(); ++index) outputs[index] = &added.outputs[index];
   for (Value*& output : outputs) {
-    if (!is_float(output)) graph_.release(std::exchange(output, nullptr));
+    if (!is_float(output) || is_basis(*output)) graph_.release(std::exchange(output, nullptr));
   }
-  if (added.chain >= threshold::kAccumulatorOps && outputs[0] != nullptr && is_coarse(outputs[0]->dtype) &&
-      !added.follows_gradient) {
+  if (is_accumulator && outputs[0] != nullptr && is_coarse(outputs[0]->dtype))
     accumulators_.insert(outputs[0]);
-  }
   return next;
 }
 
