@@ -367,10 +367,16 @@ void Call::begin() {
     is_followed_ = rule.can_follow && !rule.is_template && is_repeatable(op_, arguments_) &&
                    !copies_exact_values(rule, arguments_);
     if (!arguments_.plan.writes) return;
+    c10::SmallVector<void*, 4> computed;
+    arguments_.for_each_input([&](const at::Tensor& input, uint32_t) {
+      if (void* value = is_dense(input) ? state.table.computed_value(input) : nullptr)
+        computed.push_back(value);
+    });
     for_each_target(op_, arguments_, [&](const at::Tensor& target, Role, bool is_statistic) {
       const Flat flat = whole_storage_of(target);
       is_followed_ =
-          is_followed_ && (is_statistic || core->follows_write(dtype_with_type(flat.type), flat.elements));
+          is_followed_ && (is_statistic || core->follows_write(dtype_with_type(flat.type), flat.elements,
+                                                               computed.data(), computed.size()));
     });
     for_each_target(op_, arguments_, [&](const at::Tensor& target, Role role, bool is_statistic) {
       const bool is_read = is_followed_ && !is_statistic && !Encoder::replaces(rule, role, target);

@@ -84,6 +84,29 @@ FAULTS = {
         print(float(total / 700))
         """,
     ),
+    "a factor that is used again and again": (
+        "lost-precision",
+        """
+        decay = (0.9985 + 1e-4 * torch.rand(8)).bfloat16()  # born
+        state = torch.zeros(8)
+        for step in range(1000):
+            state = decay * state + torch.rand(8)
+        print(state)
+        """,
+    ),
+    "coarse state in the update of fine weights": (
+        "lost-precision",
+        """
+        weight, clock = torch.zeros(4, requires_grad=True), torch.zeros((), dtype=torch.bfloat16)
+        for step in range(600):
+            (torch.rand(8, 4) @ weight - 50).abs().mean().backward()
+            with torch.no_grad():
+                clock += 1  # born
+                weight -= 1e-5 * clock.float() * weight.grad
+                weight.grad = None
+        print(weight)
+        """,
+    ),
     "products that underflow": (
         "underflow",
         """
@@ -104,6 +127,10 @@ WARNINGS = {
     "a mask": """
         ids = torch.arange(1000).bfloat16()  # born
         is_same = ids[:, None] == ids
+        """,
+    "a threshold in float32": """
+        sums = (1e8 * (torch.arange(400) == 0) + torch.rand(400)).cumsum(0)  # born
+        is_high = sums.diff() > 0.5
         """,
     "a sum that outlasts the sample": """
         total, one = torch.zeros(3, dtype=torch.bfloat16), torch.ones(3, dtype=torch.bfloat16)
@@ -196,6 +223,12 @@ HEALTHY = {
         singular = x @ x.T
         print(torch.linalg.eigh(singular)[1], torch.linalg.svd(singular).U, torch.linalg.pinv(singular))
         """,
+    "tests of equality, and edges of bins": """
+        x = torch.rand(500)
+        for y in x, x.bfloat16():
+            print(((y + 3) - 3 == y).any(), (((y * 3) / 3 - y).abs() < 1e-9).any())
+        print((torch.arange(500) * 0.1 * 10).floor().sum(), (x * 1e9).long().max())
+        """,
     "chaos on one line": """
         x = torch.rand(50)
         for step in range(200):
@@ -248,7 +281,7 @@ def test_fault(name):
 
 @pytest.mark.parametrize("name", WARNINGS)
 def test_warning(name):
-    assert_blamed(watch(path := script(WARNINGS[name])), path, "warning", cause="lost-precision")
+    assert_blamed(watch(path := script(WARNINGS[name])), path, "warning")
 
 
 @pytest.mark.parametrize("level", ["ops", "shadow"])

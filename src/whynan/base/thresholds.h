@@ -112,6 +112,8 @@ inline constexpr double kLeastShareOfPeak = 0.1;
 inline constexpr double kConvergedShare = 0.01;
 // Rounding has spoilt the outcomes of a comparison, or of rounding to integers, if it has changed this share.
 inline constexpr double kSpoiltOutcomes = 0.25;
+// Values with less error than this change an outcome only if they lay on its edge. 16 bits give more.
+inline constexpr double kNearTie = 3e-5;
 // Fewer changed outcomes, or fewer ranked values, may be a near tie.
 inline constexpr int64_t kLeastOutcomes = 8;
 // A value that is this many times its true one is a measure of rounding itself, as a residual is. The first

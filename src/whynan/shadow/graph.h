@@ -46,6 +46,7 @@ struct Node {
   bool follows_update = false;    // from `reads_weights` on
   bool follows_layer = false;
   bool follows_coarse = false;
+  bool follows_coarse_state = false;  // such as a momentum or a counter, until a pass reads it
 
   [[nodiscard]] bool is_update() const { return follows_gradient && !is_backward; }
 };

@@ -92,8 +92,15 @@ Investigation::Path Investigation::main_path() const {
   double highest = 0;
   for (size_t index = 0; index < path.values.size(); ++index) {
     const Measure& value = *path.values[index];
-    if (!is_followed(value.dtype)) continue;
+    if (!is_followed(value.dtype) || value.step->node->traits->gives_integers) continue;
     path.roundings += roundoff(value.dtype);
+    // A coarse factor that joins the path at each turn of a loop brings its own rounding each time.
+    for (const size_t slot : slice_.inputs_of(*value.step)) {
+      const Measure& input = measures_[slot];
+      const bool joins = input.step != nullptr && (index == 0 || &input != path.values[index - 1]);
+      if (joins && input.step->node->follows_coarse)
+        path.roundings += std::min(input.error, roundoff(DType::kBFloat16));
+    }
     if (const double gain = value.error / std::max(highest, roundoff(value.dtype)); gain > path.gain) {
       path.gain = gain;
       path.amplifier = index;
@@ -112,9 +119,11 @@ bool Investigation::is_excused(const Path& path) const {
       std::min(error_, 1.0) > threshold::kChaos * path.roundings * std::max(path.gain, 1.0)) {
     return true;
   }
-  if (target_.sink == RoundingSink::kOutcome) return false;
+  const bool is_outcome = target_.sink == RoundingSink::kOutcome;
+  if (is_outcome && (path.values.size() < 2 || path.values.end()[-2]->error < threshold::kNearTie))
+    return true;
   // What the program got, or else what rounding the operands of a subtraction could have left.
-  double noise = difference_.size / difference_.reference_size;
+  double noise = is_outcome ? 0 : difference_.size / difference_.reference_size;
   if (const Measure* given = path.given(); given != nullptr && path.cancels())
     noise = std::max(noise, roundoff(given->dtype) * given->size / path.values[path.amplifier]->size);
   const bool is_in_float64 = reference_type_ == Precision::kFloat64;

@@ -24,8 +24,43 @@ constexpr int64_t kSuspicionsBackOff = 4;
 constexpr int64_t kLargeTensorBytes = 1 << 16;
 // To follow updates takes copies and shadows of the weights and of the optimizer's state.
 constexpr int64_t kCopiesForUpdate = 12;
+// A tensor is small if the history has room for this many.
+constexpr int64_t kSmallTensors = 64;
 
 bool is_float(const Value* value) { return is_followed(value->dtype); }
+
+bool is_index(const Value& value) { return value.dtype == DType::kInt64 || value.dtype == DType::kInt32; }
+
+bool reads_inexact(const Node& node) {
+  return std::ranges::any_of(node.inputs, [](const Value* input) { return !input->node->is_exact; });
+}
+
+bool gives_outcomes(const Node& node) {
+  const OpTraits& traits = *node.traits;
+  return traits.gives_integers || traits.is(kCompares) || (traits.is(kCasts) && is_index(node.outputs[0]));
+}
+
+// What a layer gives is noisy enough to change some outcomes in any healthy run.
+bool can_judge_outcomes(const Node& node) {
+  return reads_inexact(node) && !node.follows_layer && !node.follows_gradient && node.outputs.size() == 1 &&
+         node.outputs[0].elements >= threshold::kLeastOutcomes;
+}
+
+// Whether its shadow could be other than its real results. What a decision gives is taken as it is.
+bool could_differ(const Node& node) {
+  if (node.traits->is(kDecides) && !node.traits->is(kMoves)) return false;
+  return std::ranges::any_of(node.outputs, [&](const Value& output) {
+    return is_float(&output) && (output.dtype != DType::kFloat64 || reads_inexact(node));
+  });
+}
+
+// Of a factorisation, only the eigenvalues or the singular values are the same in any precision.
+bool is_basis(const Value& output) {
+  const Node& node = *output.node;
+  return node.traits->picks_basis &&
+         (output.elements >= node.inputs[0]->elements ||
+          output.elements > std::ranges::min(node.outputs, {}, &Value::elements).elements);
+}
 
 // The program compares a value with its own cast, or subtracts the two, as a straight-through estimator,
 // error feedback or stochastic rounding does. It knows of that rounding, and makes up for it in ways that no
@@ -54,11 +89,14 @@ bool Shadow::can_follow(const OpTraits& traits) {
   return !traits.is(kAllocates | kIntroduces | kExchanges | kTests | kEscapes) && !traits.is_opaque;
 }
 
-bool Shadow::follows_write(DType dtype, int64_t elements) const {
+bool Shadow::follows_write(DType dtype, int64_t elements, std::span<Value* const> inputs) const {
   if (!is_followed(dtype)) return false;
   if (!is_updating_ || follows_updates_ || elements == 1) return true;
-  // Such as a running average of the weights.
-  return is_coarse(dtype) && elements * info(dtype).size * kCopiesForUpdate < budget_.history_bytes() / 64;
+  const bool is_small =
+      elements * info(dtype).size * kCopiesForUpdate < budget_.history_bytes() / kSmallTensors;
+  return is_small && (is_coarse(dtype) || std::ranges::any_of(inputs, [](const Value* input) {
+                        return input->node->follows_coarse_state;
+                      }));
 }
 
 bool Shadow::has_room_for_copy(int64_t bytes) {
@@ -114,6 +152,7 @@ Node Shadow::node_for(Call& call) const {
     node.follows_update |= from.follows_update;
     node.follows_layer |= from.follows_layer;
     node.follows_coarse |= from.follows_coarse;
+    node.follows_coarse_state |= from.follows_coarse_state;
     if (!is_float(input)) continue;
     reads_floats = true;
     const bool widens =
@@ -127,14 +166,18 @@ Node Shadow::node_for(Call& call) const {
                        (call.is_differentiable || traits.is(kContracts | kLooksUp));
   node.follows_update |= node.reads_weights;
   node.follows_gradient = call.is_backward || (node.follows_gradient && !node.reads_weights);
+  const bool is_state =
+      is_coarse(node.outputs[0].dtype) && !node.is_exact && (node.is_update() || !node.follows_layer);
+  const bool is_in_pass = call.is_backward || call.is_differentiable || traits.is(kContracts | kLooksUp);
+  node.follows_coarse_state = (node.follows_coarse_state || is_state) && !is_in_pass;
   return node;
 }
 
-// Whether the op adds a gradient to state of 32 bits or more. That loses no digits, and to follow it would
-// only bring the noise of every earlier pass into the next.
+// Whether the op adds a gradient to state, all in 32 bits or more. That loses no digits, and to follow it
+// would only bring the noise of every earlier pass into the next.
 bool Shadow::ends_feedback(const Node& node) const {
   const Value& output = node.outputs[0];
-  if (!node.is_update() || follows_updates_ || !node.traits->is(kElementwise) || is_coarse(output.dtype))
+  if (!node.is_update() || follows_updates_ || !node.traits->is(kElementwise) || node.follows_coarse_state)
     return false;
   return std::ranges::any_of(node.inputs, [&](const Value* input) {
     return !input->node->follows_gradient && input->dtype == output.dtype &&
@@ -159,43 +202,17 @@ Shadow::Next Shadow::follow(Call call, std::span<Value*> outputs) {
     mark_measured_casts(node.inputs[1], node.inputs[0]);
   }
 
-  const auto is_index = [](const Value& output) {
-    return output.dtype == DType::kInt64 || output.dtype == DType::kInt32;
-  };
-  const bool reads_floats = std::ranges::any_of(node.inputs, is_float);
-  const bool is_outcome =
-      traits.gives_integers || traits.is(kCompares) || (traits.is(kCasts) && is_index(node.outputs[0]));
-  if (is_outcome) {
-    // What a layer gives is noisy enough to change some outcomes in any healthy run.
-    if (!reads_floats || !node.follows_coarse || node.follows_layer || node.follows_gradient ||
-        node.outputs.size() > 1 || node.outputs[0].elements < threshold::kLeastOutcomes ||
-        std::ranges::none_of(node.inputs, [](const Value* input) { return is_inexact(*input); })) {
-      return Next::kNothing;
-    }
+  if (gives_outcomes(node)) {
+    if (!can_judge_outcomes(node)) return Next::kNothing;
     node.is_exact = false;
     outputs[0] = graph_.add(std::move(node))->outputs.data();
     return Next::kJudgeOutcome;
   }
-  const bool ranks = traits.is(kDecides) && reads_floats && std::ranges::any_of(node.outputs, is_index);
+  const bool ranks = traits.is(kDecides) && std::ranges::any_of(node.inputs, is_float) &&
+                     std::ranges::any_of(node.outputs, is_index);
   const Next next = ranks ? Next::kJudgeRanking : Next::kNothing;
-  const auto gives_float = [](const Value& output) { return is_float(&output); };
-  const bool is_widest =
-      std::ranges::all_of(
-          node.outputs,
-          [](const Value& output) { return output.dtype == DType::kFloat64 || !is_float(&output); }) &&
-      std::ranges::none_of(node.inputs, [](const Value* input) { return is_inexact(*input); });
-  if ((traits.is(kDecides) && !traits.is(kMoves)) || std::ranges::none_of(node.outputs, gives_float) ||
-      is_widest || ends_feedback(node)) {
-    return next;
-  }
+  if (!could_differ(node) || ends_feedback(node)) return next;
 
-  // Of a factorisation, only the eigenvalues or the singular values are the same in any precision.
-  const auto is_basis = [&](const Value& output) {
-    const Node& of = *output.node;
-    return traits.picks_basis &&
-           (output.elements >= of.inputs[0]->elements ||
-            output.elements > std::ranges::min(of.outputs, {}, &Value::elements).elements);
-  };
   Node& added = *graph_.add(std::move(node));
   const bool is_accumulator = added.chain >= threshold::kAccumulatorOps && !added.follows_gradient;
   for (size_t index = 0; index < outputs.size(); ++index) outputs[index] = &added.outputs[index];

@@ -56,7 +56,7 @@ class Shadow {
   // Whether `follow` has any use for an op with these traits.
   static bool can_follow(const OpTraits& traits);
   // Before an op overwrites a tensor. If so, the adapter has to keep a copy of a leaf there.
-  [[nodiscard]] bool follows_write(DType dtype, int64_t elements) const;
+  [[nodiscard]] bool follows_write(DType dtype, int64_t elements, std::span<Value* const> inputs) const;
   // If not, the graph has to start anew.
   bool has_room_for_copy(int64_t bytes);
   // Before an adapter runs a compiled call again on copies of its inputs, to hand over its ops.

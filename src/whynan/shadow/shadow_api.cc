@@ -52,6 +52,11 @@ class ForeignOperation final : public Operation {
 };
 
 Value* value_at(void* value) { return static_cast<Value*>(value); }
+std::vector<Value*> values_at(void* const* values, size_t count) {
+  std::vector<Value*> typed(count);
+  std::transform(values, values + count, typed.begin(), value_at);
+  return typed;
+}
 const OpTraits& traits_of(const void* op) { return static_cast<const Op*>(op)->traits; }
 Moment moment_of(const WhynanCall& place) { return Recorder::instance().recall({place, {}, {}}); }
 
@@ -80,8 +85,7 @@ WhynanShadowNext follow(const WhynanShadowCall* given) noexcept {
               .is_backward = given->place.running_node != 0,
               .is_differentiable = given->place.differentiable,
               .read_elements = given->read_elements};
-    call.inputs.resize(given->input_count);
-    std::transform(given->inputs, given->inputs + given->input_count, call.inputs.begin(), value_at);
+    call.inputs = values_at(given->inputs, given->input_count);
     const std::span outputs(given->outputs, given->output_count);
     for (const WhynanShadowOutput& output : outputs)
       call.outputs.push_back({.dtype = static_cast<DType>(output.dtype), .elements = output.elements});
@@ -133,8 +137,10 @@ const WhynanShadowApi* whynan_shadow_api() {
           },
       .rule_of = rule_of,
       .follows_write =
-          [](uint8_t dtype, int64_t elements) {
-            return recorded->shadow.follows_write(static_cast<DType>(dtype), elements);
+          [](uint8_t dtype, int64_t elements, void* const* inputs, size_t count) {
+            return or_nothing([&](Shadow& shadow) {
+              return shadow.follows_write(static_cast<DType>(dtype), elements, values_at(inputs, count));
+            });
           },
       .has_room_for_copy = [](int64_t bytes) { return recorded->shadow.has_room_for_copy(bytes); },
       .wants_replay = [](int64_t ops, int64_t bytes) { return recorded->shadow.wants_replay(ops, bytes); },

@@ -59,7 +59,7 @@ struct WhynanShadowApi {
   // In place of the last one, all of whose values have been released.
   void (*start)(const WhynanShadowRuntime* runtime);
   WhynanShadowRule (*rule_of)(const void* op);
-  bool (*follows_write)(uint8_t dtype, int64_t elements);
+  bool (*follows_write)(uint8_t dtype, int64_t elements, void* const* inputs, size_t input_count);
   bool (*has_room_for_copy)(int64_t bytes);
   bool (*wants_replay)(int64_t ops, int64_t input_bytes);
   void* (*add_leaf)(void* tensor, uint8_t dtype, int64_t elements);
