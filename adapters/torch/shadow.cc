@@ -11,7 +11,7 @@
 namespace whynan::torch_adapter::shadow {
 namespace {
 
-// A smaller tensor is copied where to refer to it would not be safe.
+// Of indices.
 constexpr int64_t kMaxCopiedBytes = 1 << 18;
 constexpr size_t kOpsBetweenPrunings = 256;
 
@@ -76,6 +76,7 @@ bool is_repeatable(const c10::OperatorHandle& op, const Arguments& arguments) {
     const c10::IValue& value = arguments.values[index];
     const std::string& name = op.schema().arguments()[index].name();
     if (name == "dropout_p" || name == "dropout") is_random = !value.isDouble() || value.toDouble() != 0;
+    if (name == "filename") return false;  // in a wider type, from_file would lengthen the file
     // Its bytes are laid out for the type that the forward op ran in.
     if (value.isTensor() && (name == "workspace" || name.starts_with("reserve"))) return false;
   }
@@ -175,7 +176,8 @@ class Encoder {
 
  private:
   at::Tensor add_operand(size_t argument, const at::Tensor& tensor) {
-    is_complete_ = is_complete_ && is_dense(tensor);
+    // A wide operand may be just out of range, and a failed assertion takes the GPU from the program.
+    is_complete_ = is_complete_ && is_dense(tensor) && !(rule_.asserts_on_gpu && tensor.is_cuda());
     if (!is_complete_) return tensor;
     const Role role = arguments_.role(argument);
     const bool is_written = (role == kWritten || role == kOut) && !is_statistic(op_, argument);
@@ -188,6 +190,8 @@ class Encoder {
       // Its values are gone, unless the table has kept them.
       add_input(tensor, state.table.has(tensor) ? state.table.value_of(tensor) : nullptr);
     } else if (must_copy(argument, tensor)) {
+      is_complete_ = core->has_room_for_copy(static_cast<int64_t>(tensor.nbytes()));
+      if (!is_complete_) return tensor;
       const at::Tensor copy = tensor.clone();
       add_input(copy, Table::leaf_for(whole_storage_of(copy)));
     } else if (std::cmp_equal(argument, rule_.picking_operand) &&
@@ -199,13 +203,15 @@ class Encoder {
     return Operation::placeholder();
   }
 
-  // Borrowed memory may change with no op, and an index that has changed may be out of range.
+  // Borrowed memory may change or be unmapped with no op, and an index that has changed may be out of range.
   bool must_copy(size_t argument, const at::Tensor& tensor) {
     if (is_statistic(op_, argument)) return true;
-    if (std::cmp_greater(tensor.nbytes(), kMaxCopiedBytes) || state.table.computed_value(tensor) != nullptr)
-      return false;
-    if (c10::isIntegralType(tensor.scalar_type(), false)) return true;
-    return !tensor.storage().resizable() && leaf_under(tensor) == nullptr;
+    if (state.table.computed_value(tensor) != nullptr) return false;
+    // A weight may be mapped from its file, and stays so. A frozen one still has autograd's record.
+    const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
+    if (!tensor.storage().resizable() && base.unsafeGetTensorImpl()->autograd_meta() == nullptr) return true;
+    return c10::isIntegralType(tensor.scalar_type(), false) &&
+           std::cmp_less_equal(tensor.nbytes(), kMaxCopiedBytes);
   }
 
   void add_input(const at::Tensor& tensor, void* value) {
@@ -343,6 +349,13 @@ void take_from_twin(const at::Tensor& tensor, const at::Tensor& twin, bool is_gr
   });
 }
 
+void let_go() {
+  with_shadow([] {
+    state.table.prune(0);
+    core->recount();
+  });
+}
+
 void before_unseen_write(const at::Tensor& tensor) {
   with_shadow([&] {
     if (!is_dense(tensor)) return;
@@ -366,6 +379,8 @@ void Call::begin() {
     }
     is_followed_ = rule.can_follow && !rule.is_template && is_repeatable(op_, arguments_) &&
                    !copies_exact_values(rule, arguments_);
+    const bool is_factory = std::ranges::none_of(arguments_.values, &c10::IValue::isTensor);
+    if (is_factory || rule.is_template || rule.is_copy) core->recount();
     if (!arguments_.plan.writes) return;
     c10::SmallVector<void*, 4> computed;
     arguments_.for_each_input([&](const at::Tensor& input, uint32_t) {

@@ -22,6 +22,8 @@ void follow_conversion(const at::Tensor& exact, const at::Tensor& tensor, const 
 bool wants_replay(int64_t ops, int64_t input_bytes);
 // The tensor is the result of compiled code, and `twin` that of a replay.
 void take_from_twin(const at::Tensor& tensor, const at::Tensor& twin, bool is_gradient);
+// Of the memory that only the shadow still holds, if that is much.
+void let_go();
 // Unknown code is about to write it.
 void before_unseen_write(const at::Tensor& tensor);
 

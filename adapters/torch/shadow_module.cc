@@ -2,6 +2,8 @@
 // Python.h comes first.
 #include <ATen/PythonTorchFunctionTLS.h>
 
+#include <span>
+
 #include "kernels.h"
 #include "python_tensors.h"
 #include "shadow.h"
@@ -17,18 +19,19 @@ PyObject* in_float64 = nullptr;  // the keywords that ask for that, on the host
 
 // To read any other object again might run the program's code.
 bool holds_numbers(PyObject* data) {
-  while ((PyList_CheckExact(data) || PyTuple_CheckExact(data)) && PySequence_Fast_GET_SIZE(data) > 0)
-    data = PySequence_Fast_GET_ITEM(data, 0);
-  return PyFloat_Check(data) || PyLong_Check(data) ||
+  if (PyList_CheckExact(data) || PyTuple_CheckExact(data))
+    return std::ranges::all_of(std::span(PySequence_Fast_ITEMS(data), PySequence_Fast_GET_SIZE(data)),
+                               holds_numbers);
+  return PyFloat_Check(data) || PyLong_CheckExact(data) ||
          std::string_view(Py_TYPE(data)->tp_name) == "numpy.ndarray";
 }
 
 void follow_numbers(PyObject* constructor, PyObject* data, PyObject* result) {
   constexpr int64_t kMaxElements = 1 << 20;
-  if (!PyObject_TypeCheck(result, tensor_type) || !holds_numbers(data)) return;
+  if (!PyObject_TypeCheck(result, tensor_type)) return;
   const at::Tensor tensor = tensors_in(result).at(0);
   if (!is_plain(tensor) || !tensor.is_floating_point() || tensor.scalar_type() == at::kDouble ||
-      tensor.numel() > kMaxElements || !tensor.storage().resizable()) {
+      tensor.numel() > kMaxElements || !tensor.storage().resizable() || !holds_numbers(data)) {
     return;
   }
   using at::impl::PythonTorchFunctionTLS;
@@ -117,6 +120,10 @@ PyObject* shadow_twin(Given given) {
       });
 }
 
+PyObject* shadow_let_go(Given /*given*/) {
+  return without_gil([] { return shadow::let_go(), true; });
+}
+
 PyObject* before_unseen_write(Given given) {
   return without_gil([tensors = tensors_in(given[0])] {
     std::ranges::for_each(tensors, shadow::before_unseen_write);
@@ -133,6 +140,7 @@ PyMethodDef* shadow_methods() {
                             method<only_shadow_thread>("only_shadow_thread"),
                             method<judge_rounding>("judge_rounding"),
                             method<shadow_twin>("shadow_twin"),
+                            method<shadow_let_go>("shadow_let_go"),
                             method<before_unseen_write>("before_unseen_write"),
                             PyMethodDef{}};
   return methods.data();

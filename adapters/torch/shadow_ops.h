@@ -10,7 +10,7 @@ namespace whynan::torch_adapter::shadow {
 // The values of one storage, which nothing writes any more.
 struct Flat {
   c10::Storage storage;
-  // In its place for memory that the program has borrowed, which it must be free to give back.
+  // In its place for a weight in borrowed memory, which the program must be free to give back.
   std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> borrowed;
   c10::ScalarType type = c10::ScalarType::Undefined;
   int64_t elements = 0;

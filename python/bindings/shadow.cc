@@ -101,8 +101,8 @@ std::pair<shadow::Shadow::Next, std::vector<SharedValue>> follow(
 
 void judge(const SharedShadow& self, RoundingSink sink, const Place& place, const ShadowValue& value,
            nb::object real) {
-  self->shadow.judge({sink, site_of(place), value.value, shadow::Part::whole(*value.value),
-                      ArrayTensor(std::move(real)).read()});
+  self->shadow.judge({sink, site_of(place), value.value, shadow::Part::whole(*value.value)},
+                     ArrayTensor(std::move(real)));
 }
 
 void judge_gradients(const SharedShadow& self, const std::vector<ShadowValue*>& gradients,

@@ -313,6 +313,55 @@ def test_results_and_random_numbers_are_unchanged():
     assert watch(path, level="shadow")["stdout"] == watch(path, None)["stdout"]
 
 
+def test_files_mappings_and_objects_are_left_alone():
+    path = script(
+        """
+        import mmap, os
+
+        np.ones(100, np.float32).tofile("numbers")
+        (torch.from_file("numbers", shared=True, size=100) * 1.1).sum().item()
+        mapping = mmap.mmap(-1, 1 << 20)
+        borrowed = torch.frombuffer(mapping, dtype=torch.float32)
+        result = borrowed + 0.1
+        mapping.close()
+        result.sum().item()
+
+        class Number:
+            def __float__(self):
+                print("read")
+                return 0.1
+
+        torch.tensor([0.0, Number()], dtype=torch.float32)
+        print(os.path.getsize("numbers"))
+        """
+    )
+    report = watch(path)
+    assert (report["verdict"], report["stdout"]) == ("healthy", watch(path, None)["stdout"])
+
+
+def test_a_model_that_is_deleted_is_freed_before_the_next_is_made():
+    path = script(
+        """
+        from torch.multiprocessing.reductions import StorageWeakRef
+
+        weight = torch.rand(4096, 4096)
+        memory = StorageWeakRef(weight.untyped_storage())
+        result = torch.rand(4096) @ weight
+        del weight
+        torch.empty(1)
+        print(memory.expired())
+        """
+    )
+    assert watch(path)["stdout"] == "True\n"
+
+
+def test_reading_a_large_tensor_by_elements_ends_the_sample():
+    report = watch(
+        script("y = torch.rand(1 << 21) * 1.1\nfor i in range(20_000): y[i].item()\n(y * 3).sum().item()")
+    )
+    assert (report["verdict"], report["shadowed_ops"]) == ("healthy", 1)
+
+
 def test_memory_stays_within_the_budget_and_the_first_part_is_still_checked():
     path = script(
         ANGLES
@@ -329,7 +378,7 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     report, unwatched = watch(path), watch(path, None)
     assert_blamed(report, path, "warning")
     watched_kib, plain_kib = (int(one["stdout"].split()[-1]) for one in (report, unwatched))
-    assert watched_kib - plain_kib < 100 * 1024, watch(path, level="sentinel")["stdout"]
+    assert watched_kib - plain_kib < 100 * 1024
 
 
 def test_the_default_level_rests_between_samples_and_the_level_shadow_does_not():

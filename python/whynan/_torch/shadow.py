@@ -24,5 +24,6 @@ def start_shadow(session: Session, adapter: ModuleType) -> None:
     stop = partial(adapter.start_shadow, None, *given)
     adapter.start_shadow(_core.shadow_api, *given)
     session.patches.callback(stop)
+    session.patches.precede(torch.cuda, "empty_cache", adapter.shadow_let_go)
     # An op that the shadow ran during a capture would become part of the graph.
     session.patches.precede(torch.cuda.CUDAGraph, "capture_begin", lambda *_, **__: stop())

@@ -14,8 +14,9 @@ namespace {
 
 using namespace op_flag;
 
-// A sink that fewer ops have led to ends no pass.
+// A sink ends no pass if it takes fewer ops and less work.
 constexpr size_t kLeastOpsOfPass = 16;
+constexpr int64_t kLeastWorkOfPass = 64;
 // In one sample of the default level, and in a whole run at any.
 constexpr int kMaxInvestigations = 8;
 constexpr size_t kMaxBlamedLines = 10;
@@ -265,7 +266,8 @@ bool Shadow::evaluate(const Slice& slice, size_t count,
   int64_t new_ops = 0;
   for (const Slice::Step& step : slice.steps()) {
     Node& node = *step.node;
-    if (!replay.run(step, widened(node, Precision::kWider))) return false;
+    // It would fail again at every later sink.
+    if (!replay.run(step, widened(node, Precision::kWider))) return must_restart_ = true, false;
     new_ops += node.is_evaluated ? 0 : 1;
     graph_.note_evaluated(node);
     size_t slot = step.first_output;
@@ -303,16 +305,20 @@ bool Shadow::is_worth_blaming(Target& target, const HostValues& shadow) {
   return target.is_spoilt(*found);
 }
 
-void Shadow::judge(Target target) {
+void Shadow::judge(Target target, const Tensor& real) {
   if (!is_inexact(*target.value)) return;
   const Slice slice({&target.value, 1}, Slice::kFromCachedShadows);
   bool is_suspect = false;
   const auto check = [&](size_t, const Tensor& shadow) {
+    target.real = real.read();
     is_suspect = is_worth_blaming(target, shadow.read());
   };
   const bool is_evaluated = evaluate(slice, 1, check);
-  budget_.note_work(target.value->elements / threshold::kElementsPerShadowOp);
-  const bool ends_pass = slice.steps().size() >= kLeastOpsOfPass;
+  const int64_t work_to_read = target.value->elements / threshold::kElementsPerShadowOp;
+  budget_.note_op();
+  budget_.note_work(work_to_read);
+  const bool ends_pass =
+      slice.steps().size() >= kLeastOpsOfPass || slice.work() + work_to_read >= kLeastWorkOfPass;
   if (ends_pass && target.sink != RoundingSink::kLoss) budget_.note_pass();
   if (!is_evaluated) return judge_part_that_fits(slice, target.site);
   const bool is_shown = budget_.is_unlimited() && target.value->node->follows_layer;
@@ -446,7 +452,7 @@ int64_t Shadow::ops_to_rest() {
   if (!is_over && !must_restart_ && graph_.history_bytes() <= budget_.history_bytes()) return 0;
   judge_accumulators();
   must_restart_ = false;
-  uncounted_bytes_ = budget_.history_bytes();  // so that the leaves are counted again
+  recount();
   if (!is_over) return 1;
   investigations_ = 0;
   is_updating_ = false;

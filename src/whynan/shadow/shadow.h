@@ -59,6 +59,8 @@ class Shadow {
   [[nodiscard]] bool follows_write(DType dtype, int64_t elements, std::span<Value* const> inputs) const;
   // If not, the graph has to start anew.
   bool has_room_for_copy(int64_t bytes);
+  // The program is about to take memory, and may count on what it has let go of.
+  void recount() { uncounted_bytes_ = budget_.history_bytes(); }
   // Before an adapter runs a compiled call again on copies of its inputs, to hand over its ops.
   bool wants_replay(int64_t ops, int64_t input_bytes);
 
@@ -74,7 +76,8 @@ class Shadow {
 
   // Whether its shadow could differ from it.
   static bool is_inexact(const Value& value) { return !value.node->is_exact; }
-  void judge(Target target);
+  // The real values are read only if there is room for the shadow.
+  void judge(Target target, const Tensor& real);
   // All that a backward pass has left. The real values are read one at a time.
   void judge_gradients(std::span<Value* const> gradients, std::span<const TensorPtr> real);
   // For what an adapter does on the shadow's behalf, such as running a compiled call again op by op.

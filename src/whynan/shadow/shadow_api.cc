@@ -73,8 +73,8 @@ auto or_nothing(const Work& work) noexcept {
 WhynanShadowRule rule_of(const void* op) noexcept {
   using namespace op_flag;
   const OpTraits& traits = traits_of(op);
-  return {Shadow::can_follow(traits), traits.is(kEscapes), traits.is(kTemplate),
-          traits.is(kOverwrites),     traits.is(kCasts),   traits.picking_operand};
+  return {Shadow::can_follow(traits), traits.is(kEscapes),   traits.is(kTemplate),  traits.is(kOverwrites),
+          traits.is(kCasts),          traits.asserts_on_gpu, traits.picking_operand};
 }
 
 WhynanShadowNext follow(const WhynanShadowCall* given) noexcept {
@@ -102,12 +102,13 @@ void judge(WhynanShadowSink sink, const WhynanCall* place, void* value, const Wh
                                  RoundingSink::kOutcome};
   const ForeignTensor tensor(real);
   or_nothing([&](Shadow& shadow) {
-    shadow.judge(
-        {kSinks[sink],
-         moment_of(*place).site,
-         value_at(value),
-         {{part->shape, part->shape + part->rank}, {part->strides, part->strides + part->rank}, part->offset},
-         tensor.read()});
+    shadow.judge({kSinks[sink],
+                  moment_of(*place).site,
+                  value_at(value),
+                  {{part->shape, part->shape + part->rank},
+                   {part->strides, part->strides + part->rank},
+                   part->offset}},
+                 tensor);
   });
 }
 
@@ -143,6 +144,7 @@ const WhynanShadowApi* whynan_shadow_api() {
             });
           },
       .has_room_for_copy = [](int64_t bytes) { return recorded->shadow.has_room_for_copy(bytes); },
+      .recount = [] { recorded->shadow.recount(); },
       .wants_replay = [](int64_t ops, int64_t bytes) { return recorded->shadow.wants_replay(ops, bytes); },
       .add_leaf =
           [](void* tensor, uint8_t dtype, int64_t elements) {

@@ -48,6 +48,7 @@ struct WhynanShadowRule {
   bool is_template;  // its first operand only gives a shape
   bool overwrites;   // in place, it does not read its target
   bool is_copy;
+  bool asserts_on_gpu;
   int picking_operand;
 };
 
@@ -61,6 +62,7 @@ struct WhynanShadowApi {
   WhynanShadowRule (*rule_of)(const void* op);
   bool (*follows_write)(uint8_t dtype, int64_t elements, void* const* inputs, size_t input_count);
   bool (*has_room_for_copy)(int64_t bytes);
+  void (*recount)();
   bool (*wants_replay)(int64_t ops, int64_t input_bytes);
   void* (*add_leaf)(void* tensor, uint8_t dtype, int64_t elements);
   WhynanShadowNext (*follow)(const WhynanShadowCall* call);

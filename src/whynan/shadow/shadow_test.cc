@@ -53,7 +53,7 @@ class Program : public testing::Test, Log {
   }
 
   void print(const Variable& x) {
-    shadow.judge({RoundingSink::kResult, 99, x.value.get(), Part::whole(*x.value), Number(x.real).read()});
+    shadow.judge({RoundingSink::kResult, 99, x.value.get(), Part::whole(*x.value)}, Number(x.real));
   }
 
   DType dtype = DType::kBFloat16;
