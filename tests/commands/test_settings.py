@@ -95,7 +95,10 @@ def test_a_file_without_the_table_never_stops_a_run(text):
             "[tool.whynan]\nstop_on_fault = true",
             ":2: tool.whynan.stop_on_fault: no such key; the keys are level,",
         ),
-        ("[tool.whynan]\nlevel = 'most'", ":2: tool.whynan.level: 'most' is not sentinel, ops or full"),
+        (
+            "[tool.whynan]\nlevel = 'most'",
+            ":2: tool.whynan.level: 'most' is not sentinel, ops, full or shadow",
+        ),
         ("[tool.whynan]\nstop-on-fault = 'no'", ":2: tool.whynan.stop-on-fault: it must be true or false"),
         ("[tool.whynan]\nmax-trace-size = -1", ":2: tool.whynan.max-trace-size: '-1' is not a size"),
         ("[tool.whynan]\nsteps = ['9-3']", ":2: tool.whynan.steps: '9-3' ends before it begins"),

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "whynan/blame/causes.h"
 #include "whynan/blame/phrases.h"
@@ -16,8 +17,7 @@ namespace {
 using fmt::format;
 
 // The line that a user would change: the innermost one outside the framework.
-std::string line_at(const Journal& journal, uint32_t site) {
-  const Stack& stack = journal.stack_of(site);
+std::string line_at(const Stack& stack) {
   if (stack.runtime == Runtime::kOnnx) return "node " + stack.name;
   const auto own = std::ranges::find_if(stack.frames, [](const Frame& frame) {
     return !Libraries::instance().has_role(LibraryRole::kFramework, frame.file, frame.function);
@@ -25,6 +25,8 @@ std::string line_at(const Journal& journal, uint32_t site) {
   return own != stack.frames.end() && own->library && !stack.name.empty() ? place(own->file, own->line)
                                                                           : place(stack);
 }
+
+std::string line_at(const Journal& journal, uint32_t site) { return line_at(journal.stack_of(site)); }
 
 std::string op_on_line(const Journal& journal, uint32_t id) {
   const Site& site = journal.site(id);
@@ -158,11 +160,13 @@ std::vector<ModuleError> module_errors(const Trace& trace) {
 void add_roundings(const Trace& trace, uint64_t since, Report& report) {
   // A NaN or an overflow makes errors of its own.
   const bool has_fault = !report.findings.empty() && report.findings.front().severity == Severity::kFault;
+  std::set<std::string> told;
+  for (const Finding& finding : report.findings) told.insert(line_at(finding.stack));
   std::map<std::string, size_t> by_line;
   report.module_errors = module_errors(trace);
   for (const auto& [process, journal] : trace.journals) {
     for (const Rounding& rounding : journal.roundings) {
-      if (has_fault || rounding.sequence < since) continue;
+      if (has_fault || rounding.sequence < since || told.contains(line_at(journal, rounding.site))) continue;
       Finding finding = finding_of(journal, rounding);
       const auto [entry, is_new] =
           by_line.try_emplace(line_at(journal, rounding.site), report.findings.size());

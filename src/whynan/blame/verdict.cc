@@ -387,6 +387,7 @@ std::vector<Finding> settled_faults(Journal journal, uint64_t settled) {
                           sink.kind == SinkKind::kBuffer;
     return sink.sequence > settled && !is_final && (trains || sink.kind == SinkKind::kLoss);
   });
+  journal.roundings.clear();  // a NaN may yet come, and explain the error
   Trace trace;
   trace.journals[""] = std::move(journal);
   std::vector<Finding> findings = analyse(trace, {.live = true}).findings;

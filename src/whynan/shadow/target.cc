@@ -42,6 +42,9 @@ double Target::error_in(const Difference& difference) const {
 }
 
 bool Target::is_spoilt(const Difference& difference) const {
+  // The loss is judged at every step, and wanders once the weights have a history.
+  if (sink == RoundingSink::kLoss && value->node->follows_update)
+    return error_in(difference) > threshold::kFarApart;
   return error_in(difference) > (sink == RoundingSink::kOutcome    ? threshold::kSpoiltOutcomes
                                  : sink == RoundingSink::kGradient ? threshold::kSpoiltGradient
                                                                    : threshold::kSpoiltResult);
