@@ -4,6 +4,8 @@
 #include <ATen/ops/zeros.h>
 #include <c10/util/accumulate.h>
 
+#include <cfloat>
+
 #include "tensors.h"
 
 namespace whynan::torch_adapter::shadow {
@@ -33,6 +35,12 @@ ScalarType in_kind_of(ScalarType like, ScalarType type) {
 at::Tensor view_on(const at::Tensor& flat, const View& view) {
   return tensor_on(flat.storage(), in_kind_of(view.type, flat.scalar_type()), view.sizes, view.strides,
                    view.offset);
+}
+
+// Least squares drops the singular values below this share of the largest. A wider type would keep noise.
+double default_cut_off(const View& matrix) {
+  const double epsilon = c10::toRealValueType(matrix.type) == at::kDouble ? DBL_EPSILON : FLT_EPSILON;
+  return epsilon * static_cast<double>(std::max(matrix.sizes.end()[-1], matrix.sizes.end()[-2]));
 }
 
 // Newer versions of torch count a storage's Python object among its owners, even once nothing else has that.
@@ -152,6 +160,10 @@ class Run {
           (value.isNone() || is_float(value.toScalarType()))) {
         const ScalarType own = operation_.outputs[0].view.type;
         stack.emplace_back(is_wide_cast_ ? in_kind_of(own, stored_in(own)) : computed_in(own));
+        continue;
+      }
+      if (is_wide() && value.isNone() && operation_.op->schema().arguments()[index].name() == "rcond") {
+        stack.emplace_back(default_cut_off(operation_.views[0]));
         continue;
       }
       stack.push_back(map_tensors(value, [&](const at::Tensor& tensor) {

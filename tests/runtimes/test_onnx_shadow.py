@@ -40,6 +40,21 @@ session = load('''g (float[n] x) => (float[1] y) {
 print(session.run(None, {'x': x + 20000})[0].tobytes().hex())""",
         ["square", "second", "mean", "first"],
     ),
+    "a variance that is used": (
+        """
+session = load('''g (float[8, 8] x) => (float[8, 8] y) <int64[1] axis = {1}, float least = {1e-6}> {
+  [mean] mean = ReduceMean(x, axis)
+  [square] squares = Mul(x, x)
+  [second] second = ReduceMean(squares, axis)
+  [first] first = Mul(mean, mean)
+  variance = Sub(second, first)
+  bounded = Max(variance, least)
+  centred = Sub(x, mean)
+  y = Div(centred, bounded)
+}''')
+print(session.run(None, {'x': x.reshape(8, 8) + 5000})[0].tobytes().hex())""",
+        ["square", "second", "first"],
+    ),
     "accumulator": (
         """
 session = load('''g (float[1] start, float[n, 1] terms) => (float[1] y) {

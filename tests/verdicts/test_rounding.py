@@ -107,6 +107,14 @@ FAULTS = {
         print(weight)
         """,
     ),
+    "least squares": (
+        "lost-precision",
+        """
+        design = np.vander(np.linspace(0, 1, 200), 12).astype(np.float32)
+        design, values = torch.from_numpy(design), torch.from_numpy(design.sum(1, keepdims=True))
+        print(torch.linalg.lstsq(design, values, driver="gels").solution)  # born
+        """,
+    ),
     "products that underflow": (
         "underflow",
         """
@@ -222,6 +230,7 @@ HEALTHY = {
         x = torch.randn(6, 3) * 1.1
         singular = x @ x.T
         print(torch.linalg.eigh(singular)[1], torch.linalg.svd(singular).U, torch.linalg.pinv(singular))
+        print(torch.linalg.lstsq(singular, torch.randn(6, 1), driver="gelsd").solution)
         """,
     "tests of equality, and edges of bins": """
         x = torch.rand(500)

@@ -78,7 +78,8 @@ Rules linear_algebra() {
             "the columns of the matrix are not independent, and the derivative of QR divides by a 0 on the "
             "diagonal of R",
             "add a little noise to the matrix, or drop the dependent columns"}},
-      {.names = "linalg_lstsq linalg_pinv", .traits = {.checks_values = true, .depends_on_type = true}},
+      {.names = "linalg_lstsq", .traits = {.checks_values = true}},
+      {.names = "linalg_pinv", .traits = {.checks_values = true, .depends_on_type = true}},
       {.names = "linalg_lu linalg_lu_factor_ex linalg_ldl_factor_ex", .traits = {.picks_basis = true}},
       {.names = "linalg_polar linalg_matrix_sqrth"},
   });

@@ -194,7 +194,10 @@ bool Investigation::narrow(std::span<const Line> lines) {
   if (lines.size() > 1)
     return narrow(lines.first(lines.size() / 2)) && narrow(lines.subspan(lines.size() / 2));
   needed_.push_back(lines.front());
-  return needed_.size() <= threshold::kMaxLinesToWiden;
+  // A line of source holds a few ops, and a node only one.
+  constexpr size_t kNodesPerLine = 3;
+  return needed_.size() <=
+         threshold::kMaxLinesToWiden * (lines_.is_node(target_.value->node->site) ? kNodesPerLine : 1);
 }
 
 // Any noise in a pass sends training another way, which is as good. Only the updates must not lose digits.
@@ -243,17 +246,20 @@ std::optional<Rounding> Investigation::blame() {
     if (path.gain < threshold::kCancellingGain || looks_like_zero()) return std::nullopt;
     if (const auto caller = std::ranges::find_if(needed_, calls_the_others); caller != needed_.end()) {
       needed_ = {*caller};
-    } else if (difference_.reference_size < threshold::kLeastTrueShare * difference_.size) {
+    } else if (difference_.reference_size < threshold::kLeastTrueShare * difference_.size &&
+               path.values[path.amplifier]->error >= kMaxError) {
       return std::nullopt;
     }
   }
 
   // Of several, the first: what follows a wide value is wide by promotion. An underflow is one op's own
-  // doing.
-  const Measure& amplifier = *path.values[path.amplifier];
-  if (const auto line = std::ranges::find(needed_, line_of(*amplifier.step));
-      line != needed_.end() && amplifier.underflows())
-    std::rotate(needed_.begin(), line, line + 1);
+  // doing. Nodes have no promotion, so there it is the one that gave the amplifier most of its error.
+  const Measure* amplifier = path.values[path.amplifier];
+  const Measure* chief = amplifier->underflows()                       ? amplifier
+                         : lines_.is_node(amplifier->step->node->site) ? path.given()
+                                                                       : nullptr;
+  if (chief != nullptr)
+    std::ranges::stable_partition(needed_, [&](Line line) { return line == line_of(*chief->step); });
   Rounding rounding = describe(path, needed_.front());
   rounding.error_after = after.value_or(0);
   for (const Line other : std::span(needed_).subspan(1))

@@ -15,8 +15,9 @@ const Lines::Facts& Lines::facts(uint32_t site) {
   Facts& facts = entry->second;
   if (!is_new) return facts;
   const Stack stack = stack_of_(site);
+  facts.is_node = stack.runtime == Runtime::kOnnx;
   for (const Frame& frame : stack.frames) {
-    if (stack.runtime != Runtime::kOnnx &&
+    if (!facts.is_node &&
         !Libraries::instance().has_role(LibraryRole::kFramework, frame.file, frame.function)) {
       facts.lines.push_back(number_of(frame.file, frame.line));
     }

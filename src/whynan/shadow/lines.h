@@ -17,6 +17,7 @@ class Lines {
 
   // The innermost one outside the framework. An ONNX model has no source, so there it is the node.
   Line line_of(uint32_t site) { return facts(site).lines.front(); }
+  bool is_node(uint32_t site) { return facts(site).is_node; }
   // Whether the site is on that line, or in a function that it calls.
   bool is_under(uint32_t site, Line line);
   // The same number for all sites of one module. One that is in no module goes by its line.
@@ -26,6 +27,7 @@ class Lines {
   struct Facts {
     std::vector<Line> lines;  // innermost first
     size_t module = 0;
+    bool is_node = false;
   };
   const Facts& facts(uint32_t site);
   size_t number_of(const std::string& name, int64_t line);
