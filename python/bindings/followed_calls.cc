@@ -6,6 +6,7 @@
 #include <array>
 #include <unordered_map>
 #include <utility>
+#include <vector>
 
 #include "bindings.h"
 
@@ -75,7 +76,8 @@ void bind_followed_calls(nanobind::module_& module) {
     Py_SET_TYPE(function.ptr(), subtype);
   });
   module.def("stop_following_calls", [] {
-    const auto followed = std::exchange(hooks, {});
+    const std::vector<std::pair<PyObject*, PyObject*>> followed(hooks.begin(), hooks.end());
+    hooks.clear();
     for (const auto& [function, hook] : followed) {
       if (Py_TYPE(function)->tp_call == call_and_follow) Py_SET_TYPE(function, Py_TYPE(function)->tp_base);
     }

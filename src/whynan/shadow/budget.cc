@@ -57,7 +57,8 @@ void Budget::look_at_memory(int64_t own_bytes) {
 }
 
 void Budget::note_allocation(int64_t bytes) {
-  if ((allocated_ += bytes) < history_bytes() / 2) return;
+  allocated_ += bytes;
+  if (allocated_ < history_bytes() / 2) return;
   allocated_ = 0;
   malloc_trim(0);
 }
