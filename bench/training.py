@@ -78,14 +78,15 @@ def median_ratio(side: Side, plain: Side) -> float:
 def measure(name: str, rounds: int, scratch: Path) -> tuple[str, str]:
     work = WORKLOADS[name]
     plain = Side(sys.executable, STEPS, name)
-    ops, full = (
+    ops, full, shadow = (
         Side(WHYNAN, "run", "--out", scratch / level, "--level", level, STEPS, name)
-        for level in ("ops", "full")
+        for level in ("ops", "full", "shadow")
     )
     anomaly = Side(sys.executable, STEPS, name, "anomaly")
-    sides = [plain, ops, full, anomaly]
+    sides = [plain, ops, full, shadow, anomaly]
     turns = take_turns(sides, work.steps_a_round, rounds)
     extra = [ops.peak_megabytes() - plain.peak_megabytes() for _ in turns]
+    shadow_memory = shadow.peak_megabytes() / plain.peak_megabytes()
     for side in sides:
         side.close()
 
@@ -96,7 +97,7 @@ def measure(name: str, rounds: int, scratch: Path) -> tuple[str, str]:
     result = "met" if ratios[0] <= work.target else "missed"
     return (
         f"| {work.title} | {step:.3g} ms | {shown} | ≤ {work.target} | {result} |",
-        f"| {work.title} | {rounds * work.steps_a_round} | {memory} | ≤ 64 MB |",
+        f"| {work.title} | {rounds * work.steps_a_round} | {memory} | ≤ 64 MB | {shadow_memory:.2f}\N{MULTIPLICATION SIGN} |",
     )
 
 
@@ -109,10 +110,12 @@ def main() -> None:
     for name in [options.only] if options.only else WORKLOADS:
         with tempfile.TemporaryDirectory() as scratch:
             rows.append(measure(name, options.rounds, Path(scratch)))
-    print("| Training step | Unwatched | `ops` | `full` | `detect_anomaly` | Target for `ops` | Result |")
-    print("|---|---|---|---|---|---|---|", *(row[0] for row in rows), sep="\n")
-    print("\n| Extra peak memory at `ops` | Steps | After a quarter | At the end | Target |")
-    print("|---|---|---|---|---|", *(row[1] for row in rows), sep="\n")
+    print("| Training step | Unwatched | `ops` | `full` | `shadow` | `detect_anomaly` | Target | Result |")
+    print("|---|---|---|---|---|---|---|---|", *(row[0] for row in rows), sep="\n")
+    print(
+        "\n| Extra peak memory at `ops` | Steps | After a quarter | At the end | Target | All at `shadow` |"
+    )
+    print("|---|---|---|---|---|---|", *(row[1] for row in rows), sep="\n")
 
 
 if __name__ == "__main__":

@@ -295,3 +295,22 @@ def test_bad_arguments_leave_no_page(words, message):
     outcome = command("report", *words)
     assert outcome.status == 2 and message in outcome.stderr, outcome.stderr
     assert os.listdir() == ["a.npy"] and np.load("a.npy").sum() == 2
+
+
+def test_a_line_that_loses_digits_shows_its_check_and_the_errors_by_module(page):
+    body = """
+        class Shift(nn.Module):
+            def forward(self, x):
+                return (x + 100) - 100
+
+        model = nn.Sequential()
+        model.first, model.shift, model.last = nn.Linear(8, 8), Shift(), nn.Linear(8, 8)
+        print(model.bfloat16()(torch.randn(8, 8).bfloat16()))
+        """
+    show(page, record(body, level="shadow"), "--as", "bfloat16")
+    expect(page.locator("h1")).to_contain_text("off, by rounding")
+    expect(page.locator(".facts")).to_contain_text("with only this line in float32")
+    expect(rows(page, "rounding").filter(has=page.locator("i.nan")).locator("code")).to_have_text(
+        ["shift", "last"]
+    )
+    expect(rows(page, "ranking").first).to_contain_text("shift")

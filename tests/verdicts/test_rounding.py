@@ -107,6 +107,13 @@ FAULTS = {
         print(weight)
         """,
     ),
+    "the quiet part of a loud tensor": (
+        "cancellation",
+        """
+        total = (1e8 * (torch.arange(400) == 5) + torch.rand(400)).cumsum(0)  # born
+        print(total.diff()[100::50].tolist())
+        """,
+    ),
     "least squares": (
         "lost-precision",
         """

@@ -299,8 +299,8 @@ bool Shadow::is_worth_blaming(Target& target, const HostValues& shadow) {
                              found->reference_size < found->size &&
                              found->size < threshold::kConvergedShare * peak_loss_;
   if (has_converged) return false;
-  // One element may be near 0 by chance.
-  if (const auto whole = compare(shadow, shadow, Part::whole(value)))
+  // One element or two may be near 0 by chance.
+  if (const auto whole = found->count <= 2 ? compare(shadow, shadow, Part::whole(value)) : std::nullopt)
     target.floor = std::max(target.floor, threshold::kLeastShareOfPeak * whole->size);
   return target.is_spoilt(*found);
 }
