@@ -57,6 +57,10 @@ void Budget::look_at_memory(int64_t own_bytes) {
 }
 
 void Budget::note_allocation(int64_t bytes) {
+  if (is_unlimited_) return;
+  // The program then has to fault those pages in again.
+  constexpr int64_t kBytesPerWork = 8192;
+  work_ += bytes / kBytesPerWork;
   allocated_ += bytes;
   if (allocated_ < history_bytes() / 2) return;
   allocated_ = 0;
