@@ -26,6 +26,9 @@ def _is_installation(folder: str) -> bool:
         script = getattr(sys.modules.get("__main__"), "__file__", None) or ""
         if any(own.startswith(folder + os.sep) for own in (os.path.abspath(script), os.getcwd() + os.sep)):
             return False
-        return any(name.endswith(".dist-info") for name in os.listdir(folder))
+        # Some bundlers leave out what an installer writes, and put the packages in such a folder.
+        given = map(os.path.abspath, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        is_bundle = os.path.basename(folder) == "site-packages" and folder in given
+        return is_bundle or any(name.endswith(".dist-info") for name in os.listdir(folder))
     except OSError:
         return False

@@ -78,18 +78,6 @@ def test_a_folder_is_no_library_for_its_name(folder):
     assert assert_blamed(watch(path), path)["stack"][0]["file"] == str(path)
 
 
-def test_a_folder_on_the_path_is_no_library_for_its_name():
-    Path("site-packages").mkdir()
-    module = script("def root(x): return x.sqrt().nan_to_num()  # born\n", "site-packages/mine.py", "")
-    path = script("""
-        import os, sys
-        sys.path.append("site-packages"), os.environ.update(PYTHONPATH="site-packages")
-        import mine
-        print(mine.root(-torch.ones(2)))
-    """)
-    assert_blamed(watch(path), module, "warning")
-
-
 @pytest.mark.parametrize("name", ["share", "div", "softmax"])
 def test_a_custom_op_is_not_taken_for_the_op_that_it_is_named_like(name):
     path = script(f"""

@@ -16,15 +16,20 @@ from whynan._torch.graph_stacks import GraphStacks
 frames = TorchFrames()
 stacks = GraphStacks(frames)
 OUR_KEY: Any = torch._C._parse_dispatch_key("DeferredInit")  # kKey in watched_call.h
+_CPU: Any = torch._C._parse_dispatch_key("CPU")
+_CUDA: Any = torch._C._parse_dispatch_key("CUDA")
 # The dispatch keys of tensors whose values are elsewhere, or nowhere.
-_NOT_DENSE = (
-    "Python",
-    "NestedTensor",
-    "ZeroTensor",
-    "FuncTorchBatched",
-    "FuncTorchGradWrapper",
-    "Functionalize",
-)
+_NOT_DENSE: list[Any] = [
+    torch._C._parse_dispatch_key(name)
+    for name in (
+        "Python",
+        "NestedTensor",
+        "ZeroTensor",
+        "FuncTorchBatched",
+        "FuncTorchGradWrapper",
+        "Functionalize",
+    )
+]
 _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 
 
@@ -64,20 +69,11 @@ def dtype_of(dtype: torch.dtype) -> int:
     return _core.dtype_named(str(dtype).removeprefix("torch."))
 
 
-@cache
-def _is_dense(raw_keys: int) -> bool:
-    keys = torch._C.DispatchKeySet.from_raw_repr(raw_keys)
-
-    def has(name: str) -> bool:
-        key = torch._C._parse_dispatch_key(name)
-        return key is not None and keys.has(key)
-
-    return (has("CPU") or has("CUDA")) and not any(map(has, _NOT_DENSE))
-
-
 def is_readable(tensor: torch.Tensor) -> bool:
+    has = torch._C._dispatch_keys(tensor).has
     return (
-        _is_dense(torch._C._dispatch_keys(tensor).raw_repr())
+        (has(_CPU) or has(_CUDA))
+        and not any(map(has, _NOT_DENSE))
         and dtype_of(tensor.dtype) != 0
         and (tensor.untyped_storage().nbytes() > 0 or tensor.numel() == 0)
     )
