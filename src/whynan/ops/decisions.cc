@@ -52,7 +52,7 @@ Rules decisions() {
        .tensorflow = "top_k",
        .jax = "top_k",
        .onnx = "TopK"},
-      {.names = "sort", .traits = {kMoves | kDecides | kSortsNanLast}},
+      {.names = "sort", .traits = {kMoves | kDecides | kSortsNanLast}, .torch = "argsort"},
       {.names = "searchsorted bucketize digitize",
        .traits = {.flags = kDecides, .gives_integers = true},
        .tensorflow = "lower_bound upper_bound"},
