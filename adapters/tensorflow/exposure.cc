@@ -136,12 +136,13 @@ size_t Exposure::value_for(const Input& tensor) {
   const OpType::Kind kind = request_.sites[root.node].type->kind;
   const Type type = type_of(body_, root);
   tensors_.push_back(root);
-  // A variable is judged when it is written.
+  // A variable is judged when it is written, or else has_stored_overflow() says so, which no gate can ask.
+  const bool is_judged = kind == OpType::kReads && is_host(body_.nodes[root.node].device);
   return planner_.add_value({.dtype = type.kind == Type::kNumber ? type.dtype : DType::kUnknown,
                              .constant = kind == OpType::kConstant && is_float(type)
                                              ? number_in(body_.nodes[root.node])
                                              : std::nullopt,
-                             .is_checked = kind == OpType::kConstant || kind == OpType::kReads});
+                             .is_checked = kind == OpType::kConstant || is_judged});
 }
 
 void Exposure::describe_graph() {

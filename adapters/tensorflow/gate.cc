@@ -37,12 +37,13 @@ class Gate {
     std::erase_if(summarised_, [&](int32_t place) {
       return !is_float(probe_.tensors[place].type) || always_copied_.contains(place);
     });
+    summarised_.insert(terms_.begin(), terms_.end());
   }
 
   void add() && {
-    const bool can_summarise = std::ranges::all_of(
-        summarised_, [&](int32_t place) { return can_be_summarised(probe_.tensors[place].type.dtype); });
-    if (needs_finite_values_ || !can_summarise)
+    if (needs_finite_values_ || !std::ranges::all_of(summarised_, [&](int32_t place) {
+          return can_be_summarised(probe_.tensors[place].type.dtype);
+        }))
       return add_as_it_is(edits_, std::move(node_), std::move(probe_), enrol_);
     if (summarised_.empty()) return add_probe_of_finite(node_.name, {});
     const Input is_finite = add_check();
@@ -71,6 +72,10 @@ class Gate {
     if (site.variable.use == Variable::kLoweredScale)
       always_copied_.insert(step.inputs.begin(), step.inputs.end());
     if (site.type->kind == OpType::kComputes) return;
+    if (step.late_read) {
+      terms_.insert(step.inputs.back());
+      return;
+    }
     for (const auto* places : {&step.inputs, &step.outputs, &step.variables_after}) {
       for (const int32_t place : *places) {
         if (probe_.tensors[place].input != Probe::kNone) summarised_.insert(place);
@@ -98,7 +103,8 @@ class Gate {
     return edits_.after(add_node("Identity", node_.device, {output}, DType::kBool).text);
   }
 
-  Input add_summary(const Probe::Tensor& tensor) {
+  Input add_summary(int32_t place) {
+    const Probe::Tensor& tensor = probe_.tensors[place];
     const Type float32 = number_type(DType::kFloat32);
     Input values = node_.inputs[tensor.input];
     DType dtype = tensor.type.dtype;
@@ -111,6 +117,8 @@ class Gate {
       values = {edits_.added.back().name};
       dtype = DType::kFloat32;
     }
+    // The square of a term overflows long before the term can make a sum do so.
+    if (terms_.contains(place)) values = add_node("L2Loss", device_, {values}, dtype);
     return add_node("DebugNumericSummaryV2", device_, {values}, dtype,
                     {{"tensor_debug_mode", kReduceInfNanThreeSlots},
                      {"tensor_id", int64_t{-1}},
@@ -120,7 +128,7 @@ class Gate {
   // One truth value, on the host.
   Input add_check() {
     std::vector<Input> summaries;
-    for (const int32_t place : summarised_) summaries.push_back(add_summary(probe_.tensors[place]));
+    for (const int32_t place : summarised_) summaries.push_back(add_summary(place));
     const auto count = static_cast<int64_t>(summaries.size());
     const Input sum =
         count == 1 ? summaries[0] : add_node("AddN", device_, summaries, DType::kFloat32, {{"N", count}});
@@ -156,6 +164,9 @@ class Gate {
       types.push_back(tensor.type);
     }
     held.inputs.push_back(is_bad);
+    for (const Probe::Step& step : probe_.steps) {
+      if (step.late_read) edits_.added[*step.late_read].inputs.push_back(is_bad);
+    }
     held.patches = {{"T", edits_.graph.keep_list(types)}};
     edits_.added.push_back(std::move(held));
     add_as_it_is(edits_, std::move(node), std::move(probe_), enrol_);
@@ -169,6 +180,7 @@ class Gate {
   // Among the probe's tensors.
   std::set<int32_t> summarised_;
   std::set<int32_t> always_copied_;
+  std::set<int32_t> terms_;  // that are added to variables
   bool needs_finite_values_ = Recorder::instance().level() == Level::kFull;
 };
 

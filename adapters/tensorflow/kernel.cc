@@ -40,8 +40,12 @@ class Run {
       : kernel_(kernel), probe_(kernel.probe), context_(context), slots_(probe_.tensors.size()) {}
 
   void go() {
+    const bool checks_all = has_stored_overflow();
     for (int32_t place = 0; place < std::ssize(slots_); ++place) {
-      if (!probe_.tensors[place].is_checked) continue;
+      const Probe::Tensor& tensor = probe_.tensors[place];
+      if (!tensor.is_checked &&
+          !(checks_all && tensor.input != Probe::kNone && is_inexact(tensor.type.dtype)))
+        continue;
       slots_[place].health = check(held(place).view, {.threads = 1});
       is_suspect_ = is_suspect_ || slots_[place].health.has_non_finite();
     }

@@ -32,6 +32,8 @@ struct Probe {
     std::vector<int32_t> inputs;  // among `tensors`
     std::vector<int32_t> outputs;
     std::vector<int32_t> variables_after;  // of a compiled call, whose `inputs` have them as they were before
+    // Of a sum on a device: the edit that reads its variable back, which only a huge term makes worth a run.
+    std::optional<size_t> late_read;
   };
 
   static std::string name_of_node(int32_t node) { return "node_" + std::to_string(node); }

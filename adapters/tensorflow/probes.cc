@@ -44,12 +44,8 @@ class ProbeBuilder {
       output.is_checked |=
           output.input != Probe::kNone && is_float(type) && step.site.type->kind == OpType::kComputes;
     }
-    if (has_run && step.outputs.empty() && !step.inputs.empty()) {
-      const Type type = probe.tensors[step.inputs.back()].type;
-      if (step.site.type->needs_read_back(type.dtype) && type_of(body_, op.inputs[0]).kind == Type::kResource)
-        step.outputs.push_back(hold_variable(index, 0, type.code, false));
-    }
-    if (has_run && (step.outputs.empty() || awaited.empty())) awaited.push_back(index);
+    if (has_run && step.outputs.empty() && !step.inputs.empty()) read_back(index, step);
+    if (has_run && (step.outputs.empty() || step.late_read || awaited.empty())) awaited.push_back(index);
 
     probe.steps.push_back(std::move(step));
   }
@@ -160,6 +156,19 @@ class ProbeBuilder {
     const int32_t place = hold({edits_.added.emplace_back(std::move(read)).name}, type);
     if (!is_host(op.device)) probe.tensors[place].home = exposure_.home_of_variable(op.inputs[input]);
     return place;
+  }
+
+  void read_back(int32_t index, Probe::Step& step) {
+    const Node& op = body_.nodes[index];
+    const OpType& write = *step.site.type;
+    const Type term = probe.tensors[step.inputs.back()].type;
+    if (type_of(body_, op.inputs[0]).kind != Type::kResource) return;
+    if (!write.needs_read_back(term.dtype)) {
+      if (write.arithmetic != OpType::kAdds || !is_float(term) || is_host(op.device)) return;
+      step.late_read = edits_.added.size();
+    }
+    for (size_t input = 0; type_of(body_, op.inputs[input]).kind == Type::kResource; ++input)
+      step.outputs.push_back(hold_variable(index, input, term.code, false));
   }
 
   void take_operands_of_call(int32_t index, Probe::Step& step) {

@@ -6,6 +6,7 @@
 
 #include "whynan/base/words.h"
 #include "whynan/formats/import/tf_ops.h"
+#include "whynan/lineage/intent.h"
 
 namespace whynan::tf_adapter {
 namespace {
@@ -58,6 +59,9 @@ OpType describe_op(std::string_view name) {
     // The old value is gone, so this is not followed element by element.
     type.arithmetic = OpType::kAdds;
     type.op = &recorder.define_op(op.kind == TfOp::kUpdates ? "sub" : "add", false, "sum");
+  } else if (op.name.ends_with("scatter_mul") || op.name.ends_with("scatter_div")) {
+    type.arithmetic = OpType::kScales;
+    type.op = &recorder.define_op(op.name.substr(op.name.find("scatter_")), false);
   }
   return type;
 }
@@ -157,6 +161,18 @@ void report_write(const OpSite& site, std::span<Value> inputs) {
   if (variable.counts_steps() && !site.counts_late) Values::instance().next_step();
 }
 
+std::atomic<bool> has_unjudged_overflow = false;
+
+void judge_write(const Variable& variable, const Place& place, Value& written) {
+  Values& values = Values::instance();
+  if (variable.sink)
+    return values.judge(*variable.sink, place.stack, "assign", {&written, 1}, {&variable.name, 1});
+  for (const OriginPtr& origin : values.origins_of(written)) {
+    if (origin && origin->is_overflowed_infinity() && intent_of(*origin) != Intent::kComputedMask)
+      has_unjudged_overflow = true;
+  }
+}
+
 void follow_write(const OpSite& site, const Place& place, std::span<Value> inputs, std::span<Value> outputs) {
   Values& values = Values::instance();
   Container& variables = containers().variables;
@@ -166,15 +182,18 @@ void follow_write(const OpSite& site, const Place& place, std::span<Value> input
       values.identify(input, values.holds_origins());
       is_given = is_given || input.has_origins();
     }
-    if (is_given || !variables.take(outputs[0])) values.observe(place, inputs, outputs.first(1));
+    for (Value& output : outputs) {
+      if (is_given || !variables.take(output)) values.observe(place, inputs, {&output, 1});
+    }
   }
   if (values.holds_origins()) {
-    const std::span<Value> written = outputs.empty() ? inputs : outputs.first(1);
+    const std::span<Value> written = outputs.empty() ? inputs : outputs;
     variables.put(written);
-    if (site.variable.sink) {
-      const std::vector<std::string> names(written.size(), site.variable.name);
-      for (Value& value : written)
-        values.judge(*site.variable.sink, place.stack, "assign", {&value, 1}, std::span(names).first(1));
+    Variable variable = site.variable;
+    for (Value& value : written) {
+      judge_write(variable, place, value);
+      if (!outputs.empty())
+        variable.sink = SinkKind::kOptimizerState;  // an optimizer's op writes its slots too
     }
   }
   report_write(site, inputs);
@@ -197,7 +216,7 @@ const OpType& OpType::of(std::string_view type) {
 
 bool OpType::needs_read_back(DType dtype) const {
   // A float32 sum overflows only if its terms are about to.
-  return is_inexact(dtype) && (arithmetic == kOptimizes || (arithmetic == kAdds && dtype == DType::kFloat16));
+  return is_inexact(dtype) && arithmetic != kNone && (arithmetic != kAdds || dtype == DType::kFloat16);
 }
 
 bool OpType::may_overflow_by(DType dtype, double largest) const {
@@ -268,6 +287,8 @@ void follow(const OpSite& site, const Place& place, std::span<Value> inputs, std
     values.judge(SinkKind::kLoss, place.stack, "backward", outputs, {}, true);
 }
 
+bool has_stored_overflow() { return has_unjudged_overflow; }
+
 void report_whole_call(const std::vector<Variable>& written, bool takes_gradient) {
   if (written.empty() && !takes_gradient) return;
   Recorder::instance().with_training([&](TrainingTracker& training) {
@@ -305,6 +326,7 @@ void note_failure(std::string_view reason) {
 }
 
 void forget_stored_values() {
+  has_unjudged_overflow = false;
   containers().lists.clear();
   containers().variables.clear();
   containers().pipelines.clear();

@@ -33,7 +33,7 @@ struct OpType {
   // Whether a non-finite input can do harm though no output is of floats.
   [[nodiscard]] bool judges_inputs() const;
 
-  enum Arithmetic : uint8_t { kNone, kAdds, kOptimizes } arithmetic = kNone;
+  enum Arithmetic : uint8_t { kNone, kAdds, kScales, kOptimizes } arithmetic = kNone;
 };
 
 // What the variable of a write is to the program.
@@ -74,8 +74,13 @@ struct OpSite {
 // Gives the op the name that the program knows it by, where the graph optimiser has put another in its place.
 const Op& op_as_written(const OpType& written, const OpType& run);
 
-// Tells the recorder of an op that has run. The outputs of a write are its variable, if that was read back.
+// Tells the recorder of an op that has run. The outputs of a write are its variables, if those were read
+// back.
 void follow(const OpSite& site, const Place& place, std::span<Value> inputs, std::span<Value> outputs);
+
+// Whether an overflow has gone into a variable whose writes are not judged, such as the count of a metric.
+// From then on, a divisor needs a check though it comes straight from a variable.
+bool has_stored_overflow();
 
 // For a call whose ops are not followed: all that its function writes.
 void report_whole_call(const std::vector<Variable>& written, bool takes_gradient);

@@ -25,18 +25,37 @@ using namespace tf_adapter;
 // Never released: a graph may run while Python ends.
 nb::handle describe_callback;
 nb::handle replay_callback;
+nb::handle missed_callback;
 
 // Runs that this thread has started from Python, and for which it has let go of the GIL.
 thread_local int own_runs = 0;
 
-// The TFLite converter holds the GIL while it waits for threads that optimise graphs.
+// Each node's name and op, for the graphs that got no probes for want of the GIL.
+using NamedNodes = std::vector<std::pair<std::string, std::string>>;
+std::mutex missed_mutex;
+auto& missed_graphs = *new std::vector<NamedNodes>;
+
+// With the GIL. Only Python can tell whether they were tf.data's.
+void report_missed_graphs() {
+  std::unique_lock lock(missed_mutex);
+  const std::vector<NamedNodes> graphs = std::exchange(missed_graphs, {});
+  lock.unlock();
+  for (const NamedNodes& nodes : graphs) missed_callback(nodes);
+}
+
+// A thread of Python's has to get the GIL again anyway. One of TensorFlow's cannot wait for ever, since the
+// TFLite converter holds the GIL while it waits for such threads.
 bool is_gil_to_be_had() {
+  if (PyGILState_GetThisThreadState() != nullptr) return true;
   constexpr auto kPatience = std::chrono::seconds(2);
   static std::mutex mutex;
   static auto& attempt = *new std::future<void>;
   const std::lock_guard lock(mutex);
   if (attempt.valid() && attempt.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
-  attempt = std::async(std::launch::async, [] { const nb::gil_scoped_acquire acquire; });
+  attempt = std::async(std::launch::async, [] {
+    const nb::gil_scoped_acquire acquire;
+    report_missed_graphs();
+  });
   return attempt.wait_for(kPatience) == std::future_status::ready;
 }
 
@@ -45,14 +64,18 @@ std::optional<Request> describe(const graph::Body& body) {
   const auto is_element = [](const graph::Node& node) {
     return node.op == "_Arg" && node.name.starts_with("args_");
   };
-  if (own_runs == 0 && (std::none_of(body.nodes.begin(), body.nodes.end(), is_element) ||
-                        PyGILState_Check() != 0 || !is_gil_to_be_had()))
+  if (own_runs == 0 && (std::ranges::none_of(body.nodes, is_element) || PyGILState_Check() != 0))
     return std::nullopt;
-  std::vector<std::pair<std::string_view, std::string_view>> nodes;
+  NamedNodes nodes;
   std::vector<std::vector<int32_t>> sources;
   for (const graph::Node& node : body.nodes) {
     nodes.emplace_back(node.name, node.op);
     std::ranges::transform(node.inputs, std::back_inserter(sources.emplace_back()), &graph::Input::node);
+  }
+  if (!is_gil_to_be_had()) {
+    const std::lock_guard lock(missed_mutex);
+    missed_graphs.push_back(std::move(nodes));
+    return std::nullopt;
   }
   const nb::gil_scoped_acquire acquire;
   try {
@@ -134,12 +157,14 @@ void bind_tensorflow(nb::module_& parent) {
   bind_node_sites(module);
   bind_tensorflow_eager(module);
   module.def("load_api", load_api);
-  module.def("register_probe", [](nb::handle describe_graph, nb::handle replay_call) {
+  module.def("register_probe", [](nb::handle describe_graph, nb::handle replay_call, nb::handle note_missed) {
     describe_callback = describe_graph.inc_ref();
     replay_callback = replay_call.inc_ref();
+    missed_callback = note_missed.inc_ref();
     describe_graphs_with(describe);
     register_probe(replay);
   });
+  module.def("report_missed_graphs", report_missed_graphs);
   module.def("begin_run", [] { ++own_runs; });
   module.def(
       "end_run",
@@ -148,6 +173,7 @@ void bind_tensorflow(nb::module_& parent) {
         report_end_of_graph();
       },
       NoGil());
+  module.def("has_stored_overflow", has_stored_overflow);
   module.def("forget_stored_values", forget_stored_values);
   module.def("report_whole_call", report_whole_call, NoGil());
 }

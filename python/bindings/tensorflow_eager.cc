@@ -140,19 +140,29 @@ void forget_past_of_results(nb::handle given, nb::handle results) {
   }
 }
 
+bool is_resource(nb::handle tensor) {
+  constexpr int kResource = 20;
+  return api.is_eager_tensor(tensor.ptr()) &&
+         api.TFE_TensorHandleDataType(api.handle_of(tensor.ptr())) == kResource;
+}
+
 void follow_tensors(OpSite& site, nb::handle given, nb::handle results, bool asks_variable) {
   const OpType& type = *site.type;
   Tensors inputs;
   Tensors outputs;
   if (!inputs.add_all(given) || !outputs.add_all(results)) return note_other_device();
-  nb::object variable;
+  std::vector<nb::object> variables;
   if (type.kind == OpType::kWrites && !inputs.empty()) {
-    const Value& written = inputs.back();
+    // The indices of a sparse update may come last.
+    const auto term = std::find_if(inputs.rbegin(), inputs.rend(),
+                                   [](const Value& input) { return is_inexact(input.view.dtype); });
+    const Value& written = term != inputs.rend() ? *term : inputs.back();
     if (type.needs_read_back(written.view.dtype) ||
         (type.arithmetic == OpType::kAdds && is_inexact(written.view.dtype) &&
          type.may_overflow_by(written.view.dtype, check(written.view, {.threads = 1}).largest))) {
-      variable = callbacks.read_variable(given[0], tf::data_type_of(written.view.dtype));
-      outputs.add(variable);
+      for (size_t handle = 0; handle == 0 || is_resource(given[handle]); ++handle)
+        outputs.add(variables.emplace_back(
+            callbacks.read_variable(given[handle], tf::data_type_of(written.view.dtype))));
     }
     const auto known = writes_parameter.find(site.place.stack);
     if (asks_variable && (known == writes_parameter.end() || Values::instance().holds_origins() ||

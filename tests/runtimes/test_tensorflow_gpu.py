@@ -91,6 +91,28 @@ def test_a_compiled_step_counts_though_nothing_is_copied(is_inside_a_graph, dtyp
     assert_blamed(report, path, op="sqrt", step=3)
 
 
+@pytest.mark.parametrize("update", ["assign_add(x)", "scatter_sub(tf.IndexedSlices(-x, tf.range(2)))"])
+def test_a_sum_that_overflows_its_variable(update):
+    path = script(
+        f"""
+        import json, whynan
+        for term in 1e30, 3e38:
+            with whynan.watch(level="sentinel") as watched:
+                total = tf.Variable([1.0, 1.0])
+                @tf.function
+                def add(x):
+                    total.{update}  # born
+                for _ in range(2):
+                    add(tf.constant([1.0, term]))
+            print(json.dumps(watched.to_dict()))
+        """,
+        prelude=PRELUDE,
+    )
+    fits, overflows = map(json.loads, watch(path, None, framework="tensorflow")["stdout"].splitlines())
+    assert fits["verdict"] == "healthy", fits
+    assert_blamed(overflows, path, cause="overflow")
+
+
 def test_a_comparison_that_leaves_the_graph_is_never_healthy():
     report, _ = on_device("""
         predict = tf.function(lambda x: tf.math.log(x) > 0.5)
@@ -112,6 +134,8 @@ def test_a_graph_that_is_all_on_a_gpu_gets_ops_that_have_gpu_kernels():
             for dtype in tf.float16, tf.bfloat16, tf.float32, tf.float64:
                 x = tf.compat.v1.placeholder(dtype, (8, 8))
                 graph.add_to_collection("train_op", tf.math.log(x @ x))
+                handle = tf.raw_ops.VarHandleOp(dtype=dtype, shape=(8, 8))
+                graph.add_to_collection("train_op", tf.raw_ops.AssignAddVariableOp(resource=handle, value=x))
             model = tf.compat.v1.train.export_meta_graph()
         gpu = device_properties_pb2.NamedDevice(name=GPU, properties={"type": "GPU"})
         devices = cluster.Cluster(devices=[gpu])
@@ -137,5 +161,7 @@ def test_a_graph_that_is_all_on_a_gpu_gets_ops_that_have_gpu_kernels():
         "DebugNumericSummaryV2",
         "AddN",
         "IdentityN",
+        "L2Loss",
+        "ReadVariableOp",
     }
     assert len({dtype for _, op, dtype, _ in added if op == "DebugNumericSummaryV2"}) == 3

@@ -34,11 +34,13 @@ def training(weight, hide):
 
 def prepare():
     pass
+
+settings = {}
 """
 DRIVER = """
 for level in 1.1, 0.9:
     prepare()
-    with whynan.watch() as watched:
+    with whynan.watch(**settings) as watched:
         run(level)
     print(json.dumps(watched.to_dict()))
 """
@@ -102,6 +104,34 @@ def summing(function):
     """
 
 
+def counting(result, zeros=0):
+    """The count of a metric overflows, and `result` divides by it. No sample of rounding may find that."""
+    return f"""
+        settings = {{"level": "sentinel"}}
+        def run(level):
+            mean = keras.metrics.Mean()
+            update = tf.function(lambda x, weight: mean.update_state(x, weight), jit_compile=True)
+            def add(x):
+                update(tf.constant([x]), tf.constant([1.0 if level > 1 else 2e38]))
+            result = {result}
+            for x in [0.0] * {zeros} + [1e-3] * 2:
+                add(x)
+                result().numpy()
+    """
+
+
+def updating(update, wrap):
+    """One op computes with what its variables hold, and stores the overflow."""
+    return f"""
+        def run(level):
+            weight, slot = tf.Variable([1e18, 1.0]), tf.Variable([1.0, 1.0])
+            def step(x):
+                {update}
+                return 1e30 / weight
+            call({wrap}(lambda x: step(1 + 1e25 * tf.nn.relu(1 - x[1:]))), level, 4)
+    """
+
+
 def fitting(options, before=""):
     return f"""
         def model():
@@ -121,6 +151,10 @@ def fitting(options, before=""):
 
 
 NOT_INLINED = "experimental_attributes={'_noinline': True}"
+SCALES = "weight.scatter_mul(tf.IndexedSlices(x, tf.constant([0])))"
+ADAGRAD = (
+    "tf.raw_ops.ResourceSparseApplyAdagrad(var=weight.handle, accum=slot.handle, lr=0.1, grad=x, indices=[1])"
+)
 # Each with the verdicts of its two runs.
 WATCHED, REFUSED, UNPROBED = ("healthy", "fault"), ("healthy", "unchecked"), ("unchecked", "unchecked")
 PROGRAMS = {
@@ -241,6 +275,20 @@ PROGRAMS = {
     "a sum that overflows": (summing("step"), WATCHED),
     "a sum that overflows, xla": (summing("tf.function(step, jit_compile=True, autograph=False)"), WATCHED),
     "a sum that overflows, graph": (summing("tf.function(step, autograph=False)"), REFUSED),
+    "a product that overflows": (updating(SCALES, ""), WATCHED),
+    "a product that overflows, graph": (updating(SCALES, "tf.function"), WATCHED),
+    "a slot that overflows": (updating(ADAGRAD, ""), WATCHED),
+    "a slot that overflows, graph": (updating(ADAGRAD, "tf.function"), WATCHED),
+    "floor division": (
+        calling("tf.function(lambda x: 1e25 // tf.sqrt(1 + tf.square(1e20 * (1.1 - x))))", 4),
+        WATCHED,
+    ),
+    "a count that overflows, xla": (counting("tf.function(mean.result, jit_compile=True)"), WATCHED),
+    "a count that overflows, graph": (counting("tf.function(mean.result)"), WATCHED),
+    "a count that overflows while the total is 0": (
+        counting("tf.function(mean.result, jit_compile=True)", zeros=300),
+        REFUSED,
+    ),
     "loop over a pipeline": (
         """
         def run(level):
@@ -327,3 +375,23 @@ def test_hidden_harm_is_never_healthy(name):
     gaps = [gap["what"] for report in reports for gap in report["unwatched"]]
     assert tuple(report["verdict"] for report in reports) == expected, gaps
     assert not any("failed" in what for what in gaps)
+
+
+@pytest.mark.parametrize("is_prefetched", [False, True])
+def test_a_pipeline_that_begins_while_the_gil_is_kept(is_prefetched):
+    """The inner function is optimised by the thread that asks for its first element."""
+    body = f"""
+        import ctypes, threading
+        from tensorflow.python.data.experimental.ops.testing import sleep
+        (tf.ones(2) * 2).numpy()
+        options = tf.data.Options()
+        options.autotune.enabled = options.experimental_optimization.inject_prefetch = False
+        rows = tf.data.Dataset.from_tensors([1.15, 0.9]).apply(sleep(300_000))
+        rows = rows.flat_map(lambda x: tf.data.Dataset.from_tensors(x).map(pick)).with_options(options)
+        rows = iter(rows.prefetch(1) if {is_prefetched} else rows)
+        threading.Timer(0.1, ctypes.PyDLL(None).usleep, [2_500_000]).start()
+        next(rows).numpy()
+    """
+    report = watch(script(body, prelude=PRELUDE), framework="tensorflow")
+    is_missed = report["verdict"] == "unchecked" and any("GIL" in gap["what"] for gap in report["unwatched"])
+    assert report["verdict"] == "fault" or (is_prefetched and is_missed), report

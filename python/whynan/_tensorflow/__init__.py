@@ -39,7 +39,11 @@ def _load_plugin() -> None:
         return _graphs.describe(nodes, sources) if _graphs else None
 
     native.load_api(private.LIBRARY)
-    native.register_probe(describe, never_throw(lambda *call: _graphs.replay(*call) if _graphs else None))
+    native.register_probe(
+        describe,
+        never_throw(lambda *call: _graphs.replay(*call) if _graphs else None),
+        never_throw(lambda nodes: _graphs.note_missed(nodes) if _graphs else None),
+    )
     if not private.has_other_plugins():
         # For the CPU and then for GPUs. TensorFlow loads a path only once, so it is spelt in two ways.
         folder, name = os.path.split(_core.__file__)
@@ -66,6 +70,7 @@ def attach(session: Session) -> None:
     patches.replace(*private.OPTIMISE_FOR_EXPORT, without_probes)
     patches.precede(*private.CALL_PYTHON, session.enter_thread)  # which may be one of TensorFlow's
     rounding.attach(session)
+    session.settle_hooks.append(native.report_missed_graphs)
     for hook in private.OTHER_SESSION_RUNS:
         patches.precede(*hook, lambda *_: recorder.unwatched("a session's partial runs and callables", True))
 

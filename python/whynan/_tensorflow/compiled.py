@@ -39,6 +39,7 @@ _CALL = define_op("call", False)
 _NAME = "a TensorFlow function"
 _ADVICE = "run it with tf.config.run_functions_eagerly(True)"
 _UNSEEN = f"calls of {_NAME} in which harm could hide, and that had neither probes nor a replay; {_ADVICE}"
+_STORED_OVERFLOW = f"calls of {_NAME} that had no replay after a metric's variable had overflowed; {_ADVICE}"
 # What each probe has seen, as "0.0", "nan", "inf" or "-inf". Empty if all was finite.
 _Trips = tuple[str, ...]
 
@@ -136,13 +137,21 @@ class Compiled:
         checked = _values_to_check(tensors)
         call = Place(_CALL, native.stack_here())
         trips = _trips_in(values_of([probes]))
-        passes = not trips and self._passes(call, checked, self._lowers_scale(before, tensors))
+        is_suspect = bool(trips) or self._reads_overflow(arguments)
+        passes = not is_suspect and self._passes(call, checked, self._lowers_scale(before, tensors))
         if not passes or (
             self._is_blind and self.is_spot_check_due(values_of([*arguments, *before.values()]))
         ):
             self._examine(call, list(arguments), before, values_of(tensors), passes, trips)
         else:
             self._count_step()
+
+    def _reads_overflow(self, arguments: Sequence[Any]) -> bool:
+        """A divisor that comes straight from a variable has no probe."""
+        if not native.has_stored_overflow():
+            return False
+        read = [read_variable(arguments[at], code) for at, code in enumerate(self.variable_types) if code]
+        return not all(value.is_finite() for value in _values_to_check(read))
 
     def is_spot_check_due(self, inputs: list[Value]) -> bool:
         """For a call that looks fine. If it needs one and gets none, that is a gap."""
@@ -214,6 +223,8 @@ class Compiled:
         outcome = self.program.examine(call, inputs, outputs, replay, passes, trips_among(probes), not passes)
         if self._draws or outcome is not Outcome.EXPLAINED:
             self.note_not_replayed()
+        if outcome is not Outcome.EXPLAINED and native.has_stored_overflow():
+            _note_if_finite(outputs[:result_count])
         if outcome is Outcome.STOOD_IN:
             self._count_step()
         if outcome is Outcome.UNEXPLAINED:
@@ -247,6 +258,12 @@ class Compiled:
             place.lines = place.lines or self._caller
             self._sites[key] = place.site(op.name, op.type, op.type)
         return self._sites[key]
+
+
+def _note_if_finite(results: list[Value]) -> None:
+    """An earlier quotient of 0 may have been right, so its replay does not speak for these."""
+    if results and all(value.is_finite() for value in results):
+        recorder.unwatched(_STORED_OVERFLOW, True)
 
 
 def _trips_in(probes: list[Value]) -> _Trips:

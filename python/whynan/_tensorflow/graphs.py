@@ -41,6 +41,10 @@ _UNKNOWN_PIPELINE = (
     "a tf.data function that was fused, or that whynan has not seen traced; "
     "run it with tf.data.experimental.enable_debug_mode()"
 )
+_MISSED_PIPELINE = (
+    "a tf.data function that began while another thread kept Python's GIL for seconds; "
+    "run it with tf.data.experimental.enable_debug_mode()"
+)
 _NOT_INLINED = "ops inside a TensorFlow function that was not inlined"
 
 
@@ -248,9 +252,8 @@ class Graphs:
         """tf.data optimises its functions when it likes, so they are known by their nodes."""
         if not any(name.startswith("args_") and op == "_Arg" for name, op in nodes):
             return None
-        graphs = [graph for reference in reversed(self._tracing.pipelines) if (graph := reference())]
-        best = max(graphs, key=lambda graph: _likeness(graph, nodes), default=None)
-        if best is None or _likeness(best, nodes) <= (0.9 if is_in_run else 0.5):
+        best = self._pipeline_like(nodes, 0.9 if is_in_run else 0.5)
+        if best is None:
             if not is_in_run and _computing(nodes) and not self._is_called_by_graph(nodes):
                 recorder.unwatched(_UNKNOWN_PIPELINE, True)
             return None
@@ -259,6 +262,18 @@ class Graphs:
         if run.compiled:
             self._pipelines_with_xla.append(run)
         return request
+
+    def note_missed(self, nodes: NamedNodes) -> None:
+        """For a graph that could not wait to be described. It may be one that the TFLite converter ran."""
+        if not self._tracing.pipelines or not _computing(nodes):
+            return
+        if self._pipeline_like(nodes, 0.5) is not None or not self._is_called_by_graph(nodes):
+            recorder.unwatched(_MISSED_PIPELINE, True)
+
+    def _pipeline_like(self, nodes: NamedNodes, least: float) -> Any:
+        graphs = [graph for reference in reversed(self._tracing.pipelines) if (graph := reference())]
+        best = max(graphs, key=lambda graph: _likeness(graph, nodes), default=None)
+        return best if best is not None and _likeness(best, nodes) > least else None
 
     def _is_called_by_graph(self, nodes: NamedNodes) -> bool:
         """The arguments of any function may be named as tf.data's are."""
