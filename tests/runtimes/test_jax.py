@@ -337,3 +337,22 @@ def test_a_buffer_that_goes_bad_in_the_last_call_cannot_leave_unseen():
         mode=None,
     )
     assert report["stdout"].split() == ["fault"] * 9
+
+
+def test_a_kernel_in_which_harm_can_hide_is_unchecked():
+    report, _ = watched(
+        """
+        import whynan
+        from jax.experimental import pallas
+
+        x = jnp.array([1.0, -1, 4])
+        for compute in lambda x: 2 * x, lambda x: jnp.sqrt(x).argmax()[None], lambda x: jnp.sqrt(x) > 1:
+            def kernel(given, result):
+                result[...] = compute(given[...])
+            with whynan.watch() as run:
+                pallas.pallas_call(kernel, jax.eval_shape(compute, x), interpret=True)(x).tolist()
+            print(run.verdict)
+        """,
+        mode=None,
+    )
+    assert report["stdout"].split() == ["healthy", "unchecked", "unchecked"]

@@ -17,6 +17,7 @@ from whynan._jax.jaxprs import (
     CALLS,
     LOSS,
     PRINTS,
+    all_eqns,
     dtype_code,
     inner_jaxprs,
     is_float,
@@ -77,6 +78,8 @@ def _add_op(planner: Planner, eqn: Any) -> int:
         operands.append(eqn.params["y"])
     elif name == "jit" and eqn.params["name"] == "clip" and is_jax_function(eqn.params["jaxpr"].jaxpr):
         name = "clamp"  # its bounds are constants only out here
+    elif name in ("swap", "addupdate"):  # into a reference, which is how a kernel gives its results
+        planner.add_results(operands[1:2])
     elif _branches(eqn):
         # A flag that picks a branch is read, as by an `if`. A loop may carry it to its next iteration.
         carried = eqn.outvars[: scan_counts(eqn)[1]] if name == "scan" else []
@@ -234,6 +237,12 @@ class _Surgery:
 def has_probes(closed: Any, leaving: Leaving) -> bool:
     inner = probed(closed.jaxpr, leaving)
     return bool(inner.count or inner.inputs)
+
+
+def hides_harm_in_kernel(jaxpr: Any) -> bool:
+    """Whether a Pallas kernel needs probes, for which it has no output."""
+    kernels = (opened(eqn.params["jaxpr"]) for eqn in all_eqns(jaxpr) if eqn.primitive.name == "pallas_call")
+    return any(inner.count or inner.inputs for inner in map(probed, kernels))
 
 
 def folded(closed: Any, at: int, leaving: Leaving, aval: Any = _ZERO.aval) -> Any:

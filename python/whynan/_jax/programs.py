@@ -16,7 +16,7 @@ from whynan._jax.internals import UNSPECIFIED, Params, core, jax, scopes_of
 from whynan._jax.internals.check_op import check_p
 from whynan._jax.jaxprs import PRINTS, all_eqns, dtype_code, is_float, is_jax_function, stored
 from whynan._jax.ops import neutral_name
-from whynan._jax.probes import probed
+from whynan._jax.probes import hides_harm_in_kernel, probed
 from whynan._jax.summaries import summary_equation
 from whynan._jax.walker import CannotReplay
 
@@ -141,6 +141,8 @@ def _with_check(closed: Any) -> tuple[Program, Any]:
     needed = internals.needed_inputs(jaxpr.replace(outvars=own + probes))
     if any(isinstance(var.aval, jax.ref.AbstractRef) for var in jaxpr.invars + jaxpr.constvars):
         recorder.unwatched("what JAX functions write to mutable references", False)
+    if hides_harm_in_kernel(closed.jaxpr):
+        recorder.unwatched("a Pallas kernel in which harm could hide; run its plain JAX equivalent", True)
     inputs = [index for index, var in enumerate(jaxpr.invars) if needed[index] and dtype_code(var.aval)]
     outputs = [index for index, var in enumerate(own) if dtype_code(var.aval)]
     checked = [*(jaxpr.invars[index] for index in inputs), *(own[index] for index in outputs), *probes]
