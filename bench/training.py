@@ -61,10 +61,14 @@ class Side:
         return sum(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
 
 
+# The first sample for rounding lasts for a number of ops, so short steps need more rounds to get past it.
+SHORT_STEP_WARM_UP = 4
+
+
 def take_turns(sides: list[Side], steps: int, rounds: int, warm_ups: int = 4) -> Iterator[None]:
     """Warms up, past the passes that are first checked for rounding, and then yields after each round."""
     for side in sides:
-        side.run(warm_ups * steps * (4 if steps > 1 else 1))
+        side.run(warm_ups * steps * (SHORT_STEP_WARM_UP if steps > 1 else 1))
     for turn in range(rounds):
         for side in random.Random(turn).sample(sides, len(sides)):
             side.times.append(side.run(steps))

@@ -2,22 +2,22 @@
 
 #include <pthread.h>
 
-#include <chrono>
 #include <mutex>
 
 #include "shadow_table.h"
 #include "tensors.h"
+#include "whynan/released_gil.h"
 
 namespace whynan::torch_adapter::shadow {
 namespace {
 
-// Of indices.
-constexpr int64_t kMaxCopiedBytes = 1 << 18;
+// A tensor of integers up to this size is copied, since it may hold indices. See `must_copy`.
+constexpr int64_t kMaxCopiedIndexBytes = 1 << 18;
 constexpr size_t kOpsBetweenPrunings = 256;
 
 // Never destroyed: other threads may run ops while the process exits.
 struct State {
-  std::timed_mutex mutex;
+  std::mutex mutex;
   Table table;
   bool is_on = false;
   bool has_gradients = false;
@@ -33,14 +33,23 @@ constexpr WhynanShadowRuntime kRuntime{run, read,
                                        },
                                        [](void* operation) { delete static_cast<Operation*>(operation); }};
 
+// PyGILState_Check says yes to every thread once a second interpreter exists.
+bool holds_gil() {
+  const PyThreadState* own = PyGILState_GetThisThreadState();
+  return own != nullptr && own == _PyThreadState_UncheckedGet();
+}
+
 // Runs `work` under the lock, and then does what the shadow asks for.
 template <class Work>
 void with_shadow(const Work& work) noexcept {
-  // Freeing a tensor may take the GIL, which a thread that waits here may hold. So that one gives up, and the
-  // shadow takes its op for exact.
-  constexpr std::chrono::milliseconds kPatience(200);
   thread_local bool is_inside = false;
-  if (is_inside || !state.mutex.try_lock_for(kPatience)) return;
+  if (is_inside || !is_following()) return;
+  if (!state.mutex.try_lock()) {
+    // The thread that has the lock may need the GIL, to free a tensor.
+    std::optional<ReleasedGil> released;
+    if (holds_gil()) released.emplace();
+    state.mutex.lock();
+  }
   is_inside = true;
   if (state.is_on && is_following()) {
     const OnlyKernels only_kernels;
@@ -211,7 +220,7 @@ class Encoder {
     const at::TensorBase& base = tensor.is_view() ? tensor._base() : tensor;
     if (!tensor.storage().resizable() && base.unsafeGetTensorImpl()->autograd_meta() == nullptr) return true;
     return c10::isIntegralType(tensor.scalar_type(), false) &&
-           std::cmp_less_equal(tensor.nbytes(), kMaxCopiedBytes);
+           std::cmp_less_equal(tensor.nbytes(), kMaxCopiedIndexBytes);
   }
 
   void add_input(const at::Tensor& tensor, void* value) {
@@ -255,6 +264,14 @@ class Encoder {
   int64_t read_elements_ = 0;
   bool is_complete_ = true;
 };
+
+// Gives the values of `source` the type, the layout and the device of `result`. The core will own it.
+Operation* conversion(const at::Tensor& source, const at::Tensor& result) {
+  return new Operation{.device = result.device(),
+                       .views = {View(source, 0)},
+                       .outputs = {{View(result, -1), whole_storage_of(result).elements, 0}},
+                       .input_count = 1};
+}
 
 // As in loading weights. To follow that would keep the file's tensors alive.
 bool copies_exact_values(const WhynanShadowRule& rule, const Arguments& arguments) {
@@ -310,13 +327,14 @@ void follow_conversion(const at::Tensor& exact, const at::Tensor& tensor, const 
     void* input = Table::leaf_for(whole_storage_of(exact));
     if (input == nullptr) return;
     const Flat flat = whole_storage_of(tensor);
-    auto* operation = new Operation{.device = tensor.device(),
-                                    .views = {View(exact, 0)},
-                                    .outputs = {{View(tensor, -1), flat.elements, 0}},
-                                    .input_count = 1};
     WhynanShadowOutput output{dtype_with_type(flat.type), flat.elements};
-    const WhynanShadowCall call{
-        {.op = op, .stack = current_stack()}, operation, &input, 1, &output, 1, flat.elements};
+    const WhynanShadowCall call{{.op = op, .stack = current_stack()},
+                                conversion(exact, tensor),
+                                &input,
+                                1,
+                                &output,
+                                1,
+                                flat.elements};
     core->follow(&call);
     core->release(input);
     if (output.value != nullptr) state.table.set(tensor, output.value, false);
@@ -337,12 +355,7 @@ void take_from_twin(const at::Tensor& tensor, const at::Tensor& twin, bool is_gr
     void* input = state.table.computed_value(twin);
     if (input == nullptr || !covers_storage(tensor)) return;
     // The compiler may have chosen another layout.
-    const Flat flat = whole_storage_of(tensor);
-    auto* operation = new Operation{.device = tensor.device(),
-                                    .views = {View(twin, 0)},
-                                    .outputs = {{View(tensor, -1), flat.elements, 0}},
-                                    .input_count = 1};
-    if (void* value = core->follow_move(operation, input, flat.elements))
+    if (void* value = core->follow_move(conversion(twin, tensor), input, whole_storage_of(tensor).elements))
       state.table.set(tensor, value, is_gradient);
     state.has_gradients = state.has_gradients || is_gradient;
     runs_passes = runs_passes || tensor.requires_grad();

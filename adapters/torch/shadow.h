@@ -4,8 +4,6 @@
 #include "whynan/shadow/shadow_api.h"
 
 // Hands ops to the shadow, which follows rounding error. See whynan/shadow/shadow.h.
-//
-// No function here may be called with the GIL.
 namespace whynan::torch_adapter::shadow {
 
 // Not exact, since threads count it down with no lock.

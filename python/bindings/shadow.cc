@@ -1,5 +1,6 @@
 // The shadow, for the runtimes whose tensors reach Python as arrays. See whynan/_shadow.py.
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
@@ -7,6 +8,7 @@
 #include "bindings.h"
 #include "held_value.h"
 #include "whynan/base/thresholds.h"
+#include "whynan/shadow/ranking.h"
 #include "whynan/shadow/recorded_shadow.h"
 #include "whynan/shadow/shadow_api.h"
 
@@ -69,11 +71,9 @@ uint32_t site_of(const Place& place) {
 }
 
 SharedValue add_leaf(const SharedShadow& self, nb::object array, uint8_t code, int64_t elements) {
-  const auto dtype = static_cast<DType>(code);
   auto tensor = std::make_shared<ArrayTensor>(std::move(array));
-  // The copy exists by now. With no room for it, the graph starts anew after this call.
-  if (!tensor->is_shared()) self->shadow.has_room_for_copy(elements * info(dtype).size);
-  return std::make_shared<ShadowValue>(self, self->shadow.add_leaf(std::move(tensor), dtype, elements));
+  return std::make_shared<ShadowValue>(
+      self, self->shadow.add_leaf(std::move(tensor), static_cast<DType>(code), elements));
 }
 
 std::pair<shadow::Shadow::Next, std::vector<SharedValue>> follow(
@@ -123,6 +123,17 @@ void bind_shadow(nb::module_& module) {
   using shadow::Shadow;
   module.attr("shadow_api") = nb::capsule(whynan_shadow_api());
   module.attr("SHADOW_BYTES") = threshold::kShadowBytes;
+  nb::class_<shadow::Ranking>(module, "Ranking")
+      .def_ro("order", &shadow::Ranking::order)
+      .def_ro("errors", &shadow::Ranking::errors)
+      .def_ro("error", &shadow::Ranking::error)
+      .def_ro("kept", &shadow::Ranking::kept)
+      .def_ro("error_after", &shadow::Ranking::error_after);
+  module.def("rank_by_error", [](size_t modules, const nb::callable& error_with) {
+    return shadow::rank_by_error(modules, [&](std::span<const size_t> narrow) {
+      return nb::cast<double>(error_with(std::vector(narrow.begin(), narrow.end())));
+    });
+  });
   nb::enum_<RoundingSink>(module, "RoundingSink")
       .value("RESULT", RoundingSink::kResult)
       .value("LOSS", RoundingSink::kLoss)

@@ -9,6 +9,7 @@ from types import ModuleType
 from whynan import _core
 from whynan._health import Health, health
 from whynan._load import Link, ModuleError, RecordedNode, RecordedTensor, Recording, load
+from whynan._quantised import Ranking, rank_quantised
 from whynan._session import StoppedOnFault
 from whynan._watch import Finding, Frame, Run, watch
 
@@ -19,6 +20,7 @@ __all__ = [
     "Health",
     "Link",
     "ModuleError",
+    "Ranking",
     "RecordedNode",
     "RecordedTensor",
     "Recording",
@@ -26,6 +28,7 @@ __all__ = [
     "StoppedOnFault",
     "health",
     "load",
+    "rank_quantised",
     "watch",
 ]
 

@@ -624,6 +624,15 @@ class ShadowNext(enum.Enum):
     JUDGE_RANKING = ...
     JUDGE_OUTCOME = ...
 
+class Ranking:
+    order: list[int]
+    errors: list[float]
+    error: float
+    kept: int
+    error_after: float
+
+def rank_by_error(modules: int, error_with: Callable[[list[int]], float], /) -> Ranking: ...
+
 class Precision:
     is_own: bool
     is_float64: bool

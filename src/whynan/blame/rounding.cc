@@ -139,7 +139,7 @@ Finding finding_of(const Journal& journal, const Rounding& rounding) {
 std::string module_name(const Journal& journal, uint32_t site) {
   const Stack& stack = journal.stack_of(site);
   if (stack.name.empty()) return line_at(journal, site);
-  return stack.names_node() ? stack.name.substr(0, stack.name.rfind('/')) : stack.name;
+  return stack.module();
 }
 
 std::vector<ModuleError> module_errors(const Trace& trace) {

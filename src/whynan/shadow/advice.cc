@@ -1,10 +1,9 @@
 #include "whynan/shadow/advice.h"
 
-#include <algorithm>
 #include <limits>
 #include <unordered_set>
 
-#include "whynan/base/thresholds.h"
+#include "whynan/shadow/ranking.h"
 
 namespace whynan::shadow {
 
@@ -51,28 +50,19 @@ std::optional<RoundingProfile> Advice::rank_modules(DType type) {
   std::vector<Module> ranked = modules_;
   // float8 is only for the inputs of layers.
   std::erase_if(ranked, [&](const Module& module) { return info(type).size == 1 && !module.has_layer; });
-  for (Module& module : ranked) {
-    const std::optional<double> error = error_with({&module, 1}, type);
-    if (!error) return std::nullopt;
-    module.error = *error;
-  }
-  std::ranges::stable_sort(ranked, std::greater(), &Module::error);
-
-  const auto error_keeping = [&](size_t kept) {
-    return error_with(std::span(ranked).subspan(kept), type)
-        .value_or(std::numeric_limits<double>::infinity());
-  };
-  RoundingProfile profile{.sink_site = target_.site, .error = error_keeping(0), .as = type};
-  size_t too_few = 0;
-  size_t enough = profile.error <= threshold::kAdvisedError ? 0 : ranked.size();
-  while (too_few + 1 < enough) {
-    // Few are the rule, so the search starts low.
-    const size_t kept = std::min(2 * too_few + 1, (too_few + enough) / 2);
-    (error_keeping(kept) <= threshold::kAdvisedError ? enough : too_few) = kept;
-  }
-  profile.kept = static_cast<int64_t>(enough);
-  profile.error_after = error_keeping(enough);
-  for (const Module& module : ranked) profile.modules.push_back({module.site, module.error});
+  const std::optional<Ranking> ranking = rank_by_error(ranked.size(), [&](std::span<const size_t> places) {
+    std::vector<Module> narrow;
+    for (const size_t place : places) narrow.push_back(ranked[place]);
+    return error_with(narrow, type);
+  });
+  if (!ranking) return std::nullopt;
+  RoundingProfile profile{.sink_site = target_.site,
+                          .error = ranking->error,
+                          .as = type,
+                          .kept = static_cast<int64_t>(ranking->kept),
+                          .error_after = ranking->error_after};
+  for (const size_t place : ranking->order)
+    profile.modules.push_back({ranked[place].site, ranking->errors[place]});
   return profile;
 }
 

@@ -21,7 +21,6 @@ class Advice {
     size_t number = 0;
     uint32_t site = 0;
     bool has_layer = false;
-    double error = 0;
   };
 
   // The rest is in float32, or in float64 where the program has it so.

@@ -12,7 +12,8 @@
 namespace whynan::shadow {
 namespace {
 
-// The first, so that a sample that began in the middle of a pass has a whole one.
+// A sample ends this many passes after its work is spent. It may have begun in the middle of one, so a single
+// pass could leave it with none that is whole.
 constexpr int kLastPasses = 2;
 // With no limit, a history is still cut some time, or a long run would keep every batch.
 constexpr int64_t kLongestHistoryBytes = int64_t{256} << 20;
@@ -36,11 +37,14 @@ int64_t free_bytes() {
 
 int64_t resident_bytes() { return number_in("/proc/self/status", "VmRSS:", 0) * 1024; }
 
+// The rest of a limit is for what cannot be counted: gaps in the heap, and the kernels' scratch memory.
+int64_t planned(int64_t limit) { return limit / 4 * 3; }
+
 }  // namespace
 
 Budget::Budget(bool is_unlimited)
     : is_unlimited_(is_unlimited),
-      bytes_(threshold::kShadowBytes),
+      bytes_(planned(threshold::kShadowBytes)),
       allowed_work_(threshold::kFirstShadowWork) {
   if (is_unlimited) look_at_memory(0);
 }
@@ -52,7 +56,7 @@ int64_t Budget::history_bytes() const {
 
 void Budget::look_at_memory(int64_t own_bytes) {
   const auto share = static_cast<double>(resident_bytes() - own_bytes) * threshold::kShadowShareOfMemory;
-  bytes_ = std::max(threshold::kShadowBytes, static_cast<int64_t>(share));
+  bytes_ = planned(std::max(threshold::kShadowBytes, static_cast<int64_t>(share)));
   if (is_unlimited_) bytes_ = std::max(bytes_, (free_bytes() + own_bytes) / 2);
 }
 

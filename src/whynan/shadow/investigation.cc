@@ -22,14 +22,16 @@ constexpr double kMaxError = 10;
 constexpr double kNotableGain = 4;
 // An input whose error is this many times below the rounding of an op's result is as good as exact.
 constexpr double kFarFiner = 64;
+// In elements of its operands.
+constexpr int64_t kLargeProduct = 1 << 17;
 
 }  // namespace
 
-Investigation::Investigation(Target target, Lines& lines, int64_t room)
+Investigation::Investigation(Target target, Slice history, Lines& lines, int64_t room)
     : target_(std::move(target)),
       lines_(lines),
       room_(room),
-      slice_({&target_.value, 1}, Slice::kFromLeaves),
+      slice_(std::move(history)),
       reference_type_(Precision::kFloat64) {
   // float64 takes twice the memory of float32, and more than twice the time.
   constexpr int64_t kMaxBytesInFloat64 = int64_t{16} << 20;
@@ -50,14 +52,35 @@ Investigation::Measure Investigation::measure_of(const Value& value, const HostV
   return measure;
 }
 
+// A CPU with no instructions for 16-bit floats multiplies them tens of times slower than float32. Its kernels
+// sum in float32 and round once, so a large product is replayed that way.
+Precision Investigation::as_program(const Node& node) const {
+  const DType own = node.outputs[0].dtype;
+  const auto is_own = [&](const Value* input) { return input->dtype == own; };
+  const bool is_slow = node.traits->is(kContracts) && is_coarse(own) && node.read_elements >= kLargeProduct &&
+                       node.outputs.size() == 1 && std::ranges::all_of(node.inputs, is_own);
+  return is_slow && rounds_products_once_ ? Precision{Precision::kWider, true, own} : Precision{};
+}
+
 bool Investigation::measure() {
-  if (slice_.peak_bytes() > room_) return false;
+  if (slice_.peak_bytes() > room_ || !compare_replays()) return false;
+  const auto is_stood_in_for = [&](const Step& step) { return as_program(*step.node).rounds_results; };
+  if (!target_.is_spoilt(difference_) || !is_cured(error_after_) ||
+      std::ranges::none_of(slice_.steps(), is_stood_in_for))
+    return true;
+  // The error did not come back, so a product's own kernel may have made it.
+  rounds_products_once_ = false;
+  return compare_replays();
+}
+
+bool Investigation::compare_replays() {
   work_ += 2 * slice_.work();
   measures_.resize(slice_.slot_count());
   Replay own(slice_, room_);
   Replay wide(slice_, room_);
   for (const Step& step : slice_.steps()) {
-    if (!own.run(step, {}) || !wide.run(step, widened(*step.node, reference_type_))) return false;
+    if (!own.run(step, as_program(*step.node)) || !wide.run(step, widened(*step.node, reference_type_)))
+      return false;
     size_t slot = step.first_output;
     for (const Value& output : step.node->outputs) {
       measures_[slot] = measure_of(output, own.at(slot)->read(), wide.at(slot)->read());
@@ -164,7 +187,7 @@ std::optional<double> Investigation::error_with(const std::function<bool(const S
     const Node& node = *step.node;
     const bool reads_wide =
         std::ranges::any_of(slice_.inputs_of(step), [&](size_t slot) { return is_unrounded[slot]; });
-    Precision precision;
+    Precision precision = as_program(node);
     if (is_wide(step) || (reads_wide && node.traits->is(kMoves | kElementwise))) {
       precision = widened(node, Precision::kWider);
       precision.rounds_results = !is_wide(step) && !node.traits->is(kMoves);

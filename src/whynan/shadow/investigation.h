@@ -17,7 +17,7 @@ namespace whynan::shadow {
 class Investigation {
  public:
   // No replay takes more than `room` bytes.
-  Investigation(Target target, Lines& lines, int64_t room);
+  Investigation(Target target, Slice history, Lines& lines, int64_t room);
 
   // Runs the first two replays, and is false if they failed. It comes before the others.
   bool measure();
@@ -58,6 +58,8 @@ class Investigation {
   };
 
   static Measure measure_of(const Value& value, const HostValues& own, const HostValues& wide);
+  [[nodiscard]] Precision as_program(const Node& node) const;
+  bool compare_replays();
   [[nodiscard]] Path main_path() const;
   [[nodiscard]] bool is_excused(const Path& path) const;
   // So small that a reader takes it for 0, as a residual.
@@ -75,6 +77,7 @@ class Investigation {
   int64_t room_;
   Slice slice_;
   Precision::Type reference_type_;
+  bool rounds_products_once_ = true;
   int64_t work_ = 0;
   std::vector<Measure> measures_;  // by slot
   HostValues reference_;

@@ -23,8 +23,7 @@ const Lines::Facts& Lines::facts(uint32_t site) {
     }
   }
   if (facts.lines.empty()) facts.lines.push_back(number_of(stack.name, -1));
-  // A node's name is its scope and then its op.
-  const std::string module = stack.names_node() ? stack.name.substr(0, stack.name.rfind('/')) : stack.name;
+  const std::string module = stack.module();
   facts.module = module.empty() ? facts.lines.front() : number_of(module, -1);
   return facts;
 }

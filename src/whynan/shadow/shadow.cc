@@ -427,9 +427,10 @@ void Shadow::investigate(Target target, bool blames) {
     suspicions.next = kSuspicionsBackOff * suspicions.count;
     ++investigations_;
   }
-  const int64_t room = room_for(Slice({&target.value, 1}, Slice::kFromLeaves));
+  Slice history({&target.value, 1}, Slice::kFromLeaves);
+  const int64_t room = room_for(history);
   const RoundingSink sink = target.sink;
-  Investigation investigation(std::move(target), lines_, room);
+  Investigation investigation(std::move(target), std::move(history), lines_, room);
   const bool is_measured = investigation.measure();
   const std::optional<Rounding> rounding = is_measured && blames ? investigation.blame() : std::nullopt;
   budget_.note_work(investigation.work());

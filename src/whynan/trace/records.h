@@ -71,6 +71,8 @@ struct Stack {
   [[nodiscard]] bool names_node() const {
     return runtime == Runtime::kTensorFlow || runtime == Runtime::kOnnx;
   }
+  // A node's name is its scope and then its op.
+  [[nodiscard]] std::string module() const { return names_node() ? name.substr(0, name.rfind('/')) : name; }
   // The innermost frame of the user's own code, or else the innermost of all; null with no frames.
   [[nodiscard]] const Frame* user_frame() const;
 };
