@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from harness import TESTS
 from torch import nn
 
 import whynan
@@ -43,7 +44,8 @@ def error_of(model, original, batch):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("quantise", [with_torchao, with_bitsandbytes])
-def test_the_layer_with_outliers_is_the_one_to_keep(quantise):
+def test_the_layer_with_outliers_is_the_one_to_keep(quantise, monkeypatch):
+    monkeypatch.syspath_prepend(TESTS.parent / "build" / "quantisers")
     model, batch = model_with_outliers(), torch.randn(32, 64)
     quantised, layers = copy.deepcopy(model), list(model)
     quantise(quantised)
