@@ -14,7 +14,7 @@ def _read(path: str) -> bytes:
 
 
 def _variables_of(launcher: int) -> dict[str, str]:
-    """A launcher keeps them in a file in its memory; see src/whynan/cli/descendants.h."""
+    """A launcher keeps them in a file in its memory; see src/whynan/trace/descendants.h."""
     folder = f"/proc/{launcher}/fd"
     if os.stat(folder).st_uid != os.geteuid():
         return {}

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "bindings.h"
+#include "followed_slots.h"
 
 namespace whynan::python {
 namespace {
@@ -68,6 +69,7 @@ PyTypeObject* subtype_of(PyTypeObject* base) {
 }  // namespace
 
 void bind_followed_calls(nanobind::module_& module) {
+  bind_followed_slots(module);
   module.def("follow_calls", [](nb::handle function, nb::handle hook) {
     if (hooks.contains(function.ptr()) || Py_TYPE(function.ptr())->tp_call == nullptr) return;
     PyTypeObject* subtype = subtype_of(Py_TYPE(function.ptr()));

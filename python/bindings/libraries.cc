@@ -9,6 +9,7 @@
 
 #include "bindings.h"
 #include "whynan/libraries/launches.h"
+#include "whynan/trace/descendants.h"
 
 namespace whynan::python {
 
@@ -29,6 +30,23 @@ void bind_libraries(nanobind::module_& module) {
            [](const Libraries& libraries, const std::vector<std::string>& words, const std::string& folder) {
              return gap_in_command(libraries, words, folder);
            });
+  // These keep the GIL, so that Python cannot fork while they hold a lock.
+  nanobind::class_<Descendants>(module, "Descendants")
+      .def(nanobind::init<std::string>())
+      .def_prop_ro("file", [](const Descendants& descendants) { return descendants.file().string(); })
+      .def_prop_ro("is_empty", &Descendants::empty)
+      .def_prop_ro(
+          "period",
+          [](const Descendants&) { return std::chrono::duration<double>(Descendants::kLookPeriod).count(); })
+      .def("look", &Descendants::look)
+      .def("take_unwatched",
+           [](Descendants& descendants) {
+             nanobind::list gaps;
+             for (const std::string& gap : descendants.take_unwatched())
+               gaps.append(nanobind::bytes(gap.data(), gap.size()));
+             return gaps;
+           })
+      .def_static("excuse", [](const std::string& file, pid_t pid) { Descendants::excuse(file, pid); });
   module.attr("libraries") = nanobind::cast(&Libraries::instance(), nanobind::rv_policy::reference);
 }
 

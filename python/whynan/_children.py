@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from whynan._core import libraries, recorder
+from whynan._core import Descendants, libraries, recorder
+from whynan._lookout import VARIABLE, Lookout
 from whynan._patches import Patches, as_program, never_throw
 from whynan._stacks import is_library, outside_frames, printable
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 _BOOT = os.path.join(os.path.dirname(__file__), "_boot")
 _ENV_OF_POPEN = 11  # its place among the arguments
+_STARTING = ("subprocess", "multiprocessing.util")
+_HAVE_HELPERS = ("torch._inductor.", "multiprocessing.forkserver")
 PARENT_SEQUENCE = "WHYNAN_PARENT_SEQUENCE"
 
 
@@ -43,8 +46,21 @@ class _Joining:
 
 def watch_commands(session: Session, variables: dict[str, str] | None) -> None:
     """`variables` is None below `whynan run`, which every Python finds by itself."""
-    commands = _Commands(variables)
     patches = session.patches
+    lookout = None
+    if variables is not None and not session.is_whole_process:
+        lookout = Lookout(patches)
+        variables = {**variables, VARIABLE: lookout.file}
+        session.settle_hooks.append(lookout.report)
+        # Pools such as loky's start their workers by this.
+        expect = lookout.expect_process
+        session.on_import(
+            "_posixsubprocess",
+            lambda: patches.precede(sys.modules["_posixsubprocess"], "fork_exec", lambda *_: expect()),
+        )
+    if variables is not None and VARIABLE in variables:
+        _excuse_helpers(session, variables[VARIABLE])
+    commands = _Commands(variables, lookout)
     patches.replace(os, "system", commands.through_shell)
     patches.replace(os, "execv", commands.without_environment)
     for name in "execve", "posix_spawn", "posix_spawnp":
@@ -57,6 +73,31 @@ def watch_commands(session: Session, variables: dict[str, str] | None) -> None:
         session.on_import("multiprocessing.spawn", lambda: _watch_workers(patches, variables))
 
 
+def _excuse_helpers(session: Session, file: str) -> None:
+    """These load a framework, and run none of the program's ops."""
+
+    def excuse(pid: int) -> None:
+        starters = (str(frame.f_globals.get("__name__")) for frame in outside_frames())
+        if next((name for name in starters if name not in _STARTING), "").startswith(_HAVE_HELPERS):
+            Descendants.excuse(file, pid)
+
+    def executing(original: Any) -> Any:
+        def execute(process: Any, *args: Any, **options: Any) -> None:
+            original(process, *args, **options)
+            never_throw(excuse)(process.pid)
+
+        return execute
+
+    patches, modules = session.patches, sys.modules
+    session.on_import(
+        "subprocess", lambda: patches.replace(modules["subprocess"].Popen, "_execute_child", executing)
+    )
+    session.on_import(
+        "multiprocessing.util",
+        lambda: patches.follow(modules["multiprocessing.util"], "spawnv_passfds", excuse),
+    )
+
+
 def _watch_workers(patches: Patches, variables: dict[str, str]) -> None:
     # A worker reads this before anything of the program's, and leaves alone a key that it does not know.
     spawn = sys.modules["multiprocessing.spawn"]
@@ -66,8 +107,9 @@ def _watch_workers(patches: Patches, variables: dict[str, str]) -> None:
 class _Commands:
     """Arguments of the wrong kind are left for the original to refuse."""
 
-    def __init__(self, variables: dict[str, str] | None) -> None:
+    def __init__(self, variables: dict[str, str] | None, lookout: Lookout | None) -> None:
         self._variables = variables
+        self._lookout = lookout
 
     def starting(self, words_name: str, place: int, original: Any) -> Any:
         """For a function whose second argument is the command, and which has the environment at `place`."""
@@ -111,6 +153,8 @@ class _Commands:
 
     def _prepare(self, words: Any, environment: Any, options: dict[str, Any]) -> dict[str, str] | None:
         """Notes a command that cannot be watched. Gives its environment, if that needs our variables."""
+        if self._lookout is not None:
+            self._lookout.expect_process()
         try:
             if not isinstance(words, list | tuple):  # an iterator must be left for the original
                 words = [words] if isinstance(words, str | bytes | os.PathLike) else []

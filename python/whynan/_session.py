@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from whynan import _children, _core, _numpy, _signals, _stops
+from whynan import _children, _core, _lookout, _numpy, _signals, _stops
 from whynan._core import recorder
 from whynan._imports import hide_finder, when_imported
 from whynan._patches import Patches, as_program, as_whynan, is_interruption, never_throw
@@ -168,6 +168,8 @@ def join_run(environment: dict[str, str]) -> None:
     parent_sequence = 0 if spill else int(environment.get(_children.PARENT_SEQUENCE, 0))
     session = Session(Path(environment["WHYNAN_TRACE"]), spill, settings, parent_sequence)
     session.is_whole_process = True
+    if _lookout.VARIABLE in environment:
+        session._variables[_lookout.VARIABLE] = environment[_lookout.VARIABLE]
     session.begin()
     if settings.stop_on_fault:
         session.stop_since = recorder.mark()

@@ -193,6 +193,37 @@ def test_a_child_of_a_watch_block_that_cannot_load_whynan_is_unchecked():
     assert report["verdict"] == "unchecked" and "could not load whynan" in next(iter(gaps(report)))
 
 
+SLOW = "root(-1); time.sleep(0.5)"
+UNREACHED = {
+    "no environment": "os.system(f'env -i {sys.executable} child.py')",
+    "a library's command": "library('subprocess.run(words)')",
+    "a library's worker": "import multiprocessing.util\n"
+    "library('os.waitpid(multiprocessing.util.spawnv_passfds(os.fsencode(words[0]), words, []), 0)')",
+}
+LIBRARY = """
+import sysconfig
+words = [sys.executable, "child.py"]
+def library(code):
+    exec(compile(code, sysconfig.get_path("purelib") + "/pool.py", "exec"), {**globals(), "__name__": "pool"})
+root(4)
+"""
+
+
+@pytest.mark.parametrize("start", UNREACHED)
+def test_a_python_that_does_not_join_a_watch_block_is_unchecked(start):
+    script(SLOW, "child.py", PRELUDE)
+    report = watch(script(UNREACHED[start], prelude=PRELUDE + LIBRARY), framework="onnxruntime")
+    assert report["verdict"] == "unchecked", report
+    assert ["under `whynan run`" in gap for gap in gaps(report)] == [True]
+
+
+def test_a_watch_block_is_healthy_if_its_other_processes_load_no_framework():
+    script("import numpy; time.sleep(0.3)", "child.py", PRELUDE)
+    body = "\n".join([*UNREACHED.values(), "python('root(4); time.sleep(0.3)').wait()"])
+    report = watch(script(body, prelude=PRELUDE + LIBRARY), framework="onnxruntime")
+    assert (report["verdict"], report["unwatched"]) == ("healthy", []), report
+
+
 @pytest.fixture
 def mocks():
     """Code that makes the commands mean programs which only wait."""
@@ -209,15 +240,18 @@ def mocks():
         ("subprocess.run(['ssh', 'node', 'cd lab && python3 -m train'])", "unchecked"),
         ("os.system('cd . && A=1 sbatch job')", "unchecked"),
         ("subprocess.run(args='docker run image ./train.py', shell=True)", "unchecked"),
+        ("subprocess.run(['docker', 'run', 'image'])", "unchecked"),
+        ("os.system('ssh node ./train.sh')", "unchecked"),
+        ("os.system('docker ps; ssh node whynan run train.py')", "healthy"),
         ("os.system('ssh node nvidia-smi; git add ssh train.py; docker pull python')", "healthy"),
     ],
 )
-def test_python_that_is_sent_elsewhere_is_unchecked(start, verdict, mocks):
+def test_a_program_that_is_sent_elsewhere_is_unchecked(start, verdict, mocks):
     assert watch(script(mocks + start, prelude=PRELUDE), framework="onnxruntime")["verdict"] == verdict
 
 
 def test_a_run_sees_a_launcher_that_a_script_of_the_shell_starts(mocks):
     Path("both.sh").write_text("PAUSE=1 ssh node python train.py\n")
     outcome = ran(mocks + "subprocess.run(['/bin/sh', 'both.sh']); os.system('sbatch job')")
-    assert_unchecked(outcome, "that ssh runs")
-    assert_unchecked(outcome, "that sbatch runs")
+    assert_unchecked(outcome, "what ssh runs")
+    assert_unchecked(outcome, "what sbatch runs")

@@ -244,6 +244,61 @@ def test_a_custom_op_that_swallows_a_nan_late_is_a_warning_as_in_eager_mode(last
     assert (report["verdict"], [found["op"] for found in report["findings"]]) == (verdict, ops), report
 
 
+DERIVATIVE = """
+@torch.library.custom_op("test::clean", mutates_args=())
+def clean(x: torch.Tensor) -> torch.Tensor:
+    return x.nan_to_num()
+clean.register_fake(torch.empty_like)
+
+@torch.library.custom_op("test::clean_into", mutates_args=("out",))
+def clean_into(x: torch.Tensor, out: torch.Tensor) -> None:
+    out.copy_(x.nan_to_num())
+
+def into(x):
+    clean_into(x, out := torch.empty_like(x))
+    return out
+
+@torch.library.custom_op("test::same", mutates_args=())
+def same(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+same.register_fake(torch.empty_like)
+
+class Same(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: clean(gradient))
+
+def train(f, steps, last):
+    for step in range(steps):
+        x = torch.full((4,), last if step == steps - 1 else 1.0, requires_grad=True)
+        f(x).backward()
+        x.grad.tolist()
+"""
+
+
+@pytest.mark.parametrize(
+    ("backend", "formula", "op", "steps"),
+    [
+        ("aot_eager", "clean", "same", 300),
+        ("aot_eager", "into", "same", 300),
+        ("inductor", "clean", "same", 300),
+        ("aot_eager", "torch.nan_to_num", "same", 2),
+        ("aot_eager", "clean", "Same.apply", 2),
+    ],
+)
+def test_a_derivative_that_swallows_an_infinity_is_a_warning_as_in_eager_mode(backend, formula, op, steps):
+    body = f"""
+        import whynan
+        same.register_autograd(lambda ctx, gradient: {formula}(gradient))
+        f = lambda x: {op}(x).sqrt().sum()
+        for f, last in (f, 0.0), (compiled(f), 1.0), (compiled(f), 0.0):
+            with whynan.watch() as run:
+                train(f, {steps}, last)
+            print(run.verdict, [(found.op, found.phase) for found in run.findings])
+        """
+    found = "warning [('sqrt', 'backward')]"
+    assert watch(program(body, backend, DERIVATIVE))["stdout"].splitlines() == [found, "healthy []", found]
+
+
 def test_calls_that_can_have_no_probe_and_get_no_spot_check_are_unchecked():
     path = program("""
         pick = compiled(torch.vmap(lambda x: x.exp().argmax()))

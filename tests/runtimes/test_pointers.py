@@ -47,7 +47,26 @@ static PyObject* any_positive(PyObject* self, PyObject* given) {
 static PyMethodDef untyped[] = {{"any_positive", any_positive, METH_O}, {NULL}};
 static PyTypeObject reader = {PyVarObject_HEAD_INIT(NULL, 0) "linked.Reader", sizeof(PyObject),
                               .tp_methods = untyped, .tp_new = PyType_GenericNew};
-static int add_reader(PyObject* module) { return PyModule_AddType(module, &reader); }
+static PyObject* call(PyObject* self, PyObject* given, PyObject* options) {
+  return any_positive(self, PyTuple_GetItem(given, 0));
+}
+static int init(PyObject* self, PyObject* given, PyObject* options) {
+  return PyTuple_Size(given) && !call(self, given, options) ? -1 : 0;
+}
+static PyObject* create(PyTypeObject* kind, PyObject* given, PyObject* options) {
+  if (options) any_positive(NULL, PyDict_GetItemString(options, "first"));
+  return PyType_GenericNew(kind, given, options);
+}
+static int set(PyObject* self, PyObject* given, void* unused) { return any_positive(self, given) ? 0 : -1; }
+static PyGetSetDef setters[] = {{"limit", NULL, set}, {NULL}};
+static PyNumberMethods numbers = {.nb_add = any_positive, .nb_matrix_multiply = new_root};
+static PyMappingMethods items = {.mp_subscript = any_positive};
+static PyTypeObject slotted = {PyVarObject_HEAD_INIT(NULL, 0) "Slotted", sizeof(PyObject), .tp_call = call,
+                               .tp_init = init, .tp_new = create, .tp_as_number = &numbers, .tp_getset = setters,
+                               .tp_as_mapping = &items, .tp_flags = Py_TPFLAGS_BASETYPE};
+static int add_reader(PyObject* module) {
+  return PyModule_AddType(module, &reader) || PyModule_AddType(module, &slotted);
+}
 static PyModuleDef_Slot phases[] = {{Py_mod_exec, add_reader}, {0}};
 static PyModuleDef linked = {PyModuleDef_HEAD_INIT, "linked", NULL, 0, untyped, phases};
 PyMODINIT_FUNC PyInit_linked(void) { return PyModuleDef_Init(&linked); }
@@ -79,6 +98,7 @@ CALLS = {
     ),
     "ctypes, beyond a view": ("root", "y = torch.empty(4); library.root(pointer(x[0]), pointer(y[0]), 4)"),
     "extension": ("root", "y = fused.root(x)"),
+    "a slot": ("Slotted", "import linked; y = linked.Slotted() @ x"),
     "unhooked": ("foreign_call", "y = torch.empty(4); fused.by_address(address(x), y.data_ptr(), 4)"),
 }
 
@@ -135,6 +155,36 @@ READS = {
     "a method with none": "import linked; print(linked.Reader().any_positive(NEW))",
     "an attribute": "import linked, types; print(linked.any_positive(types.SimpleNamespace(x=NEW)))",
 }
+
+
+SLOTS = (
+    "Slotted()(NEW)",
+    "Slotted(NEW)",
+    "Slotted(first=NEW)",
+    "Slotted() + NEW",
+    "Slotted()[NEW]",
+    "Slotted().limit = NEW",
+    "Slotted.__call__(Slotted(), NEW)",
+    "Older()(NEW)",
+    "type('Newer', (Slotted,), {})() + NEW",
+)
+
+
+def test_a_nan_that_a_slot_of_a_class_reads_is_a_warning(prelude):
+    lines = "\n".join(f"    {use}" for use in SLOTS).replace("NEW", "torch.full([4], value).sqrt()")
+    body = f"""
+import whynan
+from linked import Slotted
+class Older(Slotted): pass
+def use(value):
+{lines}
+for value in 1.0, -1.0:
+    with whynan.watch() as run:
+        use(value)
+    print(run.verdict, len(run.findings))
+"""
+    stdout = watch(script(body, prelude=prelude), None)["stdout"]
+    assert stdout.splitlines() == ["healthy 0", f"warning {len(SLOTS)}"]
 
 
 @pytest.mark.parametrize("read", READS)

@@ -19,7 +19,6 @@ namespace whynan::cli {
 namespace {
 
 // Importing a framework takes longer.
-constexpr auto kLookPeriod = std::chrono::milliseconds(200);
 constexpr auto kLeftoverPeriod = std::chrono::milliseconds(20);
 // What is still busy then counts as at work, so waiting longer could only improve the verdict.
 constexpr auto kLeftoverPatience = std::chrono::seconds(10);
@@ -131,7 +130,7 @@ Ending wait_for(pid_t child, const BlockedSignals& signals, SignalWitness& witne
     }
     // The shell waits for us to stop, which we do only if the program does.
     if (is_stopped && stop_request != 0) take_default_action(std::exchange(stop_request, 0));
-    const siginfo_t received = signals.next(kLookPeriod);
+    const siginfo_t received = signals.next(Descendants::kLookPeriod);
     if (received.si_signo == 0) descendants.look();
     if (received.si_signo == 0 || received.si_signo == SIGCHLD) continue;
     if (is_stop_request(received.si_signo)) stop_request = received.si_signo;
@@ -162,14 +161,16 @@ std::string from_launcher(const char* name) {
 Ending run_child(const std::vector<std::string>& command) {
   const BlockedSignals signals;
   SignalWitness witness(command);
-  Descendants descendants;
+  prctl(PR_SET_CHILD_SUBREAPER, 1);  // so that one whose parent ends stays in sight
+  Descendants descendants("install whynan there, and do not start it with -S");
+  descendants.share_variables();
   Ending ending = wait_for(start_child(command, signals), signals, witness, descendants);
   if (!was_stopped({.exit_status = ending.status})) {
     wait_for_leftovers(signals, descendants);
     descendants.look();
     ending.leftovers = descendants.leftovers();
   }
-  ending.unwatched = descendants.unwatched();
+  ending.unwatched = descendants.take_unwatched();
   return ending;
 }
 

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "whynan/cli/descendants.h"
+#include "whynan/trace/descendants.h"
 
 namespace whynan::cli {
 

@@ -44,7 +44,7 @@ std::vector<std::string> strings_at(const toml::table& table, std::string_view k
 }
 
 bool is_of_commands(LibraryRole role) {
-  return role == LibraryRole::kLauncher || role == LibraryRole::kPython;
+  return role == LibraryRole::kLauncher || role == LibraryRole::kUtility;
 }
 
 std::string_view key_of_names(LibraryRole role) {

@@ -35,13 +35,13 @@ enum class LibraryRole : uint8_t {
   kPipeline,
   kFramework,
   kLauncher,
-  kPython,
+  kUtility,
 };
 inline constexpr std::array<std::string_view, 22> kLibraryRoleNames = {
     "optimizer",   "loader",      "metric",      "validator",    "density",     "dry-run",
     "line-search", "accumulator", "scaler-skip", "step-counter", "initializer", "engine",
     "derivative",  "op-wrapper",  "composite",   "own-test",     "reduction",   "reader",
-    "pipeline",    "framework",   "launcher",    "python"};
+    "pipeline",    "framework",   "launcher",    "utility"};
 
 // Files and names are shell patterns, in which `*` crosses folders. An empty list matches all.
 struct LibraryEntry {

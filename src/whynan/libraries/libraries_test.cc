@@ -54,19 +54,42 @@ TEST(Libraries, AFrameworkIsKnownWhereverItWasFound) {
   EXPECT_FALSE(libraries.is_library("/src/pytorch/torch_demo/optim/adam.py"));
 }
 
-TEST(Libraries, ACommandThatSendsPythonElsewhereIsAGap) {
+TEST(Libraries, ACommandThatSendsAProgramElsewhereIsAGap) {
   Libraries libraries;
   libraries.use_project_entries(
       parse_library_entries("libraries = [{role = 'launcher', commands = 'lab send'}]"));
   const auto is_gap = [&](const char* line) {
     return !gap_in_command(libraries, {"sh", "-c", line}, "").empty();
   };
-  for (const char* line : {"ssh a 'cd b; python3.12 -m c'", "true && sudo -u a /bin/docker -D run b c.py",
-                           "A=1 sbatch --wrap=\"torchrun a\"", "bash -c 'srun python'", "lab send a.py"})
-    EXPECT_TRUE(is_gap(line)) << line;
   for (const char* line :
-       {"ssh a nvidia-smi; python b.py", "rsync -e ssh a.py b:", "docker cp a.py b:", "", "'",
-        "echo 'a; ssh b python' # ; ssh b python", "srun whynan run a.py", "lab list a.py"})
+       {"ssh a 'cd b; python3.12 -m c'", "true && sudo -u a /bin/docker -D run b c.py",
+        "A=1 sbatch --wrap=\"torchrun a\"", "bash -c 'srun python'", "lab send a.py", "docker run image",
+        "docker run image ls", "docker compose up", "ssh a ./train.sh", "ssh -p 22 a < job", "ssh a",
+        "ssh -l ls a train", "ssh a 'ls; ./train'", "ssh a 'echo \"$(train)\"'", "cat job | sbatch",
+        "srun -N 2 train ls", "timeout 5 docker exec box train", "srun train --help"})
+    EXPECT_TRUE(is_gap(line)) << line;
+  for (const char* line : {"ssh a nvidia-smi; python b.py",
+                           "rsync -e ssh a.py b:",
+                           "docker cp a.py b:",
+                           "",
+                           "'",
+                           "echo 'a; ssh b python' # ; ssh b python",
+                           "srun whynan run a.py",
+                           "lab list a.py",
+                           "docker ps",
+                           "squeue",
+                           "sbatch --version",
+                           "docker run --help",
+                           "ssh -V",
+                           "ssh -fNL 1:a:2 b",
+                           "which ssh",
+                           "sudo apt install ssh",
+                           "ssh -o SendEnv=GIT_PROTOCOL a \"git-upload-pack 'b'\"",
+                           "ssh -l u a rsync --server . b",
+                           "ssh -oBatchMode=yes -s -- a sftp",
+                           "ssh a 'cd b && ls 2>&1 | wc'",
+                           "srun -N 2 hostname",
+                           "kubectl exec a -- ls"})
     EXPECT_FALSE(is_gap(line)) << line;
 }
 

@@ -35,9 +35,7 @@ class CannotRepeatError(Exception):
 
 class Graph:
     def __init__(self, module: fx.GraphModule, takes_probes: bool) -> None:
-        nodes = [
-            node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes
-        ]
+        nodes = nodes_of(module)
         self.ops = sum(node.op.startswith("call_") for node in nodes)
         self.risk, wanted = _plan(nodes)
         self._probes = [probe for probe in wanted if takes_probes and can_probe(probe.value, module.graph)]
@@ -45,6 +43,9 @@ class Graph:
             self.risk = Risk.COMMON  # so a call that gets no spot check is unchecked
         elif self.risk == Risk.COMMON:
             self.risk = Risk.RARE  # what is left can hide only inside one function
+        # What has no probe may be in the backward pass of an autograd.Function.
+        has_function = any(name_of(node.target) == "autograd_function_apply" for node in nodes)
+        self.backward_risk = Risk.COMMON if has_function and self.risk == Risk.COMMON else Risk.NONE
         self.has_float16 = any(tensor.dtype == torch.float16 for node in nodes for tensor in _examples(node))
         self.has_collectives = any(_is_collective(node.target) for node in nodes)
         self.has_unknown_code = any(_may_have_effects(node.target) for node in nodes)
@@ -64,6 +65,13 @@ class Graph:
         """Only once, since their nodes hold all of Dynamo's graph."""
         probes, self._probes = self._probes, []
         return probes
+
+
+def nodes_of(module: fx.GraphModule) -> list[fx.Node]:
+    """With those of its subgraphs."""
+    return [
+        node for part in module.modules() if isinstance(part, fx.GraphModule) for node in part.graph.nodes
+    ]
 
 
 def _may_have_effects(target: object) -> bool:
@@ -94,27 +102,23 @@ def _describe(node: fx.Node) -> Facts:
     return Facts(dtype_of(tensors[0].dtype), not tensors[0].dim()) if tensors else Facts(0, True)
 
 
-def _name_of(node: fx.Node) -> str:
-    packet = getattr(node.target, "overloadpacket", node.target)
+def name_of(target: Any) -> str:
+    packet = getattr(target, "overloadpacket", target)
     return str(getattr(packet, "__name__", packet)).strip("_")
 
 
-def _is_launch(node: fx.Node) -> bool:
+def _is_launch(target: Any) -> bool:
     """Of a Triton kernel that the program wrote."""
-    return isinstance(node.target, torch._ops.HigherOrderOperator) and _name_of(node).startswith(
-        "triton_kernel"
-    )
+    return isinstance(target, torch._ops.HigherOrderOperator) and name_of(target).startswith("triton_kernel")
 
 
-def _is_call_of_unknown_code(node: fx.Node) -> bool:
-    return _is_launch(node) or not (
-        _library_of(node.target) in ("", *BUILT_IN) or _is_collective(node.target)
-    )
+def is_call_of_unknown_code(target: Any) -> bool:
+    return _is_launch(target) or not (_library_of(target) in ("", *BUILT_IN) or _is_collective(target))
 
 
 def _op_of(node: fx.Node, operands: list[Any]) -> str:
-    name = _name_of(node)
-    if _is_call_of_unknown_code(node):
+    name = name_of(node.target)
+    if is_call_of_unknown_code(node.target):
         return UNKNOWN_CODE
     if _gives_integers(node) and not (name.startswith("new_") or name.endswith("_like")):
         return "cast"  # whatever it is called, it makes integers of any floats that it takes
@@ -135,7 +139,9 @@ def _plan(nodes: list[fx.Node]) -> tuple[Risk, list[Probe]]:
         if node.op == "output":
             planner.add_results(operands)
         elif node.op.startswith("call_") and (
-            node.target == "item" or _is_call_of_unknown_code(node) or any(True for _ in _examples(node))
+            node.target == "item"
+            or is_call_of_unknown_code(node.target)
+            or any(True for _ in _examples(node))
         ):
             ops[node] = planner.add_op(_op_of(node, operands), operands, [node])
     return planner.risk(), [
@@ -144,7 +150,7 @@ def _plan(nodes: list[fx.Node]) -> tuple[Risk, list[Probe]]:
 
 
 def _probes_for(node: fx.Node, values: list[fx.Node]) -> list[Probe]:
-    if values and not _is_call_of_unknown_code(node) and (count := _NORMS.get(_name_of(node))):
+    if values and not is_call_of_unknown_code(node.target) and (count := _NORMS.get(name_of(node.target))):
         return [Probe(value, node, True) for value in node.all_input_nodes[:count]]
     return [Probe(value, node, False) for value in values]
 

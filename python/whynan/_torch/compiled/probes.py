@@ -34,14 +34,16 @@ def _caller_of(body: fx.Graph, graph: fx.Graph) -> fx.Node | None:
     return None
 
 
+def can_measure(tensor: torch.Tensor) -> bool:
+    return tensor.layout == torch.strided and tensor.is_floating_point() and tensor.element_size() > 1
+
+
 def can_probe(value: fx.Node, graph: fx.Graph) -> bool:
     """In no subgraph but a checkpoint's. Nor a wrapper such as DTensor, whose sum might be a collective."""
     tensor = value.meta.get("example_value")
     return (
         type(tensor) is FakeTensor
-        and tensor.layout == torch.strided
-        and tensor.is_floating_point()
-        and tensor.element_size() > 1
+        and can_measure(tensor)
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
         and (value.graph is graph or _caller_of(value.graph, graph) is not None)
     )
@@ -56,11 +58,11 @@ class Probe(NamedTuple):
         graph, dtype = self.value.graph, self.value.meta["example_value"].dtype
         with graph.inserting_before(self.reader):
             value = fx.Proxy(self.value, fx.proxy.GraphAppendingTracer(graph))
-            number: fx.Node = _measure(value, dtype, self.is_squared).node
+            number: fx.Node = measure(value, dtype, self.is_squared).node
         return number
 
 
-def _measure(value: Any, dtype: torch.dtype, is_squared: bool) -> Any:
+def measure(value: Any, dtype: torch.dtype, is_squared: bool) -> Any:
     """The sum of the non-finite elements: 0 if there are none."""
     value = value.detach()
     if is_squared:
@@ -83,7 +85,7 @@ def trips_in(sums: torch.Tensor) -> int:
 def count_trip(value: torch.Tensor, is_squared: bool) -> None:
     """Stands for a probe in a replay."""
     with Unseen():
-        replayed.trips += trips_in(_measure(value, value.dtype, is_squared))
+        replayed.trips += trips_in(measure(value, value.dtype, is_squared))
 
 
 def _hand_out(number: fx.Node, graph: fx.Graph) -> fx.Node:

@@ -17,6 +17,7 @@ from whynan._core import CompiledProgram, recorder
 from whynan._patches import as_program, as_whynan, never_throw
 from whynan._torch.capture import Capture, operand_of, stacks
 from whynan._torch.compiled import replay
+from whynan._torch.compiled.derivatives import Derivative, take_probes
 from whynan._torch.compiled.graphs import Graph
 from whynan._torch.compiled.inputs import Inputs, random_state
 from whynan._torch.compiled.probes import trips_in
@@ -82,10 +83,14 @@ class Region:
         self._compiled = as_program(compiled)
         self._probe_outputs = probe_outputs  # they come after the program's own
         self._forward = CompiledProgram(_NAME, _ADVICE, graph.ops, graph.risk, graph.has_float16)
-        self._backward = CompiledProgram(_NAME, _ADVICE, graph.ops, _core.Risk.NONE, graph.has_float16)
+        self._expect_in_backward(graph.backward_risk)
         self._shadow = RegionShadow(capture, graph)
         self._has_run = False
         self._functions: set[type] = set()
+
+    def _expect_in_backward(self, risk: _core.Risk) -> None:
+        self._backward_risk = risk
+        self._backward = CompiledProgram(_NAME, _ADVICE, self._graph.ops, risk, self._graph.has_float16)
 
     @as_whynan
     def run(self, *args: Any) -> Any:
@@ -185,11 +190,15 @@ class Region:
             return
         self._functions.add(function)
         original, kernels = as_program(function.backward), as_program(function._backward_impl)
+        with compiled_code(self._capture):
+            derivative = Derivative(function) if self._graph.has_unknown_code else None
 
         # Only this part is paused: unpacking a saved tensor may run the program's code, as in a checkpoint.
         @as_whynan
         def run_kernels(*args: Any) -> Any:
-            with compiled_code(self._capture):
+            is_probed = derivative is not None and derivative.ops and recorder.is_recording()
+            probing = derivative.probing() if derivative and is_probed else contextlib.nullcontext()
+            with compiled_code(self._capture), probing:
                 return kernels(*args)
 
         @as_whynan
@@ -202,13 +211,17 @@ class Region:
             tangents = list(args[0] if isinstance(args[0], list) else args)  # the original empties its list
             never_throw(self._sinks.before_region)(tangents)
             gradients = original(node, *args)
-            never_throw(self._end_backward)(call, tangents, gradients)
+            never_throw(self._end_backward)(call, tangents, gradients, derivative)
             return gradients
 
         function.backward, function._backward_impl = staticmethod(backward), staticmethod(run_kernels)
 
-    def _end_backward(self, call: _Call, given: list[Any], gradients: Sequence[Any]) -> None:
-        inputs = call.inputs
+    def _end_backward(
+        self, call: _Call, given: list[Any], gradients: Sequence[Any], derivative: Derivative | None
+    ) -> None:
+        inputs, probes = call.inputs, take_probes() if derivative and derivative.ops else []
+        if derivative and derivative.lacks_probes and self._backward_risk != _core.Risk.COMMON:
+            self._expect_in_backward(_core.Risk.COMMON)
         tangents = [
             Tangent(*call.outputs[number], value)
             for number, value in enumerate(given)
@@ -216,7 +229,7 @@ class Region:
         ]
         again = partial(replay.replay_backward, self._graph, inputs, tangents)
         with torch._C.DisableTorchFunction():
-            self._check(self._backward, call, given, gradients, again, False)
+            self._check(self._backward, call, given, gradients, again, False, probes)
 
     def _check(
         self,

@@ -16,7 +16,8 @@ from typing import Any
 import torch
 
 from whynan import _core
-from whynan._patches import Patches, never_throw
+from whynan._core import recorder
+from whynan._patches import Patches, as_whynan, never_throw
 from whynan._stacks import outside_frames
 
 # These take addresses to compare them, or for calls that are seen in other ways.
@@ -27,6 +28,8 @@ _TAKES_TENSORS = re.compile(r"(: |-> |\[)(torch\.|at::)Tensor\b")
 _SYMBOL = "_ZN3c1019UndefinedTensorImpl10_singletonE"
 _COMPILED: tuple[str, ...] = ("builtin_function_or_method", "method_descriptor")
 _COMPILED += ("cython_function_or_method", "nb_func", "nb_method")
+_TOOLS = ("pybind11_", "nb_", "fused_cython_function")
+_name_of = vars(type)["__name__"].__get__  # a metaclass may have a `__name__` of its own
 
 
 class Extensions:
@@ -37,6 +40,8 @@ class Extensions:
     def install(self, patches: Patches) -> None:
         patches.replace(ExtensionFileLoader, "exec_module", self._loading)
         patches.callback(_core.stop_following_calls)
+        _core.call_after_slots(as_whynan(lambda kind, *values: self._after_call(kind.__name__, *values)))
+        patches.callback(_core.call_after_slots, None)
         # A module need not be in sys.modules, and a class that is written in C binds each method anew.
         held = gc.get_objects() if _has_linked_extension() else list(sys.modules.values())
         for module in held:
@@ -65,7 +70,8 @@ class Extensions:
         package = module.__name__.partition(".")[0] if type(module) is ModuleType else "whynan"
         if package in (*TRUSTED, "whynan_torch_adapter"):
             return
-        is_linked = is_linked or _finds(vars(module).get("__file__") or "", _SYMBOL)
+        if not is_linked and (is_linked := _finds(vars(module).get("__file__") or "", _SYMBOL)):
+            self._watch_slots(module.__file__)
         for name, value in list(vars(module).items()):
             is_class = issubclass(type(value), type)
             if type(value) is ModuleType and value.__name__ == f"{module.__name__}.{name}":
@@ -74,6 +80,19 @@ class Extensions:
                 # It may also hold what it has imported.
                 is_own = is_linked and str(getattr(value, "__module__", "")).partition(".")[0] == package
                 self._watch_class(value, is_own) if is_class else self._watch(name, value, is_own)
+
+    def _watch_slots(self, library: str) -> None:
+        """Its classes need not be in its module, and their subclasses have copies of their slots."""
+        start, end = _extent_of(library)
+        for kind in _all_classes():
+            if _is_of_binding_tool(kind):
+                continue
+            is_own, is_complete = _core.follow_slots(kind, start, end)
+            if is_own:
+                self._watch_class(kind, True)
+            if not is_complete:
+                what = f"the slots of {kind.__name__}, as extensions have too many; import fewer of them"
+                recorder.unwatched(what, True)
 
     def _watch_class(self, kind: type, is_linked: bool) -> None:
         if is_linked:
@@ -90,6 +109,32 @@ class Extensions:
             is_linked or _TAKES_TENSORS.search(function.__doc__ or "")
         ):
             _core.follow_calls(function, partial(self._after_call, name))
+
+
+def _all_classes() -> list[type]:
+    """Each comes after one of its bases."""
+    classes: list[type] = [object]
+    seen: set[int] = set()
+    for kind in classes:
+        for subclass in type.__subclasses__(kind):
+            if id(subclass) not in seen:
+                seen.add(id(subclass))
+                classes.append(subclass)
+    return classes
+
+
+def _is_of_binding_tool(kind: type) -> bool:
+    """Their slots lead to functions that are followed, and the tools know their own classes by those slots."""
+    names = _name_of(kind), _name_of(type(kind))
+    return issubclass(kind, type) or names[0] in _COMPILED or any(n.startswith(_TOOLS) for n in names)
+
+
+def _extent_of(library: str) -> tuple[int, int]:
+    """Its first address, and the one after its last."""
+    pattern = rb"^(\w+)-(\w+) [^/\n]*%b(?: \(deleted\))?$" % re.escape(os.fsencode(os.path.realpath(library)))
+    with open("/proc/self/maps", "rb") as maps:
+        parts = re.findall(pattern, maps.read(), re.MULTILINE)
+    return int(parts[0][0], 16), int(parts[-1][1], 16)
 
 
 def _finds(library: str, symbol: str) -> bool:

@@ -164,15 +164,15 @@ class ForeignCalls:
     def _calling(self, original: Any) -> Any:
         def call(function: Any, *args: Any, **kwargs: Any) -> Any:
             result = original(function, *args, **kwargs)
-            self._after_call(getattr(function, "__name__", "function"), args, kwargs, None)
+            self._after_call(getattr(function, "__name__", "function"), args, kwargs)
             return result
 
         return call
 
-    def _note_call(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+    def _note_call(self, name: str, *values: Any) -> None:
         if not self._capture.is_watching():
             return
-        given = list(_leaves((args, kwargs, result), _MAX_NESTING + 1))
+        given = list(_leaves(values, _MAX_NESTING + 1))
         with Unseen():
             loans = self._lent.loans_at(given)
             tensors = [part for value in given for part in _parts(value)] + tensors_of(loans)

@@ -1,9 +1,8 @@
-#include "whynan/cli/descendants.h"
+#include "whynan/trace/descendants.h"
 
 #include <fmt/core.h>
 #include <re2/re2.h>
 #include <sys/mman.h>
-#include <sys/prctl.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -15,7 +14,7 @@
 #include "whynan/libraries/launches.h"
 #include "whynan/trace/presence.h"
 
-namespace whynan::cli {
+namespace whynan {
 namespace {
 
 std::set<pid_t> all_pids() {
@@ -50,6 +49,12 @@ std::filesystem::path executable_of(pid_t pid) {
   return std::filesystem::read_symlink(fmt::format("/proc/{}/exe", pid), error);
 }
 
+// The program may have closed the descriptor, and opened another with its number.
+bool is_our_file(const std::filesystem::path& path) {
+  std::error_code error;
+  return std::filesystem::read_symlink(path, error).string().starts_with("/memfd:whynan-variables");
+}
+
 std::string gap_in_command_of(pid_t pid) {
   std::vector<std::string> words;
   std::ifstream file(fmt::format("/proc/{}/cmdline", pid));
@@ -61,16 +66,27 @@ std::string gap_in_command_of(pid_t pid) {
 
 }  // namespace
 
-Descendants::Descendants() : outsiders_(all_pids()) {
-  prctl(PR_SET_CHILD_SUBREAPER, 1);
-  // python/_whynan_launcher/rejoin.py looks for this name.
-  const int descriptor = memfd_create("whynan-variables", MFD_CLOEXEC);
-  variables_ = fmt::format("/proc/{}/fd/{}", getpid(), descriptor);
+// python/_whynan_launcher/rejoin.py looks for the file's name.
+Descendants::Descendants(std::string advice)
+    : advice_(std::move(advice)),
+      descriptor_(memfd_create("whynan-variables", MFD_CLOEXEC)),
+      variables_(fmt::format("/proc/{}/fd/{}", getpid(), descriptor_)),
+      outsiders_(all_pids()) {}
+
+Descendants::~Descendants() {
+  if (is_our_file(fmt::format("/proc/self/fd/{}", descriptor_))) close(descriptor_);
+}
+
+void Descendants::share_variables() const {
   setenv("WHYNAN_VARIABLES", variables_.c_str(), 1);
   for (char** entry = environ; *entry != nullptr; ++entry) {
     if (const std::string_view text = *entry; text.starts_with("WHYNAN_"))
-      (void)write_to_descriptor(descriptor, std::string(text) + '\0');
+      (void)write_to_descriptor(descriptor_, std::string(text) + '\0');
   }
+}
+
+void Descendants::excuse(const std::filesystem::path& file, pid_t pid) {
+  if (is_our_file(file)) std::ofstream(file, std::ios::app) << std::to_string(pid) << '\0';
 }
 
 void Descendants::update() {
@@ -83,7 +99,7 @@ void Descendants::update() {
     while (ancestor > 0 && ancestor != getpid() && !outsiders_.contains(ancestor))
       ancestor = status_of(ancestor).value_or(ProcessStatus{.parent = -1}).parent;
     // If an ancestor has just ended, the next look will tell.
-    if (ancestor == getpid()) {
+    if (ancestor == getpid() && pid != ancestor) {
       members_.try_emplace(pid);
     } else if (ancestor >= 0) {
       outsiders_.insert(pid);
@@ -93,6 +109,7 @@ void Descendants::update() {
 
 std::set<pid_t> Descendants::ready_pythons() const {
   std::set<pid_t> pids;
+  if (!is_our_file(variables_)) return pids;
   std::ifstream file(variables_);
   for (std::string entry; std::getline(file, entry, '\0');)
     pids.insert(static_cast<pid_t>(std::strtol(entry.c_str(), nullptr, 10)));
@@ -104,17 +121,16 @@ void Descendants::look() {
   const std::set<pid_t> ready = ready_pythons();
   for (auto& [pid, member] : members_) {
     // A fork is watched if its parent is.
-    if (member.has_whynan || ready.contains(pid) || status_of(pid).value_or(ProcessStatus{}).is_fork)
+    if (member.has_whynan || member.is_reported || ready.contains(pid) ||
+        status_of(pid).value_or(ProcessStatus{}).is_fork)
       continue;
     const Loaded loaded = libraries_of(pid);
     member.has_whynan = loaded.has_whynan;
     if (loaded.has_whynan) {
       unwatched_.erase(pid);
     } else if (loaded.has_framework) {
-      unwatched_.try_emplace(
-          pid,
-          executable_of(pid).string() +
-              ", which loaded a framework without whynan; install whynan there, and do not start it with -S");
+      unwatched_.try_emplace(pid, fmt::format("{}, which loaded a framework without whynan; {}",
+                                              executable_of(pid).string(), advice_));
     } else if (std::string gap = gap_in_command_of(pid); !gap.empty()) {
       unwatched_.try_emplace(pid, std::move(gap));
     }
@@ -144,13 +160,14 @@ std::vector<Descendants::Leftover> Descendants::leftovers() const {
   return found;
 }
 
-std::vector<std::string> Descendants::unwatched() const {
+std::vector<std::string> Descendants::take_unwatched() {
   const std::set<pid_t> ready = ready_pythons();
   std::vector<std::string> gaps;
-  for (const auto& [pid, gap] : unwatched_) {
+  for (const auto& [pid, gap] : std::exchange(unwatched_, {})) {
     if (!ready.contains(pid)) gaps.push_back(gap);
+    if (members_.contains(pid)) members_[pid].is_reported = true;
   }
   return gaps;
 }
 
-}  // namespace whynan::cli
+}  // namespace whynan
