@@ -47,6 +47,19 @@ def test_a_variance_that_overflows_inside_a_norm(norm):
     assert finding["birth"]["count"] == 1
 
 
+@pytest.mark.parametrize("op", ["maximum", "logaddexp", "add"])
+def test_an_overflow_that_meets_a_mask_is_blamed_unless_the_mask_decides_the_result(op):
+    path = script(f"""
+        scores = torch.tensor([-300.0, 1.0]).half() * 300  # born
+        print(torch.{op}(torch.tensor([-math.inf, 0.0]).half(), scores).tolist())
+        """)
+    report = watch(path)
+    if op == "add":
+        assert report["verdict"] == "healthy", report
+    else:
+        assert_blamed(report, path, op="mul")
+
+
 def test_a_divisor_that_shrinks_for_hundreds_of_calls():
     path = script("""
         @torch.compile(backend="aot_eager")

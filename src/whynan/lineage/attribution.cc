@@ -292,6 +292,8 @@ class Attribution {
 
   [[nodiscard]] bool is_better(uint8_t pick, uint8_t current, ValueClass kind) const {
     if (current == 0) return true;
+    // A maximum or a logaddexp drops a mask, and gives the other operand.
+    if (!call_.op.is(kArithmetic | kDivides)) return pick < current;
     // Where a mask gives this very infinity, it would have done so whatever it met.
     const auto is_same_mask = [&](uint8_t p) {
       return blameless(sources_[p - 1]) && sources_[p - 1].origin->value_class == kind;

@@ -1,6 +1,6 @@
 """Probes for the custom ops in a region's backward graph.
 
-AOTAutograd makes that graph, which can have no more outputs. So each op's operands are checked as it is called.
+AOTAutograd makes that graph, which can have no more outputs. So an op is probed as it is called.
 """
 
 from __future__ import annotations

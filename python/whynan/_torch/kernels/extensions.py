@@ -124,7 +124,7 @@ def _all_classes() -> list[type]:
 
 
 def _is_of_binding_tool(kind: type) -> bool:
-    """Their slots lead to functions that are followed, and the tools know their own classes by those slots."""
+    """Their slots lead to functions that are followed, and a tool knows its classes by those slots."""
     names = _name_of(kind), _name_of(type(kind))
     return issubclass(kind, type) or names[0] in _COMPILED or any(n.startswith(_TOOLS) for n in names)
 
