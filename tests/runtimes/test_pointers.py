@@ -63,7 +63,8 @@ static PyNumberMethods numbers = {.nb_add = any_positive, .nb_matrix_multiply = 
 static PyMappingMethods items = {.mp_subscript = any_positive};
 static PyTypeObject slotted = {PyVarObject_HEAD_INIT(NULL, 0) "Slotted", sizeof(PyObject), .tp_call = call,
                                .tp_init = init, .tp_new = create, .tp_as_number = &numbers,
-                               .tp_getset = setters, .tp_as_mapping = &items, .tp_flags = Py_TPFLAGS_BASETYPE};
+                               .tp_getset = setters, .tp_as_mapping = &items,
+                               .tp_flags = Py_TPFLAGS_BASETYPE};
 static int add_reader(PyObject* module) {
   return PyModule_AddType(module, &reader) || PyModule_AddType(module, &slotted);
 }

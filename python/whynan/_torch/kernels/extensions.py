@@ -116,7 +116,8 @@ def _all_classes() -> list[type]:
     classes: list[type] = [object]
     seen: set[int] = set()
     for kind in classes:
-        for subclass in type.__subclasses__(kind):
+        subclasses: list[type] = type.__subclasses__(kind)
+        for subclass in subclasses:
             if id(subclass) not in seen:
                 seen.add(id(subclass))
                 classes.append(subclass)
