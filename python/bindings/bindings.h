@@ -37,6 +37,7 @@ void bind_proxies(nanobind::module_& module);
 void bind_replay(nanobind::module_& module);
 void bind_shadow(nanobind::module_& module);
 void bind_training(nanobind::module_& module);
+void bind_training_health(nanobind::module_& module);
 void bind_values(nanobind::module_& module);
 void bind_xla(nanobind::module_& module);
 

@@ -18,6 +18,7 @@ NB_MODULE(_core, module) {
   whynan::python::bind_shadow(module);
   whynan::python::bind_tensorflow(module);
   whynan::python::bind_training(module);
+  whynan::python::bind_training_health(module);
   whynan::python::bind_xla(module);
   whynan::python::bind_debug_ops(module);
   whynan::python::bind_dump_files(module);

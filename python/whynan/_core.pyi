@@ -273,6 +273,83 @@ def watch_buffer_reads(
     type: type, callback: Callable[[Any], object] | None, always: bool = False
 ) -> None: ...
 
+class UpdateFamily(enum.Enum):
+    OTHER = 0
+    MOMENTUM = 1
+    ADAPTIVE = 2
+
+class UpdateRule:
+    def __init__(
+        self,
+        family: UpdateFamily,
+        rate: float,
+        first_decay: float,
+        second_decay: float,
+        epsilon: float,
+        weight_decay: float,
+        rounds_plainly: bool,
+        /,
+    ) -> None: ...
+
+class SampledParameter:
+    def __init__(
+        self,
+        id: int,
+        name: str,
+        dtype: int,
+        elements: int,
+        picked: int,
+        rule: UpdateRule,
+        has_gradient: bool,
+        is_replicated: bool,
+        is_sharded: bool,
+        /,
+    ) -> None: ...
+
+class Trainable:
+    def __init__(
+        self,
+        id: int,
+        name: str,
+        dtype: int,
+        picked: int,
+        version: int,
+        is_in_graph: bool,
+        reaches_loss: bool,
+        has_optimizer: bool,
+        looks_fixed: bool,
+        /,
+    ) -> None: ...
+
+class TrainingHealth:
+    def add_loss(self, loss: float, scale: float, site: int, /) -> bool: ...
+    def add_trial(
+        self, rows: Sequence[int], dataset_indices: Sequence[int], gradient: float, without_rows: float, /
+    ) -> None: ...
+    def wants_sample(self, id: int, /) -> bool: ...
+    def add_step(
+        self,
+        id: int,
+        step: int,
+        rate: float,
+        site: int,
+        parameters: Sequence[SampledParameter],
+        arrays: Sequence[int],
+        /,
+    ) -> None: ...
+    def skip_step(self) -> None: ...
+    def optimizer_freed(self, id: int, /) -> None: ...
+    def optimizer_changed(self) -> None: ...
+    def begin_pass(self) -> bool: ...
+    def survey(self, parameters: Sequence[Trainable], values: int, step: int, site: int, /) -> None: ...
+    def settle(self) -> None: ...
+
+def picks_of(elements: int, parameters: int, /) -> tuple[int, int]: ...
+def heavy_rows(weights: Sequence[float], /) -> list[int]: ...
+def site_for(stack: int, op: str, /) -> int: ...
+def idle_sources(tensor: Operand, sources: int, /) -> int: ...
+def number_at(address: int, dtype: int, /) -> float: ...
+
 class TrainingFacts:
     def optimizer_made(self) -> None: ...
     def optimizer_freed(self, id: int, /) -> None: ...

@@ -21,6 +21,7 @@ from whynan._torch.sentinel import SentinelSinks
 from whynan._torch.shadow import start_shadow
 from whynan._torch.sinks import Sinks
 from whynan._torch.streams import share_streams
+from whynan._torch.training import Training
 
 if TYPE_CHECKING:
     from whynan._session import Session
@@ -49,6 +50,8 @@ def attach(session: Session) -> None:
     sinks.install()
     if session.level is not Level.sentinel and isinstance(capture, NativeCapture):
         start_shadow(session, capture.adapter)
+    if session.level is not Level.sentinel:
+        Training(session, capture).install()
     Exits(session, capture, sinks).install()
     watch_kernels(session, capture)  # after those, so that its hooks come before theirs
     follow_rank(session.patches)

@@ -52,6 +52,10 @@ class TorchFrames:
         """The outermost modules that have run and are still alive."""
         return list(self._roots.values())
 
+    def label_of(self, root: torch.nn.Module) -> str:
+        """The program's variable for it, or else its class."""
+        return self._known_name(root)
+
     def module_in(self, frame: FrameType) -> Any:
         return frame.f_locals.get("self") if frame.f_code is MODULE_CALL else None
 

@@ -130,7 +130,7 @@ class Sinks:
 
     def _count_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._has_stepped = True
-        if not _is_nested_step(optimizer):
+        if not is_nested_step(optimizer):
             training.optimizer_stepped(optimizer_id(optimizer))
 
     def _judge_modules(self) -> None:
@@ -189,7 +189,7 @@ def _named_weights(optimizer: torch.optim.Optimizer) -> list[tuple[str, torch.Te
     return [(names.get(id(weight), f"#{index}"), weight) for index, weight in enumerate(weights)]
 
 
-def _is_nested_step(optimizer: torch.optim.Optimizer) -> bool:
+def is_nested_step(optimizer: torch.optim.Optimizer) -> bool:
     """Whether this is `super().step()` inside a subclass's step, whose hooks will run again."""
     if type(optimizer).__module__.startswith("torch."):
         return False

@@ -150,6 +150,57 @@ inline constexpr int64_t kOpsPerShadowedOp = 400;
 inline constexpr int64_t kShadowBytes = int64_t{64} << 20;
 inline constexpr double kShadowShareOfMemory = 0.05;
 
+// Adam moves a weight by at most 7 times its rate, and its relatives by a few times more.
+inline constexpr double kStepsPerRate = 100;
+// Such a step matters if it is this share of the size that the parameter began with.
+inline constexpr double kLargeStepShare = 0.5;
+// RAdam's first five steps are not divided by anything, and an optimizer may project the weights at first.
+inline constexpr int64_t kUnboundedFirstSteps = 5;
+// A rule on parameters needs this many steps, or backward passes. A shorter run is a trial.
+inline constexpr int64_t kLeastTrainingSteps = 16;
+// Rounding has taken a parameter's updates if this share of their norm is lost. With half lost, a model
+// trains well.
+inline constexpr double kLostUpdateShare = 0.85;
+// While the other parameters learn, that matters only if the lost updates would have taken these shares off
+// the present loss and off the first one.
+inline constexpr double kLostGainOfLoss = 0.1;
+inline constexpr double kLostGainOfFirstLoss = 0.02;
+// An optimizer that carries its rounding errors along moves a weight before it owes this many spacings.
+inline constexpr double kCarriedSpacings = 2;
+
+// A loss has jumped if it is past all three: so many robust deviations, times the median, and times the
+// highest of the latest losses.
+inline constexpr double kJumpInDeviations = 10;
+inline constexpr double kJumpOverMedian = 3;
+inline constexpr double kJumpOverHighest = 2;
+// A jump has done harm if the losses after it are this many times the earlier ones' 90th percentile, and have
+// risen by this share of the first loss. Less is the jitter of a model that has converged.
+inline constexpr double kHarmOverUsual = 1.1;
+inline constexpr double kHarmOfFirstLoss = 0.03;
+// One gradient of this many times the usual norm leaves Adam's steps several times smaller. The loss with it
+// has to be that many times the first.
+inline constexpr double kSwampingGradient = 100;
+inline constexpr double kSwampingLoss = 10;
+// A spike that the run has got over counts if that took this share of its steps, or this many.
+inline constexpr double kCostlyShareOfRun = 0.25;
+inline constexpr double kCostlySteps = 200;
+// Of a convex loss, the slope along the weights' way explains all that they have added to it. Below this
+// share, the task has become harder, and the earlier weights would do no better.
+inline constexpr double kOwnShareOfRise = 0.3;
+// Where the sample of weights is too small to tell, they must at least have moved by this share.
+inline constexpr double kMovedShare = 0.02;
+// A loss has diverged at this many times the first one. So it has at that many times its best, with this
+// share of its progress lost, unless the rate has since been raised that much.
+inline constexpr double kDivergedLoss = 2;
+inline constexpr double kLostProgress = 0.5;
+inline constexpr double kRaisedRate = 1.5;
+// A few rows of a batch are to blame if each weighs this many times the median in the gradient, and at most
+// this share of the gradient is left without them.
+inline constexpr double kGuiltyRow = 20;
+inline constexpr double kGradientWithoutRows = 0.25;
+// An op has left its range if its values are this many times the largest of the steps before.
+inline constexpr double kLeftRange = 4;
+
 // Growth may slow down on the way, so an overflow bears a forecast out within this many times its steps.
 inline constexpr double kForecastLateness = 4;
 // A run that is still finite after this many times its steps has proved it wrong.

@@ -65,6 +65,13 @@ struct Finding {
   std::optional<Spread> spread;
   std::string reproducer;  // the path of its script, if there is one
   std::optional<RoundingError> error;
+  std::optional<int64_t> chart_step;  // the same step as the trainer's own charts show it
+  bool is_of_training = false;        // no value is at fault; the stack's name, if any, is a parameter's
+  std::string experiment;             // that has confirmed it, in words
+  Shape rows;                         // of the batch, where a few are to blame
+  Shape dataset_indices;              // of those
+  std::string last_good;              // the paths of checkpoints, for a job that was not watched
+  std::string first_bad;
 };
 
 // The state of a distributed job's ranks. Each list is sorted.
@@ -89,8 +96,10 @@ struct Ignored {
 enum class Subject : uint8_t { kRun, kScan, kDiff };
 
 struct History;
+struct PostMortem;
 struct PrecisionAdvice;
 struct TensorTable;
+struct TrainingHistory;
 
 // The only input to renderers.
 struct Report {
@@ -117,6 +126,8 @@ struct Report {
   std::shared_ptr<const TensorTable> tensors;
   std::shared_ptr<const PrecisionAdvice> precision;
   std::shared_ptr<const History> history;
+  std::shared_ptr<const TrainingHistory> training;
+  std::shared_ptr<const PostMortem> post_mortem;
 };
 
 std::string_view name_of(Subject subject);

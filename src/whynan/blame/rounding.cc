@@ -93,7 +93,7 @@ Cause cause_of_rounding(const Journal& journal, const Rounding& rounding) {
       return {"lost-precision", held + ", so a little of each term is lost, again and again",
               format("keep the running value in {}", wide)};
     case RoundingKind::kUpdates:
-      return {"lost-precision", held + ", so small updates are lost",
+      return {"update-rounded-away", held + ", so small updates are lost",
               format("keep the weights in {}, and cast them for the pass, as autocast does", wide)};
     case RoundingKind::kInsideOp:
       return {"lost-precision",

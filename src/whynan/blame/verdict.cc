@@ -12,6 +12,7 @@
 #include "whynan/blame/phrases.h"
 #include "whynan/blame/rounding.h"
 #include "whynan/blame/story.h"
+#include "whynan/blame/symptoms.h"
 #include "whynan/trace/sinks.h"
 
 namespace whynan {
@@ -360,6 +361,7 @@ Report analyse(Trace& trace, const AnalysisOptions& options) {
   if (report.ranks.count > 1) drop_the_guilty(report);
   add_alerts(trace, options.since, report.findings);
   add_roundings(trace, options.since, report);
+  add_symptoms(trace, options, report.findings);
   add_coverage(trace, options, report);
   const Severity worst = report.findings.empty() ? Severity::kNone : report.findings.front().severity;
   const bool is_blind =
@@ -388,6 +390,7 @@ std::vector<Finding> settled_faults(Journal journal, uint64_t settled) {
     return sink.sequence > settled && !is_final && (trains || sink.kind == SinkKind::kLoss);
   });
   journal.roundings.clear();  // a NaN may yet come, and explain the error
+  journal.symptoms.clear();
   Trace trace;
   trace.journals[""] = std::move(journal);
   std::vector<Finding> findings = analyse(trace, {.live = true}).findings;

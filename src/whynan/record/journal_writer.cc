@@ -245,6 +245,24 @@ void JournalWriter::add_rounding_profile(const RoundingProfile& profile) {
   write_out();
 }
 
+void JournalWriter::add_training(const Record& record) {
+  const std::lock_guard lock(mutex_);
+  const auto* symptom = std::get_if<Symptom>(&record);
+  if (symptom == nullptr) {
+    // The charts give way to what a verdict needs.
+    const bool has_room = encoded_journal_.size() < part_of(max_trace_bytes_, 32, kLargeJournal / 4);
+    const bool is_for_charts = std::holds_alternative<StepSummary>(record) ||
+                               (std::holds_alternative<ParameterTable>(record) && process_.ranks < 2);
+    if (has_room || !is_for_charts) add(record);
+    has_changed_ = true;
+    return;
+  }
+  define_site(symptom->site);
+  add(record);
+  writer_.keep_detail_near(symptom->sequence);
+  write_out();
+}
+
 void JournalWriter::count_shadowed_ops(int64_t count) {
   const std::lock_guard lock(mutex_);
   progress_.shadowed_ops = progress_.shadowed_ops.value_or(0) + count;

@@ -45,6 +45,8 @@ class JournalWriter {
   void add_alert(const Alert& alert);
   void add_rounding(const Rounding& rounding);
   void add_rounding_profile(const RoundingProfile& profile);
+  // One of the records from StepSummary to ChartStep.
+  void add_training(const Record& record);
   void count_shadowed_ops(int64_t count);
   void add_reproducer(const Reproducer& reproducer);
   void add_gap(const std::string& what, bool whole);
@@ -61,6 +63,7 @@ class JournalWriter {
   [[nodiscard]] Journal journal() const;
   [[nodiscard]] int64_t ops() const { return progress_.ops; }
   [[nodiscard]] const std::string& process() const { return writer_.process(); }
+  [[nodiscard]] int64_t ranks() const { return process_.ranks; }
   [[nodiscard]] const LiveAlerts& live_alerts() const { return live_alerts_; }
 
  private:

@@ -54,6 +54,7 @@ Json of_finding(const Finding& finding) {
           {"op", finding.op},
           {"phase", name_of(finding.phase)},
           {"step", or_null(finding.step)},
+          {"chart_step", or_null(finding.chart_step)},
           {"iteration", finding.birth.iteration},
           {"rank", finding.rank},
           {"ranks", finding.ranks},
@@ -67,6 +68,9 @@ Json of_finding(const Finding& finding) {
           {"birth", of_birth(finding.birth)},
           {"path", list(finding.path, of_stop)},
           {"error", or_null(finding.error, of_error)},
+          {"experiment", finding.experiment.empty() ? Json() : Json(finding.experiment)},
+          {"rows", finding.rows},
+          {"dataset_indices", finding.dataset_indices},
           {"growth", or_null(finding.growth, of_growth)},
           {"reproducer", finding.reproducer.empty() ? Json() : Json(finding.reproducer)}};
 }

@@ -167,6 +167,7 @@ class Page {
   }
 
   void add_also(const Finding& finding) {
+    if (finding.is_of_training) return row("also", finding.harm + on_ranks(finding));
     row("also", format("{}{}{}: {}", place_if_known(finding.stack),
                        what_ran(finding.op, finding.phase, finding.stack), on_ranks(finding), finding.harm));
   }
@@ -193,8 +194,21 @@ class Page {
     }
   }
 
+  void add_symptom(const Finding& finding) {
+    const Frame* frame = finding.stack.user_frame();
+    const std::string line = frame != nullptr ? format("{}  {}    ", escape_controls(place(finding.stack)),
+                                                       styled(kBold, frame->source))
+                                              : "";
+    styled_row("where", format("{}from step {}{}", line, finding.step.value_or(0), on_ranks(finding)));
+    row("why", finding.explanation);
+    const std::string& experiment = finding.error ? finding.error->experiment : finding.experiment;
+    if (!experiment.empty()) row("checked", experiment);
+    row("fix", finding.fix);
+  }
+
   void add_root_cause(const Finding& finding) {
     add_headline(finding);
+    if (finding.is_of_training) return add_symptom(finding);
     add_place(finding.error ? "lost" : "born", finding);
     row("why", finding.explanation + (finding.inferred ? " [inferred]" : ""));
     std::vector<std::string> stops;

@@ -43,6 +43,18 @@ void Journal::add(Record record) {
     roundings.push_back(std::move(*rounding));
   } else if (auto* profile = std::get_if<RoundingProfile>(&record)) {
     rounding_profiles.push_back(std::move(*profile));
+  } else if (const auto* summary = std::get_if<StepSummary>(&record)) {
+    step_summaries.push_back(*summary);
+  } else if (auto* table = std::get_if<ParameterTable>(&record)) {
+    const int64_t optimizer = table->optimizer;
+    parameter_tables[optimizer] = std::move(*table);
+  } else if (auto* hashes = std::get_if<ParameterHashes>(&record)) {
+    parameter_hashes.push_back(std::move(*hashes));
+  } else if (const auto* symptom = std::get_if<Symptom>(&record)) {
+    symptoms[{symptom->kind, symptom->optimizer}] = *symptom;
+    if (symptom->is_withdrawn) symptoms.erase({symptom->kind, symptom->optimizer});
+  } else if (const auto* chart_step = std::get_if<ChartStep>(&record)) {
+    chart_steps.push_back(*chart_step);
   } else if (auto* reproducer = std::get_if<Reproducer>(&record)) {
     reproducers[reproducer->birth] = std::move(reproducer->folder);
   } else if (auto* totals = std::get_if<Progress>(&record)) {
@@ -74,6 +86,7 @@ void Journal::keep_cited_sites() {
     keep(profile.sink_site);
     for (const SiteError& module : profile.modules) keep(module.site);
   }
+  for (const auto& [key, symptom] : symptoms) keep(symptom.site);
   sites = std::move(cited);
 }
 

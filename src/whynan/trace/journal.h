@@ -27,6 +27,11 @@ struct Journal {
   std::vector<Alert> alerts;
   std::vector<Rounding> roundings;
   std::vector<RoundingProfile> rounding_profiles;
+  std::vector<StepSummary> step_summaries;
+  std::map<int64_t, ParameterTable> parameter_tables;  // by optimizer
+  std::vector<ParameterHashes> parameter_hashes;
+  std::map<std::pair<SymptomKind, int64_t>, Symptom> symptoms;  // by kind and optimizer; none is withdrawn
+  std::vector<ChartStep> chart_steps;
   std::map<uint64_t, std::string> reproducers;  // by birth
   Progress progress;
   std::map<uint64_t, Birthplace> born_elsewhere;

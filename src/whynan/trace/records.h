@@ -172,6 +172,8 @@ struct Birth {
   BirthDetail detail = BirthDetail::kElement;
   Shape iteration;  // of each loop of the runtime's around it, from 0, the outermost first
   std::optional<Exchange> received;
+  std::string file;  // for a value that was loaded, where that is known
+  std::string key;
 };
 
 struct Hop {
@@ -329,6 +331,102 @@ struct RoundingProfile {
   double error_after = 0;
 };
 
+// One or more steps of one optimizer, from `step` on. A figure is absent if none of them gave it.
+struct StepSummary {
+  int64_t optimizer = 0;  // from 0, in the order of their first steps
+  int64_t step = 0;
+  int64_t steps = 0;
+  std::optional<double> loss;  // the mean
+  std::optional<double> highest_loss;
+  std::optional<double> rate;           // the last
+  std::optional<double> gradient_norm;  // the highest; this and the next are estimated from a sample
+  std::optional<double> update_size;    // the norm of an update over that of the weights
+};
+
+// What the sampled elements of one parameter have shown.
+struct ParameterSummary {
+  std::string name;
+  DType dtype = DType::kUnknown;
+  int64_t elements = 0;
+  int64_t sampled_steps = 0;
+  double size = 0;  // these three are root mean squares
+  double gradient_size = 0;
+  double update_size = 0;
+  double moved_share = 0;       // of the elements, in an average step
+  double lost_share = 0;        // of the norm of all its updates, by rounding
+  double largest_step = 0;      // over the rate
+  bool is_replicated = false;   // the framework keeps it alike on all ranks
+  bool is_sharded = false;      // each rank has another part of it
+  bool is_set_by_hand = false;  // it has changed between two steps
+};
+
+// Each replaces that optimizer's table before it. A parameter keeps its place.
+struct ParameterTable {
+  int64_t optimizer = 0;
+  std::vector<ParameterSummary> parameters;
+};
+
+// On a rank, a hash of each parameter in the table as a step began, and of its gradient; 0 if that is zero.
+struct ParameterHashes {
+  int64_t optimizer = 0;
+  int64_t step = 0;
+  Shape weights;
+  Shape gradients;
+};
+
+// In the order in which they are reported, since the earlier ones cause the later.
+enum class SymptomKind : uint8_t {
+  kUnknown = 0,
+  kUpdateTooLarge = 1,
+  kReplicaDrift = 2,  // never stored: it shows only between journals
+  kUpdateRoundedAway = 3,
+  kNeverUpdated = 4,
+  kLossSpike = 5,
+  kDivergence = 6,
+};
+
+enum class SymptomReason : uint8_t {
+  kUnknown = 0,
+  kNoOptimizer = 1,     // it gets a gradient, and no optimizer has it
+  kCutOff = 2,          // the loss depends on it by a way that has no derivative
+  kNoStep = 3,          // it gets a gradient, and its optimizer never steps with one
+  kNoMovement = 4,      // the optimizer steps, and nothing moves
+  kBatch = 5,           // the weights were sound when the loss jumped
+  kUpdate = 6,          // the update before had made them worse
+  kSwampedState = 7,    // the batch's gradient has filled the optimizer's second moment
+  kStaleGradients = 8,  // they are not cleared between steps
+};
+
+// Training that is finite and has gone wrong. A later one with the same kind and optimizer replaces it.
+struct Symptom {
+  SymptomKind kind = SymptomKind::kUnknown;
+  int64_t optimizer = 0;
+  bool is_withdrawn = false;
+  uint64_t sequence = 0;
+  int64_t step = 0;   // at which it began
+  uint32_t site = 0;  // of the update, or of the backward pass
+  SymptomReason reason = SymptomReason::kUnknown;
+  std::string name;  // of the worst parameter
+  DType dtype = DType::kUnknown;
+  int64_t affected = 0;  // of so many parameters
+  int64_t parameters = 0;
+  // The loss before, at its worst and afterwards; or the rate and a step; or a step, the type's spacing and
+  // the share that is lost. For a swamped state, `after` is the number of steps that this lasts.
+  double usual = 0;
+  double found = 0;
+  double after = 0;
+  Shape rows;             // of the batch
+  Shape dataset_indices;  // of those rows
+  double gradient = 0;    // the norm of the last layer's, with and without those rows
+  double gradient_without_rows = 0;
+};
+
+// From `step` on, the trainer's own charts count from `shown`.
+struct ChartStep {
+  int64_t step = 0;
+  int64_t shown = 0;
+};
+
 struct Gap {
   std::string what;
   int64_t count = 0;
@@ -358,7 +456,8 @@ struct Progress {
 };
 
 // The position in this list, plus kFirstRecordField, is the stored field number: add at the end.
-using Record = std::variant<Run, Process, Stack, Site, Event, Birth, Sink, LossScale, Progress, Alert,
-                            Reproducer, Rounding, RoundingProfile>;
+using Record =
+    std::variant<Run, Process, Stack, Site, Event, Birth, Sink, LossScale, Progress, Alert, Reproducer,
+                 Rounding, RoundingProfile, StepSummary, ParameterTable, ParameterHashes, Symptom, ChartStep>;
 
 }  // namespace whynan

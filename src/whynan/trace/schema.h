@@ -50,7 +50,7 @@ WHYNAN_MEMBERS(Event, &T::sequence, &T::site, &T::step, &T::inputs, &T::outputs)
 WHYNAN_MEMBERS(Evidence, &T::value, &T::dtype, &T::health, &T::producer);
 WHYNAN_MEMBERS(Birth, &T::id, &T::sequence, &T::site, &T::step, &T::kind, &T::value, &T::dtype, &T::shape,
                &T::index, &T::count, &T::operands, &T::true_value, &T::inferred, &T::masks, &T::detail,
-               &T::iteration, &T::received);
+               &T::iteration, &T::received, &T::file, &T::key);
 WHYNAN_MEMBERS(Hop, &T::site, &T::value, &T::operands);
 WHYNAN_MEMBERS(Sink, &T::birth, &T::sequence, &T::site, &T::step, &T::kind, &T::value, &T::path, &T::elements,
                &T::name, &T::tensors_hit, &T::tensors, &T::through_derivative, &T::spread, &T::tested,
@@ -69,6 +69,17 @@ WHYNAN_MEMBERS(Rounding, &T::sequence, &T::step, &T::site, &T::kind, &T::dtype, 
                &T::sink, &T::sink_site, &T::error, &T::error_after, &T::other_sites);
 WHYNAN_MEMBERS(SiteError, &T::site, &T::error);
 WHYNAN_MEMBERS(RoundingProfile, &T::sink_site, &T::error, &T::as, &T::modules, &T::kept, &T::error_after);
+WHYNAN_MEMBERS(StepSummary, &T::optimizer, &T::step, &T::steps, &T::loss, &T::highest_loss, &T::rate,
+               &T::gradient_norm, &T::update_size);
+WHYNAN_MEMBERS(ParameterSummary, &T::name, &T::dtype, &T::elements, &T::sampled_steps, &T::size,
+               &T::gradient_size, &T::update_size, &T::moved_share, &T::lost_share, &T::largest_step,
+               &T::is_replicated, &T::is_sharded, &T::is_set_by_hand);
+WHYNAN_MEMBERS(ParameterTable, &T::optimizer, &T::parameters);
+WHYNAN_MEMBERS(ParameterHashes, &T::optimizer, &T::step, &T::weights, &T::gradients);
+WHYNAN_MEMBERS(Symptom, &T::kind, &T::optimizer, &T::is_withdrawn, &T::sequence, &T::step, &T::site,
+               &T::reason, &T::name, &T::dtype, &T::affected, &T::parameters, &T::usual, &T::found, &T::after,
+               &T::rows, &T::dataset_indices, &T::gradient, &T::gradient_without_rows);
+WHYNAN_MEMBERS(ChartStep, &T::step, &T::shown);
 
 #undef WHYNAN_MEMBERS
 

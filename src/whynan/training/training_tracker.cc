@@ -121,8 +121,14 @@ void TrainingTracker::op_ran(const OpCall& call, bool is_differentiable) {
     }
     has_new_values_ |= gradient != nullptr && reads_parameter;
   }
+  uint64_t idle_sources = 0;
+  // Of unknown code, nobody knows which results come from which inputs.
+  for (const Operand& input : call.op.is_opaque ? std::span<Operand>() : call.inputs) {
+    if (input.storage != nullptr && !input.unread) idle_sources |= training_storage(input).idle_sources;
+  }
   for (const Operand& output : call.outputs) {
     TrainingStorage& storage = training_storage(output);
+    storage.idle_sources = phase == Phase::kForward && !call.op.is(op_flag::kTemplate) ? idle_sources : 0;
     const bool follows = gradient != nullptr && gradient->elements() == output.elements();
     // A call that was reported after it ran has only read most of its tensors.
     const auto may_be_read = [&](const Operand& input) {

@@ -14,6 +14,8 @@ namespace whynan {
 struct TrainingStorage : Storage {
   bool from_gradient = false;     // a gradient, or what an update made of one
   bool follows_gradient = false;  // the same, made by ops that autograd records
+  // A bit for each group of parameters that gets no gradient, if these values were computed from it.
+  uint64_t idle_sources = 0;
 };
 
 // Decides what a step is, and which steps were skipped. Adapters and importers report facts, and none of them
