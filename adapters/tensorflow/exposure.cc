@@ -23,6 +23,11 @@ std::optional<double> number_in(const Node& constant) try {
   return std::nullopt;
 }
 
+bool is_training(const Node& node) {
+  const std::optional<std::string_view> given = tf::attribute_of(node.bytes, "is_training");
+  return !given || (!given->empty() && given->back() != 0);
+}
+
 constexpr uintptr_t kHomesOfNode = 1 << 16;
 
 // Numbers that are no address, and that no other graph has.
@@ -54,6 +59,10 @@ Exposure::Exposure(const graph::Body& body, const Request& request, const Segmen
       if (!is_inside && !only_describes && !is_alias(index)) expose(input);
     }
     for (const Input& judged : judged_by(index)) expose(judged);
+    if (site.type->gives_variance && is_training(node)) {
+      for (int32_t slot = 0; slot <= kVarianceSlot; ++slot) read_.emplace(index, slot);
+      expose({.node = index, .slot = kVarianceSlot});
+    }
     for (int32_t slot = 0; slot < std::ssize(node.outputs); ++slot) {
       if (site.is_loss || request.ends.contains(node.name)) expose({.node = index, .slot = slot});
     }

@@ -51,6 +51,7 @@ OpType describe_op(std::string_view name) {
   Recorder& recorder = Recorder::instance();
   OpType type{kind_of(op), &recorder.define_op(op.name, false), op.kind != TfOp::kDescribes};
   if (op.name == "string_format") type.op = &recorder.define_op("print", false, "item");
+  type.gives_variance = op.name == "fused_batch_norm" || op.name == "fused_batch_norm_ex";
   if (type.kind != OpType::kWrites) return type;
   if (const size_t apply = op.name.find("apply_"); apply != std::string::npos) {
     type.arithmetic = OpType::kOptimizes;
@@ -140,6 +141,12 @@ void follow_constant(const Place& place, Value& value) {
   // The optimiser has folded an op into it.
   if (place.op->traits.is(kHasPoles | kDivides | kExponential)) return values.observe(place, {}, {&value, 1});
   values.introduce(place.stack, value);
+}
+
+void judge_variance(const Place& place, Value& variance) {
+  const OriginPtr origin = Values::instance().origins_of(variance)[kPosInf];
+  if (origin && origin->is_overflowed_infinity())
+    Values::instance().judge(SinkKind::kWrongZero, place.stack, place.op->name, {&variance, 1});
 }
 
 // Spares most calls the recorder's lock.
@@ -253,6 +260,8 @@ void follow(const OpSite& site, const Place& place, std::span<Value> inputs, std
     case OpType::kComputes:
     case OpType::kCalls:
       values.observe(place, inputs, outputs);
+      if (site.type->gives_variance && outputs.size() > kVarianceSlot && values.holds_origins())
+        judge_variance(place, outputs[kVarianceSlot]);
       break;
     case OpType::kConstant:
       for (Value& output : outputs) follow_constant(place, output);

@@ -24,7 +24,8 @@ struct OpType {
 
   Kind kind = kIgnored;
   const Op* op = nullptr;
-  bool passes_values = true;  // unlike an op that gives only a shape or a comparison
+  bool passes_values = true;    // unlike an op that gives only a shape or a comparison
+  bool gives_variance = false;  // at kVarianceSlot, by whose root it has divided its input
 
   // Whether a write can make a non-finite value of finite ones, so that the variable has to be read back.
   [[nodiscard]] bool needs_read_back(DType dtype) const;
@@ -35,6 +36,8 @@ struct OpType {
 
   enum Arithmetic : uint8_t { kNone, kAdds, kScales, kOptimizes } arithmetic = kNone;
 };
+
+inline constexpr int32_t kVarianceSlot = 2;
 
 // What the variable of a write is to the program.
 struct Variable {

@@ -17,6 +17,9 @@ def pick(x):  # a NaN decides
 def fade(x):  # an overflow of float32 becomes a wrong zero
     return tf.reduce_sum(1e20 / (1 + tf.square(1e20 * (1.1 - x))))
 
+def normalise(x):  # an overflow of the variance, which nothing reads, becomes a wrong zero
+    return v1.nn.fused_batch_norm(tf.reshape(1 + 1e22 * tf.nn.relu(1 - x), [2, 1, 1, 1]), [1.0], [0.0])[0]
+
 def batches(level, count=120):  # the harm comes late, in an input like the earlier ones
     return [np.float32([1.15, level if tick == count - 3 else 1.1]) for tick in range(count)]
 
@@ -283,6 +286,9 @@ PROGRAMS = {
         calling("tf.function(lambda x: 1e25 // tf.sqrt(1 + tf.square(1e20 * (1.1 - x))))", 4),
         WATCHED,
     ),
+    "fused norm": (calling("normalise", 4), WATCHED),
+    "fused norm, graph": (calling("tf.function(normalise)"), WATCHED),
+    "fused norm, xla": (calling("tf.function(normalise, jit_compile=True)"), WATCHED),
     "a count that overflows, xla": (counting("tf.function(mean.result, jit_compile=True)"), WATCHED),
     "a count that overflows, graph": (counting("tf.function(mean.result)"), WATCHED),
     "a count that overflows while the total is 0": (

@@ -15,7 +15,7 @@ import tensorflow as tf
 from whynan._patches import never_throw
 from whynan._tensorflow import private
 from whynan._tensorflow.nodes import CALLS, all_ops, callees, is_v1_control_flow
-from whynan._tensorflow.risk import can_hide_harm, overwritten_in, planner_of
+from whynan._tensorflow.risk import can_hide_harm, overwritten_in, planner_of, variance_in
 
 _MARK = "_whynan_"
 _FLOAT = tf.float32.as_datatype_enum
@@ -197,6 +197,8 @@ class _Body:
         for number, (op, node) in enumerate(self.nodes.items()):
             if op not in needed:
                 continue
+            if (variance := variance_in(op)) is not None:
+                names[variance.ref()] = f"{node.name}:batch_variance:0"
             for tensor in planner.probes_of(number):
                 if tensor.dtype.is_floating:
                     wanted[names[tensor.ref()]] = tensor.dtype.as_datatype_enum

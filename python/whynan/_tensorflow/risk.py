@@ -30,13 +30,22 @@ def planner_of(ops: Sequence[Any], overwritten: Set[Any] | None = None) -> Plann
     """Each op's number is its place in `ops`. An inner function needs its caller's `overwritten_in`."""
     planner = Planner(partial(_describe, overwritten_in(ops) if overwritten is None else overwritten))
     for op in ops:
-        planner.add_op(native.neutral_name(op.type), op.inputs, op.outputs)
+        if (variance := variance_in(op)) is not None:
+            planner.add_op("rsqrt", [variance], [])
+        else:
+            planner.add_op(native.neutral_name(op.type), op.inputs, op.outputs)
     planner.add_results(tensor for op in ops for tensor in op.outputs if not tensor.consumers())
     planner.add_results(
         tensor for graph in {op.graph for op in ops} for tensor in getattr(graph, "outputs", ())
     )
     planner.add_results(tensor for op in ops if native.is_write(op.type) for tensor in op.inputs)
     return planner
+
+
+def variance_in(op: Any) -> Any:
+    """The result by whose root a fused batch norm has divided its input, or None."""
+    is_norm = native.neutral_name(op.type) == "fused_batch_norm"
+    return op.outputs[2] if is_norm and op.get_attr("is_training") else None
 
 
 def overwritten_in(ops: Sequence[Any]) -> set[Any]:
