@@ -299,9 +299,11 @@ def test_a_derivative_that_swallows_an_infinity_is_a_warning_as_in_eager_mode(ba
     assert watch(program(body, backend, DERIVATIVE))["stdout"].splitlines() == [found, "healthy []", found]
 
 
-def test_calls_that_can_have_no_probe_and_get_no_spot_check_are_unchecked():
-    path = program("""
-        pick = compiled(torch.vmap(lambda x: x.exp().argmax()))
+@pytest.mark.parametrize("around", ["torch.vmap", "torch.compiler.allow_in_graph"])
+def test_calls_that_can_have_no_probe_and_get_no_spot_check_are_unchecked(around):
+    path = program(f"""
+        inner = {around}(lambda x: x.exp().argmax())
+        pick = compiled(lambda x: inner(x))
         for _ in range(400):
             pick(torch.ones(2, 3)).tolist()
         """)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -39,12 +40,15 @@ class Graph:
         self.ops = sum(node.op.startswith("call_") for node in nodes)
         self.risk, wanted = _plan(nodes)
         self._probes = [probe for probe in wanted if takes_probes and can_probe(probe.value, module.graph)]
-        if len(self._probes) < len(wanted):
+        has_untraced = any(_is_untraced(node.target) for node in nodes)
+        if has_untraced or len(self._probes) < len(wanted):
             self.risk = Risk.COMMON  # so a call that gets no spot check is unchecked
         elif self.risk == Risk.COMMON:
             self.risk = Risk.RARE  # what is left can hide only inside one function
         # What has no probe may be in the backward pass of an autograd.Function.
-        has_function = any(name_of(node.target) == "autograd_function_apply" for node in nodes)
+        has_function = has_untraced or any(
+            name_of(node.target) == "autograd_function_apply" for node in nodes
+        )
         self.backward_risk = Risk.COMMON if has_function and self.risk == Risk.COMMON else Risk.NONE
         self.has_float16 = any(tensor.dtype == torch.float16 for node in nodes for tensor in _examples(node))
         self.has_collectives = any(_is_collective(node.target) for node in nodes)
@@ -80,6 +84,11 @@ def _may_have_effects(target: object) -> bool:
     return isinstance(name, str) and (
         name.startswith("triton") or name.partition("::")[0] not in (name, *BUILT_IN)
     )
+
+
+def _is_untraced(target: object) -> bool:
+    """Dynamo does not look into a function that `allow_in_graph` has marked."""
+    return isinstance(target, FunctionType) and not _is_torch_or_python(target)
 
 
 def version_of(value: object) -> int:
