@@ -166,6 +166,22 @@ def test_masks_are_quiet_and_replayed_within_the_budget():
     assert 1000 < int(report["stdout"]) < 1700  # each of the two has a budget
 
 
+def test_a_late_overflow_beside_a_mask_is_not_taken_for_the_mask():
+    path = program(
+        """
+        @compiled
+        def scores(x):
+            low = -torch.exp(x)  # born
+            return low.masked_fill(x < 1, -math.inf)
+
+        for call in range(500):
+            x = torch.tensor([0.0, 2.0, 100.0 if call == 400 else 3.0])
+            print(scores(x)[1:].sum().item())
+        """
+    )
+    assert_blamed(watch(path), path, op="exp")
+
+
 def test_a_large_graph_with_a_norm_is_replayed_only_for_a_huge_input():
     path = program(
         """

@@ -162,7 +162,13 @@ bool CompiledProgram::stand_in(CompiledCall& call, const ReplayCache::Signature&
   for (const Operand& input : call.inputs) elements += input.elements();
   const std::optional<ReplayCache::Outcome> like = cache_.stand_in_for(signature, elements);
   if (!like || !std::ranges::equal(like->origins, call.outputs, covers)) return false;
-  if (like->is_plain && is_spot_check_due(call.spot_check_inputs())) return false;
+  // Where a mask and an overflow give the same infinity, only the inputs show that something is new.
+  const bool gives_neg_inf =
+      std::ranges::any_of(call.outputs, [](const Operand& output) { return holds(output.health, kNegInf); });
+  const bool has_spot_checks = like->is_plain && facts_.size.risk != Risk::kNone;
+  if (has_spot_checks ? is_spot_check_due(call.spot_check_inputs())
+                      : gives_neg_inf && cache_.is_spot_check_due(call.spot_check_inputs(), true))
+    return false;
   if (!like->is_plain) count_as_not_replayed();
   call.record();
   for (size_t index = 0; index < call.outputs.size(); ++index) {

@@ -64,8 +64,8 @@ void ReplayCache::remember(const Signature& signature, Outcome outcome) {
   seen_[signature].outcome = std::move(outcome);
 }
 
-bool ReplayCache::is_spot_check_due(std::span<const Input> inputs) {
-  if (program_.risk == Risk::kNone) return false;
+bool ReplayCache::is_spot_check_due(std::span<const Input> inputs, bool gives_non_finite) {
+  if (program_.risk == Risk::kNone && !gives_non_finite) return false;
   const std::lock_guard lock(mutex_);
   ranges_.resize(std::max(ranges_.size(), inputs.size()));
   bool is_news = false;
@@ -90,7 +90,7 @@ bool ReplayCache::is_spot_check_due(std::span<const Input> inputs) {
     elements += element_count(inputs[index].view.shape);
   }
   const int64_t cost = cost_of(elements);
-  const bool is_rare = program_.risk == Risk::kRare;
+  const bool is_rare = program_.risk != Risk::kCommon;
   // Without a sign of trouble, so costly a replay is not worth so small a chance.
   if (is_rare && cost > threshold::kReplayBudget) {
     if (!is_bad) return is_huge;

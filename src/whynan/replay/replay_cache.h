@@ -51,8 +51,9 @@ class ReplayCache {
   void remember(const Signature& signature, Outcome outcome);
   // A NaN has decided a finite result. It does harm only if the program reads it, which may be in any call.
   void note_hidden_nan() { has_hidden_nan_ = true; }
-  // For a call whose results are fine.
-  bool is_spot_check_due(std::span<const Input> inputs);
+  // For a call whose results are fine, or look like an earlier one's. That call's infinities may hide new
+  // ones.
+  bool is_spot_check_due(std::span<const Input> inputs, bool gives_non_finite = false);
 
  private:
   struct Entry {
