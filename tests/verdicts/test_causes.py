@@ -2,6 +2,7 @@
 
 import re
 import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -48,6 +49,7 @@ def test_every_cause_has_one_section():
     causes |= set(
         re.findall(r'(?:Explanation \w+|\.nan|\.pole|\.overflow|\.slope) =\s*\{\s*"([a-z-]+)"', rules)
     )
+    causes |= set(re.findall(r'\{"([a-z-]+)",', (ROOT / "src/whynan/blame/symptoms.cc").read_text("utf-8")))
     assert sorted(map(heading, SECTIONS)) == sorted(causes)
 
 
@@ -57,6 +59,13 @@ def test_every_cause_has_one_section():
 def test_example_gives_its_cause(section, tmp_path):
     script = tmp_path / "example.py"
     script.write_text(code(INTRODUCTION) + code(section), "utf-8")
+    if launch := re.match(r"# whynan run (torchrun .*)", code(section)):
+        launcher, *options = launch[1].split()
+        address = "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"
+        words = Path(sys.executable).with_name(launcher), *options, *address, script
+        report = reporting("run", *words, env={"GLOO_SOCKET_IFNAME": "lo"}).report
+        assert [finding["cause"] for finding in report["findings"]] == [heading(section)], report
+        return
     settings = dict(re.findall(r"^# whynan run --(\w+) (.*)", code(section)))
     with whynan.watch(out=tmp_path / "trace", **settings) as run:
         runpy.run_path(str(script))

@@ -17,6 +17,9 @@ namespace {
 
 using fmt::format;
 
+// A loss that grows by a factor at each step ends this far above the median of its last steps.
+constexpr double kExplosion = 10;
+
 struct Wording {
   std::string harm;
   Cause cause;
@@ -232,6 +235,7 @@ void add_symptoms(Trace& trace, const AnalysisOptions& options, std::vector<Find
     }
   }
   std::map<SymptomKind, Finding> found;
+  bool is_exploding = false;
   for (const auto& [kind, witnesses] : by_kind) {
     // Of the ranks whose loss jumped, the one with the guilty batch has it first, and highest.
     const Witness& first = *std::ranges::min_element(witnesses, {}, [](const Witness& one) {
@@ -239,6 +243,8 @@ void add_symptoms(Trace& trace, const AnalysisOptions& options, std::vector<Find
     });
     std::optional<Finding> finding = finding_of(*first.journal, *first.symptom);
     if (!finding) continue;
+    if (kind == SymptomKind::kDivergence)
+      is_exploding = first.symptom->found > kExplosion * first.symptom->after;
     std::set<int64_t> ranks;
     for (const Witness& one : witnesses) {
       if (kind != SymptomKind::kLossSpike || one.symptom->step == first.symptom->step)
@@ -267,9 +273,13 @@ void add_symptoms(Trace& trace, const AnalysisOptions& options, std::vector<Find
   }
   if (found.contains(SymptomKind::kUpdateTooLarge) && found.contains(SymptomKind::kDivergence))
     found.at(SymptomKind::kUpdateTooLarge).severity = Severity::kFault;
-  // A forecast says less than what has happened already.
-  auto place = std::ranges::find_if(findings, [](const Finding& other) { return other.growth.has_value(); });
-  for (auto& [kind, finding] : found) place = findings.insert(place, std::move(finding)) + 1;
+  // A forecast says less than what has happened already, unless that is the very growth that it tells of.
+  const auto is_forecast = [](const Finding& other) { return other.growth.has_value(); };
+  for (auto& [kind, finding] : found) {
+    const bool is_growing = kind == SymptomKind::kDivergence && is_exploding;
+    findings.insert(is_growing ? findings.end() : std::ranges::find_if(findings, is_forecast),
+                    std::move(finding));
+  }
   std::ranges::stable_sort(findings, std::greater(), &Finding::severity);
 }
 

@@ -28,10 +28,10 @@ std::optional<SymptomReason> IdleWatch::reason_for(const State& state, const Tra
   const int64_t steps = steps_ - state.steps_before;
   const bool is_long_enough = passes >= threshold::kLeastTrainingSteps &&
                               (steps > 0 ? 2 * steps >= threshold::kLeastTrainingSteps
-                                         : now.has_optimizer && passes >= kPassesWithNoStep);
+                                         : state.has_optimizer && passes >= kPassesWithNoStep);
   if (state.has_changed || state.sightings < 2 || stepped_.contains(now.id) || !is_long_enough)
     return std::nullopt;
-  if (now.has_optimizer) {
+  if (state.has_optimizer) {
     if (!state.was_in_graph) return SymptomReason::kCutOff;
     return steps_copies_ ? std::nullopt : std::optional(SymptomReason::kNoStep);
   }
@@ -53,8 +53,13 @@ void IdleWatch::survey(std::span<const Trainable> parameters, std::span<const do
     state.has_changed |= has_changed && (state.sightings > 0 || stepped_.contains(now.id));
     if (!has_pass) continue;
     state.was_in_graph |= now.is_in_graph;
+    state.has_optimizer |= now.has_optimizer;
     if (!(now.is_in_graph || now.reaches_loss) || state.sightings++ > 0) continue;
-    state = {now, hash, step, passes_, steps_, 1, state.has_changed, state.was_in_graph};
+    state.first = now;
+    state.hash = hash;
+    state.first_step = step;
+    state.first_pass = passes_;
+    state.steps_before = steps_;
   }
   states_ = std::move(alive);
   std::erase_if(stepped_, [&](uint64_t id) { return !states_.contains(id); });

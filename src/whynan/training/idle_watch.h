@@ -47,6 +47,7 @@ class IdleWatch {
     int64_t sightings = 0;
     bool has_changed = false;
     bool was_in_graph = false;
+    bool has_optimizer = false;  // or had one, which the program has freed
   };
 
   [[nodiscard]] std::optional<SymptomReason> reason_for(const State& state, const Trainable& now) const;
