@@ -101,10 +101,11 @@ void bind_facts(nb::module_& module) {
   nb::class_<Trainable>(module, "Trainable")
       .def("__init__",
            [](Trainable* self, uint64_t id, std::string name, uint8_t dtype, int64_t picked, int64_t version,
-              bool is_in_graph, bool reaches_loss, bool has_optimizer, bool looks_fixed) {
-             new (self) Trainable{id,           std::move(name), static_cast<DType>(dtype),
-                                  picked,       version,         is_in_graph,
-                                  reaches_loss, has_optimizer,   looks_fixed};
+              bool is_in_graph, bool is_blocked, bool reaches_loss, bool has_optimizer, bool looks_fixed) {
+             new (self) Trainable{id,         std::move(name), static_cast<DType>(dtype),
+                                  picked,     version,         is_in_graph,
+                                  is_blocked, reaches_loss,    has_optimizer,
+                                  looks_fixed};
            });
   module.def("picks_of", [](int64_t elements, int64_t parameters) {
     const Picks picks = picks_of(elements, parameters);

@@ -315,6 +315,7 @@ class Trainable:
         picked: int,
         version: int,
         is_in_graph: bool,
+        is_blocked: bool,
         reaches_loss: bool,
         has_optimizer: bool,
         looks_fixed: bool,

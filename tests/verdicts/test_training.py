@@ -129,6 +129,21 @@ model[1].register_forward_hook(lambda module, given, result: result.detach())
 train(optim.SGD(model.parameters(), 0.1), 30)
 """,
     ),
+    "rounding with no estimator": (
+        {"cause": "never-updated", "name": "0.weight"},
+        """
+model[1].register_forward_hook(lambda module, given, result: result.round())
+train(optim.AdamW(model.parameters(), 0.01), 30)
+""",
+    ),
+    "weights that are loaded in the place of the optimizer's": (
+        {"cause": "never-updated", "name": "0.weight"},
+        """
+optimizer = optim.SGD(model.parameters(), 0.1)
+model[0].load_state_dict(nn.Linear(8, 16).state_dict(), assign=True)
+train(optimizer, 30)
+""",
+    ),
     "an optimizer of a copy": (
         {"cause": "never-updated"},
         "train(optim.SGD(copy.deepcopy(model).parameters(), 0.1), 30)",

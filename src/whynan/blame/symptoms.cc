@@ -71,10 +71,12 @@ Wording never_updated(const Symptom& symptom) {
       return with("it gets a gradient, and no optimizer has it",
                   format("make the optimizer last, from all the parameters{}", kOrFreeze));
     case SymptomReason::kCutOff:
-      return with("the loss depends on it, but by a way that passes no gradient back",
-                  format("look for a detach, a no_grad, or a checkpoint with use_reentrant=True whose inputs "
-                         "need no gradient{}",
-                         kOrFreeze));
+      return with(
+          "the loss depends on it, but by a way that passes no gradient back",
+          format(
+              "look for a detach, a no_grad, rounding, or a checkpoint with use_reentrant=True whose inputs "
+              "need no gradient{}",
+              kOrFreeze));
     case SymptomReason::kNoStep:
       return with("it gets a gradient, and its optimizer never steps with one",
                   "call the optimizer's step after backward, and clear the gradients only after that");

@@ -29,8 +29,13 @@ std::optional<SymptomReason> IdleWatch::reason_for(const State& state, const Tra
   const bool is_long_enough = passes >= threshold::kLeastTrainingSteps &&
                               (steps > 0 ? 2 * steps >= threshold::kLeastTrainingSteps
                                          : state.has_optimizer && passes >= kPassesWithNoStep);
-  if (state.has_changed || state.sightings < 2 || stepped_.contains(now.id) || !is_long_enough)
-    return std::nullopt;
+  if (state.sightings < 2 || !is_long_enough) return std::nullopt;
+  if (const auto stepped = stepped_.find(now.id); stepped != stepped_.end()) {
+    // Weight decay may move it all the same.
+    const bool is_blocked = state.first.is_blocked && !state.was_in_graph && !stepped->second;
+    return is_blocked ? std::optional(SymptomReason::kCutOff) : std::nullopt;
+  }
+  if (state.has_changed) return std::nullopt;
   if (state.has_optimizer) {
     if (!state.was_in_graph) return SymptomReason::kCutOff;
     return steps_copies_ ? std::nullopt : std::optional(SymptomReason::kNoStep);
@@ -54,7 +59,7 @@ void IdleWatch::survey(std::span<const Trainable> parameters, std::span<const do
     if (!has_pass) continue;
     state.was_in_graph |= now.is_in_graph;
     state.has_optimizer |= now.has_optimizer;
-    if (!(now.is_in_graph || now.reaches_loss) || state.sightings++ > 0) continue;
+    if (!(now.is_in_graph || now.is_blocked || now.reaches_loss) || state.sightings++ > 0) continue;
     state.first = now;
     state.hash = hash;
     state.first_step = step;
@@ -62,9 +67,9 @@ void IdleWatch::survey(std::span<const Trainable> parameters, std::span<const do
     state.steps_before = steps_;
   }
   states_ = std::move(alive);
-  std::erase_if(stepped_, [&](uint64_t id) { return !states_.contains(id); });
+  std::erase_if(stepped_, [&](const auto& one) { return !states_.contains(one.first); });
 
-  const auto is_in_graph = [&](uint64_t id) { return states_.at(id).was_in_graph; };
+  const auto is_in_graph = [&](const auto& one) { return states_.at(one.first).was_in_graph; };
   steps_copies_ = !stepped_.empty() && std::ranges::none_of(stepped_, is_in_graph);
 
   // What was found of a model that is gone still holds.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <map>
-#include <set>
 
 #include "whynan/trace/records.h"
 #include "whynan/training/sample.h"
@@ -16,6 +15,7 @@ struct Trainable {
   int64_t picked = 0;
   int64_t version = 0;         // it changes with a write, if the runtime counts those
   bool is_in_graph = false;    // this pass will give it a gradient
+  bool is_blocked = false;     // only by way of an op whose derivative is 0, such as rounding
   bool reaches_loss = false;   // by its values, with or without a derivative
   bool has_optimizer = false;  // with a rate above 0
   bool looks_fixed = false;    // it was loaded, or its module is in evaluation mode
@@ -29,7 +29,7 @@ class IdleWatch {
   void optimizer_stepped() { ++steps_; }
   // The program has made an optimizer, or added to one.
   void start_over() { first_pass_ = passes_; }
-  void note_gradient(uint64_t id) { stepped_.insert(id); }
+  void note_gradient(uint64_t id, bool is_zero) { stepped_[id] |= !is_zero; }
 
   [[nodiscard]] bool wants_survey() const;
   // `values` are their picked elements. With no pass to follow, it only looks for changes.
@@ -53,7 +53,7 @@ class IdleWatch {
   [[nodiscard]] std::optional<SymptomReason> reason_for(const State& state, const Trainable& now) const;
 
   std::map<uint64_t, State> states_;
-  std::set<uint64_t> stepped_;  // with a gradient
+  std::map<uint64_t, bool> stepped_;  // with a gradient; true if one was not 0
   int64_t passes_ = 0;
   int64_t first_pass_ = 0;
   int64_t steps_ = 0;

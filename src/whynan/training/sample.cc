@@ -34,8 +34,12 @@ double Sample::distance(std::span<const double> values, std::span<const double> 
   return std::sqrt(squares);
 }
 
+bool is_zero(std::span<const double> values) {
+  return std::ranges::all_of(values, [](double value) { return value == 0; });
+}
+
 uint32_t hash_of(std::span<const double> values) {
-  if (std::ranges::all_of(values, [](double value) { return value == 0; })) return 0;
+  if (is_zero(values)) return 0;
   const std::string_view bytes(reinterpret_cast<const char*>(values.data()), values.size_bytes());
   return static_cast<uint32_t>(std::hash<std::string_view>()(bytes)) | 1U;
 }

@@ -79,6 +79,7 @@ struct Step {
   std::vector<double> slope;       // with both: the gradient of this step's loss alone
 };
 
+bool is_zero(std::span<const double> values);
 // It is not 0, unless they all are.
 uint32_t hash_of(std::span<const double> values);
 

@@ -80,10 +80,11 @@ void TrainingHealth::add_step(uint64_t id, Step step, uint32_t site, bool has_ra
   }
   if (const Sample* sample = step.sample) {
     int64_t elements = 0;
-    for (const Parameter& parameter : sample->parameters) {
+    sample->for_each([&](const Parameter& parameter, size_t first) {
       elements += parameter.elements;
-      if (parameter.has_gradient) idle_.note_gradient(parameter.id);
-    }
+      const auto gradient = sample->gradient.subspan(first, parameter.picked);
+      if (parameter.has_gradient) idle_.note_gradient(parameter.id, is_zero(gradient));
+    });
     if (elements <= kSmallModel) optimizer.first_samples = kFirstSamplesIfSmall;
     if (optimizer.steps >= optimizer.first_samples && !is_periodic(optimizer.steps))
       ++optimizer.extra_samples;

@@ -2,11 +2,15 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "whynan/base/thresholds.h"
 
 namespace whynan::training {
 namespace {
+
+// With this share of a whole model's updates lost, its loss ends half as high again.
+constexpr double kMostUpdates = 0.7;
 
 double spacing_at(double value, const DTypeInfo& type) {
   return std::ldexp(type.epsilon, std::ilogb(std::max(std::abs(value), type.smallest_normal)));
@@ -126,7 +130,8 @@ void UpdateWatch::follow_rounding(State& state, const Parameter& parameter, cons
     element.intended += intended;
     intended_squares += element.intended * element.intended;
     const bool has_moved = sample.after[at] != sample.before[at];
-    if (has_moved && !rule.rounds_plainly) element.lost = 0;
+    const bool has_moved_since = std::exchange(element.value, sample.after[at]) != sample.before[at];
+    if ((has_moved || has_moved_since) && !rule.rounds_plainly) element.lost = 0;
     if (has_moved && element.lost == 0) continue;
     const double spacing = spacing_at(sample.before[at], type);
     if (rule.rounds_plainly || std::abs(element.lost) >= threshold::kCarriedSpacings * spacing) {
@@ -177,19 +182,22 @@ std::optional<Symptom> UpdateWatch::rounded_away(const LossHistory& history) con
   int64_t affected = 0;
   for (const State& state : states_) {
     intended += state.intended_squares;
+    if (state.gradients >= threshold::kLeastTrainingSteps) lost += state.lost_squares;
+  }
+  const double share = lost > 0 ? std::sqrt(lost / intended) : 0;
+  const double least_share = share >= kMostUpdates ? kMostUpdates : threshold::kLostUpdateShare;
+  for (const State& state : states_) {
     if (state.gradients < threshold::kLeastTrainingSteps) continue;
-    lost += state.lost_squares;
-    if (state.summary.lost_share < threshold::kLostUpdateShare) continue;
+    if (state.summary.lost_share < least_share) continue;
     ++affected;
     gain += state.lost_gain;
     if (worst == nullptr || state.lost_gain > worst->lost_gain) worst = &state;
   }
   if (worst == nullptr) return std::nullopt;
-  const bool is_whole_model = std::sqrt(lost / intended) >= threshold::kLostUpdateShare;
-  const bool would_gain = history.count() > 0 &&
-                          gain >= threshold::kLostGainOfLoss * std::abs(history.quantile(0.5)) &&
-                          gain >= threshold::kLostGainOfFirstLoss * std::abs(history.start());
-  if (!is_whole_model && !would_gain) return std::nullopt;
+  const bool would_gain =
+      history.count() > 0 && gain >= threshold::kLostGainOfFirstLoss * std::abs(history.start()) &&
+      (share >= kMostUpdates || gain >= threshold::kLostGainOfLoss * std::abs(history.quantile(0.5)));
+  if (share < threshold::kLostUpdateShare && !would_gain) return std::nullopt;
   return Symptom{.kind = SymptomKind::kUpdateRoundedAway,
                  .step = worst->first_step,
                  .name = worst->summary.name,

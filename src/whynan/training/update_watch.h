@@ -22,6 +22,7 @@ class UpdateWatch {
 
  private:
   struct Element {
+    double value = 0;
     double mean = 0;  // of the gradient, and of its square
     double square = 0;
     double intended = 0;  // summed over the steps

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,10 @@ from whynan._torch.capture import Capture, dtype_of, operand_of
 from whynan._torch.training.parameters import Parameters, in_modules
 from whynan._torch.training.samples import address_of, joined, local_part, on_host, picked, unseen
 
+Leaves = dict[int, torch.Tensor]  # by address
+
+# The derivatives that are 0 everywhere.
+_FLAT = {f"{op}Backward0" for op in ("Round", "Floor", "Ceil", "Trunc", "Sign")} | {"RoundBackward1"}
 _BITS = 64
 # Few elements show whether a parameter has changed, so it is picked from as if there were so many of them.
 _AS_ONE_OF = 512
@@ -41,7 +45,7 @@ class Survey:
             # A group with no rate is frozen on purpose.
             frozen = {id(weight) for group in groups if _has_no_rate(group) for weight in group["params"]}
             owned = {id(weight): (weight, module) for _, weight, module in in_modules()}
-            in_graph = _parameters_under(loss) if loss is not None else {}
+            in_graph, blocked = _parameters_under(loss) if loss is not None else ({}, {})
             loose = {key: leaf for key, leaf in in_graph.items() if isinstance(leaf, torch.nn.Parameter)}
             every = {**{key: weight for key, (weight, _) in owned.items()}, **loose, **optimised}
             pairs = [(w, local_part(w)) for key, w in every.items() if w.requires_grad and key not in frozen]
@@ -50,6 +54,12 @@ class Survey:
                 return
             # As in style transfer, or an attack: the model is then meant to stay as it is.
             trains_inputs = optimised.keys().isdisjoint(owned) and not optimised.keys().isdisjoint(in_graph)
+            # The optimizer has these in the place of parameters that were made anew, as by loading them.
+            replaced = {
+                w.shape
+                for key, w in optimised.items()
+                if key not in owned and key not in in_graph and w.grad is None
+            }
             reached = self._sources_of(loss)
             samples = [picked(part, _AS_ONE_OF) for _, part in weights]
             facts = self._known.facts_of([weight for weight, _ in weights])
@@ -57,8 +67,15 @@ class Survey:
             for place, (weight, part) in enumerate(weights):
                 key, known = id(weight), facts[place]
                 is_fixed = trains_inputs or (key in owned and self._known.looks_fixed(*owned[key]))
+                is_fixed = is_fixed and weight.shape not in replaced
                 sample = known.id, known.name or f"#{place}", dtype_of(part.dtype), samples[place].numel()
-                states = key in in_graph, bool(known.bit & reached), key in optimised, is_fixed
+                states = (
+                    key in in_graph,
+                    key in blocked,
+                    bool(known.bit & reached),
+                    key in optimised,
+                    is_fixed,
+                )
                 trainables.append(Trainable(*sample, weight._version, *states))
                 known.bit = 0
                 if loss is not None and key in optimised and key not in in_graph:
@@ -80,17 +97,25 @@ def _has_no_rate(group: dict[str, Any]) -> bool:
     return isinstance(rate, float | int) and rate == 0
 
 
-def _parameters_under(loss: torch.Tensor) -> dict[int, torch.Tensor]:
-    """The leaves that a backward pass from it would reach, by address."""
-    leaves = {}
+def _parameters_under(loss: torch.Tensor) -> tuple[Leaves, Leaves]:
+    """The leaves that a backward pass from it would give a gradient, and those that would get only zeros."""
     seen: set[Any] = {None, loss.grad_fn}
-    waiting = [node for node in seen if node is not None]
-    while waiting:
-        node = waiting.pop()
-        if type(node).__name__ == "AccumulateGrad":
-            leaves[id(node.variable)] = node.variable
-        for child, _ in node.next_functions:
-            if child not in seen:
-                seen.add(child)
-                waiting.append(child)
-    return leaves
+    flat: list[Any] = []
+
+    def walk(waiting: list[Any], stops: Container[str]) -> Leaves:
+        leaves = {}
+        while waiting:
+            node = waiting.pop()
+            kind = type(node).__name__
+            if kind == "AccumulateGrad":
+                leaves[id(node.variable)] = node.variable
+            if kind in stops:
+                flat.append(node)
+                continue
+            for child, _ in node.next_functions:
+                if child not in seen:
+                    seen.add(child)
+                    waiting.append(child)
+        return leaves
+
+    return walk([node for node in seen if node is not None], _FLAT), walk(flat, ())
