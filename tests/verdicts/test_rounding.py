@@ -451,3 +451,13 @@ def test_advice_keeps_the_fewest_modules_wide():
     modules = reporting("explain", "trace", "--as", "float8_e4m3fn").report["precision"]["ranking"]["modules"]
     assert {module["name"] for module in modules} == {"0", "2"}
     assert all(0.005 < module["error"] < 0.1 for module in modules)
+
+
+def test_converting_weights_does_not_use_up_the_first_sample():
+    loading = """
+for _ in range(200):
+    weight = torch.ones(1 << 20, dtype=torch.float64).numpy()
+    assert torch.equal(torch.from_numpy(weight).float(), torch.from_numpy(weight).float())
+"""
+    path = script(loading + ANGLES + "print(model.bfloat16()(x.bfloat16())[-9:])")
+    assert_blamed(watch(path), path, cause="lost-precision")

@@ -317,8 +317,11 @@ void Shadow::judge(Target target, const Tensor& real) {
   const int64_t work_to_read = target.value->elements / threshold::kElementsPerShadowOp;
   budget_.note_op();
   budget_.note_work(work_to_read);
+  // A loader converts weights and compares them, which must not use up the first sample.
+  const auto computes = [](const Slice::Step& step) { return !step.node->traits->is(kCasts | kMoves); };
   const bool ends_pass =
-      slice.steps().size() >= kLeastOpsOfPass || slice.work() + work_to_read >= kLeastWorkOfPass;
+      (slice.steps().size() >= kLeastOpsOfPass || slice.work() + work_to_read >= kLeastWorkOfPass) &&
+      std::ranges::any_of(slice.steps(), computes);
   if (ends_pass && target.sink != RoundingSink::kLoss) budget_.note_pass();
   if (!is_evaluated) return judge_part_that_fits(slice, target.site);
   const bool is_shown = budget_.is_unlimited() && target.value->node->follows_layer;
