@@ -38,12 +38,15 @@ def mlp() -> Work:
     return model, lambda: nn.functional.cross_entropy(model(inputs), targets)
 
 
+WORKS = {"gpt2": gpt2, "gpt2_124m": gpt2_124m, "mlp": mlp}
+
+
 def main() -> None:
     torch.manual_seed(0)
     name, *options = sys.argv[1:]
     device = "cuda" if "cuda" in options else "cpu"
     with torch.device(device):
-        model, loss = {"gpt2": gpt2, "gpt2_124m": gpt2_124m, "mlp": mlp}[name]()
+        model, loss = WORKS[name]()
     if "compiled" in options:
         model.compile()
     if "bfloat16" in options:

@@ -20,13 +20,13 @@ from whynan._torch.capture import Capture, dtype_of, stacks
 from whynan._torch.sinks import is_nested_step
 from whynan._torch.training.parameters import Parameters
 from whynan._torch.training.rows import try_rows
-from whynan._torch.training.samples import Sample, local_part, number_in
+from whynan._torch.training.samples import ARRAYS, Sample, local_part, number_in
 from whynan._torch.training.survey import Survey
 
 if TYPE_CHECKING:
     from whynan._session import Session
 
-_NO_ARRAYS = [0] * 6
+_NO_ARRAYS = [0] * ARRAYS
 
 
 @dataclass
@@ -107,8 +107,8 @@ class Training:
         if len(roots) != 1 or not isinstance(roots[0], torch.Tensor):
             return
         root = roots[0]
-        loss = scaled[0] if scaled else root
-        loss = loss if type(loss) is torch.Tensor else local_part(loss)
+        given = scaled[0] if scaled else root
+        loss = given if type(given) is torch.Tensor else local_part(given)
         if loss is None or loss.numel() != 1 or not (loss.is_cpu or _can_wait_for(loss)):
             return
         if self._health.begin_pass() and self._takes_samples:
@@ -180,7 +180,7 @@ class Training:
             self._judged, watched.usual_passes = watched, self._passes
         self._passes = 0
         rate = max((group["lr"] for group in groups if isinstance(group.get("lr"), float | int)), default=0)
-        if sample is None or not sample.finish(self._parameters, watched.ids):
+        if sample is None or not sample.finish(optimizer, self._parameters, watched.ids):
             return self._health.add_step(watched.id, watched.step, rate, 0, (), _NO_ARRAYS)
         self._health.add_step(
             watched.id, watched.step, rate, _site("step"), sample.parameters, sample.addresses
@@ -203,7 +203,7 @@ def _site(op: str) -> int:
 
 
 def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    return torch.cuda._initialized and torch.cuda.is_current_stream_capturing()
 
 
 def _can_wait_for(loss: torch.Tensor) -> bool:

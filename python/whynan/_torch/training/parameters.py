@@ -21,7 +21,7 @@ from whynan._torch.frames import COMPILED
 @dataclass(slots=True)
 class Facts:
     id: int
-    storage: StorageWeakRef
+    storage: Any  # a weak reference
     name: str = ""
     searches: int = 0  # for its name
     bit: int = 0  # see idle_sources in training/training_tracker.h
@@ -66,7 +66,7 @@ class Parameters:
         key = id(weight)
         # `torch.utils.swap_tensors` refuses a tensor with a weak reference, so its storage gets that.
         storage = getattr(weight, "_local_tensor", weight).untyped_storage()
-        facts = self._facts[key] = Facts(next(self._ids), StorageWeakRef(storage))
+        facts = self._facts[key] = Facts(next(self._ids), StorageWeakRef(storage))  # type: ignore[no-untyped-call]
         return facts
 
     def looks_fixed(self, weight: torch.Tensor, module: Module) -> bool:

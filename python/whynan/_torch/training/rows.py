@@ -55,7 +55,7 @@ def _try(layer: Any, reader: Any, given: Any, health: _core.TrainingHealth, capt
         inputs = _saved_input(layer)
         inputs = slopes.new_ones(len(slopes), 1) if inputs is None else inputs
         # A layer takes the tokens of all sequences as one matrix, and a reshape then parts them again.
-        shape = reader._input_metadata[0].shape if type(reader).__name__ in _RESHAPES else ()
+        shape = reader._input_metadata[0].shape if type(reader).__name__ in _RESHAPES else []
         batch = shape[0] if len(shape) > 2 and math.prod(shape[:-1]) == len(slopes) else len(slopes)
         norms = [torch.linalg.vector_norm(part, dim=1).double() for part in (slopes, inputs)]
         rows = _core.heavy_rows(torch._C.TensorBase.tolist((norms[0] * norms[1]).view(batch, -1).sum(1)))

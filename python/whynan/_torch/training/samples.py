@@ -13,11 +13,15 @@ from torch import optim
 
 from whynan import _core
 from whynan._core import SampledParameter, UpdateFamily, UpdateRule
-from whynan._torch.capture import Capture, dtype_of, is_readable
+from whynan._torch.capture import Capture, dtype_of
 
 if TYPE_CHECKING:
     from whynan._torch.training.parameters import Parameters
 
+# Each parameter, its part on this rank, and the number of its group.
+Weights = list[tuple[torch.Tensor, torch.Tensor, int]]
+
+ARRAYS = 6  # in a sample
 _FLOATS = torch.float32, torch.bfloat16, torch.float16, torch.float64
 _PLAIN = torch.nn.Parameter, torch.Tensor
 picks_of = cache(_core.picks_of)
@@ -32,8 +36,17 @@ def unseen(capture: Capture) -> Iterator[None]:
 def local_part(tensor: torch.Tensor) -> torch.Tensor | None:
     """The tensor or its shard on this rank, if that holds plain floats."""
     part: torch.Tensor = tensor if type(tensor) in _PLAIN else getattr(tensor, "_local_tensor", tensor)
-    is_plain = part.dtype in _FLOATS and part.layout == torch.strided and is_readable(part)
-    return part if is_plain and part.numel() > 0 else None
+    if (
+        type(part) not in _PLAIN
+        or part.dtype not in _FLOATS
+        or part.layout != torch.strided
+        or part.is_nested
+    ):
+        return None
+    # FSDP frees a weight's memory, and keeps the tensor.
+    return (
+        part if (part.is_cpu or part.is_cuda) and part.numel() and part.untyped_storage().nbytes() else None
+    )
 
 
 def number_in(capture: Capture, tensor: torch.Tensor) -> float:
@@ -90,12 +103,11 @@ class Sample:
         self._before: torch.Tensor | None = None
         self._taken: torch.Tensor | None = None
         self._stale: torch.Tensor | None = None
-        self._stepped: list[bool] = []
+        self._stepped: set[int] = set()
         self.parameters: list[SampledParameter] = []
         self.addresses: list[int] = []
 
-    def _list(self) -> list[tuple[torch.Tensor, torch.Tensor, int]]:
-        """Each parameter, its part on this rank, and the number of its group."""
+    def _list(self) -> Weights:
         optimizer = self._optimizer()
         groups = enumerate(optimizer.param_groups if optimizer is not None else ())
         every = (
@@ -103,85 +115,70 @@ class Sample:
         )
         return [(weight, part, number) for weight, part, number in every if part is not None]
 
-    def _values(self) -> torch.Tensor | None:
-        weights = self._list()
-        return joined([picked(part, len(weights)) for _, part, _ in weights]) if weights else None
-
-    def _gradients(self) -> torch.Tensor | None:
-        weights = self._list()
+    def _gradients(self, weights: Weights) -> torch.Tensor | None:
         gradients = [_gradient_of(weight, part) for weight, part, _ in weights]
         if all(gradient is None for gradient in gradients):
             return None
-        return joined(
-            [
-                picked(gradient, len(weights))
-                if gradient is not None
-                else part.new_zeros(picks_of(part.numel(), len(weights))[0])
-                for gradient, (_, part, _) in zip(gradients, weights, strict=True)
-            ]
-        )
+        parts = [
+            picked(gradient, len(weights))
+            if gradient is not None
+            else part.new_zeros(picks_of(part.numel(), len(weights))[0])
+            for gradient, (_, part, _) in zip(gradients, weights, strict=True)
+        ]
+        return joined(parts)
 
     def take_stale(self) -> None:
         with unseen(self._capture):
-            self._stale = self._gradients()
+            self._stale = self._gradients(self._list())
 
     def take_gradients(self) -> None:
         with unseen(self._capture):
-            self._taken = self._gradients()
+            self._taken = self._gradients(self._list())
 
     def take_before(self) -> None:
         with unseen(self._capture):
-            self._before = self._values()
-            self._stepped = [weight.grad is not None for weight, _, _ in self._list()]
+            weights = self._list()
+            self._before = _values(weights)
+            self._stepped = {id(weight) for weight, _, _ in weights if weight.grad is not None}
 
-    def finish(self, known: Parameters, ids: dict[int, int]) -> bool:
+    def finish(self, optimizer: optim.Optimizer, known: Parameters, ids: dict[int, int]) -> bool:
         """After the step. False if the parameters have changed their shapes since it began.
 
         `ids` keeps each parameter's first id, since an optimizer may give it new memory at every step.
         """
-        optimizer = self._optimizer()
         with unseen(self._capture):
-            weights, after = self._list(), self._values()
-            if (
-                optimizer is None
-                or after is None
-                or self._before is None
-                or self._before.shape != after.shape
-            ):
+            weights = self._list()
+            after, gradient = _values(weights), self._gradients(weights)
+            if after is None or self._before is None:
                 return False
-            gradient = self._gradients()
+            # An optimizer may clear the gradients itself.
             gradient = self._taken if gradient is None else gradient
             arrays = [self._before, after, torch.zeros_like(after) if gradient is None else gradient]
-            arrays += [self._taken, self._stale] if self._taken is not None else []
-            given = [array for array in arrays if array is not None]
-            if any(array.shape != after.shape for array in given):
+            if self._taken is not None:
+                arrays += [self._taken] if self._stale is None else [self._taken, self._stale]
+            if any(array.shape != after.shape for array in arrays):
                 return False
-            self._on_host = on_host(joined(given))
-            rules = [rule_of(optimizer, group) for group in optimizer.param_groups]
-            facts = known.facts_of([weight for weight, _, _ in weights])
-            replicas = known.replicas()
-            for place, (weight, part, group) in enumerate(weights):
-                elements = part.numel()
-                sizes = elements, picks_of(elements, len(weights))[0]
-                states = (
-                    weight.grad is not None or self._stepped[place],
-                    id(weight) in replicas,
-                    part is not weight,
-                )
-                name = facts[place].name or f"#{place}"
-                self.parameters.append(
-                    SampledParameter(
-                        ids.setdefault(id(weight), facts[place].id),
-                        name,
-                        dtype_of(part.dtype),
-                        *sizes,
-                        rules[group],
-                        *states,
-                    )
-                )
+            self._on_host = on_host(joined(arrays))
             first, length = address_of(self._on_host), after.numel() * self._on_host.element_size()
-        self.addresses = [first + place * length if place < len(given) else 0 for place in range(6)]
+            self.addresses = [first + place * length if place < len(arrays) else 0 for place in range(ARRAYS)]
+            self.parameters = list(self._describe(weights, optimizer, known, ids))
         return True
+
+    def _describe(
+        self, weights: Weights, optimizer: optim.Optimizer, known: Parameters, ids: dict[int, int]
+    ) -> Iterator[SampledParameter]:
+        rules = [rule_of(optimizer, group) for group in optimizer.param_groups]
+        replicas = known.replicas()
+        for place, facts in enumerate(known.facts_of([weight for weight, _, _ in weights])):
+            weight, part, group = weights[place]
+            key, elements = id(weight), part.numel()
+            about = ids.setdefault(key, facts.id), facts.name or f"#{place}", dtype_of(part.dtype), elements
+            states = key in self._stepped or weight.grad is not None, key in replicas, part is not weight
+            yield SampledParameter(*about, picks_of(elements, len(weights))[0], rules[group], *states)
+
+
+def _values(weights: Weights) -> torch.Tensor | None:
+    return joined([picked(part, len(weights)) for _, part, _ in weights]) if weights else None
 
 
 def _gradient_of(weight: torch.Tensor, part: torch.Tensor) -> torch.Tensor | None:
