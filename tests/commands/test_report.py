@@ -1,6 +1,7 @@
 """`whynan report` and the notebook's display, in Chromium."""
 
 import json
+import math
 import os
 import shutil
 import struct
@@ -8,9 +9,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import REFERENCE, command, script, watch
+from harness import REFERENCE, command, reporting, script, watch
 from playwright.sync_api import expect, sync_playwright
 from safetensors.numpy import save_file
+from training_records import (
+    CHART_STEP,
+    PARAMETER_HASHES,
+    PARAMETER_TABLE,
+    STEP_SUMMARY,
+    SYMPTOM,
+    message,
+    write_job,
+)
 
 pytestmark = pytest.mark.xdist_group("report")
 
@@ -81,7 +91,7 @@ def rows(page, section="tensors"):
 def peak_tip(page, panel=0):
     """The keyboard's focus starts on the largest cell."""
     page.locator(".plot").nth(panel).focus()
-    return page.locator(".tip").nth(panel)
+    return page.locator(".plot .tip").nth(panel)
 
 
 def test_a_diverging_run_shows_its_line_its_path_and_where_growth_began(page):
@@ -98,7 +108,7 @@ def test_a_diverging_run_shows_its_line_its_path_and_where_growth_began(page):
     page.get_by_label("Filter the heat map").fill("gain")
     expect(peak_tip(page)).to_contain_text("step 78")
     page.keyboard.press("ArrowRight")
-    expect(page.locator(".tip").first).to_contain_text("infinity")
+    expect(page.locator(".plot .tip").first).to_contain_text("infinity")
     page.keyboard.press("Enter")
     expect(page.get_by_label("Search the tensors")).to_have_value("gain")
     expect(rows(page).first.locator(".pill")).to_have_attribute("title", "10 -inf, 6 +inf")
@@ -128,9 +138,9 @@ def test_a_diverging_run_shows_its_line_its_path_and_where_growth_began(page):
 
 def test_one_steps_spike_survives_in_ten_thousand(page):
     program = """
-        weight = nn.Parameter(torch.ones(2))
-        weight.grad = torch.zeros(2)
-        optimizer = torch.optim.SGD([weight])
+        weight, bias = torch.ones(2), nn.Parameter(torch.zeros(2))
+        bias.grad = torch.ones(2)
+        optimizer = torch.optim.SGD([bias])
         for step in range(10_000):
             scaled = weight * (31250 if step == 7777 else 2)
             optimizer.step()
@@ -153,6 +163,155 @@ def test_inference_is_drawn_by_call(page):
     """
     show(page, record(program))
     expect(peak_tip(page)).to_contain_text("call 2largest magnitude 70")
+    expect(page.locator("#training, #parameters")).to_have_count(0)
+
+
+def training_tip(page):
+    """The keyboard's focus starts on the root cause, or else on the last step."""
+    page.locator(".curves").focus()
+    return page.locator(".curves .tip")
+
+
+def test_a_spike_is_marked_on_the_charts_of_training(page):
+    program = f"""
+        torch.manual_seed(0)
+        model = nn.Sequential()
+        model.add_module({HOSTILE!r}, nn.Linear(8, 1))
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+        for step in range(150):
+            x = torch.randn(32, 8)
+            y = x.sum(1, keepdim=True) + 0.3 * torch.randn(32, 1)
+            if step == 70:
+                y[5] = 1e5
+            loss = nn.functional.mse_loss(model(x), y)
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            if step == 70:
+                print(loss.item(), model[0].weight.grad.norm().hypot(model[0].bias.grad[0]).item())
+    """
+    printed = watch(script(program), out="trace", level="ops")["stdout"].split()
+    show(page, "trace")
+    expect(page.locator("#verdict dt")).to_have_text(["Where", "Why", "Checked", "Fix"])
+    expect(page.locator("#verdict dd")).to_contain_text(
+        ["from step 70", "row 5 of the batch", "without row 5"]
+    )
+    expect(page.locator(".curves .title")).to_contain_text(
+        ["Loss", "Gradient norm", "Learning rate", "Update size"]
+    )
+    expect(page.locator("[data-figure=loss]")).to_be_in_viewport()
+    expect(page.locator(".flag.warning")).to_have_text("loss-spike, step 70")
+    expect(training_tip(page)).to_contain_text("step 70the loss jumped")
+    figures = [float(text) for text in training_tip(page).locator("div b").all_inner_texts()]
+    assert figures[:3] == pytest.approx([*map(float, printed), 0.02], rel=0.01)
+    page.keyboard.press("ArrowRight")
+    expect(training_tip(page)).to_contain_text("step 71loss")
+    expect(rows(page, "parameters").locator(".name")).to_have_text([f"{HOSTILE}.weight", f"{HOSTILE}.bias"])
+
+
+def parameter(name, size):
+    return message(2, name, 2, 10, 4, size, 0.5, 0.25, 1.0, 0.0, 1.0)
+
+
+def test_a_million_steps_on_many_ranks_have_the_trainers_numbers(page):
+    def rank(number):
+        losses = [900.0 if number == 19 and index == 700 else 2.0 for index in range(1000)]
+        return [
+            message(CHART_STEP, 0, 5_000_000),
+            *(message(STEP_SUMMARY, 0, 1000 * index, 1000, loss) for index, loss in enumerate(losses)),
+            message(PARAMETER_TABLE, 0, parameter("shared", 1.0), parameter("own", 1.0 + (number == 19))),
+            *[message(SYMPTOM, 5, 0, 0, 0, 700_000)] * (number == 19),
+        ]
+
+    show(page, write_job("trace", 1_000_000, *map(rank, range(20))))
+    assert Path("page.html").stat().st_size < 700_000
+    expect(page.locator("#training .note").first).to_contain_text("16 of 20 curves")
+    expect(page.locator(".tick")).to_contain_text(["5,000,000", "5,100,000", "5,900,000"])
+    expect(training_tip(page)).to_contain_text("2,000 steps from 5699000")
+    expect(training_tip(page)).to_contain_text("rank 19loss 451, at most 900")
+    expect(rows(page, "parameters")).to_contain_text(["sharedranks 0-19", "ownranks 0-18", "ownrank 19"])
+
+
+def test_each_optimizer_has_a_curve_and_each_block_its_own_steps(page):
+    program = """
+        import whynan
+        weights = [nn.Parameter(torch.ones(2)) for _ in range(3)]
+        optimizers = [torch.optim.SGD([weight], lr=rate) for weight, rate in zip(weights, [0.5, 0.25, 0.125])]
+
+        def train(*chosen):
+            with whynan.watch() as run:
+                for step in range(4):
+                    for index in chosen:
+                        optimizers[index].zero_grad()
+                        weights[index].sum().backward()
+                        optimizers[index].step()
+            return run
+
+        runs = train(2), train(0, 1)
+        print("<meta charset=utf-8>", *(run._repr_html_() for run in runs))
+    """
+    Path("page.html").write_text(watch(script(program))["stdout"])
+    page.goto(Path("page.html").absolute().as_uri())
+    first, second = (page.frame_locator("iframe").nth(index) for index in range(2))
+    expect(training_tip(first)).to_contain_text("learning rate 0.125")
+    expect(first.locator(".tick")).to_have_text(["0", "1", "2", "3"])
+    expect(rows(first, "parameters")).to_have_count(1)
+    expect(second.locator("#training .legend .key")).to_have_text(["optimizer 1", "optimizer 2"])
+    training_tip(second)  # a frame is drawn once it is in view
+    expect(second.locator(".tick").first).to_have_text("4")
+    expect(rows(second, "parameters")).to_have_count(2)
+
+
+@pytest.mark.parametrize(
+    ("whole", "real"), [(2**61, 1.7e308), (-(2**61), -1.7e308), (0, math.nan), (1, -math.inf), (-1, 5e-324)]
+)
+def test_absurd_records_of_training_are_shown(page, whole, real):
+    def rank(number):
+        figures = [real, -real, 0.0, real, real]
+        extreme = [-(2**63), 2**63 - 1, whole]
+        steps = [0, 1, 40, whole, -whole, 2**61]
+        # Every kind, known or not, for a reason that is known and one that is not.
+        symptoms = [
+            message(
+                SYMPTOM,
+                kind,
+                whole,
+                0,
+                0,
+                whole,
+                999,
+                [7, 99][number],
+                HOSTILE,
+                99,
+                whole,
+                whole,
+                real,
+                -real,
+                real,
+                extreme,
+                extreme[:1],
+                real,
+                real,
+            )
+            for kind in range(8)
+        ]
+        return [
+            *(message(STEP_SUMMARY, 0, step, count, *figures) for step in steps for count in [whole, 2**61]),
+            message(STEP_SUMMARY, whole, 2, 1, *(-figure for figure in figures)),
+            *(message(CHART_STEP, step, whole) for step in steps),
+            message(PARAMETER_TABLE, 0, message(2, HOSTILE, 99, whole, whole, *figures, real, 1)),
+            message(PARAMETER_TABLE, 5),
+            *(message(PARAMETER_HASHES, 0, step, [extreme[number]], [whole]) for step in steps),
+            message(PARAMETER_HASHES, 0, 3, extreme, []),
+            *symptoms,
+        ]
+
+    trace = write_job("trace", whole, rank(0), rank(1))
+    causes = {finding["cause"] for finding in reporting("explain", trace).report["findings"]}
+    assert len(causes) == 6 and "replica-drift" in causes
+    show(page, trace)
+    expect(training_tip(page)).to_contain_text("step")
+    expect(rows(page, "parameters").first).to_contain_text(HOSTILE)
 
 
 def test_skipped_steps_are_shown_and_not_blamed(page):

@@ -1,5 +1,6 @@
 whynan_layer(analysis
   SOURCES forecast/forecast.cc forecast/small_gradients.cc history/heat_map.cc history/history.cc
+    history/training_history.cc
   TESTS forecast/forecast_test.cc forecast/small_gradients_test.cc
   USES whynan_blame)
 

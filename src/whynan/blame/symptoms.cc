@@ -33,7 +33,9 @@ std::string those_affected(const Symptom& symptom) {
                 counted(symptom.parameters, "parameter"));
 }
 
-std::string times(double factor) { return factor < 1e15 ? grouped(std::llround(factor)) : number(factor); }
+std::string times(double factor) {
+  return std::abs(factor) < 1e15 ? grouped(std::llround(factor)) : number(factor);
+}
 
 Wording too_large(const Symptom& symptom) {
   return {

@@ -5,9 +5,11 @@
 #include <numeric>
 
 #include "whynan/analysis/history/history.h"
+#include "whynan/analysis/history/training_history.h"
 #include "whynan/analysis/precision/precision.h"
 #include "whynan/analysis/tensor_table.h"
 #include "whynan/base/source_lines.h"
+#include "whynan/blame/phrases.h"
 #include "whynan/report/json_values.h"
 
 // Makes the page's data, which page/data.js unpacks.
@@ -19,7 +21,7 @@ using json::list;
 using json::or_null;
 using json::strict;
 
-// With the bounds of History, these keep the page of any run under 5 MB.
+// With the bounds of History and TrainingHistory, these keep the page of any run under 5 MB.
 constexpr size_t kMaxFindings = 30;
 constexpr size_t kMaxFrames = 40;
 constexpr size_t kMaxIgnored = 200;
@@ -95,6 +97,38 @@ Json of_history(const History& history) {
           {"loss_scales", list(history.loss_scales, [](const LossScale& scale) {
              return Json::array({scale.step, strict(scale.scale), scale.skipped});
            })}};
+}
+
+Json of_point(const TrainingPoint& point) {
+  const StepSummary& summary = point.summary;
+  return Json::array({summary.step, summary.steps, point.shown, or_null(summary.loss, rounded),
+                      or_null(summary.highest_loss, rounded), or_null(summary.gradient_norm, rounded),
+                      or_null(summary.rate, rounded), or_null(summary.update_size, rounded)});
+}
+
+Json of_curve(const TrainingCurve& curve) {
+  return {{"rank", curve.learner.rank},
+          {"pid", curve.learner.pid},
+          {"optimizer", curve.learner.optimizer},
+          {"points", list(curve.points, of_point)}};
+}
+
+Json of_parameter(const ParameterRow& row) {
+  const ParameterSummary& one = row.summary;
+  return Json::array({label(one.name), info(one.dtype).name, row.optimizer, rank_list(row.ranks),
+                      one.elements, rounded(one.size), rounded(one.gradient_size), rounded(one.update_size),
+                      rounded(one.moved_share), rounded(one.lost_share), rounded(one.largest_step)});
+}
+
+Json of_training(const TrainingHistory& training) {
+  return {{"axis", list(training.axis,
+                        [](const ChartStep& at) {
+                          return Json::array({at.step, at.shown});
+                        })},
+          {"curves", list(training.curves, of_curve)},
+          {"all_curves", training.all_curves},
+          {"parameters", list(training.parameters, of_parameter)},
+          {"all_parameters", training.all_parameters}};
 }
 
 // Equal bins, each of which gets its share of the ranges that overlap it.
@@ -271,6 +305,7 @@ std::string source_at(const Stop& stop, const History* history) {
 void add_sources(const Finding& finding, const History* history, Json& data) {
   const Frame* own = finding.stack.user_frame();
   data["names_node"] = finding.stack.names_node();
+  data["is_of_training"] = finding.is_of_training;
   data["own_frame"] = own != nullptr ? Json(own - finding.stack.frames.data()) : Json();
   data["excerpt"] = own != nullptr ? excerpt_of(*own, history) : Json();
   for (size_t at = 0; at < finding.path.size(); ++at)
@@ -316,6 +351,7 @@ std::string to_html(const Report& report) {
                     {"keep", report.precision ? report.precision->keep.size() : 0},
                     {"rows", report.tensors ? report.tensors->rows.size() : 0}};
   if (report.history) data["history"] = of_history(*report.history);
+  if (report.training) data["training"] = of_training(*report.training);
   return std::string(kPageStart) + "[" + text_of(data) + "," + table_text(report) + "]" +
          std::string(kPageEnd);
 }

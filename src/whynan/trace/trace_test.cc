@@ -178,7 +178,70 @@ TEST(Format, FieldNumbersForLongRuns) {
   expect_stored_as(Reproducer{.birth = 7, .folder = "f"}, message(13, {whole(1, 7), text(2, "f")}));
 }
 
+TEST(Format, FieldNumbersForTraining) {
+  expect_stored_as(StepSummary{.optimizer = 7,
+                               .step = 8,
+                               .steps = 9,
+                               .loss = 0.0,
+                               .highest_loss = 1,
+                               .rate = 2,
+                               .gradient_norm = 3,
+                               .update_size = 4},
+                   message(16, {whole(1, 7), whole(2, 8), whole(3, 9), real(4, 0), real(5, 1), real(6, 2),
+                                real(7, 3), real(8, 4)}));
+  const ParameterSummary parameter{.name = "w",
+                                   .dtype = DType::kFloat16,
+                                   .elements = 8,
+                                   .sampled_steps = 9,
+                                   .size = 1,
+                                   .gradient_size = 2,
+                                   .update_size = 3,
+                                   .moved_share = 4,
+                                   .lost_share = 5,
+                                   .largest_step = 6,
+                                   .is_replicated = true};
+  expect_stored_as(
+      ParameterTable{.optimizer = 7,
+                     .parameters = {parameter, {.is_sharded = true}, {.is_set_by_hand = true}}},
+      message(17, {whole(1, 7),
+                   message(2, {text(1, "w"), whole(2, 3), whole(3, 8), whole(4, 9), real(5, 1), real(6, 2),
+                               real(7, 3), real(8, 4), real(9, 5), real(10, 6), whole(11, 1)}),
+                   text(2, whole(12, 1)), text(2, whole(13, 1))}));
+  expect_stored_as(ParameterHashes{.optimizer = 7, .step = 8, .weights = {1, 2}, .gradients = {3, 4}},
+                   message(18, {whole(1, 7), whole(2, 8), text(3, "\1\2"), text(4, "\3\4")}));
+  expect_stored_as(
+      Symptom{.kind = SymptomKind::kLossSpike,
+              .optimizer = -1,
+              .is_withdrawn = true,
+              .sequence = 21,
+              .step = 22,
+              .site = 23,
+              .reason = SymptomReason::kUpdate,
+              .name = "w",
+              .dtype = DType::kFloat16,
+              .affected = 24,
+              .parameters = 25,
+              .usual = 1,
+              .found = 2,
+              .after = 3,
+              .rows = {1},
+              .dataset_indices = {2},
+              .gradient = 4,
+              .gradient_without_rows = 5},
+      message(19, {whole(1, 5), whole(2, -1), whole(3, 1), whole(4, 21), whole(5, 22), whole(6, 23),
+                   whole(7, 6), text(8, "w"), whole(9, 3), whole(10, 24), whole(11, 25), real(12, 1),
+                   real(13, 2), real(14, 3), text(15, "\1"), text(16, "\2"), real(17, 4), real(18, 5)}));
+  expect_stored_as(ChartStep{.step = 7, .shown = 8}, message(20, {whole(1, 7), whole(2, 8)}));
+  expect_stored_as(Birth{.file = "f", .key = "k"}, message(8, {text(18, "f"), text(19, "k")}));
+}
+
 TEST(Format, EnumNumbers) {
+  using K = SymptomKind;
+  EXPECT_TRUE(count_from_zero({K::kUnknown, K::kUpdateTooLarge, K::kReplicaDrift, K::kUpdateRoundedAway,
+                               K::kNeverUpdated, K::kLossSpike, K::kDivergence}));
+  using R = SymptomReason;
+  EXPECT_TRUE(count_from_zero({R::kUnknown, R::kNoOptimizer, R::kCutOff, R::kNoStep, R::kNoMovement,
+                               R::kBatch, R::kUpdate, R::kSwampedState, R::kStaleGradients}));
   using A = AlertKind;
   EXPECT_TRUE(count_from_zero({A::kUnknown, A::kGrowth, A::kFallingScale, A::kFlushedGradients}));
   EXPECT_TRUE(count_from_zero({Level::kUnknown, Level::kOps, Level::kFull, Level::kSentinel}));

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "whynan/analysis/event_walk.h"
+#include "whynan/analysis/history/training_history.h"
 #include "whynan/analysis/tensor_table.h"
 #include "whynan/base/error.h"
 #include "whynan/blame/phrases.h"
@@ -194,7 +195,7 @@ class Historian {
   }
 
   [[nodiscard]] bool follows_birth(const Event& event) const {
-    if (root_ == nullptr) return false;
+    if (root_ == nullptr || root_->is_of_training) return false;
     // A batch may have been made in another process, which has its own numbers.
     const uint64_t sequence = root_->phase == Phase::kInput ? 0 : root_->birth.sequence;
     return time_of(event) >= Time(root_->step.value_or(root_->birth.step.value_or(0)), false, sequence);
@@ -301,18 +302,28 @@ class Historian {
   std::optional<Sighting> growth_;
 };
 
-void read_into(Historian& historian, Trace& trace, const EventRange& range) {
+// Returns the steps that the events before and after the range leave to it.
+StepRange read_into(Historian& historian, Trace& trace, const EventRange& range) {
   int64_t left = range.most;
+  StepRange steps;
   for (const auto& entry : trace.journals) {
     historian.begin_process();
     walk_events(trace, entry.first, [&](const Journal& journal, const Event& event) {
-      if (event.sequence < range.since) return true;
-      if (left-- <= 0) return false;
+      if (event.sequence < range.since) {
+        steps.first = INT64_MAX;
+        return true;
+      }
+      if (steps.first == INT64_MAX && event.step) steps.first = *event.step;
+      if (left-- <= 0) {
+        if (event.step) steps.last = *event.step - 1;
+        return false;
+      }
       historian.add(journal, event, trace.replay || journal.progress.trains);
       return true;
     });
-    if (trace.replay) return;  // it has gone through every process
+    if (trace.replay) break;  // it has gone through every process
   }
+  return steps;
 }
 
 void add_journal(const Journal& journal, History& history) {
@@ -336,13 +347,16 @@ void add_journal(const Journal& journal, History& history) {
 void add_history(Trace& trace, Report& report, const EventRange& range) {
   const size_t known_damage = trace.damage.size();
   Historian historian(report);
-  read_into(historian, trace, range);
+  StepRange steps = read_into(historian, trace, range);
   auto history = std::make_shared<History>();
   auto table = std::make_shared<TensorTable>();
   historian.finish(*history, *table);
   for (const auto& [process, journal] : trace.journals) add_journal(journal, *history);
   report.history = std::move(history);
   report.tensors = std::move(table);
+  // At some levels a block has fewer events than ops, so they do not show where it ends.
+  if (range.most != INT64_MAX) steps.last = std::min(steps.last, report.steps);
+  report.training = training_history(trace, report, steps);
   for (const Gap& gap : std::span(trace.damage).subspan(known_damage)) {
     const auto is_same = [&](const Gap& known) { return known.what == gap.what; };
     if (std::none_of(report.unwatched.begin(), report.unwatched.end(), is_same))

@@ -59,8 +59,8 @@ struct EventRange {
   int64_t most = INT64_MAX;
 };
 
-// Reads the events once, and fills the history and the tensors of the trace's report. A row of the table has
-// its site's first bad output, or else the last one that was summarised.
+// Reads the events once, and fills the history, the training and the tensors of the trace's report. A row of
+// the table has its site's first bad output, or else the last one that was summarised.
 void add_history(Trace& trace, Report& report, const EventRange& range = {});
 
 // The same for a block that this process watched. If its trace cannot be read, the report says so.

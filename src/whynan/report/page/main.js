@@ -111,6 +111,8 @@ function main() {
     el(
       "main",
       verdictSection(),
+      trainingSection(),
+      parameterSection(),
       heatSection(findInTable),
       roundingSection(),
       precisionSection(),

@@ -7,7 +7,7 @@ const escapeControls = (text) =>
 // `kind` is "tag.class.class". A child may be text, an element, a list, or an object of attributes.
 function el(kind, ...children) {
   const [tag, ...classes] = kind.split(".");
-  const isSvg = ["svg", "path", "circle", "line", "text"].includes(tag);
+  const isSvg = ["svg", "g", "path", "circle", "line", "text", "tspan"].includes(tag);
   const node = document.createElementNS(`http://www.w3.org/${isSvg ? "2000/svg" : "1999/xhtml"}`, tag);
   node.classList.add(...classes);
   for (const child of children.flat(3)) {

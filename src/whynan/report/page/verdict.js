@@ -49,17 +49,21 @@ function sourceView(finding) {
   );
 }
 
+// The heat map and the table of tensors have whynan's own numbers.
+const stepOf = ({ step, chart_step: shown }) =>
+  shown == null || shown === step ? `step ${step}` : `step ${shown} (whynan's step ${step})`;
+
 function origin(finding) {
   const isRun = report.subject === "run";
-  if (isRun && finding.birth.kind === "unrecorded") return "in an op that was not recorded";
+  if (isRun && !finding.is_of_training && finding.birth.kind === "unrecorded") return "in an op that was not recorded";
   const isStored = !isRun && finding.op === "load";
-  const noun = isStored ? "tensor " : finding.names_node ? "node " : "module ";
+  const noun = isStored ? "tensor " : finding.is_of_training ? "parameter " : finding.names_node ? "node " : "module ";
   return [
-    finding.op && !isStored && el("b", whatRan(finding)),
+    finding.op && !isStored && !finding.is_of_training && el("b", whatRan(finding)),
     finding.name && [noun, el("code", finding.name)],
     isStored && finding.stack.length > 0 && `in ${finding.stack.map(place).join(" and ")}`,
     finding.iteration.length > 0 && `loop iteration ${finding.iteration.join(".")}`,
-    finding.step != null && `step ${finding.step}`,
+    finding.step != null && `${finding.is_of_training ? "from " : ""}${stepOf(finding)}`,
     (report.ranks?.count > 1 || finding.rank > 0) &&
       rankList(finding.ranks.length > 0 ? finding.ranks : [finding.rank]),
   ]
@@ -137,16 +141,26 @@ function pathGraph(finding) {
 function findingView(finding) {
   const fact = (term, ...text) => [el("dt", term), el("dd", ...text)];
   const where = origin(finding);
+  const isPlaceOnly = report.subject !== "run" || finding.is_of_training;
+  const experiment = finding.error?.experiment ?? finding.experiment;
   const facts = el(
     "dl.facts",
-    where.length > 0 && fact(report.subject !== "run" ? "Where" : finding.error ? "Lost" : "Born", where),
+    where.length > 0 && fact(isPlaceOnly ? "Where" : finding.error ? "Lost" : "Born", where),
     finding.explanation &&
       fact(
         "Why",
         withCode(finding.explanation),
         finding.evidence === "inferred" && [" ", el("span.tag", "inferred")],
       ),
-    finding.error && fact("Checked", finding.error.experiment),
+    // The explanation of a spike names its rows.
+    finding.rows.length > 0 &&
+      !finding.is_of_training &&
+      fact(
+        "Rows",
+        `${finding.rows.join(", ")} of the batch`,
+        finding.dataset_indices.length > 0 && `; dataset indices ${finding.dataset_indices.join(", ")}`,
+      ),
+    experiment && fact("Checked", experiment),
     finding.fix && fact("Fix", el("span.fix", withCode(finding.fix))),
     finding.reproducer &&
       fact("Repro", !finding.reproducer.endsWith(".py") && "No script; see ", el("code", finding.reproducer)),
