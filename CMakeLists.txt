@@ -29,7 +29,7 @@ include(cmake/Layers.cmake)
 
 # In the order of their includes: a folder uses only those before it.
 set(WHYNAN_LAYERS base libraries tensor health graph trace ops lineage training formats debug_ops blame analysis record
-  shadow replay report inspect scan tables cli)
+  shadow replay report inspect scan post_mortem tables cli)
 foreach(layer ${WHYNAN_LAYERS})
   add_subdirectory(src/whynan/${layer})
 endforeach()

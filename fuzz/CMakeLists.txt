@@ -1,9 +1,10 @@
 add_library(fuzz_targets STATIC commands.cc input.cc targets.cc
-  targets/events.cc targets/graphs.cc targets/grpc.cc targets/runs.cc targets/text.cc targets/weights.cc)
+  targets/events.cc targets/graphs.cc targets/grpc.cc targets/job_output.cc targets/runs.cc
+  targets/text.cc targets/weights.cc)
 target_include_directories(fuzz_targets PUBLIC ${PROJECT_SOURCE_DIR})
 target_include_directories(fuzz_targets SYSTEM PUBLIC ${PROTOZERO_INCLUDE_DIR})
 target_compile_options(fuzz_targets PUBLIC ${WHYNAN_QUICK_TO_COMPILE})
-target_link_libraries(fuzz_targets PUBLIC whynan_comparison whynan_debug_server whynan_inspect whynan_scan whynan_settings
+target_link_libraries(fuzz_targets PUBLIC whynan_comparison whynan_debug_server whynan_inspect whynan_post_mortem whynan_settings
   whynan_tables)
 set_target_properties(fuzz_targets PROPERTIES UNITY_BUILD_BATCH_SIZE 0)
 

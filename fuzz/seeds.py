@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import os
 import runpy
 import struct
@@ -335,6 +336,26 @@ def rarer_weights() -> Seeds:
     yield "tf_checkpoint", [data, *rows_of(index)]
 
 
+def job_outputs() -> Seeds:
+    import torch
+
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.Adam(model.parameters())
+    files: Input = []
+    for step in 5, 10, 15:
+        model(torch.full((2,), 1.0 if step < 15 else torch.nan)).sum().backward()
+        optimizer.step()
+        torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "a.pt")
+        files.append((f"checkpoint-{step}/a.pt", Path("a.pt").read_bytes()))
+    losses = [2.0] * 12 + [30.0, float("nan")]
+    history = [{"step": step, "loss": loss, "grad_norm": loss} for step, loss in enumerate(losses)]
+    state = ("trainer_state.json", json.dumps({"log_history": history}).encode())
+    scalars = [field(1, field(1, b"loss"), b"\x15" + struct.pack("<f", loss)) for loss in losses]
+    logged = [("tfevents", field(2, step) + field(5, scalar)) for step, scalar in enumerate(scalars)]
+    for parts in [state], logged, [*files, state]:
+        yield "job_output", parts
+
+
 def write_seeds(folder: Path, seeds: Iterable[tuple[str, Input]]) -> None:
     for number, (target, parts) in enumerate(seeds):
         (folder / target).mkdir(parents=True, exist_ok=True)
@@ -347,4 +368,4 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
         makers = traces, stored_traces, dumps, small_v1_dumps, events, graphs, texts, weights, rarer_weights
-        write_seeds(out, (seed for make in makers for seed in make()))
+        write_seeds(out, (seed for make in (*makers, job_outputs) for seed in make()))

@@ -13,6 +13,7 @@ Target target_named(std::string_view name) {
       {"events", fuzz_events},
       {"gguf", fuzz_weight_files},
       {"grpc", fuzz_grpc},
+      {"job_output", fuzz_job_output},
       {"numpy", fuzz_weight_files},
       {"onnx", fuzz_onnx},
       {"safetensors", fuzz_weight_files},

@@ -11,6 +11,7 @@ using Target = void (*)(const Input&);
 void fuzz_dumps(const Input& input);
 void fuzz_events(const Input& input);
 void fuzz_grpc(const Input& input);
+void fuzz_job_output(const Input& input);
 void fuzz_onnx(const Input& input);
 void fuzz_text(const Input& input);
 void fuzz_tf_checkpoint(const Input& input);

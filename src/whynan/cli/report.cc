@@ -11,9 +11,9 @@
 #include "whynan/cli/diff.h"
 #include "whynan/formats/import/import.h"
 #include "whynan/formats/weights/weights.h"
+#include "whynan/post_mortem/post_mortem.h"
 #include "whynan/report/html.h"
 #include "whynan/report/terminal.h"
-#include "whynan/scan/scan.h"
 #include "whynan/trace/run_folder.h"
 
 namespace whynan::cli {
@@ -42,7 +42,7 @@ Report report_on(const Options& options) {
   const std::vector<fs::path> paths(options.paths.begin(), options.paths.end());
   const std::optional<DType> target = dtype_named(options.as);
   if (std::any_of(paths.begin(), paths.end(), is_for_a_scan))
-    return scan_weights(paths, {.as = target, .histograms = true});
+    return scan_in_order(paths, {.as = target, .histograms = true});
   Trace trace = open_job(paths);
   Report report = analyse(trace, {.has_all_machines = true});
   add_history(trace, report);

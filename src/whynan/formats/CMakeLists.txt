@@ -31,3 +31,8 @@ whynan_layer(weights
     weights/pickle.cc weights/recognise.cc weights/safetensors.cc weights/tf_checkpoint.cc weights/torch.cc
     weights/weights.cc weights/zip.cc
   USES whynan_models PkgConfig::WHYNAN_ZIP nlohmann_json::nlohmann_json)
+
+# What trainers log.
+whynan_layer(logs
+  SOURCES logs/logs.cc logs/trainer_state.cc
+  USES whynan_formats nlohmann_json::nlohmann_json)

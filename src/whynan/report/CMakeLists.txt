@@ -1,5 +1,5 @@
 whynan_layer(report
-  SOURCES html.cc json.cc json_tables.cc terminal.cc terminal_tables.cc
+  SOURCES html.cc json.cc json_post_mortem.cc json_tables.cc terminal.cc terminal_post_mortem.cc terminal_tables.cc
   TESTS html_test.cc report_test.cc
   USES whynan_analysis nlohmann_json::nlohmann_json)
 

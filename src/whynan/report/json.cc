@@ -71,6 +71,8 @@ Json of_finding(const Finding& finding) {
           {"experiment", finding.experiment.empty() ? Json() : Json(finding.experiment)},
           {"rows", finding.rows},
           {"dataset_indices", finding.dataset_indices},
+          {"last_good", finding.last_good.empty() ? Json() : Json(finding.last_good)},
+          {"first_bad", finding.first_bad.empty() ? Json() : Json(finding.first_bad)},
           {"growth", or_null(finding.growth, of_growth)},
           {"reproducer", finding.reproducer.empty() ? Json() : Json(finding.reproducer)}};
 }
@@ -113,6 +115,7 @@ Json of_report(const Report& report) {
                {"trace", report.trace}};
   if (!report.summary.empty()) json["summary"] = report.summary;
   if (report.tensors) json["tensors"] = of_tensors(*report.tensors);
+  if (report.post_mortem) json["post_mortem"] = of_post_mortem(*report.post_mortem);
   if (report.precision) json["precision"] = of_precision(*report.precision);
   return json;
 }

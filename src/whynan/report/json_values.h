@@ -30,6 +30,7 @@ Json list(const std::vector<T>& items, Convert convert) {
 Json of_module_error(const ModuleError& module);
 Json of_report(const Report& report);
 Json of_tensors(const TensorTable& table);
+Json of_post_mortem(const PostMortem& story);
 Json of_precision(const PrecisionAdvice& advice);
 
 }  // namespace whynan::json

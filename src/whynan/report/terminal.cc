@@ -10,6 +10,7 @@
 #include "whynan/analysis/precision/precision.h"
 #include "whynan/base/escape_controls.h"
 #include "whynan/blame/phrases.h"
+#include "whynan/report/terminal_post_mortem.h"
 #include "whynan/report/terminal_tables.h"
 
 namespace whynan {
@@ -249,7 +250,7 @@ bool wants_colour(int descriptor) {
 }
 
 std::string to_terminal(const Report& report, const TerminalOptions& options) {
-  return Page(report, options).render();
+  return report.post_mortem ? post_mortem_page(report, options.colour) : Page(report, options).render();
 }
 
 }  // namespace whynan

@@ -46,16 +46,21 @@ std::string element_name(const weights::StoredTensor& tensor, const Shape& index
 
 std::string share_text(int64_t part, int64_t whole) { return grouped(part) + " of " + grouped(whole); }
 
+weights::Checkpoint open_or_note(const std::filesystem::path& path) try {
+  return weights::open(path);
+} catch (const Error& error) {
+  return {.errors = {error.what()}};
+}
+
 std::vector<weights::StoredTensor> Ledger::open(const std::filesystem::path& path) {
-  try {
-    weights::Checkpoint checkpoint = weights::open(path);
-    report.errors.insert(report.errors.end(), checkpoint.errors.begin(), checkpoint.errors.end());
-    for (const std::string& skipped : checkpoint.skipped) add_gap(skipped, 1, false);
-    return std::move(checkpoint.tensors);
-  } catch (const Error& error) {
-    report.errors.emplace_back(error.what());
-    return {};
-  }
+  weights::Checkpoint checkpoint = open_or_note(path);
+  add_unread(checkpoint);
+  return std::move(checkpoint.tensors);
+}
+
+void Ledger::add_unread(const weights::Checkpoint& checkpoint) {
+  report.errors.insert(report.errors.end(), checkpoint.errors.begin(), checkpoint.errors.end());
+  for (const std::string& skipped : checkpoint.skipped) add_gap(skipped, 1, false);
 }
 
 void Ledger::add_gap(const std::string& what, int64_t count, bool whole) {

@@ -125,17 +125,17 @@ class Scanner {
     advice_.target = *settings.as;
   }
 
-  Report scan(std::span<const std::filesystem::path> paths) && {
+  Report scan(std::span<const weights::Checkpoint> checkpoints) && {
     Report& report = ledger_.report;
-    std::vector<std::vector<StoredTensor>> checkpoints;
     size_t tensors = 0;
-    for (const std::filesystem::path& path : paths) {
-      report.trace += (report.trace.empty() ? "" : ", ") + path.string();
-      tensors += checkpoints.emplace_back(ledger_.open(path)).size();
-      all_bytes_ += bytes_of(checkpoints.back());
+    for (const weights::Checkpoint& checkpoint : checkpoints) {
+      ledger_.add_unread(checkpoint);
+      tensors += checkpoint.tensors.size();
+      all_bytes_ += bytes_of(checkpoint.tensors);
     }
     ledger_.rows.reserve(tensors);
-    for (std::span<const StoredTensor> rest : checkpoints) {
+    for (const weights::Checkpoint& checkpoint : checkpoints) {
+      std::span<const StoredTensor> rest = checkpoint.tensors;
       while (!rest.empty()) {
         const auto batch = rest.first(std::min(rest.size(), kBatchTensors));
         std::vector<Reading> readings = read_all(batch);
@@ -275,5 +275,18 @@ class Scanner {
 
 whynan::Report whynan::scan_weights(std::span<const std::filesystem::path> paths,
                                     const ScanSettings& settings) {
-  return scan::Scanner(settings).scan(paths);
+  std::vector<weights::Checkpoint> checkpoints;
+  std::string names;
+  for (const std::filesystem::path& path : paths) {
+    names += (names.empty() ? "" : ", ") + path.string();
+    checkpoints.push_back(scan::open_or_note(path));
+  }
+  Report report = scan_opened(checkpoints, settings);
+  report.trace = std::move(names);
+  return report;
+}
+
+whynan::Report whynan::scan_opened(std::span<const weights::Checkpoint> checkpoints,
+                                   const ScanSettings& settings) {
+  return scan::Scanner(settings).scan(checkpoints);
 }

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "whynan/blame/report.h"
+#include "whynan/formats/weights/weights.h"
 
 namespace whynan {
 
@@ -16,5 +17,7 @@ struct ScanSettings {
 
 // The health of every tensor in these weight files and folders. What cannot be read goes to Report::errors.
 Report scan_weights(std::span<const std::filesystem::path> paths, const ScanSettings& settings = {});
+// The same for what has been opened already.
+Report scan_opened(std::span<const weights::Checkpoint> checkpoints, const ScanSettings& settings = {});
 
 }  // namespace whynan

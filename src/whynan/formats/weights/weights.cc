@@ -125,6 +125,29 @@ class Opener {
     }
   }
 
+  // Files that may belong to another come after those that may own them.
+  void open_found(const std::vector<fs::path>& files) {
+    std::map<Promise, std::vector<fs::path>> found;
+    for (const fs::path& file : files) found[promise_of(file)].push_back(file);
+    const bool has_others = std::ranges::any_of(files, is_whole_model);
+    for (const fs::path& file : found[Promise::kShardIndex]) open_index(file, false, has_others);
+    for (const fs::path& file : found[Promise::kWeights]) {
+      if (!is_claimed(file)) check_numbering(file);
+      open_file(file);
+    }
+    std::set<fs::path> tf_indexes;
+    for (const fs::path& file : found[Promise::kTfData]) tf_indexes.insert(tf_index_of(file));
+    for (const fs::path& index : tf_indexes) open_file(index);
+    for (const fs::path& file : found[Promise::kMaybeWeights]) open_if_weights(file);
+    for (const fs::path& file : found[Promise::kNothing]) {
+      if (!is_claimed(file) && is_unlabelled_weights(file)) open_file(file);
+    }
+    for (const fs::path& file : found[Promise::kOtherFormat]) {
+      const bool is_metadata = file.filename() == "fingerprint.pb" || file.filename() == "keras_metadata.pb";
+      if (!is_claimed(file) && !is_metadata) skip_format(file);
+    }
+  }
+
  private:
   template <class Work>
   void guarded(const fs::path& path, Work work) try {
@@ -163,29 +186,6 @@ class Opener {
 
   void open_file(const fs::path& path) {
     if (claim(path)) open_claimed(path);
-  }
-
-  // Files that may belong to another come after those that may own them.
-  void open_found(const std::vector<fs::path>& files) {
-    std::map<Promise, std::vector<fs::path>> found;
-    for (const fs::path& file : files) found[promise_of(file)].push_back(file);
-    const bool has_others = std::ranges::any_of(files, is_whole_model);
-    for (const fs::path& file : found[Promise::kShardIndex]) open_index(file, false, has_others);
-    for (const fs::path& file : found[Promise::kWeights]) {
-      if (!is_claimed(file)) check_numbering(file);
-      open_file(file);
-    }
-    std::set<fs::path> tf_indexes;
-    for (const fs::path& file : found[Promise::kTfData]) tf_indexes.insert(tf_index_of(file));
-    for (const fs::path& index : tf_indexes) open_file(index);
-    for (const fs::path& file : found[Promise::kMaybeWeights]) open_if_weights(file);
-    for (const fs::path& file : found[Promise::kNothing]) {
-      if (!is_claimed(file) && is_unlabelled_weights(file)) open_file(file);
-    }
-    for (const fs::path& file : found[Promise::kOtherFormat]) {
-      const bool is_metadata = file.filename() == "fingerprint.pb" || file.filename() == "keras_metadata.pb";
-      if (!is_claimed(file) && !is_metadata) skip_format(file);
-    }
   }
 
   void open_if_weights(const fs::path& path) {
@@ -272,6 +272,12 @@ bool is_part_of_run(const fs::path& path) {
 Checkpoint open(const fs::path& path) {
   Opener opener;
   opener.open_named(path);
+  return std::move(opener.checkpoint);
+}
+
+Checkpoint open_together(const std::vector<fs::path>& files) {
+  Opener opener;
+  opener.open_found(files);
   return std::move(opener.checkpoint);
 }
 

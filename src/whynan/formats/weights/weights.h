@@ -39,6 +39,9 @@ struct Checkpoint {
 // Reads the headers of a weight file, of an index with its shards, or of all such in a folder.
 Checkpoint open(const std::filesystem::path& path);
 
+// The same for some of the files of one folder, which may be shards, indexes or data of each other.
+Checkpoint open_together(const std::vector<std::filesystem::path>& files);
+
 // Whether the path is one for `open`, and no trace or dump.
 bool holds_weights(const std::filesystem::path& path);
 
