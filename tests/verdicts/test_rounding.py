@@ -9,7 +9,7 @@ import whynan
 
 DIGITS = TESTS / "zoo" / "digits"
 LABELS = json.loads((DIGITS / "manifest.json").read_text())
-CAUSES = "lost-precision", "cancellation", "underflow"
+CAUSES = "lost-precision", "cancellation", "underflow", "update-rounded-away"
 ANGLES = """
 class Rotary(nn.Module):
     def forward(self, x):

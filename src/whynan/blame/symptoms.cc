@@ -279,11 +279,9 @@ void add_symptoms(Trace& trace, const AnalysisOptions& options, std::vector<Find
     found.at(SymptomKind::kUpdateTooLarge).severity = Severity::kFault;
   // A forecast says less than what has happened already, unless that is the very growth that it tells of.
   const auto is_forecast = [](const Finding& other) { return other.growth.has_value(); };
-  for (auto& [kind, finding] : found) {
-    const bool is_growing = kind == SymptomKind::kDivergence && is_exploding;
-    findings.insert(is_growing ? findings.end() : std::ranges::find_if(findings, is_forecast),
-                    std::move(finding));
-  }
+  if (is_exploding && std::ranges::any_of(findings, is_forecast)) found.erase(SymptomKind::kDivergence);
+  for (auto& [kind, finding] : found)
+    findings.insert(std::ranges::find_if(findings, is_forecast), std::move(finding));
   std::ranges::stable_sort(findings, std::greater(), &Finding::severity);
 }
 

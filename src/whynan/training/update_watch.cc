@@ -48,6 +48,9 @@ void UpdateWatch::add(const Step& step, int64_t count) {
     measure(state, parameter, step, first, count);
     if (!parameter.has_gradient) return;
     ++state.gradients;
+    const std::span<const double> taken =
+        step.sample->taken.empty() ? step.sample->gradient : step.sample->taken;
+    if (!is_zero(taken.subspan(first, parameter.picked))) ++state.slopes;
     if (parameter.rule.family != UpdateRule::kOther || !step.sample->intended.empty())
       follow_rounding(state, parameter, step, first);
   });
@@ -213,7 +216,7 @@ std::optional<Symptom> UpdateWatch::unmoved() const {
     return state.summary.moved_share > 0 || state.summary.is_set_by_hand || state.lost_squares > 0;
   };
   const auto stepped = std::ranges::find_if(
-      states_, [](const State& state) { return state.gradients >= threshold::kLeastTrainingSteps; });
+      states_, [](const State& state) { return state.slopes >= threshold::kLeastTrainingSteps; });
   if (stepped == states_.end() || std::ranges::any_of(states_, has_moved)) return std::nullopt;
   return Symptom{.kind = SymptomKind::kNeverUpdated,
                  .step = stepped->first_step,

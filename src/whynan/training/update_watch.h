@@ -33,6 +33,7 @@ class UpdateWatch {
     std::vector<Element> elements;
     int64_t first_step = 0;
     int64_t gradients = 0;
+    int64_t slopes = 0;  // steps whose backward passes left a gradient other than 0
     double first_size = 0;
     uint32_t hash_before = 0;
     uint32_t hash_after = 0;
