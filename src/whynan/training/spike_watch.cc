@@ -78,8 +78,10 @@ void SpikeWatch::begin(const Step& step, const LossHistory& history, const std::
   const double ratio = step.sample != nullptr && usual_gradient_ > 0
                            ? step.sample->norm(step.sample->gradient) / usual_gradient_
                            : 0;
-  const bool swamps =
-      ratio >= threshold::kSwampingGradient && loss >= threshold::kSwampingLoss * std::abs(history.start());
+  // Smaller steps cost a model nothing once it has converged.
+  const double start = std::abs(history.start());
+  const bool swamps = ratio >= threshold::kSwampingGradient && loss >= threshold::kSwampingLoss * start &&
+                      std::abs(spike_.usual) >= threshold::kConvergedShare * start;
   swamped_for_ = swamps ? steps_to_forget(ratio, *step.sample) : 0;
   if (trial && spike_.reason != SymptomReason::kUpdate &&
       trial->gradient_without_rows <= threshold::kGradientWithoutRows * trial->gradient) {
