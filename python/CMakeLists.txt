@@ -12,7 +12,7 @@ nanobind_add_module(_core NOSTRIP NB_DOMAIN whynan NB_SUPPRESS_WARNINGS
   bindings/tensorflow.cc bindings/tensorflow_eager.cc bindings/values.cc bindings/xla.cc ../adapters/xla/calls.cc
   ../adapters/xla/gradients.cc ../adapters/xla/samples.cc
   bindings/followed_slots.cc bindings/proxies.cc bindings/threads.cc bindings/training.cc
-  bindings/training_health.cc)
+  bindings/training_health.cc bindings/user_terms.cc)
 target_compile_definitions(_core PRIVATE WHYNAN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_core PRIVATE whynan_replay whynan_shadow whynan_debug_ops whynan_debug_server whynan_graph
   whynan_inspect whynan_models whynan_report whynan_tables whynan_tensorflow)

@@ -1,4 +1,5 @@
 #include "bindings.h"
+#include "user_terms.h"
 
 NB_MODULE(_core, module) {
   // Hooks hold our objects until the process ends.
@@ -19,6 +20,7 @@ NB_MODULE(_core, module) {
   whynan::python::bind_tensorflow(module);
   whynan::python::bind_training(module);
   whynan::python::bind_training_health(module);
+  whynan::python::bind_user_terms(module);
   whynan::python::bind_xla(module);
   whynan::python::bind_debug_ops(module);
   whynan::python::bind_dump_files(module);

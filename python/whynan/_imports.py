@@ -16,9 +16,19 @@ if TYPE_CHECKING:
 
 # Packages to take from the given file, wherever else the path may have them.
 locations: dict[str, str] = {}
+TRAINER_MODULES = {
+    "transformers": "transformers.trainer_callback",
+    "lightning": "lightning.pytorch.loops.training_epoch_loop",
+    "pytorch_lightning": "pytorch_lightning.loops.training_epoch_loop",
+    "keras": "keras.src.callbacks.callback_list",
+    "accelerate": "accelerate.accelerator",
+}
+KERAS_FILES = "keras.src.saving.saving_lib"
 # A module that imports its framework is half run when whynan attaches to that. So it is
 # awaited from the start.
-_waiting: dict[str, list[Callable[[], None]]] = {"safetensors.torch": []}
+_waiting: dict[str, list[Callable[[], None]]] = {
+    name: [] for name in ("safetensors.torch", KERAS_FILES, *TRAINER_MODULES.values())
+}
 _searching: set[str] = set()
 _loading: set[str] = set()
 

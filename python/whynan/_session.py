@@ -16,8 +16,10 @@ from typing import Any
 from whynan import _children, _core, _lookout, _numpy, _signals, _stops
 from whynan._core import recorder
 from whynan._imports import hide_finder, when_imported
+from whynan._keras_files import name_keras_entries
 from whynan._patches import Patches, as_program, as_whynan, is_interruption, never_throw
 from whynan._stacks import is_library, locate, outside_frames
+from whynan._trainers import ChartSteps
 
 # Each framework's module, its name, and the package here that attaches to it.
 _FRAMEWORKS = (
@@ -66,6 +68,8 @@ class Session:
         _children.watch_commands(self, None if self._has_launcher else self._variables)
         if not self.is_whole_process:
             self.settle_hooks.append(lambda: _children.note_failures(self._folder))
+        ChartSteps(self).install()
+        name_keras_entries(self)
         self.on_import("numpy", self._attach_numpy)
         for module, name, adapter in _FRAMEWORKS:
             self.on_import(module, functools.partial(self._attach, module, name, adapter))

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import linecache
 import os
 import sys
+import sysconfig
 from collections.abc import Sequence
 from functools import cache
 from types import CodeType, FrameType
@@ -16,6 +18,7 @@ from whynan._installations import new_installations
 from whynan._source import Position, SourceFacts, facts_of
 
 _PACKAGE = os.path.dirname(__file__) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _MAX_FRAMES = 48
 _LONGEST_LINE = 400
 # Recursion can make stacks without end. Past this many that differ in nothing else, the first stands for all.
@@ -158,17 +161,41 @@ def define_stack(
         shown = (shown[:half] + [line for line in shown[half:] if not is_library(line.file)])[:_MAX_FRAMES]
     positions = [Position(line.file, line.number) for line in [*shown[:1], *own]]
     source = facts_of(positions[0], positions[1:]) if shown else SourceFacts()
+    telling = _telling_lines(shown)
     described = [
         (
-            _recorded_path(line.file),
+            _cell_of(line.file) or _recorded_path(line.file),
             line.number,
             printable(line.function),
-            _text(line) if line is shown[0] or not is_library(line.file) else "",
+            _text(line) if line in telling or not is_library(line.file) else "",
             is_library(line.file),
         )
         for line in shown
     ]
     return _core.define_stack(described, printable(name), role, source, runtime)
+
+
+def _telling_lines(lines: list[Line]) -> list[Line]:
+    """The libraries' lines whose text is kept: the op's, a model's or a trainer's, and a Keras layer's."""
+    inside = list(itertools.takewhile(lambda line: is_library(line.file), lines))
+    beyond = (
+        line for line in inside if not (line_has_role(LibraryRole.FRAMEWORK, line) or _is_pythons(line))
+    )
+    layers = (line for line in inside if line.function == "call")
+    return [*inside[:1], *itertools.islice(beyond, 1), *itertools.islice(layers, 1)]
+
+
+def _is_pythons(line: Line) -> bool:
+    is_installed = "-packages" + os.sep in line.file
+    return line.file.startswith("<") or (line.file.startswith(_STANDARD_LIBRARY) and not is_installed)
+
+
+def _cell_of(file: str) -> str:
+    """IPython compiles each cell under a made-up name."""
+    kind = getattr(sys.modules.get("IPython.core.interactiveshell"), "InteractiveShell", None)
+    compiler = getattr(getattr(kind, "_instance", None), "compile", None)
+    number = getattr(compiler, "_filename_map", {}).get(file)
+    return f"<cell {number}>" if isinstance(number, int) else ""
 
 
 def _text(line: Line, offset: int = 0) -> str:

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 import torch
 
 from whynan._core import Level, recorder
+from whynan._torch.batches import Batches
 from whynan._torch.capture import Capture
+from whynan._torch.checkpoints import Checkpoints
 from whynan._torch.distributed import follow_callbacks, follow_rank
 from whynan._torch.earlier_weights import name_earlier_weights
 from whynan._torch.exits import Exits
@@ -54,6 +56,8 @@ def attach(session: Session) -> None:
         Training(session, capture).install()
     Exits(session, capture, sinks).install()
     watch_kernels(session, capture)  # after those, so that its hooks come before theirs
+    Batches().install(session.patches)
+    Checkpoints(session, capture).install()
     follow_rank(session.patches)
     follow_callbacks(session.patches, capture)
     session.patches.enter_context(capture.watching())

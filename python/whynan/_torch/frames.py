@@ -47,6 +47,8 @@ class TorchFrames:
         self.root_hooks: list[
             Callable[[torch.nn.Module], None]
         ] = []  # for a root that is met for the first time
+        # For each new stack, with the frames of its modules' calls, outermost first.
+        self.call_hooks: list[Callable[[list[FrameType]], None]] = []
 
     def roots(self) -> list[torch.nn.Module]:
         """The outermost modules that have run and are still alive."""
@@ -72,6 +74,8 @@ class TorchFrames:
         modules = [module for frame in frames if (module := self.module_in(frame)) is not None]
         if not modules:
             return ""
+        for hook in self.call_hooks:
+            hook([frame for frame in reversed(frames) if frame.f_code is MODULE_CALL])
         if not self._known_name(modules[-1]) or not self._known_name(modules[0]):
             self._learn(modules[-1], frames)
         return next(name for module in modules if (name := self._known_name(module)))

@@ -8,6 +8,7 @@
 #include "whynan/base/thresholds.h"
 #include "whynan/blame/causes.h"
 #include "whynan/blame/phrases.h"
+#include "whynan/blame/user_terms.h"
 
 namespace whynan {
 namespace {
@@ -15,7 +16,8 @@ namespace {
 using fmt::format;
 
 std::string op_at(const std::string& op, Phase phase, const Stack& stack) {
-  std::string text = format("{}{} at {}", phase == Phase::kBackward ? "backward of " : "", op, place(stack));
+  std::string text =
+      format("{}{} at {}", phase == Phase::kBackward ? "backward of " : "", op, model_place(stack));
   if (!stack.name.empty() && !stack.frames.empty())
     text += (stack.names_node() ? ", node " : " in module ") + stack.name;
   return text;
@@ -25,28 +27,28 @@ std::string op_at(const Journal& journal, uint32_t site) {
   return op_at(journal.site(site).op, journal.site(site).phase, journal.stack_of(site));
 }
 
-std::string near_limit(const Alert& alert) {
-  return alert.limit_step ? format("near step {}", *alert.limit_step) : "soon";
+std::string near_limit(const Journal& journal, const Alert& alert) {
+  return alert.limit_step ? format("near step {}", shown_step(journal, *alert.limit_step)) : "soon";
 }
 
 Cause cause_of_alert(const Journal& journal, const Alert& alert) {
   const DTypeInfo& type = info(alert.dtype);
   const std::string where = op_at(journal, alert.site);
-  const std::string change =
-      format("from {} to {} by step {}", number(alert.from), number(alert.to), alert.step);
+  const std::string change = format("from {} to {} by step {}", number(alert.from), number(alert.to),
+                                    shown_step(journal, alert.step));
+  const int64_t first_step = shown_step(journal, alert.first_step);
   if (alert.kind == AlertKind::kGrowth) {
-    return {
-        "steady-growth",
-        format("the growth began at step {}, in {}: {}; at this rate {} passes {} first", alert.first_step,
-               where, change, alert.limit_site == alert.site ? "it" : op_at(journal, alert.limit_site),
-               number(type.largest)),
-        format("lower the learning rate, warm it up, clip the gradients, or {}",
-               type.largest < threshold::kNarrowLimit ? "compute this part in bfloat16"
-                                                      : "normalise the inputs")};
+    return {"steady-growth",
+            format("the growth began at step {}, in {}: {}; at this rate {} passes {} first", first_step,
+                   where, change, alert.limit_site == alert.site ? "it" : op_at(journal, alert.limit_site),
+                   number(type.largest)),
+            format("lower the learning rate, warm it up, clip the gradients, or {}",
+                   type.largest < threshold::kNarrowLimit ? "compute this part in bfloat16"
+                                                          : "normalise the inputs")};
   }
   if (alert.kind == AlertKind::kFallingScale) {
     return {"falling-loss-scale",
-            format("it has fallen since step {}, {}{}", alert.first_step, change,
+            format("it has fallen since step {}, {}{}", first_step, change,
                    alert.site == 0 ? "" : "; the last overflow was in " + where),
             "lower the learning rate, compute the part that overflows in float32, or use bfloat16"};
   }
@@ -54,8 +56,7 @@ Cause cause_of_alert(const Journal& journal, const Alert& alert) {
           format("since step {} the gradient from {} has been so small that much of it rounds to 0: its "
                  "largest value is {}, "
                  "and {} has nothing between 0 and {}",
-                 alert.first_step, where, number(alert.to), type.name,
-                 number(type.smallest_normal * type.epsilon)),
+                 first_step, where, number(alert.to), type.name, number(type.smallest_normal * type.epsilon)),
           type.size == 1 ? "scale the gradient up to the type's range before the cast"
           : alert.dtype != DType::kFloat16
               ? "find what makes the gradient vanish, such as a saturated activation"
@@ -63,13 +64,13 @@ Cause cause_of_alert(const Journal& journal, const Alert& alert) {
                                         : "raise the loss scale, or use bfloat16"};
 }
 
-std::string harm_foreseen(const Alert& alert) {
+std::string harm_foreseen(const Journal& journal, const Alert& alert) {
   const std::string_view type = info(alert.dtype).name;
   switch (alert.kind) {
     case AlertKind::kGrowth:
-      return format("magnitudes are on course to overflow {} {}", type, near_limit(alert));
+      return format("magnitudes are on course to overflow {} {}", type, near_limit(journal, alert));
     case AlertKind::kFallingScale:
-      return "the loss scale is on course to fall below 1 " + near_limit(alert);
+      return "the loss scale is on course to fall below 1 " + near_limit(journal, alert);
     case AlertKind::kFlushedGradients:
       return format("gradients are flushing to zero in {}", type);
     default:
@@ -98,7 +99,7 @@ bool came_true(const Alert& alert, const Finding& finding) {
 }  // namespace
 
 std::optional<Finding> finding_of(const Journal& journal, const Alert& alert) {
-  std::string harm = harm_foreseen(alert);
+  std::string harm = harm_foreseen(journal, alert);
   if (harm.empty()) return std::nullopt;
   Cause cause = cause_of_alert(journal, alert);
   const Site& site = journal.site(alert.site);
@@ -113,7 +114,8 @@ std::optional<Finding> finding_of(const Journal& journal, const Alert& alert) {
                  .explanation = std::move(cause.explanation),
                  .fix = std::move(cause.fix),
                  .birth = {.dtype = alert.dtype, .detail = BirthDetail::kFlag},
-                 .growth = alert.kind == AlertKind::kGrowth ? std::optional(growth_in(alert)) : std::nullopt};
+                 .growth = alert.kind == AlertKind::kGrowth ? std::optional(growth_in(alert)) : std::nullopt,
+                 .chart_step = chart_step_of(journal, alert.step)};
 }
 
 void add_alerts(const Trace& trace, uint64_t since, std::vector<Finding>& findings) {
@@ -155,8 +157,9 @@ std::string live_line(const Finding& finding, const Process& process) {
     return escape_controls(format("whynan: fault{}: {}; born in {}", rank, finding.harm,
                                   op_at(finding.op, finding.phase, finding.stack)));
   }
-  return escape_controls(format("whynan: warning{} at step {}: {}; {}", rank, finding.step.value_or(0),
-                                finding.harm, finding.explanation));
+  return escape_controls(format("whynan: warning{} at step {}: {}; {}", rank,
+                                finding.chart_step.value_or(finding.step.value_or(0)), finding.harm,
+                                finding.explanation));
 }
 
 }  // namespace whynan

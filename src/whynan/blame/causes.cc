@@ -53,7 +53,10 @@ std::string_view lost_eps(const Case& found, size_t operand) {
 
 Cause from_outside(const Case& found) {
   const std::string value = found.value();
-  const std::string where = format("{}{}", found.element("element"), found.share());
+  const Birth& birth = found.birth;
+  const std::string where = birth.key.empty() ? format("{}{}", found.element("element"), found.share())
+                                              : format("element{}{}", subscript(birth.index), found.share());
+  const std::string entry = birth.key.empty() ? birth.file : format("{} of {}", birth.key, birth.file);
   if (found.birth.kind == BirthKind::kUninitialised) {
     return {"uninitialised-memory",
             format("{} is {}: the memory was allocated here and read before it was written", where, value),
@@ -76,13 +79,15 @@ Cause from_outside(const Case& found) {
         "create or load the model and its optimizer again, and watch the code that first trains or loads it"};
   }
   if (found.stack().role == Role::kLoading) {
-    return {"non-finite-in-checkpoint", format("{} was already {} in the file", where, value),
+    return {"non-finite-in-checkpoint",
+            format("{} was already {} in {}", where, value, entry.empty() ? "the file" : entry),
             "load an earlier checkpoint, and watch the run that wrote this one"};
   }
   const Shape& index = found.birth.index;
   const std::string cell = index.size() == 2 ? format(", in row {}, column {}", index[0], index[1]) : "";
   return {std::isnan(found.birth.value) ? "nan-in-input" : "inf-in-input",
-          format("{} was already {} when it entered the framework{}", where, value, cell),
+          format("{} was already {} when it entered the framework{}{}", where, value, cell,
+                 entry.empty() ? "" : ", from " + entry),
           "clean, impute or drop the value where the data is prepared"};
 }
 

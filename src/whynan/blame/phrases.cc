@@ -61,6 +61,9 @@ std::string subscript(const Shape& index) {
 }
 
 std::string place(std::string_view file, int64_t line) {
+  // How a notebook's cell is recorded.
+  if (file.starts_with("<cell ") && file.ends_with('>'))
+    return fmt::format("{}, line {}", file.substr(1, file.size() - 2), line);
   return fmt::format("{}:{}", file.substr(file.rfind('/') + 1), line);
 }
 

@@ -9,6 +9,7 @@
 
 #include "whynan/blame/causes.h"
 #include "whynan/blame/phrases.h"
+#include "whynan/blame/user_terms.h"
 #include "whynan/libraries/libraries.h"
 
 namespace whynan {
@@ -168,6 +169,7 @@ void add_roundings(const Trace& trace, uint64_t since, Report& report) {
     for (const Rounding& rounding : journal.roundings) {
       if (has_fault || rounding.sequence < since || told.contains(line_at(journal, rounding.site))) continue;
       Finding finding = finding_of(journal, rounding);
+      finding.chart_step = chart_step_of(journal, finding.step);
       const auto [entry, is_new] =
           by_line.try_emplace(line_at(journal, rounding.site), report.findings.size());
       if (is_new) report.findings.push_back(finding);

@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <fstream>
 #include <utility>
 
 #include "whynan/blame/phrases.h"
+#include "whynan/blame/user_terms.h"
 #include "whynan/ops/op_rule.h"
 
 namespace whynan {
@@ -206,6 +208,21 @@ std::string reproducer_of(const Trace& trace, const std::string& process, const 
   return "";
 }
 
+void add_rows(Finding& finding) {
+  constexpr size_t kMaxRows = 1 << 16;
+  const auto path = std::filesystem::path(finding.reproducer).replace_filename(kRowsFile);
+  if (std::error_code error; finding.reproducer.empty() || !is_regular_file(path, error)) return;
+  std::ifstream file(path);
+  file.ignore(kMaxRows, '\n');
+  int64_t row = 0;
+  int64_t index = 0;
+  char comma = 0;
+  while (finding.rows.size() < kMaxRows && file >> row >> comma >> index) {
+    finding.rows.push_back(row);
+    finding.dataset_indices.push_back(index);
+  }
+}
+
 int sink_rank(SinkKind kind) {
   if (kind == kWrongZero) return -1;
   constexpr std::array kGravest = {kWeight, kBuffer, kLoss, kCrash};
@@ -255,16 +272,18 @@ Finding tell(const Case& found, const Sink& worst, Severity severity) {
   if (only_in_derivative && site.phase != Phase::kInput && finding.phase != Phase::kOptimizer) {
     finding.phase = Phase::kBackward;
   }
-  if (progress.trains && worst.step) finding.harm += format(" at step {}", *worst.step);
+  if (progress.trains && worst.step)
+    finding.harm += format(" at step {}", shown_step(found.journal, *worst.step));
   if (found.growth) {
     const Growth& growth = *found.growth;
     const Stack& first = found.journal.stack_of(growth.site);
-    finding.explanation +=
-        format("; magnitudes had been growing since step {}, first in {} at {}{}: from {} to {} by step {}",
-               growth.first_step, found.journal.site(growth.site).op, place(first),
-               first.name.empty() ? "" : (first.names_node() ? ", node " : " in module ") + first.name,
-               number(growth.from), number(growth.to), growth.last_step);
+    finding.explanation += format(
+        "; magnitudes had been growing since step {}, first in {} at {}{}: from {} to {} by step {}",
+        shown_step(found.journal, growth.first_step), found.journal.site(growth.site).op, model_place(first),
+        first.name.empty() ? "" : (first.names_node() ? ", node " : " in module ") + first.name,
+        number(growth.from), number(growth.to), shown_step(found.journal, growth.last_step));
   }
+  finding.chart_step = chart_step_of(found.journal, finding.step);
   return finding;
 }
 

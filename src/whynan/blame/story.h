@@ -17,4 +17,8 @@ std::string reproducer_of(const Trace& trace, const std::string& process, const 
 // How grave a kind of sink is, for choosing `worst`.
 int sink_rank(SinkKind kind);
 
+// The file beside a reproducer that lists the guilty rows, with a line for each after its header.
+inline constexpr const char* kRowsFile = "rows.csv";
+void add_rows(Finding& finding);
+
 }  // namespace whynan

@@ -11,6 +11,7 @@
 #include "whynan/blame/causes.h"
 #include "whynan/blame/phrases.h"
 #include "whynan/blame/replicas.h"
+#include "whynan/blame/user_terms.h"
 
 namespace whynan {
 namespace {
@@ -90,7 +91,7 @@ Wording never_updated(const Symptom& symptom) {
   }
 }
 
-Wording spike(const Symptom& symptom) {
+Wording spike(const Symptom& symptom, int64_t step) {
   const std::string rows =
       format("row{} {}", symptom.rows.size() > 1 ? "s" : "", fmt::join(symptom.rows, ", "));
   const std::string items = symptom.dataset_indices.empty()
@@ -109,21 +110,21 @@ Wording spike(const Symptom& symptom) {
                                      "about the next {} steps",
                                      times(symptom.after))
                                : format("the loss then stayed near {}", number(symptom.after));
-  return {format("the loss jumped from {} to {} at step {}", number(symptom.usual), number(symptom.found),
-                 symptom.step),
-          {"loss-spike", source + harm,
-           is_batch ? "mend or leave out that data, and clip the gradient's norm"
-                    : "lower the rate, or Adam's second beta, and clip the gradient's norm"},
-          symptom.rows.empty() ? ""
-                               : format("without {}, the last layer's gradient falls from {} to {}", rows,
-                                        number(symptom.gradient), number(symptom.gradient_without_rows))};
+  return {
+      format("the loss jumped from {} to {} at step {}", number(symptom.usual), number(symptom.found), step),
+      {"loss-spike", source + harm,
+       is_batch ? "mend or leave out that data, and clip the gradient's norm"
+                : "lower the rate, or Adam's second beta, and clip the gradient's norm"},
+      symptom.rows.empty() ? ""
+                           : format("without {}, the last layer's gradient falls from {} to {}", rows,
+                                    number(symptom.gradient), number(symptom.gradient_without_rows))};
 }
 
-Wording divergence(const Symptom& symptom) {
+Wording divergence(const Symptom& symptom, int64_t step) {
   const bool is_stale = symptom.reason == SymptomReason::kStaleGradients;
   return {
       format("the loss has risen from {} to {}, since step {}", number(symptom.usual), number(symptom.after),
-             symptom.step),
+             step),
       {"divergence",
        is_stale ? "the gradients are not cleared between steps, so each update applies the earlier ones again"
        : symptom.reason == SymptomReason::kUpdate
@@ -165,6 +166,7 @@ Finding finding_with(const Journal& journal, const Symptom& symptom, Wording wor
                   .fix = std::move(wording.cause.fix),
                   .birth = {.dtype = symptom.dtype, .detail = BirthDetail::kFlag},
                   .ranks = {journal.process.rank},
+                  .chart_step = chart_step_of(journal, symptom.step),
                   .is_of_training = true,
                   .experiment = std::move(wording.experiment),
                   .rows = symptom.rows,
@@ -196,8 +198,8 @@ void add_first_movers(Trace& trace, const std::string& process, Finding& finding
     if (!movers.empty() && stack.name.empty()) return true;
     movers.push_back(format("{}{}{} at {}, from {} to {}",
                             site.phase == Phase::kBackward ? "the backward of " : "", site.op,
-                            stack.name.empty() ? "" : " in " + stack.module(), place(stack), number(largest),
-                            number(output.health.largest)));
+                            stack.name.empty() ? "" : " in " + stack.module(), model_place(stack),
+                            number(largest), number(output.health.largest)));
     return stack.name.empty();
   });
   if (!movers.empty())
@@ -216,9 +218,9 @@ std::optional<Finding> finding_of(const Journal& journal, const Symptom& symptom
     case SymptomKind::kNeverUpdated:
       return finding_with(journal, symptom, never_updated(symptom));
     case SymptomKind::kLossSpike:
-      return finding_with(journal, symptom, spike(symptom));
+      return finding_with(journal, symptom, spike(symptom, shown_step(journal, symptom.step)));
     case SymptomKind::kDivergence:
-      return finding_with(journal, symptom, divergence(symptom));
+      return finding_with(journal, symptom, divergence(symptom, shown_step(journal, symptom.step)));
     default:
       return std::nullopt;
   }

@@ -13,6 +13,7 @@
 #include "whynan/blame/rounding.h"
 #include "whynan/blame/story.h"
 #include "whynan/blame/symptoms.h"
+#include "whynan/blame/user_terms.h"
 #include "whynan/trace/sinks.h"
 
 namespace whynan {
@@ -208,6 +209,7 @@ Finding finding_for(Trace& trace, const Culprit& culprit, bool is_root) {
   Finding finding = tell(found, *culprit.worst, culprit.judgement.severity);
   finding.rank = home.journal->process.rank;
   finding.reproducer = reproducer_of(trace, *home.process, *home.birth);
+  add_rows(finding);
   if (culprit.birth->kind != BirthKind::kExternal || !culprit.birth->operands.empty()) return finding;
   const std::optional<Culprit> sender =
       sender_of(trace, *culprit.birth, *home.journal,
@@ -219,6 +221,9 @@ Finding finding_for(Trace& trace, const Culprit& culprit, bool is_root) {
   source.harm = finding.harm;
   source.reproducer = finding.reproducer;
   source.step = culprit.first->step;  // a worker has no steps of its own, and its batch may come early
+  source.chart_step = chart_step_of(*culprit.journal, source.step);
+  source.rows = finding.rows;
+  source.dataset_indices = finding.dataset_indices;
   source.inferred = true;
   // The worker saw one sample, and the batch is what the program's author can look at.
   if (const Shape& index = finding.birth.index; !index.empty() && finding.birth.shape != source.birth.shape) {

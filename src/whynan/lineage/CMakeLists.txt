@@ -1,5 +1,5 @@
 whynan_layer(lineage
-  SOURCES arrivals.cc attribution.cc birth.cc elements.cc lineage.cc origin.cc taint.cc
+  SOURCES arrivals.cc attribution.cc birth.cc elements.cc lineage.cc loaded_tensors.cc origin.cc taint.cc
     estimates.cc exchange.cc kept_values.cc kernel_run.cc needs.cc operand_values.cc sink_finder.cc source_hints.cc true_values.cc
   TESTS lineage_test.cc source_hints_test.cc
   USES whynan_libraries whynan_ops)

@@ -5,6 +5,7 @@
 #include "whynan/health/masks.h"
 #include "whynan/lineage/birth.h"
 #include "whynan/lineage/exchange.h"
+#include "whynan/lineage/loaded_tensors.h"
 #include "whynan/lineage/operand_values.h"
 
 namespace whynan {
@@ -120,6 +121,7 @@ void Arrivals::adopt(const Operand& operand, ValueClass kind, const Moment& now)
       moment = error->moment;
     }
   }
+  LoadedTensors::instance().name(operand, birth);
   storage.taint->adopt(ledger_.give_birth(std::move(birth), moment));
 }
 

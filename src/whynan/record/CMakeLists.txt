@@ -10,6 +10,7 @@ whynan_layer(record
     recorder_filters.cc recorder_ranks.cc scope.cc site_table.cc termination.cc ticker.cc value_table.cc values.cc
     device/backlog.cc device/device_ops.cc device/host_copies.cc device/pending_op.cc
     sentinel/device_checks.cc sentinel/sentinel.cc
+    repro/batch_follower.cc repro/batch_labels.cc
     repro/cutting.cc repro/forward_memory.cc repro/repro_cache.cc repro/repro_case.cc repro/repro_script.cc
     repro/reproducers.cc repro/tensor_copy.cc
   TESTS filters_test.cc journal_writer_test.cc device/device_ops_test.cc repro/cutting_test.cc

@@ -21,7 +21,9 @@ Json of_birth(const Birth& birth) {
           {"count", birth.count},
           {"operands",
            list(birth.operands, [](const Evidence& operand) { return or_null(operand.value, strict); })},
-          {"true_value", or_null(birth.true_value, strict)}};
+          {"true_value", or_null(birth.true_value, strict)},
+          {"file", birth.file.empty() ? Json() : Json(birth.file)},
+          {"key", birth.key.empty() ? Json() : Json(birth.key)}};
 }
 
 Json of_growth(const Growth& growth) {

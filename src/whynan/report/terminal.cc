@@ -10,6 +10,7 @@
 #include "whynan/analysis/precision/precision.h"
 #include "whynan/base/escape_controls.h"
 #include "whynan/blame/phrases.h"
+#include "whynan/blame/user_terms.h"
 #include "whynan/report/terminal_post_mortem.h"
 #include "whynan/report/terminal_tables.h"
 
@@ -26,10 +27,23 @@ std::string what_ran(const std::string& op, Phase phase, const Stack& stack) {
   return text;
 }
 
-std::string place_if_known(const Stack& stack) { return stack.frames.empty() ? "" : place(stack) + "  "; }
+std::string place_if_known(const Stack& stack) {
+  return stack.frames.empty() ? "" : model_place(stack) + "  ";
+}
 
 std::string stop_text(const Stop& stop) {
   return stop.file.empty() ? stop.text : format("{} ({})", stop.text, place(stop.file, stop.line));
+}
+
+std::optional<int64_t> step_shown(const Finding& finding) {
+  return finding.chart_step ? finding.chart_step : finding.step;
+}
+
+std::string first_few(const Shape& numbers) {
+  constexpr size_t kMost = 12;
+  const auto shown = std::span(numbers).first(std::min(numbers.size(), kMost));
+  return format("{}{}", fmt::join(shown, ", "),
+                numbers.size() > kMost ? format(" and {} more", numbers.size() - kMost) : "");
 }
 
 class Page {
@@ -177,22 +191,34 @@ class Page {
     std::string ran = what_ran(finding.op, finding.phase, finding.stack);
     if (!finding.birth.iteration.empty())
       ran += format(", in loop iteration {}", fmt::join(finding.birth.iteration, "."));
-    if (finding.step && !finding.harm.ends_with(format(" {}", *finding.step)))
-      ran += format(", at step {}", *finding.step);
+    if (const auto step = step_shown(finding); step && !finding.harm.ends_with(format(" {}", *step)))
+      ran += format(", at step {}", *step);
     ran += on_ranks(finding);
-    const Frame* frame = finding.stack.user_frame();
+    const Frame* frame = model_frame(finding.stack);
     if (finding.birth.kind == BirthKind::kUnrecorded) {
       row(label, "in an op that was not recorded");
     } else if (frame == nullptr) {
       row(label, ran);
     } else {
-      styled_row(label, format("{}  {}    {}", escape_controls(place(finding.stack)),
+      styled_row(label, format("{}  {}    {}", escape_controls(model_place(finding.stack)),
                                styled(kBold, frame->source), escape_controls(ran)));
     }
-    if (frame != nullptr && frame != finding.stack.frames.data()) {
-      const Frame& inner = finding.stack.frames.front();
-      row("inside", format("{}  {}", place(inner.file, inner.line), inner.source));
+    if (frame == nullptr) return;
+    // Of a library's lines, only those worth showing have their text.
+    for (const Frame* inner = frame; inner != finding.stack.frames.data();) {
+      if (!(--inner)->source.empty() || inner == finding.stack.frames.data()) add_frame("inside", *inner);
     }
+    if (const Frame* own = finding.stack.user_frame(); own != frame && !own->library) add_frame("from", *own);
+  }
+
+  void add_frame(std::string_view label, const Frame& frame) {
+    row(label, format("{}  {}", place(frame.file, frame.line), frame.source));
+  }
+
+  void add_own_step(const Finding& finding) {
+    if (!finding.chart_step || !finding.step || finding.chart_step == finding.step) return;
+    row("step", format("{} is the trainer's count; for --steps and inspect it is {}", *finding.chart_step,
+                       *finding.step));
   }
 
   void add_symptom(const Finding& finding) {
@@ -200,11 +226,12 @@ class Page {
     const std::string line = frame != nullptr ? format("{}  {}    ", escape_controls(place(finding.stack)),
                                                        styled(kBold, frame->source))
                                               : "";
-    styled_row("where", format("{}from step {}{}", line, finding.step.value_or(0), on_ranks(finding)));
+    styled_row("where", format("{}from step {}{}", line, step_shown(finding).value_or(0), on_ranks(finding)));
     row("why", finding.explanation);
     const std::string& experiment = finding.error ? finding.error->experiment : finding.experiment;
     if (!experiment.empty()) row("checked", experiment);
     row("fix", finding.fix);
+    add_own_step(finding);
   }
 
   void add_root_cause(const Finding& finding) {
@@ -219,7 +246,12 @@ class Page {
     if (finding.spread)
       row("spread",
           format("by {} to {}", stop_text(finding.spread->collective), rank_list(finding.spread->ranks)));
+    if (const bool is_one = finding.rows.size() == 1; !finding.rows.empty())
+      row("data",
+          format("{} {} of the batch (dataset {} {})", is_one ? "row" : "rows", first_few(finding.rows),
+                 is_one ? "index" : "indices", first_few(finding.dataset_indices)));
     row("fix", finding.fix);
+    add_own_step(finding);
     if (!finding.reproducer.empty())
       row("repro", (finding.reproducer.ends_with(".py") ? "" : "no script; see ") + finding.reproducer);
   }

@@ -60,8 +60,8 @@ void remove_reproducer(const fs::path& folder, const std::string& name) {
   const fs::path path = folder / name;
   if (!is_real_folder(path) || !is_within(path, folder) || is_within(folder, path)) return;
   // The user may have worked in it.
-  for (const char* file :
-       {"repro.py", "README.txt", "inputs.safetensors", "forward.safetensors", "batch.safetensors"})
+  for (const char* file : {"repro.py", "README.txt", "inputs.safetensors", "forward.safetensors",
+                           "batch.safetensors", "rows.csv"})
     remove_or_throw(path / file);
   std::error_code error;
   fs::remove(path, error);

@@ -67,4 +67,7 @@ def _try(layer: Any, reader: Any, given: Any, health: _core.TrainingHealth, capt
         stride = -(-slopes.shape[1] * inputs.shape[1] // _MAX_GRADIENT)
         slopes, inputs = slopes[:, ::stride].double(), inputs.double()
         gradients = slopes.T @ inputs, slopes[is_kept].T @ inputs[is_kept]
-        health.add_trial(rows, [], *(float(gradient.norm()) * math.sqrt(stride) for gradient in gradients))
+        indices = _core.dataset_indices(rows, batch)
+        health.add_trial(
+            rows, indices, *(float(gradient.norm()) * math.sqrt(stride) for gradient in gradients)
+        )

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "whynan/blame/phrases.h"
+#include "whynan/blame/user_terms.h"
 #include "whynan/record/tracked_storage.h"
 
 namespace whynan {
@@ -52,6 +53,9 @@ void ForwardMemory::see(const WhynanCall& raw, const OpCall& call) {
     if (is_over_ || comes_again || call.moment.step != start_.step) begin_pass(call.moment);
     keep_batch(call, in_module);
     if (raw.differentiable && has_steep_derivative(op)) keep_call(raw, call);
+  } else if (!is_in_model) {
+    follower_.see_preparation(call, op.name);
+    if (in_module && !is_over_) keep_arguments(call);
   }
   for (const Operand& output : call.outputs) tracked(output).from_model = is_in_model;
 }
@@ -63,6 +67,16 @@ void ForwardMemory::begin_pass(const Moment& moment) {
   start_ = moment;
   is_over_ = false;
   tensor_count_ = call_count_ = 0;
+  mixes_batches_ = false;
+  if (std::exchange(indices_, nullptr)) BatchLabels::instance().set_current(nullptr);
+}
+
+void ForwardMemory::note_indices(const Operand& input) {
+  DatasetIndices indices = follower_.indices_of(input);
+  if (!indices || indices == indices_ || mixes_batches_) return;
+  mixes_batches_ = indices_ != nullptr;
+  indices_ = mixes_batches_ ? nullptr : std::move(indices);
+  BatchLabels::instance().set_current(indices_);
 }
 
 bool ForwardMemory::can_afford(const TensorView& view, int64_t& allowance) {
@@ -78,26 +92,45 @@ void ForwardMemory::keep_batch(const OpCall& call, bool in_module) {
   for (const Operand& input : call.inputs) {
     if (input.storage == nullptr || is_of_model(input) || input.written || input.view.shape.empty()) continue;
     if (input.elements() == 0) continue;
+    note_indices(input);
     TrackedStorage& storage = tracked(input);
     const bool is_unchanged = storage.batch_pass != 0 && storage.batch_version == storage.id.version;
     storage.batch_pass = pass_;
     storage.batch_version = storage.id.version;
     // A buffer or a frozen weight, unless the model starts with it.
     if (is_unchanged && in_module && !is_first && input.covers_storage()) continue;
-    const auto known = std::span(tensors_).first(std::min(tensor_count_, kMaxTensors));
     const auto is_same = [&](const Tensor& tensor) { return tensor.data == input.view.data; };
-    if (is_unchanged && std::any_of(known.begin(), known.end(), is_same)) continue;
-    if (tensor_count_++ >= kMaxTensors) continue;
-    Tensor& tensor = tensors_[tensor_count_ - 1];
-    tensor.data = input.view.data;
-    tensor.site = call.moment.site;
-    tensor.is_kept = can_afford(input.view, batch_allowance_);
-    if (tensor.is_kept) {
-      tensor.tensor_copy.copy(input.view);
-    } else {
-      tensor.tensor_copy.dtype = input.view.dtype;
-      tensor.tensor_copy.shape.assign(input.view.shape.begin(), input.view.shape.end());
-    }
+    if (is_unchanged && std::ranges::any_of(tensors(), is_same)) continue;
+    keep(call, input, follower_.name_of(call, input));
+  }
+}
+
+// Labels and masks are often changed before they meet a weight.
+void ForwardMemory::keep_arguments(const OpCall& call) {
+  for (const Operand& input : call.inputs) {
+    if (input.storage == nullptr || input.written || input.view.shape.empty() || input.elements() == 0)
+      continue;
+    if (std::string name = follower_.name_of(call, input); !name.empty()) keep(call, input, std::move(name));
+  }
+}
+
+void ForwardMemory::keep(const OpCall& call, const Operand& input, std::string name) {
+  const auto namesake = std::ranges::find(tensors(), name, &Tensor::name);
+  if (!name.empty() && namesake != tensors().end()) {
+    if (namesake->data == input.view.data) return;
+    name.clear();
+  }
+  if (tensor_count_++ >= kMaxTensors) return;
+  Tensor& tensor = tensors_[tensor_count_ - 1];
+  tensor.data = input.view.data;
+  tensor.site = call.moment.site;
+  tensor.name = std::move(name);
+  tensor.is_kept = can_afford(input.view, batch_allowance_);
+  if (tensor.is_kept) {
+    tensor.tensor_copy.copy(input.view);
+  } else {
+    tensor.tensor_copy.dtype = input.view.dtype;
+    tensor.tensor_copy.shape.assign(input.view.shape.begin(), input.view.shape.end());
   }
 }
 
@@ -132,14 +165,16 @@ void ForwardMemory::keep_call(const WhynanCall& raw, const OpCall& call) {
 std::shared_ptr<const Batch> ForwardMemory::batch_of(int64_t step) {
   if (tensor_count_ == 0 || step != start_.step) return nullptr;
   if (copied_ == std::pair(pass_, tensor_count_)) return copies_.back();
-  Batch batch;
-  for (const Tensor& tensor : std::span(tensors_).first(std::min(tensor_count_, kMaxTensors))) {
+  Batch batch{.indices = indices_};
+  for (const Tensor& tensor : tensors()) {
     const Site site = sites_.site(tensor.site);
-    const std::string name = fmt::format("tensor_{}", batch.tensors.size());
-    batch.notes.push_back(
-        fmt::format("{}: {}[{}], read by {} at {}", tensor.is_kept ? name : "too large to keep",
-                    info(tensor.tensor_copy.dtype).name, fmt::join(tensor.tensor_copy.shape, ", "), site.op,
-                    place(sites_.stack(site.stack))));
+    const std::string name =
+        tensor.name.empty() ? fmt::format("tensor_{}", batch.tensors.size()) : tensor.name;
+    batch.notes.push_back(fmt::format(
+        "{}: {}[{}], read by {} at {}",
+        tensor.is_kept ? name : tensor.name + (tensor.name.empty() ? "" : ", ") + "too large to keep",
+        info(tensor.tensor_copy.dtype).name, fmt::join(tensor.tensor_copy.shape, ", "), site.op,
+        model_place(sites_.stack(site.stack))));
     if (tensor.is_kept) batch.tensors.emplace_back(tensor.tensor_copy).name = name;
   }
   if (tensor_count_ > kMaxTensors)
@@ -152,6 +187,50 @@ std::shared_ptr<const Batch> ForwardMemory::batch_of(int64_t step) {
   copies_.push_back(std::make_shared<const Batch>(std::move(batch)));
   copied_ = {pass_, tensor_count_};
   return copies_.back();
+}
+
+void ForwardMemory::find_rows(const OpCall& call, ReproCase& repro_case) const {
+  const Birth& birth = repro_case.birth;
+  if (!indices_ || birth.step != start_.step || birth.shape.empty() ||
+      repro_case.source != ReproCase::Source::kOp)
+    return;
+  // A weight, or its gradient, may have as many rows by chance.
+  const bool is_by_row =
+      call.moment.phase == Phase::kForward
+          ? !is_over_ && !std::ranges::all_of(call.inputs,
+                                              [](const Operand& input) {
+                                                return input.storage == nullptr || input.storage->weight;
+                                              })
+          : call.moment.phase == Phase::kBackward && call.op.is(op_flag::kElementwise);
+  // A layer takes the tokens of all sequences as one matrix, and a loss may leave out one of each.
+  const int64_t count = std::ssize(*indices_);
+  const auto has_as_many_tokens = [&](const Tensor& tensor) {
+    const Shape& shape = tensor.tensor_copy.shape;
+    return birth.shape.size() <= 2 && shape.size() > 1 && shape[0] == count &&
+           (birth.shape[0] == count * shape[1] || birth.shape[0] == count * (shape[1] - 1));
+  };
+  if (!is_by_row || (birth.shape[0] != count && std::ranges::none_of(tensors(), has_as_many_tokens))) return;
+  for (const Operand& output : call.outputs) {
+    if (!repro_case.rows.empty() || !std::ranges::equal(output.view.shape, birth.shape)) continue;
+    repro_case.rows = bad_rows(output.view, count, class_of(birth.value));
+    repro_case.indices = indices_;
+  }
+}
+
+void ForwardMemory::find_rows_in_batch(int64_t step, ReproCase& repro_case) {
+  const Birth& birth = repro_case.birth;
+  const bool is_computed_in_pass = birth.kind != BirthKind::kExternal && birth.sequence >= start_.sequence;
+  if (!indices_ || step != start_.step || is_computed_in_pass || !repro_case.rows.empty()) return;
+  for (const Tensor& tensor : tensors()) {
+    const TensorCopy& copy = tensor.tensor_copy;
+    if (!tensor.is_kept || copy.shape[0] != std::ssize(*indices_)) continue;
+    repro_case.rows =
+        bad_rows({copy.bytes.data(), copy.dtype, copy.shape}, copy.shape[0], class_of(birth.value));
+    if (repro_case.rows.empty()) continue;
+    repro_case.indices = indices_;
+    repro_case.batch = batch_of(step);
+    return;
+  }
 }
 
 std::optional<ForwardCall> ForwardMemory::call_of(uint64_t node) const {

@@ -3,6 +3,7 @@
 #include <array>
 #include <deque>
 
+#include "whynan/record/repro/batch_follower.h"
 #include "whynan/record/repro/repro_case.h"
 #include "whynan/record/site_table.h"
 
@@ -21,6 +22,11 @@ class ForwardMemory {
   std::shared_ptr<const Batch> batch_of(int64_t step);
   [[nodiscard]] std::optional<ForwardCall> call_of(uint64_t node) const;
 
+  // Each finds the guilty rows, if a loader has said which they are in its data set. The first is for a value
+  // that `call` has computed, and the second for one that the batch of that step has brought.
+  void find_rows(const OpCall& call, ReproCase& repro_case) const;
+  void find_rows_in_batch(int64_t step, ReproCase& repro_case);
+
  private:
   static constexpr size_t kMaxTensors = 16;
   static constexpr size_t kMaxCalls = 16;
@@ -29,6 +35,7 @@ class ForwardMemory {
     TensorCopy tensor_copy;
     const void* data = nullptr;
     uint32_t site = 0;
+    std::string name;
     bool is_kept = false;
   };
   struct Call {
@@ -41,9 +48,18 @@ class ForwardMemory {
   void begin_pass(const Moment& moment);
   static bool can_afford(const TensorView& view, int64_t& allowance);
   void keep_batch(const OpCall& call, bool in_module);
+  void keep_arguments(const OpCall& call);
+  void keep(const OpCall& call, const Operand& input, std::string name);
+  [[nodiscard]] std::span<const Tensor> tensors() const {
+    return std::span(tensors_).first(std::min(tensor_count_, kMaxTensors));
+  }
+  void note_indices(const Operand& input);
   void keep_call(const WhynanCall& raw, const OpCall& call);
 
   const SiteTable& sites_;
+  BatchFollower follower_;
+  DatasetIndices indices_;
+  bool mixes_batches_ = false;
   uint32_t pass_ = 0;
   Moment start_;
   bool is_over_ = true;

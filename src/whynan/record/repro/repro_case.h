@@ -2,6 +2,7 @@
 
 #include "whynan/lineage/op_call.h"
 #include "whynan/record/c_api.h"
+#include "whynan/record/repro/batch_labels.h"
 #include "whynan/record/repro/cutting.h"
 
 namespace whynan {
@@ -35,6 +36,7 @@ struct ForwardCall {
 struct Batch {
   std::vector<TensorCopy> tensors;
   std::vector<std::string> notes;  // a line for each, and for what was left out
+  DatasetIndices indices;
 };
 
 // All that a reproducer is made from.
@@ -56,6 +58,8 @@ struct ReproCase {
   std::optional<Window> window;
   std::optional<ForwardCall> forward;
   std::weak_ptr<const Batch> batch;  // which many cases may share
+  Shape rows;                        // of the batch that `indices` are of, where a few are to blame
+  DatasetIndices indices;
 
   [[nodiscard]] int64_t bytes() const;
 };

@@ -7,6 +7,8 @@
 
 #include "whynan/base/file.h"
 #include "whynan/blame/phrases.h"
+#include "whynan/blame/story.h"
+#include "whynan/blame/user_terms.h"
 
 namespace whynan {
 namespace {
@@ -62,7 +64,8 @@ std::vector<std::string> preface(const ReproCase& repro_case, const Site& site, 
   std::vector<std::string> lines{fmt::format("{} from {}{}, at step {}", number(birth.value), what,
                                              stack.name.empty() ? "" : ", in " + stack.name,
                                              birth.step.value_or(0))};
-  if (const Frame* frame = stack.user_frame()) lines.push_back("  " + place(stack) + "  " + frame->source);
+  if (const Frame* frame = model_frame(stack))
+    lines.push_back("  " + model_place(stack) + "  " + frame->source);
   if (repro_case.window) {
     lines.push_back(fmt::format("Only what gives the part {} of {} is saved; the bad element was {}.",
                                 window_text(*repro_case.window), subscript(birth.shape),
@@ -75,6 +78,9 @@ std::vector<std::string> preface(const ReproCase& repro_case, const Site& site, 
   if (const auto batch = repro_case.batch.lock()) {
     lines.emplace_back("The batch of that step, in batch.safetensors:");
     for (const std::string& note : batch->notes) lines.push_back("  " + note);
+    if (batch->indices)
+      lines.push_back(
+          fmt::format("  Its rows have the dataset indices {}.", fmt::join(*batch->indices, ", ")));
   }
   return lines;
 }
@@ -237,6 +243,12 @@ void write_reproducer(const std::filesystem::path& folder, const ReproCase& repr
   if (repro_case.forward) write_safetensors(folder / "forward.safetensors", repro_case.forward->inputs);
   if (const auto batch = repro_case.batch.lock())
     write_safetensors(folder / "batch.safetensors", batch->tensors);
+  if (!repro_case.rows.empty()) {
+    std::string table = "row,dataset_index\n";
+    for (const int64_t row : repro_case.rows)
+      table += fmt::format("{},{}\n", row, repro_case.indices->at(static_cast<size_t>(row)));
+    append_or_throw(folder / kRowsFile, {table});
+  }
   std::vector<std::string> lines = preface(repro_case, site, stack);
   if (repro_case.why_none.empty() && stack.runtime == Runtime::kTorch)
     return append_or_throw(folder / "repro.py", {ReproScript(repro_case).render(lines)});

@@ -83,14 +83,17 @@ class Reproducers::State {
     if (!repro_case) return;
     if (repro_case->source == ReproCase::Source::kOp && !sites.site(birth.site).inner_op.empty())
       repro_case->forward = forward_.call_of(raw_->running_node);
+    forward_.find_rows(*call_, *repro_case);
     cache_.add(std::move(*repro_case));
   }
 
   // A fault gets its reproducer at once, since the process may not live to the end.
   void note_sink(const Birth& birth, const Sink& sink, JournalWriter& journal_writer) {
     if (!may_be_harm(sink)) return;
-    if (ReproCase* repro_case = cache_.suspect(birth))
+    if (ReproCase* repro_case = cache_.suspect(birth)) {
       repro_case->batch = forward_.batch_of(birth.step.value_or(0));
+      forward_.find_rows_in_batch(sink.step.value_or(0), *repro_case);
+    }
     // Judging takes the whole journal, so a sink that keeps coming is judged ever more rarely. A loss
     // scaler's overflows count as one, wherever they are born.
     const bool is_scalers = has_scaler_ && birth.kind == BirthKind::kOverflow;

@@ -42,7 +42,10 @@ const grouped = (count) => count.toLocaleString("en-US");
 const counted = (count, noun) => `${grouped(count)} ${noun}${count === 1 ? "" : "s"}`;
 const capital = (text) => text.charAt(0).toUpperCase() + text.slice(1);
 const baseName = (path) => path.slice(path.lastIndexOf("/") + 1);
-const place = ({ file, line }) => (line ? `${baseName(file)}:${line}` : baseName(file));
+function place({ file, line }) {
+  if (/^<cell \d+>$/.test(file)) return `${file.slice(1, -1)}, line ${line}`;
+  return line ? `${baseName(file)}:${line}` : baseName(file);
+}
 const span = (first, last) => (first === last ? `${first}` : `${first}–${last}`);
 
 function rankList(ranks) {
