@@ -6,6 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 add_subdirectory(${PROJECT_SOURCE_DIR}/adapters/tensorflow adapters/tensorflow)
 
 nanobind_add_module(_core NOSTRIP NB_DOMAIN whynan NB_SUPPRESS_WARNINGS
+  bindings/birth_frames.cc
   bindings/capture.cc bindings/debug_ops.cc bindings/dump_files.cc bindings/followed_calls.cc
   bindings/graph.cc bindings/grpc.cc bindings/health.cc bindings/inspect.cc bindings/kernel_runs.cc bindings/libraries.cc
   bindings/module.cc bindings/onnx.cc bindings/probe_planner.cc bindings/replay.cc bindings/shadow.cc bindings/tables.cc

@@ -48,6 +48,7 @@ PRELOADED = {
     "tensorflow": ["tensorflow", "keras"],
     "jax": ["jax", "optax", "flax.linen"],
     "onnxruntime": ["onnx", "onnxruntime"],
+    "trainers": ["tiny_trainers", "torch._dynamo", "transformers.models.llama.modeling_llama"],
 }
 
 

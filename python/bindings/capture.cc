@@ -7,11 +7,13 @@
 #include <nanobind/stl/vector.h>
 
 #include "bindings.h"
+#include "birth_frames.h"
 #include "no_gil.h"
 #include "owned_operand.h"
 #include "whynan/analysis/history/history.h"
 #include "whynan/base/error.h"
 #include "whynan/blame/policy.h"
+#include "whynan/record/live_findings.h"
 #include "whynan/record/operand_list.h"
 #include "whynan/record/settings.h"
 #include "whynan/report/html.h"
@@ -257,6 +259,10 @@ void bind_hooks(nb::module_& module) {
         const std::string text = to_terminal(report);
         return nb::bytes(text.data(), text.size());
       });
+  nb::class_<LiveFindings>(module, "LiveFindings")
+      .def(nb::init<const Recorder::Mark&>(), NoGil())
+      .def("take", &LiveFindings::take, NoGil())
+      .def("take_rest", &LiveFindings::take_rest);
   nb::class_<Recorder>(module, "Recorder")
       .def(
           "start",
@@ -339,6 +345,7 @@ void bind_capture(nb::module_& module) {
   bind_sites(module);
   bind_settings(module);
   bind_hooks(module);
+  bind_birth_frames(module);
 }
 
 }  // namespace whynan::python

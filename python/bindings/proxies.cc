@@ -141,11 +141,9 @@ PyObject* call_as_whynan(PyObject* self, PyObject* const* arguments, size_t coun
   return result;
 }
 
-PyObject* call_as_program(PyObject* self, PyObject* const* arguments, size_t count, PyObject* names) {
+PyObject* call_outside_hooks(PyObject* self, PyObject* const* arguments, size_t count, PyObject* names) {
   HookCall* call = running_hook;
-  // Deeper down, it is whynan that has called a patched function, for ends of its own.
-  if (call == nullptr || call->depth > 1)
-    return PyObject_Vectorcall(proxy_of(self).function, arguments, count, names);
+  if (call == nullptr) return PyObject_Vectorcall(proxy_of(self).function, arguments, count, names);
   PyThreadState* thread = PyThreadState_Get();
   const TopFrame ours = std::exchange(top_frame(thread), call->caller);
   running_hook = nullptr;
@@ -162,6 +160,18 @@ PyObject* call_as_program(PyObject* self, PyObject* const* arguments, size_t cou
     raised.put_back();
   }
   return result;
+}
+
+PyObject* call_as_program(PyObject* self, PyObject* const* arguments, size_t count, PyObject* names) {
+  // Deeper down, it is whynan that has called a patched function, for ends of its own.
+  if (running_hook != nullptr && running_hook->depth > 1)
+    return PyObject_Vectorcall(proxy_of(self).function, arguments, count, names);
+  return call_outside_hooks(self, arguments, count, names);
+}
+
+// For a function that the program has asked us to call. What it raises is the program's, as with a handler.
+PyObject* call_as_callback(PyObject* self, PyObject* const* arguments, size_t count, PyObject* names) {
+  return note_if_raised(call_outside_hooks(self, arguments, count, names));
 }
 
 PyObject* call_as_handler(PyObject* self, PyObject* const* arguments, size_t count, PyObject* names) {
@@ -287,6 +297,8 @@ void bind_proxies(nanobind::module_& module) {
   module.def("as_whynan", [](nb::handle function) { return make_proxy(call_as_whynan, function, function); });
   module.def("as_program",
              [](nb::handle function) { return make_proxy(call_as_program, function, function); });
+  module.def("as_callback",
+             [](nb::handle function) { return make_proxy(call_as_callback, function, function); });
   module.def(
       "in_place_of",
       [](nb::handle original, nb::handle hook, nb::handle pickled, bool binds) {

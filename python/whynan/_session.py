@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from whynan import _children, _core, _lookout, _numpy, _signals, _stops
+from whynan import _children, _core, _debugger, _lookout, _numpy, _signals, _stops
 from whynan._core import recorder
 from whynan._imports import hide_finder, when_imported
 from whynan._keras_files import name_keras_entries
@@ -43,6 +43,8 @@ class Session:
         self.is_whole_process = False  # and not a block of code
         self.patches = Patches()
         self.stop_since: _core.Mark | None = None
+        self.debugger: _debugger.Debugger | None = None
+        self.listeners: list[Callable[[], None]] = []  # called where the program's own code may run
         self.thread_hooks: list[Callable[[], None]] = []
         self.catch_up_hooks: list[Callable[[], None]] = []
         self.settle_hooks: list[Callable[[], None]] = []
@@ -96,15 +98,24 @@ class Session:
         for hook in self.settle_hooks:
             hook()
 
+    @property
+    def may_stop(self) -> bool:
+        """Whether a fault has to be found before an optimizer uses it."""
+        return self.stop_since is not None or (self.debugger is not None and self.debugger.is_waiting)
+
     def stop_if_faulty(self) -> None:
-        if self.stop_since is None:
+        """Adapters call this wherever the program may be stopped, or its callbacks may run."""
+        for listener in self.listeners[:]:
+            listener()
+        if not self.may_stop:
             return
         recorder.catch_up()
         recorder.suspect_skipped_ops()  # so that the gradients are judged before the update
         if self._sinks_judged == recorder.sink_count():
             return
         self._sinks_judged = recorder.sink_count()
-        if recorder.report(self.stop_since, True).is_fault:
+        has_quit = self.debugger is not None and self.debugger.open_if_faulty(True)
+        if has_quit or (self.stop_since is not None and recorder.report(self.stop_since, True).is_fault):
             raise StoppedOnFault(1)
 
     def on_import(self, module: str, attach: Callable[[], None]) -> None:
@@ -177,6 +188,9 @@ def join_run(environment: dict[str, str]) -> None:
     session.begin()
     if settings.stop_on_fault:
         session.stop_since = recorder.mark()
+    if _debugger.VARIABLE in environment:
+        frameworks = [module for module, _, _ in _FRAMEWORKS]
+        session.debugger = _debugger.Debugger(environment[_debugger.VARIABLE], frameworks)
 
 
 def leave_run() -> None:
@@ -184,4 +198,7 @@ def leave_run() -> None:
         if isinstance(getattr(sys, "last_value", None), Exception):
             current.catch_up()
             recorder.crashed()
-        current.end()
+        session = current
+        session.end()
+        if session.debugger is not None:
+            never_throw(session.debugger.open_if_faulty)(False)

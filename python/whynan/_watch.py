@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Finding:
-    """A harmful birth, or a line that loses digits. The fields are those of a finding in the JSON report."""
+    """A harmful birth, a line that loses digits, or bad training. It has the keys of a JSON finding."""
 
     severity: str
     cause: str
@@ -37,7 +39,21 @@ class Finding:
     harm: str
     explanation: str
     fix: str
-    error: dict[str, Any] | None = None
+    error: dict[str, Any] | None = field(default=None, hash=False)
+    chart_step: int | None = None
+    iteration: tuple[int, ...] = ()
+    ranks: tuple[int, ...] = ()
+    spread: dict[str, Any] | None = field(default=None, hash=False)
+    evidence: str = "observed"
+    birth: dict[str, Any] = field(default_factory=dict, hash=False)
+    path: tuple[dict[str, Any], ...] = field(default=(), hash=False)
+    experiment: str | None = None
+    rows: tuple[int, ...] = ()
+    dataset_indices: tuple[int, ...] = ()
+    growth: dict[str, Any] | None = field(default=None, hash=False)
+    reproducer: str | None = None
+    last_good: str | None = None
+    first_bad: str | None = None
 
 
 class Run:
@@ -55,7 +71,7 @@ class Run:
     @property
     def findings(self) -> list[Finding]:
         """The root cause first."""
-        return [_finding(found) for found in self.to_dict()["findings"]]
+        return _findings_in(self._report())
 
     def to_dict(self) -> dict[str, Any]:
         """All that `--json` writes."""
@@ -78,8 +94,48 @@ class Run:
 
 
 def _finding(found: dict[str, Any]) -> Finding:
-    values = {field.name: found[field.name] for field in fields(Finding)}
-    return Finding(**{**values, "stack": tuple(Frame(**frame) for frame in found["stack"])})
+    given = {key.name: found[key.name] for key in fields(Finding) if key.name in found}
+    values: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in given.items()}
+    values["stack"] = tuple(Frame(**frame) for frame in found["stack"])
+    return Finding(**values)
+
+
+def _findings_in(report: _core.Report) -> list[Finding]:
+    return [_finding(found) for found in json.loads(report.json())["findings"]]
+
+
+class _Listener:
+    """Hands each finding of a block to the program's function."""
+
+    def __init__(self, since: _core.Mark, on_finding: Callable[[Finding], object]) -> None:
+        self._live = _core.LiveFindings(since)
+        self._on_finding = _core.as_callback(on_finding)
+        self._due: deque[Finding] = deque()  # those after one at which the function raised wait here
+        self._process = os.getpid()
+        self._turn = threading.RLock()
+        self._is_telling = False
+
+    def __call__(self) -> None:
+        self._tell(self._live.take, False)
+
+    def finish(self, report: _core.Report) -> None:
+        self._tell(lambda: self._live.take_rest(report), True)
+
+    def _tell(self, take: Callable[[], _core.Report | None], waits: bool) -> None:
+        # A fork's findings come with the block's final report.
+        if self._process != os.getpid() or not self._turn.acquire(waits):
+            return
+        was_telling, self._is_telling = self._is_telling, True
+        try:
+            if was_telling:  # the function itself has run an op
+                return
+            if (report := take()) is not None:
+                self._due += _findings_in(report)
+            while self._due:
+                self._on_finding(self._due.popleft())
+        finally:
+            self._is_telling = was_telling
+            self._turn.release()
 
 
 def _as_text(value: object) -> str:
@@ -103,6 +159,7 @@ def watch(
     steps: int | str | Iterable[int | str | range] | None = None,
     modules: str | Iterable[str] | None = None,
     skip_modules: str | Iterable[str] | None = None,
+    on_finding: Callable[[Finding], object] | None = None,
 ) -> Iterator[Run]:
     """Watches the program for the length of a `with` block.
 
@@ -110,7 +167,11 @@ def watch(
     ranks write to `out` too. The other arguments are the flags of `whynan run`; one that is None comes from
     [tool.whynan] of the nearest pyproject.toml. Inside `whynan run` or another `watch`, the block joins that
     recording, with its folder, level, cap and filters, and still has a verdict of its own.
+
+    `on_finding` is called once with each finding, soon after it is made. What it raises reaches the program.
     """
+    if on_finding is not None and not callable(on_finding):
+        raise ValueError("on_finding: give a function that takes a Finding")
     paths = {"modules": modules, "skip_modules": skip_modules}
     for name, value in paths.items():
         if isinstance(value, Iterable) and not isinstance(value, str):
@@ -121,13 +182,16 @@ def watch(
     given = {name: _as_text(value) for name, value in arguments.items() if value is not None}
     if stop_on_fault is not None:
         given["stop_on_fault"] = "true" if stop_on_fault else "false"
-    with watch_with(_core.Settings(given, None if _session.current else "."), out, join) as run:
+    with watch_with(_core.Settings(given, None if _session.current else "."), out, join, on_finding) as run:
         yield run
 
 
 @contextlib.contextmanager
 def watch_with(
-    settings: _core.Settings, out: str | os.PathLike[str] | None, join: bool = False
+    settings: _core.Settings,
+    out: str | os.PathLike[str] | None,
+    join: bool = False,
+    on_finding: Callable[[Finding], object] | None = None,
 ) -> Iterator[Run]:
     outer = _session.current
     session = outer or _session.Session(
@@ -140,6 +204,9 @@ def watch_with(
     outer_stop = session.stop_since
     if settings.stop_on_fault:
         session.stop_since = run._since
+    listener = _Listener(run._since, on_finding) if on_finding is not None else None
+    if listener is not None:
+        session.listeners.append(listener)
     try:
         yield run
     except Exception:
@@ -148,5 +215,9 @@ def watch_with(
         raise
     finally:
         session.stop_since = outer_stop
+        if listener is not None:
+            session.listeners.remove(listener)
         session.end() if outer is None else session.settle()
         run._final = recorder.report(run._since, False)
+        if listener is not None:
+            listener.finish(run._final)

@@ -143,7 +143,7 @@ class Pending:
             self.queue.append(call)
         for record in records:
             record.call = call.number
-        is_urgent = call.is_urgent or self._session.stop_since is not None
+        is_urgent = call.is_urgent or self._session.may_stop
         self._settle_while(lambda first: is_urgent or first.summary.is_ready())
         self._session.stop_if_faulty()
 

@@ -103,7 +103,7 @@ class Sinks:
             self._session.stop_if_faulty()
 
     def _before_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if self._session.stop_since is not None:
+        if self._session.may_stop:
             self._judge_gradients(optimizer)
             self._session.stop_if_faulty()
 
@@ -116,8 +116,7 @@ class Sinks:
     def _end_step(self, optimizer: torch.optim.Optimizer) -> None:
         self._updates += 1
         self._count_step(optimizer)
-        if self._session.stop_since is not None:
-            self._session.stop_if_faulty()
+        self._session.stop_if_faulty()
 
     def _judge_update(self, optimizer: torch.optim.Optimizer) -> list[Held]:
         weights = _named_weights(optimizer)

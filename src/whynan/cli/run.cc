@@ -23,9 +23,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// A file in our memory that every process of the run can open, for when the disk fails them.
-fs::path create_spill() {
-  const int descriptor = memfd_create("whynan-spill", MFD_CLOEXEC);
+// A file in our memory that every process of the run can open.
+fs::path create_shared_file(const char* name) {
+  const int descriptor = memfd_create(name, MFD_CLOEXEC);
   const fs::path path = fmt::format("/proc/{}/fd/{}", getpid(), descriptor);
   return access(path.c_str(), W_OK) == 0 ? path : fs::path();
 }
@@ -49,6 +49,8 @@ void prepare_environment(const RunOptions& options, const fs::path& folder, cons
   setenv("WHYNAN_TRACE", fs::absolute(folder).c_str(), 1);
   setenv("WHYNAN_SPILL", spill.c_str(), 1);
   unsetenv("WHYNAN_RANK");
+  // The first process to write there gets the debugger.
+  options.debugs ? setenv("WHYNAN_PDB", create_shared_file("whynan-pdb").c_str(), 1) : unsetenv("WHYNAN_PDB");
   pass_to_children(options.choices);
   Libraries::instance().use_project_entries(settings_from(options.choices).libraries);
 }
@@ -123,15 +125,16 @@ int run(RunOptions options) {
       const char* kind = is_model ? "model" : "script (to run a program, put -- before it)";
       throw Error(fmt::format("{}: no such {}", options.command[0], kind));
     }
-    options.command.insert(options.command.begin(), from_launcher("WHYNAN_PYTHON"));
   }
+  if (options.is_script || options.is_module)
+    options.command.insert(options.command.begin(), from_launcher("WHYNAN_PYTHON"));
   const std::vector<std::string> stored_command = without_arguments(options.command);
   // By its path, since -m would put the working folder's modules before the real ones.
   if (is_model)
     options.command.insert(options.command.begin() + 1,
                            from_launcher("WHYNAN_PACKAGE") + "/_boot/run_model.py");
   const fs::path folder = create_run_folder(options.out, options.joins);
-  const fs::path spill = create_spill();
+  const fs::path spill = create_shared_file("whynan-spill");  // for when the disk fails them
   prepare_environment(options, folder, spill);
 
   TraceWriter writer(folder, options.joins ? unique_key("run") : "run", spill);

@@ -15,6 +15,8 @@ struct RunOptions {
   OutputOptions output;
   std::vector<std::string> inputs;  // of a model, as NAME=FILE
   std::vector<std::string> command;
+  bool debugs = false;     // opens the debugger at a fault
+  bool is_module = false;  // the command starts with Python's -m
   bool is_script = false;  // the command starts with a Python file or a model, not a program
 };
 

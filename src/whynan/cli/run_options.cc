@@ -59,17 +59,21 @@ CLI::App& describe_run(CLI::App& app, RunOptions& options) {
           ->type_name("DIR");
   command.add_flag("--join", options.joins, "Share that folder with the job's other machines")->needs(out);
   add_settings(command, options);
+  command.add_flag("--pdb", options.debugs, "At a fault, open the debugger in the frame of its birth");
+  command.add_option("-m", "Run a module, as python -m does; what follows is its arguments")
+      ->type_name("MODULE");
   command.add_option("--input", options.inputs, "For a model: one of its inputs, from a NumPy file")
       ->type_name("NAME=FILE.npy")
       ->allow_extra_args(false);
   options.output.makes_folders = true;  // the program may be the one that makes it
   add_output_options(command, options.output);
   command.footer(
-      "After the options comes SCRIPT.py ARGS..., or -- COMMAND..., or MODEL.onnx --input "
+      "After the options comes SCRIPT.py ARGS..., -m MODULE ARGS..., -- COMMAND..., or MODEL.onnx --input "
       "NAME=FILE.npy...\n"
       "The options from --level to --skip-modules can be set in [tool.whynan] of pyproject.toml too.\n\n"
       "Examples:\n"
-      "  whynan run train.py --epochs 3\n  whynan run --json report.json -- python -m mypackage.train\n"
+      "  whynan run train.py --epochs 3\n  whynan run --json report.json -- make train\n"
+      "  whynan run --pdb -m mypackage.train --epochs 3\n"
       "  whynan run --steps 900- --modules decoder train.py\n"
       "  whynan run model.onnx --input x=x.npy --input mask=mask.npy");
   return command;
@@ -78,6 +82,13 @@ CLI::App& describe_run(CLI::App& app, RunOptions& options) {
 void split_off_command(const CLI::App& run, std::vector<std::string>& words, RunOptions& options) {
   auto word = words.begin() + 1;
   while (word != words.end() && word->starts_with('-') && *word != "--") {
+    // A lone -m is left for the parser to refuse.
+    options.is_module = word->starts_with("-m") && (*word != "-m" || word + 1 != words.end());
+    if (options.is_module) {
+      options.command.assign(word, words.end());
+      words.erase(word, words.end());
+      return;
+    }
     const CLI::Option* option = run.get_option_no_throw(*word++);
     if (option != nullptr && option->get_items_expected_min() > 0 && word != words.end()) ++word;
   }
@@ -94,7 +105,7 @@ Action add_run(CLI::App& app, std::vector<std::string>& words) {
   CLI::App& command = describe_run(app, *options);
   if (!words.empty() && words[0] == "run") split_off_command(command, words, *options);
   command.callback([options] {
-    if (options->command.empty()) throw CLI::RequiredError("SCRIPT.py or -- COMMAND");
+    if (options->command.empty()) throw CLI::RequiredError("SCRIPT.py, -m MODULE or -- COMMAND");
   });
   return [options] { return run(*options); };
 }

@@ -12,7 +12,7 @@ whynan_layer(record
     sentinel/device_checks.cc sentinel/sentinel.cc
     repro/batch_follower.cc repro/batch_labels.cc
     repro/cutting.cc repro/forward_memory.cc repro/repro_cache.cc repro/repro_case.cc repro/repro_script.cc
-    repro/reproducers.cc repro/tensor_copy.cc
+    repro/reproducers.cc repro/tensor_copy.cc live_findings.cc
   TESTS filters_test.cc journal_writer_test.cc device/device_ops_test.cc repro/cutting_test.cc
   USES whynan_analysis whynan_settings whynan_training)
 install(FILES c_api.h DESTINATION whynan/_native/include/whynan/record COMPONENT python)

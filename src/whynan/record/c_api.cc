@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "whynan/record/lanes.h"
+#include "whynan/record/op_listener.h"
 #include "whynan/record/operand_list.h"
 #include "whynan/record/sentinel/sentinel.h"
 
@@ -91,7 +92,7 @@ void before(const WhynanCall* call) noexcept {
       [&](ThreadScratch& scratch) { scratch.saved = Recorder::instance().before(scratch.capture(*call)); });
 }
 
-bool after(const WhynanCall* call) noexcept {
+bool record(const WhynanCall* call) noexcept {
   if (touches_device(*call)) {
     on_device(*call, [](ThreadScratch& scratch, const CapturedOp& op, size_t lane, HostCopies& copies) {
       Recorder& recorder = Recorder::instance();
@@ -114,6 +115,12 @@ bool after(const WhynanCall* call) noexcept {
     holds_origins = Recorder::instance().after(op, saved);
     if (saved != nullptr) scratch.drop_saved();
   });
+  return holds_origins;
+}
+
+bool after(const WhynanCall* call) noexcept {
+  bool holds_origins = true;
+  with_op_listener(call, call->stack, [&] { holds_origins = record(call); });
   return holds_origins;
 }
 

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "whynan/record/news.h"
 #include "whynan/trace/run_folder.h"
 #include "whynan/trace/sinks.h"
 
@@ -225,6 +226,7 @@ void JournalWriter::add_alert(const Alert& alert) {
   define_site(alert.site);
   define_site(alert.limit_site);
   add(alert);
+  ++news_count;
   writer_.keep_detail_near(alert.sequence);
   write_out();
 }
@@ -234,6 +236,7 @@ void JournalWriter::add_rounding(const Rounding& rounding) {
   for (const uint32_t site : {rounding.site, rounding.amplifier, rounding.sink_site}) define_site(site);
   for (const uint32_t site : rounding.other_sites) define_site(site);
   add(rounding);
+  ++news_count;
   write_out();
 }
 
@@ -259,6 +262,7 @@ void JournalWriter::add_training(const Record& record) {
   }
   define_site(symptom->site);
   add(record);
+  ++news_count;
   writer_.keep_detail_near(symptom->sequence);
   write_out();
 }

@@ -12,8 +12,10 @@
 
 #include "whynan/analysis/forecast/small_gradients.h"
 #include "whynan/blame/alerts.h"
+#include "whynan/blame/symptoms.h"
 #include "whynan/blame/verdict.h"
 #include "whynan/record/journal_writer.h"
+#include "whynan/record/news.h"
 #include "whynan/trace/sinks.h"
 
 namespace whynan {
@@ -22,6 +24,8 @@ namespace {
 // A live verdict reads the whole journal. After the first few, they get this share of the time.
 constexpr int kFreeVerdicts = 8;
 constexpr int kRestPerVerdict = 200;
+// A finding on training may be withdrawn, as when the loss comes back. Its line waits for so many steps.
+constexpr int64_t kStepsInDoubt = 16;
 
 // False if stderr has no room. Waiting could deadlock: its reader may be a thread that needs the caller's
 // locks.
@@ -94,6 +98,7 @@ struct LiveAlerts::State {
     // A scaler, or the program's own test, may come only after the step has been counted.
     settled_ = std::exchange(sink_a_step_ago_, latest_sink_);
     if (judged_ < latest_sink_) tell_faults();
+    tell_symptoms();
     print_lines();
   }
 
@@ -140,6 +145,28 @@ struct LiveAlerts::State {
     tells_live_ = false;  // the program must run on, and the final verdict still comes
   }
 
+  void tell_symptoms() try {
+    ++steps_;
+    // A fault explains whatever the training then does.
+    if (!tells_live_ || !told_sites_.empty()) return;
+    const auto is_due = [&](const auto& doubt) { return doubt.second <= steps_; };
+    if (news_ == news_count && std::ranges::none_of(doubts_, is_due)) return;
+    news_ = news_count;
+    const Journal journal = journal_writer_.journal();
+    std::erase_if(doubts_, [&](const auto& doubt) { return !journal.symptoms.contains(doubt.first); });
+    for (const auto& [key, symptom] : journal.symptoms) {
+      // Nothing undoes an update that was too large.
+      const int64_t wait = symptom.kind == SymptomKind::kUpdateTooLarge ? 0 : kStepsInDoubt;
+      if (!is_due(*doubts_.try_emplace(key, steps_ + wait).first)) continue;
+      doubts_.erase(key);
+      if (!told_symptoms_.insert(symptom.kind).second) continue;
+      if (const std::optional<Finding> finding = finding_of(journal, symptom))
+        lines_.push_back(live_line(*finding, journal.process));
+    }
+  } catch (const std::exception&) {
+    tells_live_ = false;
+  }
+
   void print_lines() {
     while (!lines_.empty() && try_to_print(lines_.front())) lines_.pop_front();
   }
@@ -155,6 +182,11 @@ struct LiveAlerts::State {
   std::set<AlertKind> raised_;
 
   bool trains_ = false;
+
+  int64_t steps_ = 0;
+  int64_t news_ = news_count;
+  std::map<decltype(Journal::symptoms)::key_type, int64_t> doubts_;  // until which step
+  std::set<SymptomKind> told_symptoms_;
 
   // Sequence numbers of sinks.
   uint64_t latest_sink_ = 0;

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "whynan/lineage/elements.h"
+#include "whynan/record/op_listener.h"
 
 namespace whynan {
 namespace {
@@ -113,7 +114,8 @@ void Values::record(const Place& place, std::span<Value> inputs, std::span<Value
 
 void Values::observe(const Place& place, std::span<Value> inputs, std::span<Value> outputs, Rerun rerun) {
   const std::span<const Health> healths = check_all(outputs);
-  locked([&] { record(place, inputs, outputs, healths, rerun); });
+  with_op_listener(nullptr, place.stack,
+                   [&] { locked([&] { record(place, inputs, outputs, healths, rerun); }); });
 }
 
 void Values::failed(const Place& place, std::span<Value> inputs) {
