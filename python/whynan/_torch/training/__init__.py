@@ -176,15 +176,23 @@ class Training:
         # A line search tries losses that it rejects, and what is maximised is no loss.
         if isinstance(optimizer, torch.optim.LBFGS) or any(group.get("maximize") for group in groups):
             self._health.skip_step()
+        if sample is not None and watched is not self._judged:
+            sample.forget_passes()  # they were another optimizer's
         if self._passes > 0:
             self._judged, watched.usual_passes = watched, self._passes
         self._passes = 0
-        rate = max((group["lr"] for group in groups if isinstance(group.get("lr"), float | int)), default=0)
+        rate = max(map(self._rate_of, groups), default=0)
         if sample is None or not sample.finish(optimizer, self._parameters, watched.ids):
             return self._health.add_step(watched.id, watched.step, rate, 0, (), _NO_ARRAYS)
         self._health.add_step(
             watched.id, watched.step, rate, _site("step"), sample.parameters, sample.addresses
         )
+
+    def _rate_of(self, group: dict[str, Any]) -> float:
+        rate = group.get("lr")
+        if isinstance(rate, torch.Tensor) and rate.is_cpu and rate.numel() == 1:
+            return number_in(self._capture, rate)
+        return rate if isinstance(rate, float | int) else 0
 
     def _end_passes(self) -> None:
         """If any are left, a loss scaler has skipped their step."""

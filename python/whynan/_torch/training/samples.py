@@ -135,6 +135,9 @@ class Sample:
         with unseen(self._capture):
             self._taken = self._gradients(self._list())
 
+    def forget_passes(self) -> None:
+        self._taken = self._stale = None
+
     def take_before(self) -> None:
         with unseen(self._capture):
             weights = self._list()
