@@ -16,6 +16,7 @@
 #include "whynan/record/live_findings.h"
 #include "whynan/record/operand_list.h"
 #include "whynan/record/settings.h"
+#include "whynan/record/unwritten.h"
 #include "whynan/report/html.h"
 #include "whynan/report/json.h"
 #include "whynan/report/terminal.h"
@@ -291,6 +292,14 @@ void bind_hooks(nb::module_& module) {
       .def("copies_operands", &Recorder::copies_operands)
       .def("defers", &Recorder::defers)
       .def("may_hold_non_finite", &Recorder::may_hold_non_finite)
+      .def("holds_unwritten", [](Recorder&) { return !unwritten_memory().is_empty(); })
+      .def("forget_unwritten",
+           [](Recorder& recorder, uintptr_t storage) {
+             const ReleasedGil released;
+             recorder.with_journal([&](JournalWriter&, const Moment&) {
+               unwritten_memory().forget(pointer<TrackedStorage>(storage));
+             });
+           })
       .def("suspects_state", &Recorder::suspects_state)
       .def("suspect_skipped_ops", &Recorder::suspect_skipped_ops)
       .def("sink_count", &Recorder::sink_count)

@@ -19,6 +19,7 @@ from whynan._torch.gpu import GpuSinks
 from whynan._torch.kernels import watch_kernels
 from whynan._torch.native import BuildError, NativeCapture
 from whynan._torch.native_threads import watch_native_threads
+from whynan._torch.resizes import watch_resizes
 from whynan._torch.sentinel import SentinelSinks
 from whynan._torch.shadow import start_shadow
 from whynan._torch.sinks import Sinks
@@ -54,6 +55,7 @@ def attach(session: Session) -> None:
         start_shadow(session, capture.adapter)
     if session.level is not Level.sentinel:
         Training(session, capture).install()
+        watch_resizes(session.patches, capture)
     Exits(session, capture, sinks).install()
     watch_kernels(session, capture)  # after those, so that its hooks come before theirs
     Batches().install(session.patches)

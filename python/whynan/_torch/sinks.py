@@ -60,7 +60,7 @@ class Sinks:
         pass
 
     def _may_be_bad(self, tensor: torch.Tensor) -> bool:
-        return recorder.may_hold_non_finite()
+        return _may_hold_harm()
 
     def judge_leaving(self, kind: Sink, op: str, tensors: Named) -> bool:
         """For tensors that leave torch. False if there was no need."""
@@ -98,7 +98,7 @@ class Sinks:
 
     def _before_backward(self, roots: Any) -> None:
         # A backward pass inside another, as in checkpointing, starts from activations.
-        if recorder.may_hold_non_finite() and torch._C._current_graph_task_id() == -1:
+        if _may_hold_harm() and torch._C._current_graph_task_id() == -1:
             self._judge(Sink.LOSS, "backward", [("", root) for root in roots])
             self._session.stop_if_faulty()
 
@@ -180,6 +180,10 @@ class Sinks:
             return result
 
         return step
+
+
+def _may_hold_harm() -> bool:
+    return recorder.may_hold_non_finite() or recorder.holds_unwritten()
 
 
 def _named_weights(optimizer: torch.optim.Optimizer) -> list[tuple[str, torch.Tensor]]:

@@ -8,6 +8,7 @@
 
 #include "whynan/base/thresholds.h"
 #include "whynan/blame/phrases.h"
+#include "whynan/lineage/unwritten_memory.h"
 #include "whynan/ops/op_rule.h"
 
 namespace whynan {
@@ -49,6 +50,22 @@ std::string_view lost_eps(const Case& found, size_t operand) {
   return found.birth.dtype == DType::kFloat16 && (op == "add" || op == "clamp_min" || op == "clamp")
              ? "; in float16 an eps below 3e-08 rounds to 0"
              : "";
+}
+
+Cause from_finite_garbage(const Case& found) {
+  const int64_t elements = element_count(found.birth.shape);
+  const std::string part = found.birth.count < elements ? format("{} of its {}", grouped(found.birth.count),
+                                                                 counted(elements, "element"))
+                                                        : "it";
+  const uint32_t reader = found.sink.path.empty() ? found.sink.site : found.sink.path.front().site;
+  const Stack& stack = found.journal.stack_of(reader);
+  return {
+      "uninitialised-memory",
+      format("the memory was allocated here, and {} had not been written when {} read it at {}{}; such "
+             "memory often holds zeros, but may hold anything in another run",
+             part, found.journal.site(reader).op, place(stack),
+             stack.name.empty() ? "" : " in module " + stack.name),
+      "fill the tensor before its first use, read only the part that is filled, or allocate it with zeros"};
 }
 
 Cause from_outside(const Case& found) {
@@ -364,6 +381,7 @@ Cause from_refusal(const Case& found) {
 
 Cause cause_of_birth(const Case& found) {
   const BirthKind kind = found.birth.kind;
+  if (is_finite_garbage(found.birth)) return from_finite_garbage(found);
   if (kind == BirthKind::kLiteral || kind == BirthKind::kExternal || kind == BirthKind::kUninitialised)
     return from_outside(found);
   if (found.site().phase == Phase::kInput) return from_host_library(found);

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "whynan/base/thresholds.h"
+#include "whynan/lineage/unwritten_memory.h"
 #include "whynan/trace/sinks.h"
 
 namespace whynan {
@@ -17,7 +18,7 @@ Conduct::Conduct(const Journal& journal, bool live) : journal(journal), is_live(
   std::map<uint64_t, int64_t> loss_steps;
   for (const Sink& sink : journal.sinks) {
     const auto birth = journal.births.find(sink.birth);
-    if (birth == journal.births.end() || is_expected(sink)) continue;
+    if (birth == journal.births.end() || is_expected(sink) || is_finite_garbage(birth->second)) continue;
     if (sink.kind == kBuffer) buffered.insert(sink.birth);
     if (sink.kind == kFiltered) filtered_sites.insert(birth->second.site);
     if (sink.kind == kTest || sink.kind == kCompared) last_test = std::max(last_test, sink.sequence);

@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "whynan/base/thresholds.h"
+#include "whynan/lineage/unwritten_memory.h"
 #include "whynan/ops/op_rule.h"
 #include "whynan/trace/sinks.h"
 
@@ -171,6 +172,9 @@ constexpr auto kRules = std::to_array<Rule>({
               !it.sink.through_derivative;
      },
      kHarmless, "it came from another rank"},
+
+    // Fresh memory reads as 0, which may be just what the program needs.
+    {"finite-garbage", [](It it) { return is_finite_garbage(it.birth); }, kDoubtful},
 
     // Loss scalers.
     {"scale-collapse", is_scale_collapse, kHarmful, "", Reason::kScaleCollapse},

@@ -10,6 +10,7 @@
 
 #include "whynan/blame/phrases.h"
 #include "whynan/blame/user_terms.h"
+#include "whynan/lineage/unwritten_memory.h"
 #include "whynan/ops/op_rule.h"
 
 namespace whynan {
@@ -94,6 +95,13 @@ std::string harm_done(const Case& found, const Sink& sink) {
                            : std::isnan(sink.value) ? "a NaN"
                                                     : "an infinity";
   if (found.birth.kind == BirthKind::kRefused) return "a factorisation raised an exception";
+  if (is_finite_garbage(found.birth)) {
+    return format("memory that was never written {}", sink.kind == kLoss     ? "reached the loss"
+                                                      : sink.kind == kWeight ? "reached the weights"
+                                                      : sink.kind == kDecision
+                                                          ? "decided an index or a sample"
+                                                          : "reached a result");
+  }
   switch (found.reason) {
     case Reason::kScaleCollapse:
       return "the loss scaler kept skipping updates, beginning";
@@ -149,7 +157,9 @@ std::string harm_done(const Case& found, const Sink& sink) {
 
 std::vector<Stop> path_of(const Case& found, const Sink& sink) {
   const Journal& journal = found.journal;
-  std::vector<Stop> path{{found.birth.kind == BirthKind::kRefused ? "an error" : found.value()}};
+  std::vector<Stop> path{{found.birth.kind == BirthKind::kRefused ? "an error"
+                          : is_finite_garbage(found.birth)        ? "unwritten memory"
+                                                                  : found.value()}};
   const Stop end = stop_at(journal.stack_of(sink.site), destination(journal, sink));
   Stop previous = stop_at(found.stack(), "");
   bool was_nan = std::isnan(found.birth.value);

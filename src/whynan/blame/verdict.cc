@@ -14,6 +14,7 @@
 #include "whynan/blame/story.h"
 #include "whynan/blame/symptoms.h"
 #include "whynan/blame/user_terms.h"
+#include "whynan/lineage/unwritten_memory.h"
 #include "whynan/trace/sinks.h"
 
 namespace whynan {
@@ -98,7 +99,7 @@ void try_sinks(const std::string& process, const Journal& journal, const Analysi
       excuses[birth->site] = judgement;
       continue;
     }
-    if (sink.kind == SinkKind::kWeight) ruin = std::min(ruin, sink.sequence);
+    if (sink.kind == SinkKind::kWeight && !is_finite_garbage(*birth)) ruin = std::min(ruin, sink.sequence);
     Culprit& culprit = by_site[birth->site];
     if (judgement.severity > culprit.judgement.severity) {
       culprit = {&process, &journal, birth, &sink, &sink, judgement};

@@ -1,6 +1,7 @@
 #include "whynan/lineage/taint.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "whynan/lineage/operand_values.h"
 

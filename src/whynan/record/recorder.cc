@@ -8,6 +8,7 @@
 
 #include "whynan/base/error.h"
 #include "whynan/blame/verdict.h"
+#include "whynan/record/unwritten.h"
 #include "whynan/trace/sinks.h"
 
 namespace whynan {
@@ -60,6 +61,11 @@ std::map<std::string, Journal> journals_of_workers(const std::filesystem::path& 
 
 }  // namespace
 
+UnwrittenMemory& unwritten_memory() {
+  static auto* const memory = new UnwrittenMemory;  // never destroyed, as the recorder is not
+  return *memory;
+}
+
 Recorder& Recorder::instance() {
   // Never destroyed: other threads may run ops while the process exits.
   static auto* const recorder = new Recorder;
@@ -102,6 +108,7 @@ void Recorder::start(RecordingOptions options, Filters filters) {
   measurements_.begin_step(0);
   lineage_.forget();
   lineage_.forget_outside_errors();
+  unwritten_memory().forget_all();
   reproducers_.forget();
   wants_steps_until_ = 0;
   recording_ = true;
@@ -132,6 +139,7 @@ Recorder::Mark Recorder::mark() {
   const std::lock_guard lock(mutex_);
   wait_for_devices();
   lineage_.forget();
+  unwritten_memory().forget_all();
   journal_writer().forget_repeats();
   journal_writer().note_exception(false);
   journal_writer().flush();
@@ -171,10 +179,11 @@ void Recorder::add_birth(Birth& birth) {
   birth.id = ++births_;
   if (place_ != nullptr) birth.iteration = place_->iteration;
   journal_writer().count_birth(birth);
-  reproducers_.note_birth(birth);
+  if (!is_finite_garbage(birth)) reproducers_.note_birth(birth);
 }
 
 void Recorder::add_sink(const Birth& birth, Sink sink) {
+  if (is_finite_garbage(birth)) return journal_writer().add_sink(birth, std::move(sink));
   if (held_sinks != nullptr && held_sinks->is_for(birth) && may_be_harm(sink)) {
     held_sinks->sinks.emplace_back(birth, std::move(sink));
     return;
@@ -261,8 +270,9 @@ bool Recorder::has_clean_inputs(const WhynanCall& call) {
   const std::lock_guard lock(mutex_);
   return std::ranges::all_of(std::span(call.inputs, call.input_count), [&](const WhynanOperand& input) {
     const auto* storage = static_cast<const TrackedStorage*>(input.storage);
-    return storage == nullptr || (storage->recording == recording_number_ && storage->scanned &&
-                                  !storage->has_origins() && !storage->late);
+    return storage == nullptr ||
+           (storage->recording == recording_number_ && storage->scanned && !storage->has_origins() &&
+            !storage->late && !unwritten_memory().has(storage));
   });
 }
 
@@ -272,6 +282,7 @@ SavedInputs Recorder::before(const CapturedOp& op) {
     OpCall call = prepare(op);
     if (can_skip(op, call)) return;
     sync_to_host(op.inputs);
+    if (!defers_) unwritten_memory().before(call);
     saved = lineage_.before(call);
   });
   return saved;
@@ -309,6 +320,15 @@ bool Recorder::after(const CapturedOp& op, SavedInputs* saved) {
       self->place_ = nullptr;
       self->reproducers_.end();
     });
+    // It has to see every write, and most go unseen on a GPU, at the sentinel level and under a filter.
+    if (UnwrittenMemory& unwritten = unwritten_memory();
+        defers_ || filters_ || options_.level == Level::kSentinel) {
+      if (!unwritten.is_empty()) unwritten.forget_all();
+    } else if (op.place == nullptr) {
+      unwritten.after(call, *this);
+    } else if (!unwritten.is_empty()) {
+      for (const Operand& output : op.outputs) unwritten.forget(output.storage);
+    }
     reproducers_.begin(op, call);
     lineage_.after(call, saved);
     // For comparing runs. A loader may fill its tensors later.
@@ -390,6 +410,8 @@ std::shared_ptr<HeldTensors> Recorder::judge(SinkKind kind, uint32_t stack, cons
     if (kind == SinkKind::kBuffer) doubts_state_ = false;
     if (kind == SinkKind::kBuffer && (!defers_ || is_copied)) lineage_.note_buffers_judged();
     lineage_.judge(kind, moment, here, names_here);
+    if (defers_) unwritten_memory().forget_all();
+    for (const Operand& tensor : here) unwritten_memory().judge(kind, op, tensor, moment, *this);
     if (!is_copied && (defers_ || !there.empty()) && can_probe(there, {}))
       held = device_ops_->judge(std::move(held_there), moment, there);
     advance();

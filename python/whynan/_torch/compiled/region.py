@@ -140,6 +140,8 @@ class Region:
             again = partial(replay.replay_forward, graph, inputs, written)
             # Another view of what was written no longer shows what the call was given.
             overwritten = self._storages(results[len(outputs) :])
+            for storage in overwritten if recorder.holds_unwritten() else ():
+                recorder.forget_unwritten(storage)
             given = [
                 value
                 for value in inputs.values

@@ -5,6 +5,7 @@
 #include "whynan/base/error.h"
 #include "whynan/base/file.h"
 #include "whynan/blame/policy.h"
+#include "whynan/lineage/unwritten_memory.h"
 #include "whynan/record/recorder.h"
 #include "whynan/record/repro/forward_memory.h"
 #include "whynan/record/repro/repro_cache.h"
@@ -36,6 +37,7 @@ std::vector<BlamedSite> blamed_sites(const Journal& journal, uint64_t since, boo
     const Severity severity = policy.judge(sink, birth).severity;
     // A live warning may yet come to nothing, and a received value is the business of the rank that sent it.
     if (severity < (live ? Severity::kFault : Severity::kWarning)) continue;
+    if (is_finite_garbage(birth)) continue;  // no script could give it again
     if (sink.kind == SinkKind::kWeight) ruin = std::min(ruin, sink.sequence);
     if (birth.kind == BirthKind::kReceived) continue;
     const size_t place = places.try_emplace(birth.site, sites.size()).first->second;
