@@ -11,7 +11,7 @@ nanobind_add_module(_core NOSTRIP NB_DOMAIN whynan NB_SUPPRESS_WARNINGS
   bindings/graph.cc bindings/grpc.cc bindings/health.cc bindings/inspect.cc bindings/kernel_runs.cc bindings/libraries.cc
   bindings/module.cc bindings/onnx.cc bindings/probe_planner.cc bindings/replay.cc bindings/shadow.cc bindings/tables.cc
   bindings/tensorflow.cc bindings/tensorflow_eager.cc bindings/values.cc bindings/xla.cc ../adapters/xla/calls.cc
-  ../adapters/xla/gradients.cc ../adapters/xla/samples.cc
+  ../adapters/xla/gradients.cc ../adapters/xla/samples.cc ../adapters/xla/steps.cc
   bindings/followed_slots.cc bindings/proxies.cc bindings/threads.cc bindings/training.cc
   bindings/training_health.cc bindings/user_terms.cc)
 target_compile_definitions(_core PRIVATE WHYNAN_VERSION="${PROJECT_VERSION}")

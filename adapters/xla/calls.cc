@@ -53,8 +53,10 @@ Calls::Calls() {
   const auto unlock = [] {
     instance().mutex_.unlock();
     instance().samples_.mutex.unlock();
+    instance().steps_.mutex.unlock();
   };
-  pthread_atfork([] { std::lock(instance().mutex_, instance().samples_.mutex); }, unlock, unlock);
+  pthread_atfork([] { std::lock(instance().mutex_, instance().samples_.mutex, instance().steps_.mutex); },
+                 unlock, unlock);
 }
 
 void* Calls::handle(ffi::CallFrame* frame) noexcept {
@@ -105,6 +107,7 @@ void Calls::check(int64_t number, std::span<ffi::Buffer* const> buffers) {
     values.push_back({{buffer->data, program.dtypes[values.size()], shape}, buffer->data});
   }
   if (samples_.is_sampled(number)) samples_.keep(number, std::span(values).first(program.shapes.size()));
+  steps_.keep(number, values);
   check_values(number, values, false);
 }
 
@@ -231,6 +234,7 @@ void Calls::set_watching(bool watching) {
   take_suspects();
   set_weights({});
   samples_.clear();
+  steps_.clear();
 }
 
 }  // namespace whynan::xla

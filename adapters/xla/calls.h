@@ -4,6 +4,7 @@
 
 #include "ffi.h"
 #include "samples.h"
+#include "steps.h"
 #include "whynan/replay/value_call.h"
 
 namespace whynan::xla {
@@ -57,6 +58,7 @@ class Calls {
   // Programs that were compiled under a watch may outlive it.
   void set_watching(bool watching);
   Samples& samples() { return samples_; }
+  Steps& steps() { return steps_; }
 
  private:
   Calls();
@@ -70,6 +72,7 @@ class Calls {
   void keep_suspect(int64_t number, std::span<const Value> values, Trips tripped);
 
   Samples samples_;
+  Steps steps_;
   std::mutex mutex_;
   std::deque<Program> programs_;
   std::vector<uintptr_t> weights_;  // sorted

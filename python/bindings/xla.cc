@@ -44,6 +44,13 @@ nb::list take_samples(xla::Samples& samples) {
   return taken;
 }
 
+nb::list take_steps(xla::Steps& steps) {
+  nb::list taken;
+  for (xla::Steps::Call& call : steps.take())
+    taken.append(nb::make_tuple(call.program, call.losses, call.hashes, as_bytes(call.inputs)));
+  return taken;
+}
+
 nb::list take_suspects(Calls& calls) {
   nb::list suspects;
   for (xla::Suspect& suspect : calls.take_suspects())
@@ -74,6 +81,12 @@ void bind_xla(nb::module_& module) {
       .def("is_sampled", &xla::Samples::is_sampled)
       .def("has_any", &xla::Samples::has_any)
       .def("take", take_samples);
+  nb::class_<xla::Steps>(module, "XlaSteps")
+      .def("define", &xla::Steps::define)
+      .def("set_wanted", &xla::Steps::set_wanted)
+      .def("has_any", &xla::Steps::has_any)
+      .def("take", take_steps);
+  module.attr("xla_steps") = nb::cast(&Calls::instance().steps(), nb::rv_policy::reference);
   module.attr("xla_samples") = nb::cast(&Calls::instance().samples(), nb::rv_policy::reference);
   module.attr("xla_calls") = nb::cast(&Calls::instance(), nb::rv_policy::reference);
 }

@@ -27,7 +27,7 @@ KERAS_FILES = "keras.src.saving.saving_lib"
 # A module that imports its framework is half run when whynan attaches to that. So it is
 # awaited from the start.
 _waiting: dict[str, list[Callable[[], None]]] = {
-    name: [] for name in ("safetensors.torch", KERAS_FILES, *TRAINER_MODULES.values())
+    name: [] for name in ("safetensors.torch", "keras", "optax", KERAS_FILES, *TRAINER_MODULES.values())
 }
 _searching: set[str] = set()
 _loading: set[str] = set()

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from whynan import _core
-from whynan._core import xla_calls
+from whynan._core import Level, xla_calls, xla_steps
 from whynan._jax import internals
 from whynan._jax.boundary import Boundary
 from whynan._jax.calls import Calls
@@ -15,8 +15,10 @@ from whynan._jax.internals.derivatives import keep_own_lines, mark_derivatives, 
 from whynan._jax.internals.dispatch import keep_stages_plain, on_dispatch, on_fast_call, once_ready
 from whynan._jax.interpreter import ENTERED
 from whynan._jax.marks import unmarked
+from whynan._jax.optax_hooks import OptaxHooks
 from whynan._jax.pending import Pending
 from whynan._jax.rounding import Rounding
+from whynan._jax.steps import JaxSteps
 from whynan._jax.training import Training
 from whynan._patches import never_throw
 
@@ -30,8 +32,9 @@ def attach(session: Session) -> None:
     rounding = Rounding(session.level)
     patches.callback(rounding.forget)
     calls = Calls(session, training, rounding)
-    pending = Pending(session, calls, rounding)
-    boundary = Boundary(session, calls, pending, training, rounding)
+    steps = JaxSteps()
+    pending = Pending(session, calls, rounding, steps)
+    boundary = Boundary(session, calls, pending, training, rounding, steps)
     # What was traced or compiled before has no probes, and what is compiled from now on must not stay.
     internals.jax.clear_caches()
     patches.callback(internals.jax.clear_caches)
@@ -39,9 +42,16 @@ def attach(session: Session) -> None:
     patches.callback(xla_calls.set_watching, False)
     keep_own_lines(patches)
     mark_derivatives(patches, ENTERED)
-    after_call = once_ready(
+    check_call = once_ready(
         lambda: xla_calls.ended_well() or uses_reductions(), never_throw(calls.after_call)
     )
+    report_steps = never_throw(steps.after_calls)
+
+    def after_call(results: Any, given: Any) -> None:
+        check_call(results, given)
+        if xla_steps.has_any() and not internals.thread.is_ours:
+            report_steps()
+
     on_dispatch(patches, pending.probed, after_call)
     on_fast_call(patches, after_call)
     keep_stages_plain(patches, pending.probed, unmarked, after_call)
@@ -52,3 +62,6 @@ def attach(session: Session) -> None:
     pending.attach(patches)
     session.catch_up_hooks.append(never_throw(pending.catch_up))
     session.settle_hooks += never_throw(calls.finish), never_throw(_core.training.no_gradient_follows)
+    if session.level is not Level.sentinel:
+        session.on_import("optax", lambda: OptaxHooks(steps, pending).attach(session.patches))
+        session.settle_hooks.append(never_throw(steps.settle))

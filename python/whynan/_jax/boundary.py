@@ -20,6 +20,7 @@ from whynan._jax.ops import op_for
 from whynan._jax.pending import Pending
 from whynan._jax.rounding import Rounding
 from whynan._jax.slots import Slot, held_slot, slot_of
+from whynan._jax.steps import JaxSteps
 from whynan._jax.training import Training
 from whynan._patches import as_program, as_whynan, never_throw
 from whynan._stacks import has_role, is_library, outside_frames
@@ -31,8 +32,15 @@ if TYPE_CHECKING:
 
 class Boundary:
     def __init__(
-        self, session: Session, calls: Calls, pending: Pending, gradients: Training, rounding: Rounding
+        self,
+        session: Session,
+        calls: Calls,
+        pending: Pending,
+        gradients: Training,
+        rounding: Rounding,
+        steps: JaxSteps,
     ) -> None:
+        self._steps = steps
         self._session = session
         self._calls = calls
         self._pending = pending
@@ -86,13 +94,17 @@ class Boundary:
         site = self._site(leaves)
         if internals.is_staging():
             never_throw(_mark)(WEIGHTS, site, leaves)
-            results = forward()
-            never_throw(_mark)(LOSS, site, results[0])
-            return results
+            loss, backward, *rest = forward()
+            never_throw(_mark)(LOSS, site, loss)
+            if self._steps.has_optax:
+                backward = _Backward(
+                    backward, never_throw(functools.partial(self._steps.mark_gradient, loss))
+                )
+            return loss, backward, *rest
         never_throw(self._begin)(site, leaves)
         loss, backward, *rest = forward()
         never_throw(self._judge_loss)(loss)
-        return loss, _Backward(backward, never_throw(functools.partial(self._end, site))), *rest
+        return loss, _Backward(backward, never_throw(functools.partial(self._end, site, loss))), *rest
 
     def _site(self, weights: list[Any]) -> int:
         """One line may train several models in turn."""
@@ -117,8 +129,9 @@ class Boundary:
             if not slot.is_finite:
                 training.loss_seen(slot.value, 0, self._stack())
 
-    def _end(self, site: int, gradients: Any) -> None:
+    def _end(self, site: int, loss: Any, gradients: Any) -> None:
         self._pending.catch_up()
+        self._steps.eager_gradient(loss, gradients)
         self._rounding.judge_gradients(gradients)
         slots = _readable(gradients)
         finite = [slot.value for slot in slots if slot.is_finite]

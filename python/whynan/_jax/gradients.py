@@ -53,7 +53,7 @@ def other_readers(jaxpr: Any, weights: set[Any]) -> set[str]:
         eqn.primitive.name
         for eqn in jaxpr.eqns
         if any(isinstance(var, core.Var) and var in weights for var in eqn.invars)
-        and not mark_of(eqn)[0]
+        and eqn.primitive.name != "optimization_barrier"
         and "jvp()" not in scopes_of(eqn.source_info)
     }
 

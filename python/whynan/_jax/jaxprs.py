@@ -25,6 +25,8 @@ PRINTS = {"debug_print", "debug_callback"}
 # Scopes of the unused barriers that mark a gradient's weights and loss. The site's number follows.
 WEIGHTS = "whynan.weights."
 LOSS = "whynan.loss."
+# The same for the marks of step_marks.py, which keep no value alive.
+STEP = "whynan.step."
 
 
 def opened(jaxpr: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 from whynan._jax import internals
 from whynan._jax.internals import OWN_SCOPE, core, scopes_of
-from whynan._jax.jaxprs import LOSS, WEIGHTS, opened
+from whynan._jax.jaxprs import LOSS, STEP, WEIGHTS, opened
 
 _unmarked: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -36,7 +36,7 @@ def _changed(jaxpr: Any) -> Any:
 
 
 def _is_mark(eqn: Any) -> bool:
-    return any(scope.startswith((WEIGHTS, LOSS)) for scope in scopes_of(eqn.source_info))
+    return any(scope.startswith((WEIGHTS, LOSS, STEP)) for scope in scopes_of(eqn.source_info))
 
 
 def _unmarked_eqn(eqn: Any) -> Any:

@@ -25,6 +25,7 @@ from whynan._jax.jaxprs import is_float, stored
 from whynan._jax.programs import Program
 from whynan._jax.rounding import Rounding
 from whynan._jax.slots import on_host, slot_of
+from whynan._jax.steps import JaxSteps
 from whynan._patches import Patches, never_throw
 from whynan._values import value_of
 
@@ -47,12 +48,14 @@ class _Call:
     summary: Any = None
     number: int = 0
     is_urgent: bool = False
+    afterwards: list[Callable[[], None]] = field(default_factory=list)
 
 
 class Pending:
     current: Pending | None = None  # an executable may outlive a watch, and run in the next
 
-    def __init__(self, session: Session, calls: Calls, rounding: Rounding) -> None:
+    def __init__(self, session: Session, calls: Calls, rounding: Rounding, steps: JaxSteps) -> None:
+        self._steps = steps
         self._session = session
         self._calls = calls
         self._rounding = rounding
@@ -71,6 +74,7 @@ class Pending:
             self.catch_up()  # a new program tells the recorder how it trains
         program, changed = programs.with_check(params)
         self._rounding.consider(program)
+        never_throw(self._steps.consider)(program)
         if not uses_reductions():
             return Probed(changed, None)
         return Probed(changed, functools.partial(_run, program, changed["donated_invars"]))
@@ -153,6 +157,13 @@ class Pending:
         self._settle_while(lambda first: first.number <= record.call)
         return bool(record.call) and not record.may_have_origins
 
+    def in_turn(self, work: Callable[[], None]) -> None:
+        """Does it once the calls so far have been judged, and does not wait for them."""
+        with self._lock:
+            if self.queue:
+                return self.queue[-1].afterwards.append(work)
+        return work()
+
     def catch_up(self) -> None:
         self._settle_while(lambda _: True)
 
@@ -167,6 +178,8 @@ class Pending:
                     try:
                         if has_run:
                             self._judge(call)
+                        for work in call.afterwards:
+                            work()
                     finally:
                         self.queue.popleft()  # only now, so that other threads wait for its verdict
 
@@ -179,7 +192,7 @@ class Pending:
     def _judge(self, call: _Call) -> None:
         program = call.program
         with own_work():
-            summary = np.asarray(call.summary)
+            summary, losses = summaries.split_losses(np.asarray(call.summary), len(program.losses))
             largest = summaries.largest_if_finite(summary, len(program.telling))
             if largest is not None and not _needs_values(call):
                 xla_calls.passed(program.number, [record.home for record in call.records], largest)
@@ -187,6 +200,7 @@ class Pending:
                 recorder.unwatched(f"a suspect JAX call whose arrays {obstacle}", True)
             else:
                 self._examine(call, summaries.probe_stand_ins(summary, len(program.telling)))
+        self._steps.after_summary(program, losses, call.arrays, call.records)
         if call.context and xla_samples.is_sampled(program.number) and not _why_out_of_reach(call.arrays):
             self._rounding.after_summary(program, call.context, call.arrays, call.records)
 

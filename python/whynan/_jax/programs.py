@@ -17,6 +17,7 @@ from whynan._jax.internals.check_op import check_p
 from whynan._jax.jaxprs import PRINTS, all_eqns, dtype_code, is_float, is_jax_function, stored
 from whynan._jax.ops import neutral_name
 from whynan._jax.probes import hides_harm_in_kernel, probed
+from whynan._jax.step_marks import losses_in
 from whynan._jax.summaries import summary_equation
 from whynan._jax.walker import CannotReplay
 
@@ -35,6 +36,8 @@ class Program:
         self.jaxpr, self.consts = closed.jaxpr.replace(), closed.consts
         self.inputs, self.outputs = inputs, outputs  # the positions of those that the check is given
         self.gradients = gradients_in(self.jaxpr)
+        places = {id(atom): place for place, atom in enumerate(checked)}
+        self.losses = [places[id(loss)] for loss in losses_in(self.jaxpr)]
         self.bad_state: set[int] = set()  # hashes of what the model last returned that was not finite
         self.contexts: dict[object, Context] = {}
         names = [eqn.primitive.name for eqn in all_eqns(self.jaxpr)]
@@ -138,6 +141,8 @@ def _with_check(closed: Any) -> tuple[Program, Any]:
     is_output = {var for var in own if isinstance(var, core.Var)}
     probes = [*jaxpr.outvars[len(own) :], *(jaxpr.invars[index] for index in inner.inputs)]
     probes = [var for var in probes if var not in is_output]
+    losses = losses_in(closed.jaxpr)
+    probes += [loss for loss in losses if not any(loss is atom for atom in (*own, *probes))]
     needed = internals.needed_inputs(jaxpr.replace(outvars=own + probes))
     if any(isinstance(var.aval, jax.ref.AbstractRef) for var in jaxpr.invars + jaxpr.constvars):
         recorder.unwatched("what JAX functions write to mutable references", False)
@@ -149,7 +154,7 @@ def _with_check(closed: Any) -> tuple[Program, Any]:
     program = Program(closed, inputs, outputs, checked)
     names = closed.jaxpr.debug_info  # which JAX's error messages use
     if uses_reductions():
-        last = summary_equation([own[outputs[place]] for place in program.telling], probes)
+        last = summary_equation([own[outputs[place]] for place in program.telling], probes, losses)
         names = names._replace(result_paths=None if names.result_paths is None else (*names.result_paths, ""))
     else:
         last = internals.equation(check_p, checked, [], program=program)

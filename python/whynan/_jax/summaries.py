@@ -1,7 +1,8 @@
 """One small array, computed by ordinary reductions, that says whether a call's values were finite.
 
 It holds the largest magnitude of each checked output, or -1 if that is not finite. Then, for each probe,
-whether it holds NaN, +inf and -inf. It is finite itself, or `jax_debug_infs` would raise for it.
+whether it holds NaN, +inf and -inf. Then, for each loss, its value and whether that is finite.
+It is finite itself, or `jax_debug_infs` would raise for it.
 """
 
 from __future__ import annotations
@@ -44,22 +45,39 @@ def _classes(value: Any) -> list[Any]:
     return [flag.astype(np.float32) for flag in found]
 
 
-def _summarize(*values: Any, outputs: int) -> Any:
-    entries = [*map(_largest, values[:outputs]), *(flag for v in values[outputs:] for flag in _classes(v))]
+def _loss(value: Any) -> list[Any]:
+    number = jax.numpy.asarray(value, np.float32)
+    is_finite = jax.numpy.isfinite(number)
+    return [jax.numpy.where(is_finite, number, 0), is_finite.astype(np.float32)]
+
+
+def _summarize(*values: Any, outputs: int, probes: int) -> Any:
+    entries = [
+        *map(_largest, values[:outputs]),
+        *(flag for value in values[outputs : outputs + probes] for flag in _classes(value)),
+        *(entry for value in values[outputs + probes :] for entry in _loss(value)),
+    ]
     return jax.numpy.stack(entries) if entries else jax.numpy.zeros(0, np.float32)
 
 
-def _type_of(*values: Any, outputs: int) -> Any:
-    return ShapedArray((outputs + len(_CLASSES) * (len(values) - outputs),), np.dtype(np.float32))
+def _type_of(*values: Any, outputs: int, probes: int) -> Any:
+    losses = len(values) - outputs - probes
+    return ShapedArray((outputs + len(_CLASSES) * probes + 2 * losses,), np.dtype(np.float32))
 
 
 _summary_p = internals.define_primitive("whynan_summary", _summarize, _type_of)
 
 
-def summary_equation(outputs: Sequence[Any], probes: Sequence[Any]) -> Any:
-    operands = [*outputs, *probes]
-    result = core.Var(_type_of(*operands, outputs=len(outputs)))
-    return internals.equation(_summary_p, operands, [result], outputs=len(outputs))
+def summary_equation(outputs: Sequence[Any], probes: Sequence[Any], losses: Sequence[Any]) -> Any:
+    operands, counts = [*outputs, *probes, *losses], {"outputs": len(outputs), "probes": len(probes)}
+    return internals.equation(_summary_p, operands, [core.Var(_type_of(*operands, **counts))], **counts)
+
+
+def split_losses(summary: Any, count: int) -> tuple[Any, list[float]]:
+    """The rest of it, and the losses."""
+    first = len(summary) - 2 * count
+    pairs = summary[first:].reshape(-1, 2).tolist()
+    return summary[:first], [loss if is_finite else np.nan for loss, is_finite in pairs]
 
 
 def largest_if_finite(summary: Any, outputs: int) -> list[float] | None:

@@ -11,15 +11,17 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from whynan import _core
-from whynan._core import Place, Sink, define_op, recorder, values
+from whynan._core import Level, Place, Sink, define_op, recorder, values
 from whynan._core import tensorflow as native
 from whynan._patches import as_program, as_whynan, never_throw
 from whynan._stacks import outside_frames
 from whynan._tensorflow import frames, private
 from whynan._tensorflow.compiled import read_variable, values_of
 from whynan._tensorflow.graphs import Graphs, NamedNodes, running_copies, without_probes
+from whynan._tensorflow.keras_hooks import KerasHooks
 from whynan._tensorflow.metadata import remove_probes
 from whynan._tensorflow.rounding import Rounding
+from whynan._tensorflow.steps import TensorFlowSteps
 from whynan._tensorflow.tracing import Tracing
 from whynan._threads import run_on_other_threads
 
@@ -56,7 +58,8 @@ def attach(session: Session) -> None:
     _load_plugin()
     native.forget_stored_values()
     tracing = Tracing()
-    _graphs = graphs = Graphs(tracing, session.stop_if_faulty)
+    steps = TensorFlowSteps()
+    _graphs = graphs = Graphs(tracing, session.stop_if_faulty, steps, session.is_whole_process)
     rounding = Rounding(session.level, tracing)
     patches = session.patches
     _watch_eager_ops(session)
@@ -70,6 +73,9 @@ def attach(session: Session) -> None:
     patches.replace(*private.OPTIMISE_FOR_EXPORT, without_probes)
     patches.precede(*private.CALL_PYTHON, session.enter_thread)  # which may be one of TensorFlow's
     rounding.attach(session)
+    if session.level is not Level.sentinel:
+        session.on_import("keras", lambda: KerasHooks(steps).attach(session.patches))
+        session.settle_hooks.append(never_throw(steps.settle))
     session.settle_hooks.append(native.report_missed_graphs)
     for hook in private.OTHER_SESSION_RUNS:
         patches.precede(*hook, lambda *_: recorder.unwatched("a session's partial runs and callables", True))

@@ -19,6 +19,7 @@ from whynan._tensorflow.risk import can_hide_harm, overwritten_in, planner_of, v
 
 _MARK = "_whynan_"
 _FLOAT = tf.float32.as_datatype_enum
+_LONG = tf.int64.as_datatype_enum
 _numbers = itertools.count()
 
 
@@ -33,6 +34,8 @@ class Copy:
         self.original: bytes = function.name
         self.name = ""
         self.is_compiled = private.must_compile(function)
+        self.shown: Sequence[tuple[Any, int]] = ()  # tensors that it also returns, each with a stride
+        self.shown_count = 0
         self.probed: set[bytes] = set()  # the functions whose copies give one more result
         self.gives_probes = False  # whether it is such a copy itself
         self.overwritten: set[Any] = set()  # of the function that is being given probes
@@ -45,19 +48,27 @@ class Copy:
         return name
 
 
-def copy_with_probes(function: Any, may_have_run: bool) -> Copy | None:
+def copy_with_probes(function: Any, may_have_run: bool, shown: Sequence[tuple[Any, int]]) -> Copy | None:
     """None if the function needs no copy, or can have none."""
     made = Copy(function)
-    if may_have_run and not made.is_compiled and any(map(_keeps_state, all_ops(function.graph))):
+    if may_have_run and not made.is_compiled and keeps_state(function.graph):
         return None
+    made.shown, made.shown_count = shown, len(shown)
     if made.is_compiled or not private.runs_plugin():
         made.name = _probed(function, made)
         made.gives_probes = bool(made.name)
     else:
         made.name = _redirected(function, made)
-        if may_have_run and not made.name:  # TensorFlow optimises each function only once
+        if may_have_run and not made.name and not shown:  # TensorFlow optimises each function only once
             made.name = made.add(copy.deepcopy(function.cached_definition))
+    if shown and not made.name:
+        made.name = made.add(_Body(function, made).definition)
+    made.shown = ()  # or the copy would keep the graph alive
     return made if made.name else None
+
+
+def keeps_state(graph: Any) -> bool:
+    return any(map(_keeps_state, all_ops(graph)))
 
 
 def _keeps_state(op: Any) -> bool:
@@ -157,6 +168,30 @@ class _Body:
         self.nodes = dict(zip(ops, self.definition.node_def, strict=False))
         if any(op.type != node.op for op, node in self.nodes.items()):
             raise ValueError("a function's definition differs from its graph")
+        for tensor, stride in made.shown if function.name == made.original else ():
+            self._show(tensor, stride)
+
+    def _show(self, tensor: Any, stride: int) -> None:
+        name, dtype = self._name_of(tensor), tensor.dtype.as_datatype_enum
+        if stride > 1:
+            flat, *bounds = (self._constant(np.array([n], np.int64)) for n in (-1, 0, 2**62, stride))
+            name = self._add("Reshape", [name, flat], T=dtype, Tshape=_LONG) + ":output:0"
+            name = self._add("StridedSlice", [name, *bounds], T=dtype, Index=_LONG) + ":output:0"
+        results = self.definition.signature.output_arg
+        self.definition.ret[results.add(name=f"whynan_shown_{len(results)}", type=dtype).name] = name
+
+    def _name_of(self, tensor: Any) -> str:
+        op, index = tensor.op, tensor.value_index
+        if op not in self.nodes:
+            place = next(at for at, given in enumerate(self._graph.inputs) if given is tensor)
+            return str(self.definition.signature.input_arg[place].name)
+        for result in op.op_def.output_arg:
+            count = op.get_attr(result.number_attr) if result.number_attr else 1
+            count = len(op.get_attr(result.type_list_attr)) if result.type_list_attr else count
+            if index < count:
+                break
+            index -= count
+        return f"{self.nodes[op].name}:{result.name}:{index}"
 
     def returning_probes(self) -> str:
         return self._returning(self._probes())

@@ -17,13 +17,14 @@ from whynan._patches import never_throw
 from whynan._stacks import Line, outside_frames
 from whynan._tensorflow import private
 from whynan._tensorflow.compiled import Compiled, values_of
-from whynan._tensorflow.copies import Copy, copy_with_probes, without_marks
+from whynan._tensorflow.copies import Copy, copy_with_probes, keeps_state, without_marks
 from whynan._tensorflow.dropped import dropped_before
 from whynan._tensorflow.folded import check_folded
 from whynan._tensorflow.frames import lines_of
 from whynan._tensorflow.nodes import CALLS, Nodes, all_ops, callee, callees, can_be_held
 from whynan._tensorflow.risk import can_hide_harm
 from whynan._tensorflow.sessions import Fetch, UnprobedRuns, needed_by
+from whynan._tensorflow.steps import TensorFlowSteps, plan_of
 from whynan._tensorflow.tracing import Birthplace, Tracing
 from whynan._values import value_of
 
@@ -59,6 +60,8 @@ class _Run:
     compiled: list[Compiled] = field(default_factory=list)
     copy: Copy | None = None  # which runs in the function's place
     probes: Any = None  # what that has given
+    shown: Sequence[Any] = ()  # and the tensors that describe its training
+    report_steps: Callable[[Sequence[Any]], None] | None = None
     outer: _Run | None = None
 
     def has_probed(self, function: Any) -> bool:
@@ -96,17 +99,18 @@ def running_copies(original: Any) -> Any:
         if run is None or run.copy is None or name != run.copy.original:
             return original(context, name, tensor_inputs, num_outputs)
         copy = run.copy
+        count = num_outputs + copy.shown_count
         try:
-            results = original(context, copy.name.encode(), tensor_inputs, num_outputs + copy.gives_probes)
+            results = original(context, copy.name.encode(), tensor_inputs, count + copy.gives_probes)
         except tf.errors.OpError as error:
             if not copy.is_compiled:
                 private.reword(error, without_marks(error.message))
                 raise
         else:
-            if not copy.gives_probes:
+            if not results:
                 return results
-            run.probes = results[-1]
-            return results[:-1] or None
+            run.shown, run.probes = results[num_outputs:count], results[-1] if copy.gives_probes else None
+            return results[:num_outputs] or None
         # A call that fails under XLA writes no variable, so the function itself can still run.
         results = original(context, name, tensor_inputs, num_outputs)
         recorder.unwatched(_REFUSED, True)
@@ -116,7 +120,11 @@ def running_copies(original: Any) -> Any:
 
 
 class Graphs:
-    def __init__(self, tracing: Tracing, after_call: Callable[[], None]) -> None:
+    def __init__(
+        self, tracing: Tracing, after_call: Callable[[], None], steps: TensorFlowSteps, is_whole_process: bool
+    ) -> None:
+        self._steps = steps
+        self._is_whole_process = is_whole_process
         self._tracing = tracing
         self._after_call = after_call
         # For each function's graph: the compiled calls inside it if it has probes, or else its own check.
@@ -147,6 +155,8 @@ class Graphs:
                     self._watched[run.graph] = run.compiled
             if type(self._watched.get(run.graph)) is not list:
                 self._after_unprobed_call(run, arguments, before, results or ())
+            if run.report_steps:
+                _report_steps(run)
             self._after_call()
             return results
 
@@ -155,10 +165,16 @@ class Graphs:
     @never_throw
     def _choose_copy(self, function: Any, run: _Run) -> None:
         copies = self._copies.get(function.graph) or self._copies.setdefault(function.graph, {})
+        plan = plan_of(function.graph)
         if function.name not in copies:
             copies[function.name] = None  # a failure is not tried again
-            copies[function.name] = copy_with_probes(function, function.name in self._older)
+            # After the watch the function itself runs, and would draw the copy's random numbers again.
+            is_shown = plan and (self._is_whole_process or not keeps_state(function.graph))
+            shown = plan.shown(function.graph) if plan and is_shown else ()
+            copies[function.name] = copy_with_probes(function, function.name in self._older, shown)
         run.copy = copies[function.name]
+        if plan:
+            run.report_steps = self._steps.begin_call(plan)
 
     @never_throw
     def _before_unprobed_call(self, function: Any, arguments: Sequence[Any], before: dict[int, Any]) -> None:
@@ -321,6 +337,12 @@ class Graphs:
         site.function, site.variable_types = str(id(compiled)), compiled.variable_types
         site.needs_finite_values = compiled.needs_finite_values
         self._compiled[site.function] = compiled
+
+
+@never_throw
+def _report_steps(run: _Run) -> None:
+    if run.report_steps:
+        run.report_steps(run.shown)
 
 
 @never_throw

@@ -20,7 +20,13 @@ from tensorflow.python.eager.polymorphic_function import atomic_function
 from tensorflow.python.framework import auto_control_deps_utils, constant_op, func_graph, op_def_registry, ops
 from tensorflow.python.framework import op_callbacks as callbacks
 from tensorflow.python.grappler import tf_optimizer
-from tensorflow.python.ops import gradients_util, handle_data_util, resource_variable_ops, script_ops
+from tensorflow.python.ops import (
+    gen_resource_variable_ops,
+    gradients_util,
+    handle_data_util,
+    resource_variable_ops,
+    script_ops,
+)
 from tensorflow.python.util import tf_stack
 
 if not tf.__version__.startswith("2."):
@@ -50,6 +56,9 @@ CALLBACKS_IN_GRAPHS: Hook = callbacks, "should_invoke_op_callbacks"
 OPTIMISE_FOR_EXPORT: Hook = tf_optimizer, "OptimizeGraph"
 CALL_PYTHON: Hook = script_ops.FuncRegistry, "__call__"
 EXECUTE: Hook = execute, "execute"
+ASSIGN: Hook = gen_resource_variable_ops, "assign_variable_op"
+# The method of a Keras optimizer that gets the clipped gradients and the rate.
+KERAS_UPDATE = "_backend_update_step"
 
 LIBRARY: str = _pywrap_tfe.__file__
 FOLDER = os.path.dirname(tf.__file__) + os.sep
@@ -170,6 +179,11 @@ def variable_behind(handle: Any) -> Any:
         handle = next((outer for outer, inner in captures if inner is handle), None)
     variables = (reference() for reference in getattr(graph, "_weak_variables", ()))
     return next((known for known in variables if getattr(known, "_handle", graph) is handle), None)
+
+
+def variables_of(optimizer: Any) -> Any:
+    """Those that a Keras optimizer was built for."""
+    return getattr(optimizer, "_trainable_variables", None)
 
 
 def variable_type(handle: Any) -> int:

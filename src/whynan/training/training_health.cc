@@ -36,7 +36,7 @@ bool is_hashed(int64_t count) {
 }
 
 bool is_finite(const Sample& sample) {
-  return std::isfinite(sample.norm(sample.after) + sample.norm(sample.gradient) + sample.norm(sample.before));
+  return std::isfinite(sample.distance(sample.before, sample.after) + sample.norm(sample.gradient));
 }
 
 }  // namespace
@@ -78,6 +78,8 @@ void TrainingHealth::add_step(uint64_t id, Step step, uint32_t site, bool has_ra
     if (std::exchange(last_with_loss_, id) != id && !is_new) ++optimizer.alternations;
     judge_loss(optimizer, step);
   }
+  // With no `after`, it has only the gradient of a jump, and weights from some steps before.
+  if (step.sample != nullptr && step.sample->after.empty()) step.sample = nullptr;
   if (const Sample* sample = step.sample) {
     int64_t elements = 0;
     sample->for_each([&](const Parameter& parameter, size_t first) {
