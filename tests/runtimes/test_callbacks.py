@@ -10,15 +10,19 @@ from whynan.summary import read_events
 PRELUDE = """import json, os, sys, torch, tiny_trainers as tiny
 # TensorBoard then does not load TensorFlow, which takes seconds.
 sys.modules["tensorboard.compat.notf"] = type(sys)("notf")
+store = os.environ["MLFLOW_TRACKING_URI"] = f"file://{os.getcwd()}/mlruns"
 os.environ.update({f"WANDB_{name}DIR": os.getcwd() for name in ("", "CACHE_", "CONFIG_", "DATA_")})
 """
-# Prints what W&B holds of the run.
+# Prints what W&B and MLflow hold of the run.
 READ_BACK = """
-        import wandb
+        import mlflow, wandb
         in_wandb = {key: wandb.run.summary[key] for key in wandb.run.summary.keys() if "whynan" in key}
         wandb.finish()
         wandb.teardown()
-        print(json.dumps(in_wandb))
+        client = mlflow.MlflowClient(store)
+        [run] = client.search_runs([one.experiment_id for one in client.search_experiments()])
+        counts = client.get_metric_history(run.info.run_id, "whynan/findings")
+        print(json.dumps([in_wandb, run.data.tags, [(count.step, count.value) for count in counts]]))
 """
 
 
@@ -35,7 +39,7 @@ def test_a_healthy_run_is_healthy(kind):
     assert report["steps"] == shown >= 20
 
 
-def assert_logged(in_wandb, cause, bad_step):
+def assert_logged(in_wandb, tags, counts, cause, bad_step):
     values = [
         (event.step, value)
         for file in sorted(Path().rglob("events.out.tfevents.*"))
@@ -48,19 +52,22 @@ def assert_logged(in_wandb, cause, bad_step):
         for _, value in values
         if value.plugin == "text"
     }
-    for logged in (in_wandb, texts):
+    for logged in (in_wandb, tags, texts):
         assert logged["whynan/verdict"] == "fault"
         assert logged["whynan/finding_1"].startswith(f"fault ({cause})") and "whynan/finding_2" not in logged
     assert in_wandb["whynan/findings"] == 1
-    counted = [step for step, value in values if (value.tag, value.simple_value) == ("whynan/findings", 1)]
-    assert bad_step <= min(counted) <= bad_step + 2
+    for chart in (
+        counts,
+        [(step, value.simple_value) for step, value in values if value.tag == "whynan/findings"],
+    ):
+        assert bad_step <= min(step for step, count in chart if count == 1) <= bad_step + 2
 
 
 def test_the_callback_for_trainer():
     _, logged = run_program(
         """
         from whynan.transformers import WhynanCallback
-        trainer = tiny.trainer(report_to=["tensorboard", "wandb"], max_steps=10)
+        trainer = tiny.trainer(report_to=["tensorboard", "wandb", "mlflow"], max_steps=10)
         spoil = lambda module, inputs, output: output.sqrt() if trainer.state.global_step == 4 else output
         trainer.model.model.norm.register_forward_hook(spoil)
         trainer.add_callback(callback := WhynanCallback(trainer))
@@ -70,7 +77,7 @@ def test_the_callback_for_trainer():
         + READ_BACK,
         None,
     )
-    assert_logged(logged, "sqrt-of-negative", 4)
+    assert_logged(*logged, "sqrt-of-negative", 4)
 
 
 def test_the_callback_for_lightning():
@@ -79,13 +86,14 @@ def test_the_callback_for_lightning():
         from lightning.pytorch import loggers
         from whynan.lightning import WhynanCallback
         own = [loggers.TensorBoardLogger("logs"), loggers.WandbLogger(offline=True)]
-        own += [loggers.CSVLogger("tables")]
+        loggers.mlflow._MLFLOW_AVAILABLE = True  # it looks for the full package, and needs only the client
+        own += [loggers.MLFlowLogger(tracking_uri=store), loggers.CSVLogger("tables")]
         tiny.fit(4, logger=own, callbacks=[WhynanCallback()], max_steps=10)
         """
         + READ_BACK,
         None,
     )
-    assert_logged(logged, "sqrt-of-negative", 4)
+    assert_logged(*logged, "sqrt-of-negative", 4)
     assert "whynan/findings" in next(Path("tables").rglob("metrics.csv")).read_text()
 
 

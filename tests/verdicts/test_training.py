@@ -144,6 +144,14 @@ model[0].load_state_dict(nn.Linear(8, 16).state_dict(), assign=True)
 train(optimizer, 30)
 """,
     ),
+    "layers that start at zero": (
+        {"cause": "never-updated", "name": "0.weight"},
+        """
+for weight in model.parameters():
+    nn.init.zeros_(weight)
+train(optim.Adam(model.parameters(), 0.01), 30)
+""",
+    ),
     "an optimizer of a copy": (
         {"cause": "never-updated"},
         "train(optim.SGD(copy.deepcopy(model).parameters(), 0.1), 30)",
@@ -196,6 +204,12 @@ optimizer = optim.SGD(model[2].parameters(), 0.05)
 train(optimizer, 40)
 optimizer.add_param_group({"params": model[0].parameters()})
 train(optimizer, 5)
+""",
+    "a layer that the program sets itself": """
+optimizer = optim.SGD(model[2].parameters(), 0.05)
+train(optimizer, 40)
+nn.init.orthogonal_(model[0].weight)
+train(optimizer, 20)
 """,
     "a loaded backbone": """
 model[0].load_state_dict(nn.Linear(8, 16).state_dict())

@@ -27,6 +27,17 @@ FAULTY = {
         nn.init.xavier_uniform_(weight)
         F.cross_entropy(F.dropout(F.linear(x, weight, bias)), torch.zeros(6).long()).backward()
     """,
+    "rows of a large table, by their ids": """
+        table = torch.empty(100_000, 32)  # born
+        table[torch.tensor([5, 70])] = torch.randn(2, 32)
+        F.embedding(torch.tensor([5, 70, 5]), table).sum().item()
+        F.embedding(torch.tensor([5, 71]), table).sum().item()
+    """,
+    "elements of a large matrix": """
+        table = torch.empty(2000, 2000)  # born
+        table[0] = 1
+        table[torch.tensor([0, 1]), torch.tensor([3, 4])].sum().item()
+    """,
     "accumulator": """
         total = torch.empty_like(x[0])  # born
         for row in x:
@@ -76,6 +87,11 @@ FAULTY = {
 }
 
 HEALTHY = {
+    "only the written rows of a large table": """
+        table, ids = torch.empty(100_000, 32), torch.tensor([5, -70])
+        table[ids] = torch.randn(2, 32)
+        (table[ids].sum() + table[ids, torch.tensor([3, 31])].sum()).item()
+    """,
     "dropped rows": """
         batch = torch.empty(6, 4)
         batch[:4] = x[:4]

@@ -5,7 +5,7 @@
 namespace whynan {
 
 // How far one tensor is from its counterpart.
-struct Difference {
+struct TensorDifference {
   double largest_absolute = 0;
   double largest_relative = 0;
   // Where each is, if the elements were compared and some differ.
@@ -23,7 +23,7 @@ struct TensorRow {
   std::optional<int64_t> step;
   Health health;
   std::optional<Histogram> histogram;
-  std::optional<Difference> difference;
+  std::optional<TensorDifference> difference;
   Severity severity = Severity::kNone;
   std::string note;  // what is wrong with it, in a few words
 };

@@ -200,6 +200,37 @@ inline constexpr double kGuiltyRow = 20;
 inline constexpr double kGradientWithoutRows = 0.25;
 // An op has left its range if its values are this many times the largest of the steps before.
 inline constexpr double kLeftRange = 4;
+// With this share of a whole model's updates lost, its loss ends half as high again.
+inline constexpr double kMostUpdates = 0.7;
+// With no step at all, the program may still be gathering gradients for its first.
+inline constexpr int64_t kPassesWithNoStep = 64;
+// Momentum goes on applying a bad gradient for about this many steps.
+inline constexpr int64_t kStepsToJudge = 16;
+// A rise that is shorter may be a spike.
+inline constexpr int64_t kStepsToStayUp = 6;
+// A loss is as good as the best within these shares of that, and of the progress to it.
+inline constexpr double kNearBest = 0.25;
+inline constexpr double kNearProgress = 0.1;
+// A loss that grows by a factor at each step ends this far above the median of its last steps.
+inline constexpr double kExplosion = 10;
+
+// For a job that was not watched:
+// A weight has drifted at this many times its size in the first checkpoint, and is steady within that.
+inline constexpr double kDriftedWeight = 2;
+inline constexpr double kSteadyWeight = 1.25;
+// What starts at zero grows with the square of the time during a warm-up, and an optimizer's state varies
+// widely. So those count only by their growth since the checkpoint before.
+inline constexpr double kDriftedFromZero = 4;
+inline constexpr double kDriftedState = 100;
+// A weight is ruined once it has grown this many times, and to that size.
+inline constexpr double kRuinedGrowth = 1000;
+inline constexpr double kRuinedSize = 1000;
+// A loss scaler's trial steps have infinite gradients, so only this many at the end show harm.
+inline constexpr int64_t kLastingGradients = 20;
+// The level of a loss is taken over a third of the log, and at most this many points.
+inline constexpr size_t kLevelPoints = 25;
+// The level of fewer is noisy, so it has to rise as far as a jump does.
+inline constexpr size_t kSteadyPoints = 5;
 
 // Growth may slow down on the way, so an overflow bears a forecast out within this many times its steps.
 inline constexpr double kForecastLateness = 4;

@@ -28,7 +28,8 @@ std::vector<Pair> pair_up(const Journal& one, const Journal& other, const Parame
   return pairs;
 }
 
-std::optional<Drift> drift_between(const Journal& one, const Journal& other, const ParameterTable& table) {
+std::optional<ReplicaDrift> drift_between(const Journal& one, const Journal& other,
+                                          const ParameterTable& table) {
   const auto twin = other.parameter_tables.find(table.optimizer);
   const auto is_alike = [](const ParameterSummary& a, const ParameterSummary& b) {
     return a.name == b.name && a.elements == b.elements;
@@ -41,7 +42,7 @@ std::optional<Drift> drift_between(const Journal& one, const Journal& other, con
     return std::nullopt;
   const bool began_alike = pairs[0].first->weights == pairs[0].second->weights;
 
-  std::optional<Drift> drift;
+  std::optional<ReplicaDrift> drift;
   int64_t affected = 0;
   for (size_t index = 0; index < table.parameters.size(); ++index) {
     const ParameterSummary& parameter = table.parameters[index];
@@ -77,19 +78,19 @@ std::optional<Drift> drift_between(const Journal& one, const Journal& other, con
 
 }  // namespace
 
-std::optional<Drift> find_drift(const Trace& trace) {
+std::optional<ReplicaDrift> find_drift(const Trace& trace) {
   std::map<int64_t, const Journal*> by_rank;
   for (const auto& [process, journal] : trace.journals) {
     if (journal.process.ranks < 2 || journal.parameter_hashes.empty()) continue;
     // Two jobs, or two attempts at one, are not replicas of each other.
     if (!by_rank.emplace(journal.process.rank, &journal).second) return std::nullopt;
   }
-  std::optional<Drift> first;
+  std::optional<ReplicaDrift> first;
   for (const auto& [rank, journal] : by_rank) {
     const Journal& lowest = *by_rank.begin()->second;
     if (journal == &lowest) continue;
     for (const auto& [optimizer, table] : lowest.parameter_tables) {
-      const std::optional<Drift> drift = drift_between(lowest, *journal, table);
+      const std::optional<ReplicaDrift> drift = drift_between(lowest, *journal, table);
       if (!drift) continue;
       if (!first) first = drift;
       first->ranks.push_back(rank);

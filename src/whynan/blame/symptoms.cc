@@ -18,9 +18,6 @@ namespace {
 
 using fmt::format;
 
-// A loss that grows by a factor at each step ends this far above the median of its last steps.
-constexpr double kExplosion = 10;
-
 struct Wording {
   std::string harm;
   Cause cause;
@@ -80,6 +77,9 @@ Wording never_updated(const Symptom& symptom) {
               "look for a detach, a no_grad, rounding, or a checkpoint with use_reentrant=True whose inputs "
               "need no gradient{}",
               kOrFreeze));
+    case SymptomReason::kZeroStart:
+      return with("it and the next parameter are all 0, so neither gives the other a gradient",
+                  "start all but the last of them with random values");
     case SymptomReason::kNoStep:
       return with("it gets a gradient, and its optimizer never steps with one",
                   "call the optimizer's step after backward, and clear the gradients only after that");
@@ -138,7 +138,7 @@ Wording divergence(const Symptom& symptom, int64_t step) {
           : "on the same batches, the loss falls along the way back to the earlier weights"};
 }
 
-Wording drifted(const Drift& drift) {
+Wording drifted(const ReplicaDrift& drift) {
   return {
       format("{} {} between ranks", those_affected(drift.symptom),
              drift.symptom.affected > 1 ? "differ" : "differs"),
@@ -250,7 +250,7 @@ void add_symptoms(Trace& trace, const AnalysisOptions& options, std::vector<Find
     std::optional<Finding> finding = finding_of(*first.journal, *first.symptom);
     if (!finding) continue;
     if (kind == SymptomKind::kDivergence)
-      is_exploding = first.symptom->found > kExplosion * first.symptom->after;
+      is_exploding = first.symptom->found > threshold::kExplosion * first.symptom->after;
     std::set<int64_t> ranks;
     for (const Witness& one : witnesses) {
       if (kind != SymptomKind::kLossSpike || one.symptom->step == first.symptom->step)
@@ -260,7 +260,7 @@ void add_symptoms(Trace& trace, const AnalysisOptions& options, std::vector<Find
     if (kind == SymptomKind::kLossSpike && !options.live) add_first_movers(trace, *first.process, *finding);
     found[kind] = std::move(*finding);
   }
-  if (const std::optional<Drift> drift = find_drift(trace)) {
+  if (const std::optional<ReplicaDrift> drift = find_drift(trace)) {
     Finding& finding = found[SymptomKind::kReplicaDrift];
     finding = finding_with(*drift->journal, drift->symptom, drifted(*drift));
     finding.ranks = drift->ranks;

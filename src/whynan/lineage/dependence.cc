@@ -35,30 +35,65 @@ void add_copied(const ByteSet& bytes, const Operand& input, int64_t from, const 
     ranges.push_back({moved(range.low), moved(range.high)});
 }
 
-// A table may be far too large to run the op again.
-std::optional<ByteSet> by_rows(const OpCall& call, const MarkedInput& marked, const Operand& output) {
-  if (!call.op.is(kMoves) || call.op.is(kElementwise) || marked.operand != 0 || call.inputs.size() != 2)
+bool is_ids(const Operand& input) {
+  return (input.view.dtype == DType::kInt64 || input.view.dtype == DType::kInt32) &&
+         !input.view.shape.empty();
+}
+
+// The rows of a table that ids pick, with one tensor of ids for each of its first axes. Empty unless `picked`
+// has the shape of those rows.
+std::vector<int64_t> rows_at(const Operand& table, std::span<const Operand> ids, const Operand& picked) {
+  const auto axes = table.view.shape;
+  const auto is_like_first = [&](const Operand& one) {
+    return is_ids(one) && std::ranges::equal(one.view.shape, ids[0].view.shape);
+  };
+  if (ids.empty() || ids.size() > axes.size() || !is_dense(table.view) ||
+      !std::ranges::all_of(ids, is_like_first))
+    return {};
+  Shape shape(ids[0].view.shape.begin(), ids[0].view.shape.end());
+  shape.insert(shape.end(), axes.begin() + std::ssize(ids), axes.end());
+  // With as many ids as rows, the same shapes would fit another axis.
+  if (shape[0] == axes[0] || !std::ranges::equal(shape, picked.view.shape) ||
+      ids[0].elements() > ByteSet::kMaxRanges)
+    return {};
+  std::vector<int64_t> rows(static_cast<size_t>(ids[0].elements()));
+  for (size_t axis = 0; axis < ids.size(); ++axis) {
+    const TensorView& view = ids[axis].view;
+    walk(view, view.shape, [&](size_t position, int64_t offset) {
+      const auto id = static_cast<int64_t>(load_at(view, offset));
+      rows[position] = rows[position] * axes[axis] + (id < 0 ? id + axes[axis] : id);
+      return true;
+    });
+  }
+  return rows;
+}
+
+// For an op that reads or writes some rows of a table, which may be far too large to run the op again.
+std::optional<ByteSet> by_rows(const OpCall& call, std::span<const MarkedInput> marked,
+                               const Operand& output) {
+  if (!call.op.is(kMoves) || call.op.is(kElementwise) || marked.size() != 1 || marked[0].operand != 0 ||
+      call.inputs.size() < 2 || !is_dense(output.view))
     return std::nullopt;
   const Operand& table = call.inputs[0];
-  const TensorView& ids = call.inputs[1].view;
-  if ((ids.dtype != DType::kInt64 && ids.dtype != DType::kInt32) || table.view.shape.empty() ||
-      table.written || !is_dense(table.view) || !is_dense(output.view))
-    return std::nullopt;
-  const int64_t rows = table.view.shape[0];
-  Shape shape(ids.shape.begin(), ids.shape.end());
-  shape.insert(shape.end(), table.view.shape.begin() + 1, table.view.shape.end());
-  // With as many ids as rows, the same shapes would fit another axis.
-  if (ids.shape.empty() || ids.shape[0] == rows || !std::ranges::equal(shape, output.view.shape))
-    return std::nullopt;
-  const int64_t width = table.elements() / rows;
+  const Operand& picked = table.written ? call.inputs.back() : output;
+  const std::vector<int64_t> rows =
+      rows_at(table, call.inputs.subspan(1, call.inputs.size() - (table.written ? 2 : 1)), picked);
+  if (rows.empty()) return std::nullopt;
+  const int64_t width = picked.elements() / std::ssize(rows);
   std::vector<ByteRange> ranges;
-  walk(ids, ids.shape, [&](size_t position, int64_t offset) {
-    const auto row = static_cast<int64_t>(load_at(ids, offset));
-    add_copied(*marked.bytes, table, (row < 0 ? row + rows : row) * width, output,
-               static_cast<int64_t>(position) * width, width, ranges);
-    return std::ssize(ranges) <= ByteSet::kMaxRanges;
-  });
-  return ByteSet::of(std::move(ranges));
+  for (int64_t position = 0; const int64_t row : rows) {
+    if (table.written) {
+      const int64_t low = table.offset + row * width * size_of(table);
+      ranges.push_back({low, low + width * size_of(table)});
+    } else if (std::ssize(ranges) <= ByteSet::kMaxRanges) {
+      add_copied(*marked[0].bytes, table, row * width, output, position++ * width, width, ranges);
+    }
+  }
+  ByteSet bytes = ByteSet::of(std::move(ranges));
+  if (!table.written) return bytes;
+  ByteSet left = *marked[0].bytes;
+  left.remove(bytes);
+  return left;
 }
 
 // From 1 to 2, and different for each element, since a softmax does not notice a shift of them all.
@@ -178,8 +213,8 @@ ByteSet by_traits(const OpCall& call, const MarkedInput& marked) {
 ByteSet dependent_bytes(const OpCall& call, std::span<const MarkedInput> marked, size_t output,
                         int64_t& work) {
   const MarkedInput& first = marked.front();
-  if (std::optional<ByteSet> rows = by_rows(call, first, call.outputs[output])) {
-    work += call.inputs[1].elements();
+  if (std::optional<ByteSet> rows = by_rows(call, marked, call.outputs[output])) {
+    work += call.inputs[1].elements() + std::ssize(rows->ranges());
     return std::move(*rows);
   }
   const bool has_floats = std::ranges::any_of(

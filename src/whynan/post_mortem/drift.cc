@@ -2,29 +2,20 @@
 
 #include <unordered_map>
 
+#include "whynan/base/thresholds.h"
 #include "whynan/base/words.h"
 
 namespace whynan::post_mortem {
 namespace {
 
-// A weight has drifted at this many times its size in the first checkpoint, and is steady within that.
-constexpr double kDriftedWeight = 2;
-constexpr double kSteadyWeight = 1.25;
-// What starts at zero grows with the square of the time during a warm-up, and an optimizer's state varies
-// widely. So those count only by their growth since the checkpoint before.
-constexpr double kDriftedFromZero = 4;
-constexpr double kDriftedState = 100;
-// A weight is ruined once it has grown this many times, and to that size.
-constexpr double kRuinedGrowth = 1000;
-constexpr double kRuinedSize = 1000;
-
 // The start of the last steep stretch, if that has most of the growth; or else of all growth.
 size_t start_of_growth(const std::vector<double>& size) {
   size_t first = size.size() - 1;
-  while (first > 0 && size[first - 1] > 0 && size[first] > kSteadyWeight * size[first - 1]) --first;
-  if (size.back() / size[first] > std::max(kDriftedWeight, size[first] / size[0])) return first;
+  while (first > 0 && size[first - 1] > 0 && size[first] > threshold::kSteadyWeight * size[first - 1])
+    --first;
+  if (size.back() / size[first] > std::max(threshold::kDriftedWeight, size[first] / size[0])) return first;
   first = size.size() - 2;
-  while (size[first] > kSteadyWeight * size[0] || size[first] == 0) --first;
+  while (size[first] > threshold::kSteadyWeight * size[0] || size[first] == 0) --first;
   return first;
 }
 
@@ -50,14 +41,15 @@ std::vector<Grown> find_drift(std::span<const Saved* const> finite) {
     if (row->health.count < 2 || row->type.find("float") == std::string::npos) continue;
     const std::vector<double>& size = sizes[identity(*finite.back(), *row)];
     Grown grown{.row = row, .first = last - 1, .is_state = is_optimizer_state(row->file, row->name)};
-    double least = grown.is_state ? kDriftedState : kDriftedFromZero;
+    double least = grown.is_state ? threshold::kDriftedState : threshold::kDriftedFromZero;
     if (!grown.is_state && size[0] > 0 &&
         !mentions(row->name, {"bias", "lora", "adapter", "running", "moving"})) {
-      least = kDriftedWeight;
+      least = threshold::kDriftedWeight;
       grown.first = start_of_growth(size);
-      const auto ruined = std::ranges::find_if(
-          size, [&](double value) { return value >= std::max(kRuinedSize, kRuinedGrowth * size[0]); });
-      if (size[last] >= std::max(kRuinedSize, kRuinedGrowth * size[0]) &&
+      const auto ruined = std::ranges::find_if(size, [&](double value) {
+        return value >= std::max(threshold::kRuinedSize, threshold::kRuinedGrowth * size[0]);
+      });
+      if (size[last] >= std::max(threshold::kRuinedSize, threshold::kRuinedGrowth * size[0]) &&
           mentions(row->name, {"weight", "kernel"}))
         grown.ruined = ruined - size.begin();
     }

@@ -17,15 +17,6 @@ namespace {
 using logs::Point;
 using training::LossHistory;
 
-// A loss scaler's trial steps have infinite gradients, so only this many at the end show harm.
-constexpr int64_t kLastingGradients = 20;
-// The level of a loss is taken over a third of the log, and at most this many points.
-constexpr size_t kLevelPoints = 25;
-// The level of fewer is noisy, so it has to rise as far as a jump does.
-constexpr size_t kSteadyPoints = 5;
-// A loss is as good as its best within this share of that.
-constexpr double kAsGoodAsBest = 0.25;
-
 struct Curve {
   std::string tag;
   std::vector<Point> points;
@@ -114,13 +105,14 @@ std::optional<LoggedEvent> find_non_finite(const Curve& curve) {
 
 double quantile_among(std::span<const Point> points, double share) {
   LossHistory history;
-  for (const Point& point : points.last(std::min(points.size(), kLevelPoints))) history.add(point.value);
+  for (const Point& point : points.last(std::min(points.size(), threshold::kLevelPoints)))
+    history.add(point.value);
   return history.quantile(share);
 }
 
 // But for a few points.
 bool stays_over(std::span<const Point> points, double level) {
-  size_t allowed = std::min(points.size() / 4, kLevelPoints);
+  size_t allowed = std::min(points.size() / 4, threshold::kLevelPoints);
   for (const Point& point : points) {
     if (point.value <= level && allowed-- == 0) return false;
   }
@@ -146,7 +138,7 @@ std::optional<LoggedEvent> find_jump(const std::string& tag, std::span<const Poi
 // The loss has ended far above its start, or has lost much of its progress. A jump is where that began.
 std::optional<LoggedEvent> find_rise(const std::string& tag, std::span<const Point> points,
                                      const std::optional<LoggedEvent>& jump) {
-  const size_t window = std::min(points.size() / 3, kLevelPoints);
+  const size_t window = std::min(points.size() / 3, threshold::kLevelPoints);
   if (window == 0) return {};
   LossHistory history;
   double best = HUGE_VAL;
@@ -156,7 +148,8 @@ std::optional<LoggedEvent> find_rise(const std::string& tag, std::span<const Poi
   }
   const double start = quantile_among(points.first(std::min<size_t>(window, LossHistory::kFirstLosses)), 0.5);
   best = std::min(best, start);
-  const double times = window < kSteadyPoints ? threshold::kJumpOverMedian : threshold::kDivergedLoss;
+  const double times =
+      window < threshold::kSteadyPoints ? threshold::kJumpOverMedian : threshold::kDivergedLoss;
   const auto is_up = [&](double value) {
     return value - best > (times - 1) * std::abs(best) &&
            value - best >= threshold::kLostProgress * (start - best);
@@ -168,7 +161,7 @@ std::optional<LoggedEvent> find_rise(const std::string& tag, std::span<const Poi
   // A loss that may be negative has no scale by which to call a slow rise large.
   if (history.was_negative() || start <= 0 || !is_up(history.quantile(0.25, window))) return {};
   const auto first = std::find_if(points.rbegin() + 1, points.rend(), [&](const Point& point) {
-                       return point.value <= (1 + kAsGoodAsBest) * best;
+                       return point.value <= (1 + threshold::kNearBest) * best;
                      }).base();
   const double level = history.quantile(0.5, window);
   return LoggedEvent{LoggedEvent::kRise,
@@ -247,7 +240,7 @@ LogStory read_logs(const RunFiles& run) {
   } else if (bad_evaluation) {
     note_non_finite(*bad_evaluation, Severity::kWarning);
   } else if (bad_gradient && points_from(gradient, bad_gradient->step) > 1 &&
-             gradient.last_step() - bad_gradient->step >= kLastingGradients) {
+             gradient.last_step() - bad_gradient->step >= threshold::kLastingGradients) {
     note_non_finite(*bad_gradient, Severity::kWarning);
   }
 

@@ -45,7 +45,7 @@ class JournalWriter {
   void add_alert(const Alert& alert);
   void add_rounding(const Rounding& rounding);
   void add_rounding_profile(const RoundingProfile& profile);
-  // One of the records from StepSummary to ChartStep.
+  // One of the records from StepSummary to ChartStep, or a birth again with its file and key.
   void add_training(const Record& record);
   void count_shadowed_ops(int64_t count);
   void add_reproducer(const Reproducer& reproducer);

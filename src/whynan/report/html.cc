@@ -233,7 +233,7 @@ class TableWriter {
         or_null(row.step),
         pill_of(row.health),
         row.histogram ? of_histogram(*row.histogram, step) : Json(),
-        or_null(row.difference, [](const Difference& difference) {
+        or_null(row.difference, [](const TensorDifference& difference) {
           return Json::array({rounded(difference.largest_absolute), rounded(difference.largest_relative)});
         })};
     if (site != nullptr) {

@@ -24,7 +24,7 @@ Json of_health(const Health& health) {
           {"variance", if_known(Health::kMoments, strict(health.variance()))}};
 }
 
-Json of_difference(const Difference& difference) {
+Json of_difference(const TensorDifference& difference) {
   return {{"absolute", strict(difference.largest_absolute)},
           {"relative", strict(difference.largest_relative)},
           {"absolute_index", or_null(difference.absolute_index)},

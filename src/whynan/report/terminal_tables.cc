@@ -142,12 +142,12 @@ void add_statistics(const Health& health, Grid& grid) {
     grid.add(has_values ? number(value) : "");
 }
 
-void add_errors(const std::optional<Difference>& difference, Grid& grid) {
+void add_errors(const std::optional<TensorDifference>& difference, Grid& grid) {
   const auto add = [&](double error, const std::optional<Shape>& index) {
     grid.add(difference ? number(error) : "");
     grid.add(index ? subscript(*index) : "", kDim);
   };
-  const Difference& errors = difference.value_or(Difference());
+  const TensorDifference& errors = difference.value_or(TensorDifference());
   add(errors.largest_absolute, errors.absolute_index);
   add(errors.largest_relative, errors.relative_index);
 }

@@ -190,8 +190,8 @@ class Comparison {
     };
     ++compared_;
     row.health = distance.health;
-    Difference& difference =
-        row.difference.emplace(Difference{distance.absolute.error, distance.relative.error});
+    TensorDifference& difference =
+        row.difference.emplace(TensorDifference{distance.absolute.error, distance.relative.error});
     if (distance.absolute.error > 0) {
       difference.absolute_index = index(distance.absolute.position);
       difference.relative_index = index(distance.relative.position);

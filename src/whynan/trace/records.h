@@ -395,6 +395,7 @@ enum class SymptomReason : uint8_t {
   kUpdate = 6,          // the update before had made them worse
   kSwampedState = 7,    // the batch's gradient has filled the optimizer's second moment
   kStaleGradients = 8,  // they are not cleared between steps
+  kZeroStart = 9,       // it and its neighbour are all 0, so each has no gradient for the other
 };
 
 // Training that is finite and has gone wrong. A later one with the same kind and optimizer replaces it.

@@ -8,12 +8,8 @@
 namespace whynan::training {
 namespace {
 
-constexpr int64_t kStepsToStayUp = 6;
 // Of one rise.
 constexpr int64_t kSampledSteps = 64;
-// A loss is as good as the best within these shares of that, and of the progress to it.
-constexpr double kNearBest = 0.25;
-constexpr double kNearProgress = 0.1;
 
 }  // namespace
 
@@ -34,7 +30,8 @@ void DivergenceWatch::add(const Step& step, const LossHistory& history) {
     rate_at_best_ = step.rate;
   }
   const double best = std::min(best_.value_or(history.first()), start);
-  const double good = best + std::max(kNearBest * std::abs(best), kNearProgress * (start - best));
+  const double good =
+      best + std::max(threshold::kNearBest * std::abs(best), threshold::kNearProgress * (start - best));
   if (history.count() == 1 || (loss <= good && level <= good && (best_ || loss <= history.first()))) {
     witness_.restart(step);
     first_step_ = step.number + 1;
@@ -64,7 +61,7 @@ void DivergenceWatch::add(const Step& step, const LossHistory& history) {
     has_stale_gradients_ = sample->norm(sample->stale) > 0;
 
   const bool is_likely = witness_.cannot_tell() && !history.was_negative();
-  if (!symptom_ && (steps_up_ < kStepsToStayUp || !(is_own_doing_ || is_likely))) return;
+  if (!symptom_ && (steps_up_ < threshold::kStepsToStayUp || !(is_own_doing_ || is_likely))) return;
   symptom_ = {.kind = SymptomKind::kDivergence,
               .step = first_step_,
               .reason = has_stale_gradients_ ? SymptomReason::kStaleGradients

@@ -6,12 +6,6 @@
 #include "whynan/base/thresholds.h"
 
 namespace whynan::training {
-namespace {
-
-// With no step at all, the program may still be gathering gradients for its first.
-constexpr int64_t kPassesWithNoStep = 64;
-
-}  // namespace
 
 // The first finds those with no gradient, and the next two see whether they reach the loss all the same.
 bool IdleWatch::wants_survey() const {
@@ -28,7 +22,7 @@ std::optional<SymptomReason> IdleWatch::reason_for(const State& state, const Tra
   const int64_t steps = steps_ - state.steps_before;
   const bool is_long_enough = passes >= threshold::kLeastTrainingSteps &&
                               (steps > 0 ? 2 * steps >= threshold::kLeastTrainingSteps
-                                         : state.has_optimizer && passes >= kPassesWithNoStep);
+                                         : state.has_optimizer && passes >= threshold::kPassesWithNoStep);
   if (state.sightings < 2 || !is_long_enough) return std::nullopt;
   if (const auto stepped = stepped_.find(now.id); stepped != stepped_.end()) {
     // Weight decay may move it all the same.
@@ -41,7 +35,7 @@ std::optional<SymptomReason> IdleWatch::reason_for(const State& state, const Tra
     return steps_copies_ ? std::nullopt : std::optional(SymptomReason::kNoStep);
   }
   // To leave a teacher or a backbone out of the optimizer is a common way to freeze it.
-  if (!state.was_in_graph || state.first.looks_fixed || steps_copies_) return std::nullopt;
+  if (!state.was_in_graph || state.first.looks_fixed || steps_copies_ || writes_by_hand_) return std::nullopt;
   return SymptomReason::kNoOptimizer;
 }
 
@@ -71,6 +65,10 @@ void IdleWatch::survey(std::span<const Trainable> parameters, std::span<const do
 
   const auto is_in_graph = [&](const auto& one) { return states_.at(one.first).was_in_graph; };
   steps_copies_ = !stepped_.empty() && std::ranges::none_of(stepped_, is_in_graph);
+
+  writes_by_hand_ = std::ranges::any_of(states_, [](const auto& one) {
+    return one.second.was_in_graph && one.second.has_changed && !one.second.has_optimizer;
+  });
 
   // What was found of a model that is gone still holds.
   if (states_.contains(named_)) symptom_.reset();

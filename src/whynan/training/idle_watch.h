@@ -57,7 +57,8 @@ class IdleWatch {
   int64_t passes_ = 0;
   int64_t first_pass_ = 0;
   int64_t steps_ = 0;
-  bool steps_copies_ = false;  // an optimizer has master weights or shards, in place of the model's own
+  bool steps_copies_ = false;    // an optimizer has master weights or shards, in place of the model's own
+  bool writes_by_hand_ = false;  // the program itself sets some parameters that no optimizer has
   std::optional<Symptom> symptom_;
   uint64_t named_ = 0;
 };

@@ -50,7 +50,7 @@ struct Parameter {
 struct Sample {
   std::span<const Parameter> parameters;
   std::span<const double> before;
-  std::span<const double> after;
+  std::span<const double> after;     // empty if only the gradient of a jump is known
   std::span<const double> gradient;  // as the optimizer got it
   std::span<const double> taken;     // as the backward passes left it, before any clipping
   std::span<const double> stale;     // as it was before them

@@ -8,8 +8,6 @@
 namespace whynan::training {
 namespace {
 
-constexpr int64_t kStepsToJudge = 16;
-
 // Until one gradient of so many times the usual norm has faded from the second moment.
 double steps_to_forget(double ratio, const Sample& sample) {
   const auto adaptive = std::ranges::find(sample.parameters, UpdateRule::kAdaptive,
@@ -51,7 +49,7 @@ void SpikeWatch::add(const Step& step, const LossHistory& history, const std::op
   const bool has_passed = state_ == kJudging && history.quantile(0.5, 1) <= high_;
   if ((state_ == kCalm || has_passed) && history.is_jump(loss)) return begin(step, history, trial);
   if (state_ == kJudging) return judge(step, history);
-  if (state_ == kHarmed && history.quantile(0.5, kStepsToJudge / 2) <= high_) {
+  if (state_ == kHarmed && history.quantile(0.5, threshold::kStepsToJudge / 2) <= high_) {
     cost_ = static_cast<double>(steps_since_);
     state_ = kOver;
   }
@@ -106,8 +104,8 @@ void SpikeWatch::judge(const Step& step, const LossHistory& history) {
     }
   }
   if (loss > high_) witness_.ask(step, loss - spike_.usual);
-  if (steps_since_ < kStepsToJudge) return;
-  spike_.after = history.quantile(0.5, kStepsToJudge - 1);
+  if (steps_since_ < threshold::kStepsToJudge) return;
+  spike_.after = history.quantile(0.5, threshold::kStepsToJudge - 1);
   const bool is_worse =
       spike_.after > high_ + (threshold::kHarmOverUsual - 1) * std::abs(high_) &&
       spike_.after - spike_.usual >= threshold::kHarmOfFirstLoss * std::abs(history.start());

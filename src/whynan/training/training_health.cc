@@ -209,7 +209,8 @@ void TrainingHealth::surveyed(uint32_t site) {
     now[0].optimizer = kNoOptimizer;
     now[0].site = site != 0 ? site : loss_site_;
   }
-  write_changes(written_idle_, std::move(now), false);
+  const bool is_another = !now.empty() && !written_idle_.empty() && now[0].name != written_idle_[0].name;
+  write_changes(written_idle_, std::move(now), is_another);
 }
 
 void TrainingHealth::settle(Optimizer& optimizer) {

@@ -9,9 +9,6 @@
 namespace whynan::training {
 namespace {
 
-// With this share of a whole model's updates lost, its loss ends half as high again.
-constexpr double kMostUpdates = 0.7;
-
 double spacing_at(double value, const DTypeInfo& type) {
   return std::ldexp(type.epsilon, std::ilogb(std::max(std::abs(value), type.smallest_normal)));
 }
@@ -188,7 +185,8 @@ std::optional<Symptom> UpdateWatch::rounded_away(const LossHistory& history) con
     if (state.gradients >= threshold::kLeastTrainingSteps) lost += state.lost_squares;
   }
   const double share = lost > 0 ? std::sqrt(lost / intended) : 0;
-  const double least_share = share >= kMostUpdates ? kMostUpdates : threshold::kLostUpdateShare;
+  const double least_share =
+      share >= threshold::kMostUpdates ? threshold::kMostUpdates : threshold::kLostUpdateShare;
   for (const State& state : states_) {
     if (state.gradients < threshold::kLeastTrainingSteps) continue;
     if (state.summary.lost_share < least_share) continue;
@@ -197,9 +195,10 @@ std::optional<Symptom> UpdateWatch::rounded_away(const LossHistory& history) con
     if (worst == nullptr || state.lost_gain > worst->lost_gain) worst = &state;
   }
   if (worst == nullptr) return std::nullopt;
-  const bool would_gain =
-      history.count() > 0 && gain >= threshold::kLostGainOfFirstLoss * std::abs(history.start()) &&
-      (share >= kMostUpdates || gain >= threshold::kLostGainOfLoss * std::abs(history.quantile(0.5)));
+  const bool would_gain = history.count() > 0 &&
+                          gain >= threshold::kLostGainOfFirstLoss * std::abs(history.start()) &&
+                          (share >= threshold::kMostUpdates ||
+                           gain >= threshold::kLostGainOfLoss * std::abs(history.quantile(0.5)));
   if (share < threshold::kLostUpdateShare && !would_gain) return std::nullopt;
   return Symptom{.kind = SymptomKind::kUpdateRoundedAway,
                  .step = worst->first_step,
@@ -217,7 +216,7 @@ std::optional<Symptom> UpdateWatch::unmoved() const {
   };
   const auto stepped = std::ranges::find_if(
       states_, [](const State& state) { return state.slopes >= threshold::kLeastTrainingSteps; });
-  if (stepped == states_.end() || std::ranges::any_of(states_, has_moved)) return std::nullopt;
+  if (stepped == states_.end() || std::ranges::any_of(states_, has_moved)) return stuck_at_zero();
   return Symptom{.kind = SymptomKind::kNeverUpdated,
                  .step = stepped->first_step,
                  .reason = SymptomReason::kNoMovement,
@@ -225,6 +224,27 @@ std::optional<Symptom> UpdateWatch::unmoved() const {
                  .dtype = stepped->summary.dtype,
                  .affected = std::ssize(states_),
                  .found = stepped->summary.gradient_size};
+}
+
+std::optional<Symptom> UpdateWatch::stuck_at_zero() const {
+  // A sample of a large table may miss the few rows that are used. Many such tables are not all unused.
+  constexpr ptrdiff_t kMany = 8;
+  const auto is_stuck = [](const State& state) {
+    return state.gradients >= threshold::kLeastTrainingSteps && state.slopes == 0 && state.summary.size == 0;
+  };
+  const auto count = std::ranges::count_if(states_, is_stuck);
+  const auto is_sure = [&](const State& state) {
+    return is_stuck(state) && (count >= kMany || std::ssize(state.elements) == state.summary.elements);
+  };
+  const auto first = std::ranges::adjacent_find(
+      states_, [&](const State& one, const State& next) { return is_sure(one) && is_sure(next); });
+  if (first == states_.end()) return std::nullopt;
+  return Symptom{.kind = SymptomKind::kNeverUpdated,
+                 .step = first->first_step,
+                 .reason = SymptomReason::kZeroStart,
+                 .name = first->summary.name,
+                 .dtype = first->summary.dtype,
+                 .affected = count};
 }
 
 std::vector<Symptom> UpdateWatch::symptoms(const LossHistory& history) const {

@@ -56,6 +56,7 @@ class UpdateWatch {
   [[nodiscard]] std::optional<Symptom> too_large() const;
   [[nodiscard]] std::optional<Symptom> rounded_away(const LossHistory& history) const;
   [[nodiscard]] std::optional<Symptom> unmoved() const;
+  [[nodiscard]] std::optional<Symptom> stuck_at_zero() const;
 
   std::vector<State> states_;
   std::unordered_map<uint64_t, size_t> places_;  // by id

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <set>
 
+#include "whynan/blame/user_terms.h"
+
 namespace whynan {
 namespace {
 
@@ -40,22 +42,6 @@ std::vector<Source> sources_of(const Trace& trace, const Report& report, const S
   return sources;
 }
 
-// The trainer's number for each of our steps.
-class Numbering {
- public:
-  explicit Numbering(const Journal& journal) {
-    for (const ChartStep& start : journal.chart_steps) starts_[start.step] = start.shown;
-  }
-
-  int64_t operator()(int64_t step) const {
-    const auto next = starts_.upper_bound(step);
-    return next == starts_.begin() ? step : std::prev(next)->second + (step - std::prev(next)->first);
-  }
-
- private:
-  std::map<int64_t, int64_t> starts_;
-};
-
 StepSummary finite_part(StepSummary summary) {
   for (std::optional<double>* figure :
        {&summary.loss, &summary.highest_loss, &summary.rate, &summary.gradient_norm, &summary.update_size}) {
@@ -78,14 +64,14 @@ void merge(StepSummary& into, const StepSummary& next) {
   into.update_size = std::max(into.update_size, next.update_size);
 }
 
-TrainingCurve curve_of(const Source& source, int64_t first_step, int64_t width, const Numbering& shown) {
+TrainingCurve curve_of(const Source& source, int64_t first_step, int64_t width, const Journal& numbered) {
   TrainingCurve curve{source.learner};
   const auto column_of = [&](const StepSummary& summary) { return (summary.step - first_step) / width; };
   for (const StepSummary* summary : source.summaries) {
     if (!curve.points.empty() && column_of(curve.points.back().summary) == column_of(*summary)) {
       merge(curve.points.back().summary, finite_part(*summary));
     } else {
-      curve.points.push_back({finite_part(*summary), shown(summary->step)});
+      curve.points.push_back({finite_part(*summary), shown_step(numbered, summary->step)});
     }
   }
   return curve;
@@ -114,14 +100,14 @@ void add_curves(const std::vector<Source>& sources, TrainingHistory& history) {
   // A trainer may tell only one of its ranks.
   const auto told =
       std::ranges::find_if(sources, [](const Source& one) { return !one.journal->chart_steps.empty(); });
-  const Numbering shown(*(told != sources.end() ? *told : sources[0]).journal);
+  const Journal& numbered = *(told != sources.end() ? *told : sources[0]).journal;
   for (int64_t step = history.first_step; step < history.last_step; step += width)
-    history.axis.push_back({step, shown(step)});
-  history.axis.push_back({history.last_step, shown(history.last_step)});
+    history.axis.push_back({step, shown_step(numbered, step)});
+  history.axis.push_back({history.last_step, shown_step(numbered, history.last_step)});
 
   size_t points = 0;
   for (const Source& source : sources) {
-    TrainingCurve curve = curve_of(source, history.first_step, width, shown);
+    TrainingCurve curve = curve_of(source, history.first_step, width, numbered);
     points += curve.points.size();
     if (points > TrainingHistory::kMaxPoints) break;
     history.curves.push_back(std::move(curve));
