@@ -1,6 +1,10 @@
+import os
+
 import pytest
 
 pytest.register_assert_rewrite("harness")
+# With a worker on each core, OpenMP's threads would spin on the cores that the others need.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,7 @@ import copy, torch, torch.nn.functional as F
 from torch import nn, optim
 
 torch.manual_seed(0)
+torch.set_num_threads(1)
 rule = torch.randn(8, 4)
 model = nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 4))
 
@@ -262,7 +263,10 @@ def assert_as_labelled(report, label):
 
 @pytest.mark.parametrize("label", sample_of(ON_ONE_RANK, 12), ids=lambda label: label["script"])
 def test_zoo(label):
-    assert_as_labelled(watch(ZOO / label["script"], framework=label["framework"]), label)
+    path = ZOO / label["script"]
+    if label["framework"] == "torch":  # for such small ops, a second thread only costs time
+        path = script(f"import runpy; torch.set_num_threads(1); runpy.run_path({str(path)!r})")
+    assert_as_labelled(watch(path, framework=label["framework"]), label)
 
 
 @pytest.mark.parametrize(

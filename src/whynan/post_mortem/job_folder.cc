@@ -29,6 +29,11 @@ std::optional<Numbering::Unit> unit_after(std::string_view word, bool is_separat
 }
 
 std::optional<Numbering> numbering_of(const fs::path& path) {
+  // A cache names its files and folders by their hashes, whose digits count nothing.
+  constexpr size_t kShortestHash = 32;
+  const std::string stem = path.stem();
+  if (stem.size() >= kShortestHash && stem.find_first_not_of("0123456789abcdef") == std::string::npos)
+    return std::nullopt;
   const std::string name = lowered(path.filename());
   std::optional<Numbering> best;
   for (size_t end = 0, start = 0; (start = name.find_first_of(kDigits, end)) != std::string::npos;) {

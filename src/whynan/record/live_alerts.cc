@@ -155,6 +155,8 @@ struct LiveAlerts::State {
     const Journal journal = journal_writer_.journal();
     std::erase_if(doubts_, [&](const auto& doubt) { return !journal.symptoms.contains(doubt.first); });
     for (const auto& [key, symptom] : journal.symptoms) {
+      // A loss that is on its way to an overflow gets the early warning, which says more.
+      if (symptom.kind == SymptomKind::kDivergence) continue;
       // Nothing undoes an update that was too large.
       const int64_t wait = symptom.kind == SymptomKind::kUpdateTooLarge ? 0 : kStepsInDoubt;
       if (!is_due(*doubts_.try_emplace(key, steps_ + wait).first)) continue;
