@@ -15,6 +15,7 @@ from whynan import _core
 from whynan._core import SampledParameter, UpdateRule
 
 Picked = np.ndarray[Any, Any]  # the picked elements of some parameters, one after another, as float64
+Settings = tuple[float, float, float, float]  # the two decays, epsilon and weight decay of an UpdateRule
 picks_of = cache(_core.picks_of)
 
 _NO_ARRAYS = [0] * 6

@@ -77,7 +77,8 @@ class OptaxHooks:
                 options["learning_rate"] = _followed(rate, lambda value, *_, **__: scheduled.append(value))
             optimizer = original(*given.args, **given.kwargs)
             is_unbounded = name == "rmsprop" and (options["centered"] or options["momentum"] is not None)
-            settings = tuple(_number(options.get(option)) for option in names)
+            first, second, epsilon, decay = (_number(options.get(option)) for option in names)
+            settings = first, second, epsilon, decay
 
             def note(result: Any, gradients: Any = None, *_: Any, **__: Any) -> None:
                 now = scheduled.pop() if scheduled else rate

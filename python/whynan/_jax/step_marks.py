@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from whynan._core import UpdateFamily
 from whynan._jax.internals import jax, scopes_of
 from whynan._jax.jaxprs import STEP, is_float
+from whynan._steps import Settings
 
 
 class Rule(NamedTuple):
@@ -16,7 +17,7 @@ class Rule(NamedTuple):
 
     family: UpdateFamily = UpdateFamily.OTHER
     rate: Any = 0.0
-    settings: tuple[float, ...] = (0, 0, 0, 0)
+    settings: Settings = (0, 0, 0, 0)
 
 
 class Gradient(NamedTuple):

@@ -145,10 +145,10 @@ class JaxSteps:
         left = iter(losses)
         for what, part, avals, before, after in plan.marks:
             if isinstance(what, Gradient):
-                gradient = picks and functools.partial(picks.gradient, part)
+                gradient = functools.partial(picks.gradient, part) if picks else None
                 self._steps.add_pass(what.key, Pass(next(left), 1, what.site, gradient))
                 continue
-            take = picks and functools.partial(picks.sample, what, avals, part)
+            take = functools.partial(picks.sample, what, avals, part) if picks else None
             self._add_update(what, ends[before], ends[after], take)
 
     def _add_update(

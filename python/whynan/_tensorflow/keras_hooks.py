@@ -16,7 +16,7 @@ from whynan import _core
 from whynan._core import UpdateFamily
 from whynan._core import tensorflow as native
 from whynan._patches import Patches, never_throw
-from whynan._steps import Weight, picks_of
+from whynan._steps import Settings, Weight, picks_of
 from whynan._tensorflow import private
 from whynan._tensorflow.cut_off import Offered, variables_under
 from whynan._tensorflow.steps import Backward, Gradients, Plan, TensorFlowSteps, Update, plan_of
@@ -178,7 +178,7 @@ class KerasHooks:
             update.offered = _offered(self._thread.graph, update.key, given, grads)
         afterwards.append(self._add(update))
 
-    def _rule_of(self, optimizer: Any) -> tuple[UpdateFamily, tuple[float, ...]]:
+    def _rule_of(self, optimizer: Any) -> tuple[UpdateFamily, Settings]:
         """A subclass may step in any way."""
         kind, kinds = type(optimizer), self._optimizers
         family, names = UpdateFamily.OTHER, ("", "", "")
@@ -192,7 +192,7 @@ class KerasHooks:
         settings = [float(value) if isinstance(value, int | float) else 0 for value in given]
         if kind is kinds.RMSprop:  # which adds it under the root
             settings[2] = math.sqrt(settings[2])
-        return family, tuple(settings)
+        return family, (settings[0], settings[1], settings[2], settings[3])
 
     def _note_inputs(self, _: Any, grads: Any, variables: Any, rate: Any) -> None:
         """A tensor of a branch, as under a loss scaler, cannot be a result of the function."""

@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from whynan._core import UpdateFamily, UpdateRule, recorder
-from whynan._steps import Pass, Picked, Sample, Steps, Weight, picks_of
+from whynan._steps import Pass, Picked, Sample, Settings, Steps, Weight, picks_of
 from whynan._tensorflow import private
 from whynan._tensorflow.compiled import read_variable
 from whynan._tensorflow.cut_off import Offered, survey
@@ -73,7 +73,7 @@ class Update:
     variables: list[tuple[Any, int]]  # each handle, with TensorFlow's number for its type
     weights: list[Weight]
     family: UpdateFamily
-    settings: tuple[float, ...]
+    settings: Settings
     is_plain: bool
     gathers: bool
     rate: Any = None  # a tensor, or a variable's handle and type

@@ -96,8 +96,8 @@ std::optional<std::vector<Words>> commands_of(const std::string& launcher, Span 
   if (launcher != "srun" && !launcher.ends_with(" exec")) return std::nullopt;
   // An option's value may be taken for the program, which errs towards a gap.
   for (int before = launcher == "srun" ? 0 : 2; !rest.empty(); rest = rest.subspan(1)) {
-    if (!is_option(rest[0]) && !(before == 0 && is_number(rest[0])) && before-- == 0)
-      return std::vector<Words>{Words(rest.begin(), rest.end())};
+    if (is_option(rest[0]) || (before == 0 && is_number(rest[0]))) continue;
+    if (before-- == 0) return std::vector<Words>{Words(rest.begin(), rest.end())};
   }
   return std::nullopt;
 }

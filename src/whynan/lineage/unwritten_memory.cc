@@ -253,7 +253,7 @@ void UnwrittenMemory::follow(const OpCall& call, Ledger& ledger) {
   }
   for (size_t index = 0; index < call.outputs.size(); ++index) {
     const Operand& output = call.outputs[index];
-    const bool has_grown = write(output, marked.empty() ? ByteSet() : std::move(dependent[index]), source);
+    const bool has_grown = write(output, marked.empty() ? ByteSet() : dependent[index], source);
     if (has_grown && output.storage->weight && call.moment.phase == Phase::kOptimizer &&
         call.overwrites(output))
       report(source, SinkKind::kWeight, output, call.moment, ledger);

@@ -206,7 +206,8 @@ class Page {
     if (frame == nullptr) return;
     // Of a library's lines, only those worth showing have their text.
     for (const Frame* inner = frame; inner != finding.stack.frames.data();) {
-      if (!(--inner)->source.empty() || inner == finding.stack.frames.data()) add_frame("inside", *inner);
+      --inner;
+      if (!inner->source.empty() || inner == finding.stack.frames.data()) add_frame("inside", *inner);
     }
     if (const Frame* own = finding.stack.user_frame(); own != frame && !own->library) add_frame("from", *own);
   }
