@@ -56,4 +56,4 @@ def test_compiled(framework, path, label):
         # Then torch itself cannot compile it, as with a second derivative, and it must fail unwatched too.
         assert watch(script(COMPILE_MODULES.format(path=str(path))), mode=None, may_fail=True)["error"]
     else:
-        assert outcome(compiled, path) == outcome(original, path)
+        assert outcome(compiled, path) == outcome(original, path), compiled["unwatched"]
