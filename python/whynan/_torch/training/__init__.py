@@ -50,8 +50,8 @@ class Training:
         self._watched: dict[int, _Watched] = {}  # by the optimizer's address
         self._freed: list[int] = []  # reported later, since the collector may run inside any call
         self._ids = itertools.count(1)
-        self._judged: _Watched | None = None  # it took the last losses
-        self._passes = 0  # since then
+        self._judged: _Watched | None = None  # the last optimizer to step after a backward pass
+        self._passes = 0  # backward passes since the last step
         self._scaled: tuple[torch.Tensor, torch.amp.GradScaler] | None = None
         self._takes_samples = "WHYNAN_NO_SAMPLES" not in os.environ
 
@@ -195,7 +195,7 @@ class Training:
         return rate if isinstance(rate, float | int) else 0
 
     def _end_passes(self) -> None:
-        """If any are left, a loss scaler has skipped their step."""
+        """After a loss scaler's update. Drops the losses of a step that it has skipped."""
         self._passes = 0
         self._health.skip_step()
 
